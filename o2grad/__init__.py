@@ -1,0 +1,27 @@
+"""Exact Hessians of PyTorch models by second-order backpropagation.
+
+The names here and `o2grad.linalg.twin_matmul` are the public interface. All else is private.
+"""
+
+from o2grad import _aliases
+from o2grad.capture.loss import O2Loss
+from o2grad.curvature.hessian import Hessian
+from o2grad.errors import O2Error
+from o2grad.linalg import twin_matmul
+from o2grad.model import O2Model
+from o2grad.modules.containers import Reshape, Residual
+from o2grad.modules.custom import O2Module
+
+__version__ = "0.1.0"
+__all__ = [
+    "Hessian",
+    "O2Error",
+    "O2Loss",
+    "O2Model",
+    "O2Module",
+    "Reshape",
+    "Residual",
+    "twin_matmul",
+]
+
+_aliases.install()

@@ -1,0 +1,1 @@
+"""The second-order pass: tape, plan, sweep and assembly."""

@@ -1,0 +1,73 @@
+"""Testing, never assuming, that samples do not interact.
+
+Each sample gets a code: half of the probes, in a combination of its own. A probe seeds the
+samples whose code contains it with noise. No code contains another, so if one sample reaches
+another, some probe leaves a non-zero in a sample that it did not seed.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sites import Site
+from o2grad.backprop.sweep import Reach, Sweep, Wire
+from o2grad.backprop.tape import Tape
+from o2grad.linalg.contract import Samples
+from o2grad.linalg.tiles import length, spans
+
+
+def sweep_to(tape: Tape, reach: Reach, sites: Collection[Site]) -> Sweep:
+    """The sweep that gives `sites` what their rows of the Hessian need."""
+    inputs = [site.input for site in sites if site.input is not None]
+    return Sweep(tape, reach, inputs, [site.output for site in sites])
+
+
+def probe(
+    tape: Tape, wires: list[Wire], sources: Mapping[Site, Samples], targets: Collection[Site]
+) -> dict[Site, Samples] | None:
+    """Where each target holds each sample; `None` if a source's seeds leak between samples."""
+    count = next(iter(sources.values())).number
+    sweep = sweep_to(tape, Reach(wires, [site.output for site in sources]), targets)
+    codes = _codes(count, next(iter(sources)).layer.delta.device)
+    generator = torch.Generator(codes.device).manual_seed(0)
+    options = {
+        site: [sources[site]] if site in sources else site.layouts(count) for site in targets
+    }
+    for span in spans(0, len(codes), sweep.chunk()):
+        seeds = {}
+        for site, samples in sources.items():
+            rows = site.layer.blank_rows(length(span))
+            noise = rows.new_empty(rows.shape[1:]).uniform_(-1, 1, generator=generator)
+            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1)
+            torch.mul(noise.unflatten(0, samples), seeded, out=rows.unflatten(1, samples))
+            seeds[site.output] = site.layer.from_rows(rows)
+        tangents, cotangents = sweep.run(seeds)
+        unseeded = ~codes[span].view(-1, 1, count, 1)
+        for site in targets:
+            responses = [
+                r for r in (tangents.get(site.input), cotangents.get(site.output)) if r is not None
+            ]
+            sizes = [site.layer.to_rows(response).abs().sum((2, 3, 4)) for response in responses]
+            if sizes:
+                touched = sum(sizes[1:], sizes[0]) != 0
+                options[site] = [
+                    samples
+                    for samples in options[site]
+                    if not (touched.unflatten(1, samples) & unseeded).any()
+                ]
+            if not options[site]:
+                return None
+    return {site: layouts[0] for site, layouts in options.items()}
+
+
+@lru_cache(maxsize=16)
+def _codes(count: int, device: torch.device) -> Tensor:
+    """``[probe, sample]``: whether the probe seeds the sample."""
+    probes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    members = list(itertools.islice(itertools.combinations(range(probes), probes // 2), count))
+    codes = torch.zeros(probes, count, dtype=torch.bool, device=device)
+    return codes.scatter_(0, torch.tensor(members, device=device).T, True)

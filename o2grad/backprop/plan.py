@@ -1,0 +1,156 @@
+"""Choosing each site's seeds, by cost and by what the independence test allows."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from o2grad.backprop.independence import probe, sweep_to
+from o2grad.backprop.sites import Site, find_sites
+from o2grad.backprop.sweep import PASS, Reach, Wire
+from o2grad.backprop.tape import Tape
+from o2grad.linalg.contract import Samples
+
+# Pairs of calls grow with the square of their number. Past this many that interact, as in an
+# unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
+MOST_INTERACTING_CALLS = 12
+
+Wants = Callable[[int, int], bool]
+"""Whether a read needs the block between two parameters."""
+
+
+class Job:
+    """The blocks between `source` and its `targets`, which are itself and later sites.
+
+    `samples` is `None` for one seed per parameter. Otherwise there is one seed per output entry
+    of a sample, and `layouts` says where each target holds each sample.
+    """
+
+    def __init__(self, tape: Tape, wires: list[Wire], sites: list[Site], wants: Wants) -> None:
+        self.source = source = sites[0]
+        reach = Reach(wires, [source.output])
+        self.targets = [
+            site
+            for site in sites
+            if (site.output in reach.cotangents or site.input in reach.tangents)
+            and any(
+                wants(a.parameter, b.parameter) or wants(b.parameter, a.parameter)
+                for a in source.windows
+                for b in site.windows
+            )
+        ]
+        self.sweep = sweep_to(tape, reach, self.targets)
+        self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}
+        self.samples: Samples | None = None
+        self.layouts: dict[Site, Samples] = {}
+        self._cost = source.size * (self.sweep.cost + self._seed_cost())
+        self._cost += source.size * sum(map(self._rows_cost, self.targets))
+        if self.gains_from(1):
+            self.adopt({site: Samples.single(site.grid.rows) for site in [source, *self.targets]})
+
+    @property
+    def seeds(self) -> int:
+        if not self.targets:
+            return 0
+        source = self.source
+        return source.size if self.samples is None else source.channels * source.slots(self.samples)
+
+    def gains_from(self, count: int) -> bool:
+        """Whether seeding `count` samples at once would be cheaper than the present choice."""
+        if self.source.generic or not self.targets or (count > 1 and self.sweep.couples_samples):
+            return False
+        divides = not any(site.grid.rows % count for site in [self.source, *self.targets])
+        return divides and self._cost_with(count) < self._cost
+
+    def adopt(self, layouts: dict[Site, Samples]) -> None:
+        self.samples, self.layouts = layouts[self.source], layouts
+        self._cost = self._cost_with(self.samples.number)
+
+    def mixes_first(self, target: Site) -> bool:
+        """Whether to combine the responses into per-parameter ones before forming weight rows."""
+        assert self.samples is not None
+        rows_first, mix_first = self._pair_costs(target, self.samples.number)
+        return mix_first < rows_first
+
+    def _slots(self, count: int) -> int:
+        return self.source.grid.rows * self.source.grid.positions // count
+
+    def _seed_cost(self) -> int:
+        return PASS * math.prod(self.source.grid[:4])
+
+    def _cost_with(self, count: int) -> int:
+        sweeps = self.source.channels * self._slots(count) * (self.sweep.cost + self._seed_cost())
+        return sweeps + sum(min(self._pair_costs(target, count)) for target in self.targets)
+
+    def _response_size(self, target: Site) -> int:
+        return math.prod(target.grid[:4]) + self._input_sizes[target]
+
+    def _rows_cost(self, target: Site, count: int = 1) -> int:
+        terms = 1 if target.input is None else 2
+        flops = 2 * math.prod(target.grid[:4]) * target.width * terms
+        return flops + PASS * (self._response_size(target) + count * target.size * terms)
+
+    def _pair_costs(self, target: Site, count: int) -> tuple[int, int]:
+        source, slots = self.source, self._slots(count)
+        rows_first = source.channels * slots * self._rows_cost(target, count)
+        rows_first += source.size * target.size * (2 * slots * count + PASS)
+        mixing = (2 * slots + 2 * PASS) * self._response_size(target)
+        return rows_first, source.size * (mixing + self._rows_cost(target))
+
+
+class Plan:
+    """The jobs of one read. `whole` holds the parameters whose entries each lie in one site."""
+
+    def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
+        self._tape = tape
+        sites, self._wires = find_sites(tape, parameters, generic=())
+        if recurrent := self._recurrent(sites):
+            sites, self._wires = find_sites(tape, parameters, recurrent)
+        sites = [site for site in sites if site.size]
+        self.jobs = [Job(tape, self._wires, sites[i:], wants) for i in range(len(sites))]
+        uses = Counter(window.parameter for site in sites for window in site.windows)
+        self.whole = {parameter for parameter, count in uses.items() if count == 1}
+        counts = {size for site in sites for size in (site.grid.rows, *site.axes) if size > 1}
+        for count in sorted(counts, reverse=True):
+            self._separate(count)
+
+    def _recurrent(self, sites: list[Site]) -> set[int]:
+        calls: dict[int, list[Site]] = {}
+        for site in sites:
+            for window in site.windows:
+                calls.setdefault(window.parameter, []).append(site)
+        recurrent = set()
+        for parameter, users in calls.items():
+            if len(users) > MOST_INTERACTING_CALLS:
+                reached = Reach(self._wires, [users[0].output]).cotangents
+                if sum(site.output in reached for site in users) > MOST_INTERACTING_CALLS:
+                    recurrent.add(parameter)
+        return recurrent
+
+    def _separate(self, count: int) -> None:
+        """Move to `count` samples the jobs that gain from it and pass the test."""
+        pending = [job for job in self.jobs if job.gains_from(count)]
+        while pending and (found := self._try(pending[0], count)):
+            # The first job showed where the later sites hold their samples: test those together.
+            group = [job for job in pending[1:] if job.source in found]
+            if group:
+                sources = {job.source: found[job.source] for job in group}
+                if layouts := self._probe(sources, group):
+                    for job in group:
+                        job.adopt(layouts)
+            pending = [job for job in pending[1:] if job.gains_from(count)]
+        # What couples the first job's samples may lie before the last ones.
+        for job in reversed(pending[1:]):
+            if not self._try(job, count):
+                break
+
+    def _try(self, job: Job, count: int) -> dict[Site, Samples] | None:
+        for samples in job.source.layouts(count):
+            if layouts := self._probe({job.source: samples}, [job]):
+                job.adopt(layouts)
+                return layouts
+        return None
+
+    def _probe(self, sources: dict[Site, Samples], jobs: list[Job]) -> dict[Site, Samples] | None:
+        targets = dict.fromkeys(site for job in jobs for site in job.targets)
+        layouts = probe(self._tape, self._wires, sources, targets)
+        return None if layouts is None else layouts | sources

@@ -1,0 +1,47 @@
+"""The gradient and Hessian products, which need no sites: one sweep from the parameters."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from o2grad.backprop.assemble import require_finite
+from o2grad.backprop.sinks import Offsets
+from o2grad.backprop.sweep import Reach, Sweep, Values, wire
+from o2grad.backprop.tape import Tape
+from o2grad.linalg.tiles import length, spans
+from o2grad.rules.step import Slot
+
+
+class Products:
+    """Adds to flat results in which the parameters lie at `offsets`."""
+
+    def __init__(self, tape: Tape, offsets: Offsets) -> None:
+        self._tape = tape
+        self._spans: Mapping[Slot, slice] = {
+            slot: slice(offsets[parameter], offsets[parameter] + tape.sizes[slot])
+            for parameter, slot in tape.parameter_slots.items()
+            if parameter in offsets and tape.sizes[slot]
+        }
+        self._wires = wire(tape.instructions, self._spans)
+        self._sweep = Sweep(tape, Reach(self._wires, self._spans), (), self._spans)
+
+    def add_gradient(self, result: Tensor, scale: float) -> None:
+        roots = self._tape.root_deltas
+        sweep = Sweep(self._tape, Reach(self._wires, (), roots), (), self._spans)
+        self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
+        require_finite([result.sum()])
+
+    def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
+        for columns in spans(0, vectors.shape[1], self._sweep.chunk()):
+            seeds = {}
+            for slot, span in self._spans.items():
+                shape, dtype, device = self._tape.types[slot]
+                seed = vectors[span, columns].T.contiguous().to(device, dtype)
+                seeds[slot] = seed.view(length(columns), *shape)
+            self._add(result[:, columns], self._sweep.run(seeds)[1], scale)
+        require_finite([result.sum()])
+
+    def _add(self, result: Tensor, cotangents: Values, scale: float) -> None:
+        for slot, span in self._spans.items():
+            if (cotangent := cotangents.get(slot)) is not None:
+                result[span].add_(cotangent.reshape(len(cotangent), -1).T.to(result), alpha=scale)

@@ -1,0 +1,205 @@
+"""Where parameters enter the loss. The Hessian is a sum over pairs of these sites."""
+
+import math
+from collections.abc import Collection
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sweep import Wire, wire
+from o2grad.backprop.tape import Tape, shares_memory
+from o2grad.linalg.contract import Samples
+from o2grad.linalg.tiles import length
+from o2grad.modules.layer import BIAS, INPUT, WEIGHT, Layer
+from o2grad.modules.operation import Operation, Shape
+from o2grad.modules.scale import Scale
+from o2grad.rules.shapes import Reshape
+from o2grad.rules.step import Slot
+
+Tile = tuple[slice, ...]
+
+
+class Window(NamedTuple):
+    """A strided box in a flattened parameter, with the axes of `Layer.arrange`."""
+
+    parameter: int
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    def cut(self, axis: int, span: slice) -> "Window":
+        shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])
+        return Window(
+            self.parameter, self.offset + span.start * self.strides[axis], shape, self.strides
+        )
+
+
+class Site:
+    """One layer call, or, if `generic`, all the other uses of one parameter.
+
+    Each output channel has `width` parameters: its weights, then its bias.
+    """
+
+    def __init__(
+        self, layer: Layer, output: Slot, weight: Window | None, bias: Window | None, generic: bool
+    ) -> None:
+        self.layer, self.grid, self.generic = layer, layer.grid, generic
+        self.output, self.weight, self.bias = output, weight, bias
+        self.input: Slot | None = None
+        """The call's input, if it varies and there is a weight for it to meet."""
+        self.axes: Shape = (self.grid.rows,)
+        """The axes that were flattened into the rows, as far as the graph shows."""
+        self.windows = [window for window in (weight, bias) if window]
+        self.fan_in = self.grid.fan_in if weight else 0
+        self.width = self.fan_in + (bias is not None)
+        self.step = weight.shape[3] if weight else 1
+        """Columns can only be cut at multiples of this."""
+        self.channels = self.grid.groups * self.grid.channels
+        self.size = self.channels * self.width
+
+    def slots(self, samples: Samples) -> int:
+        return self.grid.rows * self.grid.positions // samples.number
+
+    def layouts(self, count: int) -> list[Samples]:
+        """The ways in which the rows might hold `count` samples, the likeliest first."""
+        rows = self.grid.rows
+        if rows % count:
+            return []
+        outers = [math.prod(self.axes[:i]) for i, size in enumerate(self.axes) if size == count]
+        outers = list(dict.fromkeys([*outers, 1, rows // count]))
+        return [Samples(outer, count, rows // count // outer) for outer in outers]
+
+    def columns(self, span: slice) -> Tensor:
+        """Some columns of the patches, with ones for the bias."""
+        parts = []
+        if span.start < self.fan_in:
+            parts.append(self.layer.unfold(slice(span.start, min(span.stop, self.fan_in))))
+        if span.stop > self.fan_in:
+            parts.append(self.layer.delta.new_ones(*self.grid[:3], 1))
+        return torch.cat(parts, 3)
+
+    def column_span(self, steps: slice) -> slice:
+        return slice(steps.start * self.step, min(steps.stop * self.step, self.width))
+
+    @cached_property
+    def column_steps(self) -> int:
+        return self.fan_in // self.step + (self.bias is not None)
+
+    def parts(self, groups: slice, channels: slice, columns: slice) -> list[tuple[Window, slice]]:
+        """The parameters in a tile, each with its place among the tile's columns."""
+        found = []
+        weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
+        if self.weight and weights:
+            steps = slice(columns.start // self.step, (columns.start + weights) // self.step)
+            found.append((self.weight.cut(2, steps), slice(0, weights)))
+        if self.bias and columns.stop > self.fan_in:
+            found.append((self.bias, slice(weights, weights + 1)))
+        return [(window.cut(0, groups).cut(1, channels), place) for window, place in found]
+
+    def parameter_seeds(self, groups: slice, channels: slice, columns: slice) -> Tensor:
+        """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
+        counts = length(groups), length(channels), length(columns)
+        rows = self.layer.blank_rows(math.prod(counts))
+        own = own_channel(rows.unflatten(0, counts), groups, channels)
+        own.copy_(self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1))
+        return self.layer.from_rows(rows)
+
+    def output_seeds(
+        self, groups: slice, channels: slice, slots: slice, samples: Samples
+    ) -> Tensor:
+        """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
+        counts = length(slots), length(groups), length(channels)
+        rows = self.layer.blank_rows(math.prod(counts))
+        own = own_channel(rows.unflatten(0, counts).movedim(0, 2), groups, channels)
+        number = torch.arange(self.slots(samples), device=rows.device)
+        hits = number[slots].unsqueeze(1) == number
+        pattern = hits.view(-1, samples.outer, 1, samples.inner, self.grid.positions, 1, 1)
+        own.unflatten(1, samples).copy_(pattern)
+        return self.layer.from_rows(rows)
+
+
+def own_channel(rows: Tensor, groups: slice, channels: slice) -> Tensor:
+    """From ``[g, o, k, row, position, G, O]``, where each seed meets its own channel."""
+    return rows[..., groups, channels].diagonal(0, 0, 5).diagonal(0, 0, 4)
+
+
+def find_sites(
+    tape: Tape, parameters: Collection[int], generic: Collection[int]
+) -> tuple[list[Site], list[Wire]]:
+    """The sites of `parameters`, none before one that feeds it, and the wiring between them.
+
+    The parameters in `generic` get no layer calls.
+    """
+    calls: dict[Operation, Site] = {}
+    by_layer = set(parameters) - set(generic)
+    for layer, inputs, outputs in tape.instructions:
+        if isinstance(layer, Layer) and outputs[0] is not None:
+            weight, bias = (_window(tape, layer, inputs, i, by_layer) for i in (WEIGHT, BIAS))
+            if weight or bias:
+                calls[layer] = Site(layer, outputs[0], weight, bias, generic=False)
+
+    def is_cut(operation: Operation, index: int) -> bool:
+        site = calls.get(operation)
+        return site is not None and (None, site.weight, site.bias)[index] is not None
+
+    leaves = {slot: p for p, slot in tape.parameter_slots.items() if p in parameters}
+    wires = wire(tape.instructions, [*leaves, *(site.output for site in calls.values())], is_cut)
+    useful, kept = set(tape.root_deltas), []
+    for step in reversed(wires):
+        if not useful.isdisjoint(step.writes):
+            useful |= step.reads
+            kept.append(step)
+    kept.reverse()
+    others = [_generic_site(tape, p, slot) for slot, p in leaves.items() if slot in useful]
+    return [*others, *_connect(list(calls.values()), kept)], kept
+
+
+def _connect(sites: list[Site], wires: list[Wire]) -> list[Site]:
+    """Give the calls their inputs and axes, and put them in order."""
+    by_output = {site.output: site for site in sites}
+    depth = dict.fromkeys(by_output, 1)
+    for step in wires:
+        before = max(depth.get(slot, 0) for slot in step.reads)
+        for slot in step.writes:
+            depth[slot] = before + (slot in by_output)
+            if (site := by_output.get(slot)) and site.weight:
+                site.input = step.inputs[INPUT]
+    for site in sites:
+        site.axes = _leading_axes(site.layer.output_shape, site.grid.rows) or site.axes
+    for step in wires:
+        if isinstance(step.operation, Reshape) and (site := by_output.get(*step.reads)):
+            axes = _leading_axes(step.operation.after, site.grid.rows)
+            site.axes = max(site.axes, axes, key=len)
+    # A call that the whole batch shares, like a table of positions, must not come second: the
+    # earlier one could then not be seeded sample by sample.
+    return sorted(sites, key=lambda site: (depth[site.output], site.grid.rows))
+
+
+def _leading_axes(shape: Shape, rows: int) -> Shape:
+    return next((shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == rows), ())
+
+
+def _window(
+    tape: Tape, layer: Layer, inputs: tuple[Slot | None, ...], index: int, allowed: Collection[int]
+) -> Window | None:
+    slot = inputs[index]
+    if slot is None or (view := tape.views.get(slot)) is None or view.parameter not in allowed:
+        return None
+    if index == WEIGHT:
+        box = layer.arrange(view.strides)[0]
+    else:
+        box = view.strides.reshape(layer.grid.groups, layer.grid.channels, 1, 1)
+    if not shares_memory(box, view.strides):
+        return None
+    return Window(view.parameter, int(box.storage_offset()), tuple(box.shape), box.stride())
+
+
+def _generic_site(tape: Tape, parameter: int, slot: Slot) -> Site:
+    """The parameter as the bias of a layer with a single row, whose output it is itself."""
+    shape, dtype, device = tape.types[slot]
+    layer = Scale(shape, 0, len(shape), shape)
+    layer.delta = torch.empty(0, dtype=dtype, device=device)
+    window = Window(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))
+    return Site(layer, slot, None, window, generic=True)

@@ -1,0 +1,156 @@
+"""One second-order pass: tangents forward from the seeds, then cotangents back."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape
+from o2grad.modules.layer import INPUT, WEIGHT, Layer
+from o2grad.modules.operation import Operation, add
+from o2grad.rules.step import Instruction, Slot
+
+# What one pass over an entry in memory costs, in units of a matrix product's arithmetic.
+PASS = 40
+# Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
+TENSOR_BYTES = 2**22
+TOTAL_BYTES = 2**26
+
+Values = dict[Slot | None, Tensor | None]
+
+
+class Wire(NamedTuple):
+    """An instruction whose inputs are `None` wherever no tangent can arrive."""
+
+    operation: Operation
+    inputs: tuple[Slot | None, ...]
+    outputs: tuple[Slot | None, ...]
+    curved: bool
+    reads: frozenset[Slot]
+    writes: frozenset[Slot]
+
+
+def wire(
+    instructions: Iterable[Instruction],
+    sources: Iterable[Slot],
+    is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
+) -> list[Wire]:
+    """The instructions that the sources reach, without the inputs that `is_cut` names."""
+    varying = set(sources)
+    wires = []
+    for operation, inputs, outputs in instructions:
+        inputs = tuple(
+            slot if slot in varying and not is_cut(operation, index) else None
+            for index, slot in enumerate(inputs)
+        )
+        if reads := frozenset(slot for slot in inputs if slot is not None):
+            writes = frozenset(slot for slot in outputs if slot is not None)
+            one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
+            curved = operation.curved and not one_sided
+            wires.append(Wire(operation, inputs, outputs, curved, reads, writes))
+            varying |= writes
+    return wires
+
+
+class Reach:
+    """The slots that seeds at `sources` give a tangent, and those that they give a cotangent."""
+
+    def __init__(
+        self, wires: list[Wire], sources: Iterable[Slot], roots: Iterable[Slot] = ()
+    ) -> None:
+        self.wires = wires
+        self.tangents = tangents = set(sources)
+        for step in wires:
+            if not tangents.isdisjoint(step.reads):
+                tangents |= step.writes
+        self.cotangents = cotangents = set(roots)
+        for step in reversed(wires):
+            if self.drives(step):
+                cotangents |= step.reads
+
+    def drives(self, step: Wire) -> bool:
+        bends = step.curved and not self.tangents.isdisjoint(step.reads)
+        return bends or not self.cotangents.isdisjoint(step.writes)
+
+
+class Sweep:
+    """The least work that yields the tangents at `inputs` and the cotangents at `outputs`."""
+
+    def __init__(
+        self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
+    ) -> None:
+        self._inputs, self._outputs = set(inputs), set(outputs)
+        self._pulls: list[tuple[Wire, list[bool]]] = []
+        self._kept = set(inputs)
+        leads_to_output = set(outputs)
+        for step in reach.wires:
+            if not leads_to_output.isdisjoint(step.reads):
+                if reach.drives(step):
+                    self._pulls.append((step, [slot in leads_to_output for slot in step.inputs]))
+                    if step.curved:
+                        self._kept |= step.reads & reach.tangents
+                leads_to_output |= step.writes
+        self._pulls.reverse()
+
+        self._pushes: list[tuple[Wire, frozenset[Slot]]] = []
+        needed = set(self._kept)
+        for step in reversed(reach.wires):
+            if not needed.isdisjoint(step.writes) and not reach.tangents.isdisjoint(step.reads):
+                self._pushes.append((step, step.reads - needed))
+                needed |= step.reads
+        self._pushes.reverse()
+
+        steps = [step for step, _ in (*self._pushes, *self._pulls)]
+        self.couples_samples = any(step.operation.couples_samples for step in steps)
+        self.cost = sum(_cost(step, tape.sizes) for step in steps)
+        """The work per seed."""
+        touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
+        width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
+        self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
+        held = sum(tape.sizes[slot] for slot in (*self._kept, *outputs))
+        self.bytes_per_seed = width * held + 8 * self._largest
+
+    def chunk(self, other_bytes: int = 0) -> int:
+        """How many seeds to take at once, if each also makes a tensor of `other_bytes`."""
+        largest = max(self._largest, other_bytes, 1)
+        return max(1, min(TENSOR_BYTES // largest, TOTAL_BYTES // max(self.bytes_per_seed, 1)))
+
+    def run(
+        self, seeds: Mapping[Slot, Tensor], root_cotangents: Mapping[Slot, Tensor] | None = None
+    ) -> tuple[Values, Values]:
+        """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
+        tangents: Values = dict(seeds.items())
+        for (operation, inputs, outputs, *_), last_reads in self._pushes:
+            given = [tangents.get(slot) for slot in inputs]
+            if any(tangent is not None for tangent in given):
+                _accumulate(tangents, outputs, operation.push(given))
+            for slot in last_reads:
+                tangents.pop(slot, None)
+
+        cotangents: Values = dict((root_cotangents or {}).items())
+        for (operation, inputs, outputs, curved, *_), wanted in self._pulls:
+            arrived = [
+                cotangents.get(slot) if slot in self._outputs else cotangents.pop(slot, None)
+                for slot in outputs
+            ]
+            given = [tangents.get(slot) if curved else None for slot in inputs]
+            if any(seeded is not None for seeded in (*arrived, *given)):
+                targets = [
+                    slot if want else None for slot, want in zip(inputs, wanted, strict=True)
+                ]
+                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted))
+        return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
+
+
+def _accumulate(
+    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None]
+) -> None:
+    for slot, term in zip(slots, terms, strict=True):
+        if slot is not None:
+            values[slot] = add(values.get(slot), term)
+
+
+def _cost(step: Wire, sizes: list[int]) -> int:
+    if step.operation.rearranges:
+        return 0
+    return PASS * sum(sizes[slot] for slot in step.reads | step.writes) + step.operation.extra_flops

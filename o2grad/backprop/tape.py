@@ -1,0 +1,178 @@
+"""Turning a loss's graph into a tape: a list of operations that owns every value it needs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.capture import cell, internals
+from o2grad.capture.backward import not_scalar, readable_attention
+from o2grad.capture.graph import Edge
+from o2grad.capture.internals import Node, ValueType
+from o2grad.capture.readable import ReadableGraph
+from o2grad.capture.record import Root
+from o2grad.capture.snapshot import leaving_no_trace
+from o2grad.errors import O2Error
+from o2grad.modules.operation import add
+from o2grad.rules.generic import Generic
+from o2grad.rules.step import Instruction, Slot, Step
+from o2grad.rules.table import translate
+
+NO_PARAMETER = (
+    "The loss reaches no trainable parameter of this model. Compute it from the model's output, "
+    "outside torch.no_grad() and without detach(), and check that the parameters require grad."
+)
+
+
+class ParameterView(NamedTuple):
+    """A slot that only rearranges a parameter. `strides` is a dummy with the matching layout."""
+
+    parameter: int
+    strides: Tensor
+
+
+@contextmanager
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """Undo the modes that the caller may be in."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class Tape:
+    """The loss at the moment of this object's creation. Nothing that happens later changes it."""
+
+    def __init__(self, roots: Sequence[Root], parameters: dict[str, Tensor]) -> None:
+        self.instructions: list[Instruction] = []
+        self.types: list[ValueType] = []
+        self.parameter_slots: dict[int, Slot] = {}
+        self.views: dict[Slot, ParameterView] = {}
+        self.root_deltas: dict[Slot, Tensor] = {}
+        for root in roots:
+            _check_root(root)
+        device = roots[0].value.device
+        graph = ReadableGraph([root.edge[:2] for root in roots], parameters)
+        with (
+            internals.plain_tensors(),
+            exact_arithmetic(device),
+            readable_attention(device),
+            cell.reading(),
+            closing(graph),
+        ):
+            graph.survey()
+            if not graph.nodes:
+                raise O2Error(NO_PARAMETER)
+            # A checkpoint runs its modules again when its values are asked for.
+            with leaving_no_trace(device):
+                self._bind(graph, self._translate(graph, roots))
+        self.sizes = [math.prod(kind.shape) for kind in self.types]
+
+    def _translate(self, graph: ReadableGraph, roots: Sequence[Root]) -> list[Node]:
+        """Fill in the instructions, and return the node that each came from."""
+        ends = [graph.resolve(root.edge[:2]) for root in roots]
+        used = {*ends, *(edge for edges in graph.nodes.values() for edge in edges)}
+        slots: dict[Edge | None, Slot] = {}
+        origins = []
+        for node, edges in graph.nodes.items():
+            kinds = internals.output_types(node)
+            for number, kind in enumerate(kinds):
+                if (node, number) in used:
+                    _check_precision(kind.dtype)
+                    slots[node, number] = len(self.types)
+                    self.types.append(kind)
+            outputs = [slots.get((node, number)) for number in range(len(kinds))]
+            if (parameter := graph.parameter(node)) is not None:
+                self._add_parameter(parameter, slots[node, 0])
+                continue
+            with graph.working_on(node):
+                step = Step(node, [slots.get(e) for e in edges], outputs, self.types, self.views)
+                for instruction in translate(step):
+                    self._append(instruction)
+                    origins.append(node)
+        for root, end in zip(roots, ends, strict=True):
+            if end in slots:
+                value = root.value
+                weight = torch.ones_like(value) if root.weight is None else root.weight.to(value)
+                earlier = self.root_deltas.get(slots[end], 0)
+                self.root_deltas[slots[end]] = weight.reshape(1, *value.shape) + earlier
+        return origins
+
+    def _add_parameter(self, parameter: int, slot: Slot) -> None:
+        if parameter in self.parameter_slots:
+            raise O2Error(
+                "The model was cast or moved between two forward passes of this loss. Compute "
+                "the whole loss again."
+            )
+        self.parameter_slots[parameter] = slot
+        dummy = torch.empty(1, *self.types[slot].shape, dtype=torch.uint8, device="cpu")
+        self.views[slot] = ParameterView(parameter, dummy)
+
+    def _append(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+        operation, inputs, outputs = instruction
+        if operation.rearranges and inputs[0] is not None and (view := self.views.get(inputs[0])):
+            for slot, strides in zip(outputs, operation.push([view.strides]), strict=True):
+                if (
+                    slot is not None
+                    and strides is not None
+                    and shares_memory(strides, view.strides)
+                ):
+                    self.views[slot] = view._replace(strides=strides)
+
+    def _bind(self, graph: ReadableGraph, origins: list[Node]) -> None:
+        """The first-order backward, which gives each operation its ``δ``."""
+        deltas: dict[Slot | None, Tensor | None] = dict(self.root_deltas)
+        for (operation, inputs, outputs), node in zip(
+            self.instructions[::-1], origins[::-1], strict=True
+        ):
+            if operation.rearranges and all(slot is None or slot in self.views for slot in outputs):
+                continue
+            given = [None if slot is None else self._take(deltas, slot) for slot in outputs]
+            wanted = [slot is not None and slot not in self.views for slot in inputs]
+            with graph.working_on(node):
+                results = operation.bind(given, wanted)
+                if isinstance(operation, Generic):
+                    _check_strays(graph, operation.strays)
+            for slot, result, want in zip(inputs, results, wanted, strict=True):
+                if want:
+                    deltas[slot] = add(deltas.get(slot), result)
+
+    def _take(self, deltas: dict[Slot | None, Tensor | None], slot: Slot) -> Tensor:
+        if (delta := deltas.pop(slot, None)) is not None:
+            return delta
+        shape, dtype, device = self.types[slot]
+        return torch.zeros(1, *shape, dtype=dtype, device=device)
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def _check_root(root: Root) -> None:
+    if root.value.numel() != 1:
+        raise not_scalar(root.value.shape)
+    if root.value.is_complex():
+        raise O2Error("The loss is complex, but a Hessian needs a real one. Take .real or .abs().")
+    if not math.isfinite(value := root.value.item()):
+        raise O2Error(
+            f"The loss is {value}, which is not finite, so it has no Hessian. Check the inputs and "
+            "targets for NaN, or lower the learning rate if training has diverged."
+        )
+
+
+def _check_precision(dtype: torch.dtype) -> None:
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        raise O2Error(
+            f"Part of this loss was computed in {dtype}, which is too coarse for an exact Hessian. "
+            "Run the steps that you read in float32 or float64, outside torch.autocast."
+        )
+
+
+def _check_strays(graph: ReadableGraph, strays: list[Edge]) -> None:
+    if any(graph.parameter(node) is not None for node, _ in strays):
+        raise O2Error(
+            "Its backward uses a trainable tensor that is not one of its inputs. Pass that tensor "
+            "to the Function's apply()."
+        )

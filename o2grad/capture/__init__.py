@@ -1,0 +1,1 @@
+"""What happens during training: watching a loss and keeping its graph readable."""

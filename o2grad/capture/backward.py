@@ -1,0 +1,103 @@
+"""The backward of a watched loss: seal, run, and leave a record with each watcher."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from o2grad.capture import internals
+from o2grad.capture.record import Root, watched_backward
+from o2grad.capture.seal import Seal, Survey
+from o2grad.errors import O2Error
+
+SPENT_LOSS = "O2SpentLossBackward"
+
+
+def not_scalar(shape: Sequence[int]) -> O2Error:
+    return O2Error(
+        f"The loss has shape {tuple(shape)}, but a Hessian needs a scalar. Reduce it with .mean() "
+        "or .sum(), or give the criterion reduction='mean'."
+    )
+
+
+def readable_attention(device: torch.device) -> AbstractContextManager[Any]:
+    """Avoid attention kernels whose dropout mask no read can recover. The CPU has none."""
+    return nullcontext() if device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
+
+
+def backward(
+    tensors: Tensor | Sequence[Tensor],
+    grad_tensors: Tensor | Sequence[Tensor | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """`torch.autograd.backward`, where at least one of the tensors is watched."""
+    losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
+    weights = [None] * len(losses) if given is None else list(given)
+    retain = create_graph if retain_graph is None else retain_graph
+    roots = []
+    for loss, weight in zip(losses, weights, strict=True):
+        if weight is None and loss.numel() != 1:
+            raise not_scalar(loss.shape)
+        if loss.requires_grad:
+            roots.append(Root.of(loss, weight))
+    survey = Survey(root.edge[0] for root in roots)
+    watchers = [watcher for watcher in survey.watchers if watcher.enabled]
+    if not watchers:
+        torch.autograd.backward(losses, weights, retain, create_graph, inputs=inputs)
+        return
+
+    for watcher in watchers:
+        watcher.forget()
+    # A compiled backward reuses its saved buffers, and crashes if asked to retain them.
+    seal = None if survey.compiled else Seal(survey)
+    with ExitStack() as stack:
+        stack.enter_context(watched_backward(survey.leaves))
+        if seal and seal.snapshot:
+            for module in (module for w in watchers for module in w.module.modules()):
+                seal.snapshot.add_module(module)
+            stack.enter_context(seal.snapshot.following_calls(inputs=True))
+            stack.enter_context(readable_attention(losses[0].device))
+        if seal and inputs is not None:
+            seal.forget_use()
+        torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
+    for watcher in watchers:
+        watcher.keep(roots, seal)
+    if seal and not retain:
+        seal.spend(only_used=inputs is not None)
+        if not seal.holds_everything:
+            _cut_loose(losses, roots, seal)
+
+
+class O2SpentLoss(torch.autograd.Function):
+    """Stands between a spent loss and its graph, which it holds only while the seal lives."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, _anchor: Tensor, target: Any) -> Tensor:
+        ctx.target = target
+        ctx.mark_dirty(loss)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, after it has been freed. "
+            "Specify retain_graph=True in the first backward()."
+        )
+
+
+def _cut_loose(losses: list[Tensor], roots: list[Root], seal: Seal) -> None:
+    """Keep a stored loss from holding the activations that the seal could not take over."""
+    for loss, root in zip(losses, roots, strict=True):
+        if internals.view_base(loss) is None and not loss.retains_grad:
+            seal.edges.append(root.edge)
+            target = (weakref.ref(seal), len(seal.edges) - 1)
+            anchor = loss.new_zeros((), requires_grad=True)
+            with torch.enable_grad():
+                O2SpentLoss.apply(loss.detach_(), anchor, target)

@@ -1,0 +1,89 @@
+"""A tensor that a graph saved, kept readable after the backward that would have freed it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from o2grad.capture import internals
+from o2grad.errors import O2Error
+
+GONE = (
+    "The graph of this loss has been freed. A graph stays readable until its backward(), or, if "
+    "the loss came from model.criterion or model.watch, until that model's next backward(). "
+    "Compute the loss again, or take model.hessian() earlier and keep that."
+)
+
+
+class _Mode(threading.local):
+    reading = False
+
+
+_mode = _Mode()
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """Make cells give the values of the watched backward, whatever has happened since."""
+    previous, _mode.reading = _mode.reading, True
+    try:
+        yield
+    finally:
+        _mode.reading = previous
+
+
+class Cell:
+    """Shows training the tensor as autograd would, and shows reads a snapshot of it.
+
+    `live` goes where autograd would have freed the tensor; `snapshot` goes once, besides, no
+    record lists this cell.
+    """
+
+    __slots__ = ("live", "readers", "snapshot", "used", "version")
+
+    def __init__(self, live: Tensor, snapshot: Tensor | None = None) -> None:
+        self.live: Tensor | None = live
+        self.snapshot: Tensor | None = live if snapshot is None else snapshot
+        self.version = (internals.version(live), internals.version(self.snapshot))
+        self.readers = 0
+        self.used = False
+
+    def pack(self, _: Tensor) -> "Cell":
+        return self
+
+    def unpack(self) -> Tensor:
+        if _mode.reading:
+            return self.read()
+        if self.live is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors "
+                "have been freed. Specify retain_graph=True in the first backward()."
+            )
+        if internals.version(self.live) != self.version[0]:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(self.live.shape)}."
+            )
+        self.used = True
+        return self.live
+
+    def read(self) -> Tensor:
+        if self.snapshot is None:
+            raise O2Error(GONE)
+        if internals.version(self.snapshot) != self.version[1]:
+            raise O2Error(
+                f"A hidden activation of shape {tuple(self.snapshot.shape)} was overwritten in "
+                "place after backward(). Change a clone() of it, or take model.hessian() first."
+            )
+        return self.snapshot
+
+    def spend(self) -> None:
+        self.live = None
+        if not self.readers:
+            self.snapshot = None
+
+    def release(self) -> None:
+        self.readers -= 1
+        if not self.readers and self.live is None:
+            self.snapshot = None

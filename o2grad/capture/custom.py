@@ -1,0 +1,78 @@
+"""Recording the calls of custom layers, so that a read can restate each as a linear layer."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from o2grad.capture import marks
+from o2grad.capture.cell import Cell
+from o2grad.capture.graph import Edge, edge_of, tensors_in
+from o2grad.errors import O2Error
+from o2grad.modules.custom import O2Module
+
+CustomLayers = Mapping[type[nn.Module], type[O2Module]]
+
+
+class CustomCall:
+    """One call: the input, weight and bias with their edges, and the output it gave."""
+
+    def __init__(self, wrapper: O2Module, operands: list[Tensor], output: Tensor) -> None:
+        self.wrapper = wrapper
+        self.output_number = output.output_nr
+        self.edges: list[Edge | None] = [edge_of(t) if t.requires_grad else None for t in operands]
+        self.cells = [Cell(tensor.detach().clone()) for tensor in (*operands, output)]
+
+    def operands(self) -> list[Tensor]:
+        return [cell.read() for cell in self.cells[:-1]]
+
+    def restate(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        expected = self.cells[-1].read()
+        try:
+            rows = F.linear(self.wrapper.unfold(input).contiguous(), weight, bias)
+            output = self.wrapper.fold(rows, expected.shape)
+        except (RuntimeError, IndexError) as error:
+            raise self._mismatch(f"it fails with: {error}") from error
+        if output.shape != expected.shape:
+            raise self._mismatch(f"it has shape {tuple(output.shape)}, not {tuple(expected.shape)}")
+        gap = (output.detach() - expected).norm()
+        if gap > torch.finfo(expected.dtype).eps ** 0.7 * expected.norm():
+            raise self._mismatch(f"they differ by {gap / expected.norm():.1e}, relative")
+        return output
+
+    def _mismatch(self, detail: str) -> O2Error:
+        return O2Error(
+            f"{type(self.wrapper).__name__} does not describe {type(self.wrapper.layer).__name__}: "
+            f"fold(unfold(input) @ weight().T + bias()) must be the layer's output, but {detail}. "
+            "Correct those methods, or remove the layer from custom_layers."
+        )
+
+
+@contextmanager
+def recording_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if wrapper := custom_layers.get(type(layer)):
+                record = partial(_record, wrapper(layer))
+                hooks.enter_context(
+                    layer.register_forward_hook(record, prepend=True, with_kwargs=True)
+                )
+        yield
+
+
+def _record(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    inputs = list(tensors_in((args, kwargs)))
+    if not inputs or not isinstance(output, Tensor) or any(t.requires_grad for t in inputs[1:]):
+        raise O2Error(
+            f"The custom layer {type(wrapper.layer).__name__} must map its first tensor argument "
+            "to one tensor, and take no other that requires grad. Remove it from custom_layers: "
+            "it is exact without a declaration."
+        )
+    if output.grad_fn is not None:
+        operands = [t for t in (inputs[0], wrapper.weight(), wrapper.bias()) if t is not None]
+        # Where one custom layer ends in another, the inner declaration stands.
+        output.grad_fn.metadata.setdefault(marks.CUSTOM, CustomCall(wrapper, operands, output))  # type: ignore[attr-defined]

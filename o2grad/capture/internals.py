@@ -1,0 +1,106 @@
+"""Every private PyTorch name that o2grad uses. `tests/test_internals.py` pins each one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Node = Any
+"""A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
+
+
+class ValueType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def output_types(node: Node) -> list[ValueType]:
+    """The types of the outputs of the forward operation behind `node`."""
+    return [ValueType(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument or result that the forward operation stored for its backward."""
+    return _signed(getattr(node, "_saved_" + name))
+
+
+def _signed(value: Any) -> Any:
+    # Negative axes and indices come back as unsigned 64-bit integers.
+    if type(value) is tuple:
+        return tuple(map(_signed, value))
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+
+@cache
+def _saved_names(kind: type) -> tuple[tuple[str, str], ...]:
+    raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    public = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
+
+
+def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
+    """The node's stored tensors as ``(SavedTensor, value)``.
+
+    The value is `None` where hooks hold it, since unpacking may then run a recomputation.
+    Tensors that autograd has freed, or has seen overwritten, are left for it to report.
+    """
+    for raw_name, name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, raw_name)
+            if type(raw) is not tuple:
+                if raw.unpack_hook is not None:
+                    yield raw, None
+                elif (value := getattr(node, name)) is not None:
+                    yield raw, value
+            elif hooked := [slot for slot in raw if slot.unpack_hook is not None]:
+                yield from ((slot, None) for slot in hooked)
+            else:
+                pairs = zip(raw, getattr(node, name), strict=True)
+                yield from (pair for pair in pairs if pair[1] is not None)
+        except RuntimeError:
+            continue
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def plain_tensors() -> AbstractContextManager[Any]:
+    """A context in which tensor subclasses behave as plain tensors."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def is_python(node: Node) -> bool:
+    """Whether `node` belongs to a custom `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Run one node's backward outside the engine, so that none of the user's hooks fire.
+
+    The results follow `node.next_functions`, and may still be broadcast.
+    """
+    if not is_python(node):
+        results = node(*gradients)
+        return list(results) if isinstance(results, tuple) else [results]
+    filled = [
+        torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device) if given is None else given
+        for given, kind in zip(gradients, output_types(node), strict=True)
+    ]
+    results = node.apply(*filled)
+    results = results if isinstance(results, tuple) else (results,)
+    needed = (result for result, need in zip(results, node.needs_input_grad, strict=False) if need)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]

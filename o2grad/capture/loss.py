@@ -1,0 +1,119 @@
+"""The watched loss, and the criterion wrapper that makes one."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from o2grad.capture import internals, marks
+from o2grad.capture.backward import backward
+from o2grad.capture.graph import tensors_in
+from o2grad.capture.record import Watcher
+from o2grad.errors import O2Error
+
+
+class WatchedLoss(Tensor):
+    """A loss, or arithmetic on one, whose `backward` keeps the graph readable.
+
+    It has no state of its own: the graph knows who watches it.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with internals.plain_tensors():
+            if func is Tensor.backward:
+                return _tensor_backward(*args, **kwargs)
+            if func is torch.autograd.backward:
+                return backward(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if func is not torch.autograd.grad:
+                for item in result if type(result) is tuple else (result,):
+                    if type(item) in (Tensor, WatchedLoss):
+                        item.__class__ = Tensor if item.grad_fn is None else WatchedLoss
+            return result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with _as_plain(self):
+            return repr(self)
+
+    def __format__(self, format_spec: str) -> str:
+        with _as_plain(self):
+            return format(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _tensor_backward(loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
+    backward(loss, gradient, **options)
+
+
+@contextmanager
+def _as_plain(loss: Tensor) -> Iterator[None]:
+    loss.__class__ = Tensor
+    try:
+        yield
+    finally:
+        loss.__class__ = WatchedLoss
+
+
+def watch(loss: Tensor, watcher: Watcher) -> Tensor:
+    """Mark `loss` for `watcher`; the loss itself where it can carry the mark, else a copy."""
+    with internals.plain_tensors():
+        if not (watcher.enabled and loss.requires_grad and torch.is_grad_enabled()):
+            return loss
+        # A view would lose its node, and the mark on it, at the first in-place operation.
+        foreign = type(loss) not in (Tensor, WatchedLoss)
+        if foreign or loss.is_leaf or internals.view_base(loss) is not None:
+            loss = loss.clone()
+        node: Any = loss.grad_fn
+        node.metadata.setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
+        loss.__class__ = WatchedLoss
+        return loss
+
+
+class O2Loss(nn.Module):
+    """Wraps a criterion, which may be any callable. `O2Model.criterion` is one of these.
+
+    Its results are watched by that model. One that belongs to no model only calls the criterion.
+    """
+
+    def __init__(self, criterion: Callable[..., Any] | None) -> None:
+        super().__init__()
+        if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+            raise O2Error(
+                f"The criterion must be a function or a module instance, not {criterion!r}. "
+                "Pass, for example, nn.CrossEntropyLoss(), with the parentheses."
+            )
+        self.function: Callable[..., Any] | None = (
+            criterion.function if isinstance(criterion, O2Loss) else criterion
+        )
+        self._watcher: Watcher | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.function is None:
+            raise O2Error(
+                "This model has no criterion. Pass one, as in O2Model(net, nn.MSELoss()), or "
+                "compute the loss yourself and pass it through model.watch(loss)."
+            )
+        result = self.function(*args, **kwargs)
+        if self._watcher is None or not self._watcher.enabled:
+            return result
+        if isinstance(result, Tensor):
+            result = watch(result, self._watcher)
+        else:
+            for loss in tensors_in(result):
+                watch(loss, self._watcher)
+        with internals.plain_tensors():
+            marks.expose(tensors_in(result), tensors_in((args, kwargs)))
+        return result
+
+
+def bound_loss(criterion: Callable[..., Any] | None, watcher: Watcher) -> O2Loss:
+    wrapper = O2Loss(criterion)
+    wrapper._watcher = watcher
+    return wrapper

@@ -1,0 +1,138 @@
+"""What a model remembers of its last watched backward, and when it forgets."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from o2grad.capture import marks
+from o2grad.capture.graph import edge_of
+from o2grad.capture.internals import Node
+from o2grad.capture.seal import Seal
+from o2grad.errors import O2Error
+
+_NO_BACKWARD = (
+    "There is no watched backward to read. Compute the loss with model.criterion(output, target), "
+    "or pass it through model.watch(loss), and call its backward() first."
+)
+_UNWATCHED = (
+    "The last backward() through this model was of a loss that it did not watch, so an older "
+    "Hessian would not match the gradients. Pass that loss through model.watch(loss), or compute "
+    "it with model.criterion(output, target)."
+)
+_DISABLED = (
+    "Second-order backpropagation is switched off, so no backward was watched. Call "
+    "model.enable_o2backprop(), then run forward and backward() again."
+)
+
+
+class Root(NamedTuple):
+    """A loss as a backward met it: ``weight * value`` is what was differentiated."""
+
+    edge: GradientEdge
+    value: Tensor
+    weight: Tensor | None
+
+    @staticmethod
+    def of(loss: Tensor, weight: Tensor | None = None) -> "Root":
+        factor = None if weight is None else weight.detach().clone()
+        return Root(get_gradient_edge(loss), loss.detach().clone(), factor)
+
+
+@dataclass(frozen=True)
+class Record:
+    roots: list[Root]
+    parameters: dict[str, nn.Parameter]
+    seal: Seal | None
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    }
+
+
+class Watcher:
+    """One model's side of watching. Copies and pickles of it start with no record."""
+
+    def __init__(self, module: nn.Module, enabled: bool = True) -> None:
+        self.module = module
+        self.enabled = enabled
+        self._record: Record | None = None
+        self._absence = _NO_BACKWARD
+        self._accumulators: dict[int, tuple[Node, Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watcher, (self.module, self.enabled)
+
+    def record(self) -> Record:
+        if self._record is None:
+            raise O2Error(self._absence if self.enabled else _DISABLED)
+        return self._record
+
+    def keep(self, roots: list[Root], seal: Seal | None) -> None:
+        parameters = trainable(self.module)
+        self._record = Record(roots, parameters, seal)
+        known, self._accumulators = self._accumulators, {}
+        for parameter in parameters.values():
+            # A parameter gets a new accumulator when it is cast or moved.
+            place = (parameter.dtype, parameter.device)
+            entry = known.get(id(parameter))
+            if entry is None or entry[1] != place:
+                entry = (edge_of(parameter)[0], place)
+                Listeners.of(entry[0]).watchers.add(self)
+            self._accumulators[id(parameter)] = entry
+
+    def forget(self, absence: str = _NO_BACKWARD) -> None:
+        self._record, self._absence = None, absence
+
+    def clear(self) -> None:
+        self.forget()
+        for node, _ in self._accumulators.values():
+            Listeners.of(node).watchers.discard(self)
+        self._accumulators = {}
+
+
+class Listeners:
+    """A hook on a parameter's accumulator that tells watchers of an unwatched backward.
+
+    It sits on the graph node, not on the parameter, so the user's net holds nothing of ours.
+    """
+
+    def __init__(self) -> None:
+        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.watched_backwards = 0
+
+    @staticmethod
+    def of(accumulator: Node) -> "Listeners":
+        listeners: Listeners | None = accumulator.metadata.get(marks.LISTENERS)
+        if listeners is None:
+            listeners = accumulator.metadata[marks.LISTENERS] = Listeners()
+            accumulator.register_prehook(listeners.notify)
+        return listeners
+
+    def notify(self, _: Any) -> None:
+        if not self.watched_backwards:
+            for watcher in self.watchers:
+                watcher.forget(_UNWATCHED)
+
+
+@contextmanager
+def watched_backward(accumulators: Iterable[Node]) -> Iterator[None]:
+    """Let a backward pass through these parameters without clearing any model's record."""
+    found = [
+        listeners for node in accumulators if (listeners := node.metadata.get(marks.LISTENERS))
+    ]
+    for listeners in found:
+        listeners.watched_backwards += 1
+    try:
+        yield
+    finally:
+        for listeners in found:
+            listeners.watched_backwards -= 1

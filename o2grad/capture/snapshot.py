@@ -1,0 +1,112 @@
+"""Putting tensors and modules back as they were, for the length of a `with` block.
+
+Checkpoints, custom `Function`s and in-place operations on views keep values where no hook
+reaches them. Their backward can only be repeated in the state in which it first ran.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from o2grad.capture import internals
+from o2grad.capture.graph import tensors_in
+from o2grad.errors import O2Error
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._tensors: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self._modules: dict[nn.Module, dict[str, Any]] = {}
+
+    def add_tensors(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+            if writable and id(tensor) not in self._tensors and not tensor.is_inference():
+                value = _distinct(tensor).clone()
+                self._tensors[id(tensor)] = (tensor, value, internals.version(tensor))
+
+    def add_module(self, module: nn.Module, *, parameters: bool = True) -> None:
+        """Keep the module's buffers and public attributes, such as `training`; not its children."""
+        if module in self._modules or _is_lazy(module):
+            return
+        attributes = {k: v for k, v in vars(module).items() if not k.startswith("_")}
+        attributes.update(module.named_buffers(recurse=False))
+        self._modules[module] = attributes
+        self.add_tensors(t for t in attributes.values() if isinstance(t, Tensor) and t.is_leaf)
+        if parameters:
+            self.add_tensors(module.parameters(recurse=False))
+
+    @contextmanager
+    def following_calls(self, *, inputs: bool) -> Iterator[None]:
+        """Add each module that runs in the block, and with `inputs` all that its call reads."""
+        thread = threading.get_ident()
+
+        def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+            # With `inputs` the block is a backward, which the engine may run on its own threads.
+            if inputs or threading.get_ident() == thread:
+                self.add_module(module, parameters=inputs)
+            if inputs:
+                self.add_tensors(t for t in tensors_in(arguments) if not t.requires_grad)
+
+        with register_module_forward_pre_hook(note):
+            yield
+
+    def restore(self) -> None:
+        for tensor, value, _ in self._tensors.values():
+            now = _distinct(tensor)
+            if (now.shape, now.dtype, now.device) != (value.shape, value.dtype, value.device):
+                raise O2Error(
+                    "A tensor that this backward used has since changed its dtype, device or "
+                    "shape. Run forward and backward() again, then read."
+                )
+        for tensor, value, version in self._tensors.values():
+            if not torch.equal(_distinct(tensor), value):
+                _distinct(tensor).copy_(value)
+            internals.set_version(tensor, version)
+        for module, attributes in self._modules.items():
+            for name, value in attributes.items():
+                if getattr(module, name, None) is not value:
+                    setattr(module, name, value)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        present = Snapshot()
+        present.add_tensors(tensor for tensor, _, _ in self._tensors.values())
+        for module in self._modules:
+            present.add_module(module, parameters=False)
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
+
+
+@contextmanager
+def leaving_no_trace(device: torch.device) -> Iterator[None]:
+    """Undo what modules run in the block do to their buffers and to the random state."""
+    before = Snapshot()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with (
+            torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
+            before.following_calls(inputs=False),
+        ):
+            yield
+    finally:
+        before.restore()
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
+    return lazy and module.has_uninitialized_params()  # type: ignore[operator]
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """The tensor's memory without its broadcast repeats, and without its version counter."""
+    index = tuple(slice(None) if stride else slice(0, 1) for stride in tensor.stride())
+    return tensor.data[index]

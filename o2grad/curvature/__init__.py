@@ -1,0 +1,1 @@
+"""The lazy `Hessian` and the naming of its rows."""

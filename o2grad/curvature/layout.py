@@ -1,0 +1,109 @@
+"""The order of a Hessian's rows, and the names that select them."""
+
+import difflib
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from o2grad.errors import O2Error
+
+
+class Entry(NamedTuple):
+    """A trainable parameter. `number` is its place among all of the model's."""
+
+    number: int
+    name: str
+    shape: torch.Size
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    entries: tuple[Entry, ...]
+    aliases: Mapping[str, str]
+    """The further names of tied parameters, each with the first name."""
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(module: nn.Module, parameters: Mapping[str, Tensor]) -> "Layout":
+        for name, parameter in parameters.items():
+            if parameter.is_complex():
+                raise O2Error(
+                    f"The parameter {name!r} is complex. Store it as a real one with a last axis "
+                    "of two, and apply torch.view_as_complex in forward."
+                )
+        first = {id(parameter): name for name, parameter in parameters.items()}
+        aliases = {
+            name: first[id(parameter)]
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if id(parameter) in first and name not in parameters
+        }
+        entries = tuple(Entry(i, name, p.shape) for i, (name, p) in enumerate(parameters.items()))
+        dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters.values()))
+        return Layout(entries, aliases, dtype, next(iter(parameters.values())).device)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    @functools.cached_property
+    def spans(self) -> dict[Entry, slice]:
+        spans, start = {}, 0
+        for entry in self.entries:
+            spans[entry] = slice(start, start := start + entry.size)
+        return spans
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        return {entry.number: span.start for entry, span in self.spans.items()}
+
+    def by_layer(self) -> dict[str, "Layout"]:
+        """Each layer with the parameters that it owns directly."""
+        owned: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            owned.setdefault(entry.layer, []).append(entry)
+        return {layer: replace(self, entries=tuple(entries)) for layer, entries in owned.items()}
+
+    def span_of(self, part: "Layout") -> slice:
+        """Where the consecutive parameters of `part` lie."""
+        return slice(self.spans[part.entries[0]].start, self.spans[part.entries[-1]].stop)
+
+    def select(self, names: Iterable[str]) -> "Layout":
+        chosen = {name for given in names for name in self._beneath(given)}
+        return replace(self, entries=tuple(e for e in self.entries if e.name in chosen))
+
+    def _beneath(self, given: str) -> list[str]:
+        if not isinstance(given, str):
+            raise O2Error(
+                f"A layer's name is a string, not {given!r}. Pass names from h.layers, each as "
+                "an argument of its own."
+            )
+
+        def matches(name: str) -> bool:
+            return given in ("", name) or name.startswith(given + ".")
+
+        own = [entry.name for entry in self.entries]
+        tied = [first for name, first in self.aliases.items() if matches(name) and first in own]
+        if found := list(filter(matches, own)) or tied:
+            return found
+        layers = list(self.by_layer())
+        close = difflib.get_close_matches(given, [*layers, *own], n=1)
+        listed = ", ".join(map(repr, layers[:12])) + (", ..." if len(layers) > 12 else "")
+        raise O2Error(
+            f"Unknown layer {given!r}: no trainable parameter of this Hessian has that name or "
+            f"lies beneath it. {f'Did you mean {close[0]!r}? ' if close else ''}"
+            f"Use a name from h.layers: {listed}."
+        )

@@ -1,0 +1,79 @@
+"""The forms in which the `get_hessian` methods return a Hessian."""
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop import sinks
+from o2grad.curvature.hessian import Hessian, empty_block
+from o2grad.errors import O2Error
+from o2grad.linalg import memory
+
+
+def is_sparse(as_type: str) -> bool:
+    if as_type not in ("dense", "sparse"):
+        raise O2Error(f"Unknown as_type {as_type!r}. Use 'dense' or 'sparse'.")
+    return as_type == "sparse"
+
+
+def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
+    layout = hessian._layout
+    if not diagonal_blocks:
+        dense = hessian.to_dense()
+        return _to_sparse(dense) if sparse else dense
+    layers = layout.by_layer().values()
+    if sparse:
+        blocks = [_to_sparse(block) for block in _diagonal_blocks(hessian).values()]
+        starts = [layout.span_of(owned).start for owned in layers]
+        indices = torch.cat(
+            [b.indices() + start for b, start in zip(blocks, starts, strict=True)], 1
+        )
+        values = torch.cat([block.values() for block in blocks])
+        return torch.sparse_coo_tensor(
+            indices,
+            values,
+            hessian.shape,
+            device=layout.device,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+    matrix = empty_block(layout, layout).matrix
+    views = [
+        sinks.Matrix(
+            matrix[layout.span_of(owned), layout.span_of(owned)], owned.offsets, owned.offsets
+        )
+        for owned in layers
+    ]
+    hessian._fill(sinks.Blocks(views))
+    return matrix
+
+
+def as_dict(
+    hessian: Hessian, sparse: bool, diagonal_blocks: bool, device: torch.device | str | None
+) -> dict[str, dict[str, Tensor]]:
+    layout = hessian._layout
+    if diagonal_blocks:
+        blocks = {name: {name: b.to(device)} for name, b in _diagonal_blocks(hessian).items()}
+    else:
+        matrix = hessian.to_dense().to(device)
+        spans = {name: layout.span_of(owned) for name, owned in layout.by_layer().items()}
+        blocks = {a: {b: matrix[spans[a], spans[b]] for b in spans} for a in spans}
+    if sparse:
+        return {a: {b: _to_sparse(block) for b, block in row.items()} for a, row in blocks.items()}
+    return blocks
+
+
+def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
+    layout = hessian._layout
+    layers = layout.by_layer()
+    entries = sum(owned.size**2 for owned in layers.values())
+    memory.require(entries * layout.dtype.itemsize, layout.device, "The set of diagonal blocks")
+    blocks = {name: empty_block(owned, owned) for name, owned in layers.items()}
+    hessian._fill(sinks.Blocks(list(blocks.values())))
+    return {name: block.matrix for name, block in blocks.items()}
+
+
+def _to_sparse(dense: Tensor) -> Tensor:
+    # Two indices per entry, which the conversion holds twice.
+    count = int(dense.count_nonzero()) * (4 * torch.int64.itemsize + dense.element_size())
+    memory.require(count, dense.device, "The sparse form, which stores indices too,")
+    return dense.to_sparse()

@@ -1,0 +1,67 @@
+"""Sums of outer products over the rows of a layer, whole or sample by sample.
+
+*Rows* have the axes ``[seed, row, position, group, channel]``. *Patches* have the same axes
+without the seed.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Samples(NamedTuple):
+    """Which sample each row belongs to: the row axis is ``outer × number × inner``."""
+
+    outer: int
+    number: int
+    inner: int
+
+    @classmethod
+    def single(cls, rows: int) -> "Samples":
+        """The whole batch as one sample, which is valid however its rows interact."""
+        return cls(1, 1, rows)
+
+
+def by_sample(patches: Tensor, samples: Samples) -> Tensor:
+    """Patches as ``[sample, slot, group, channel]``; a slot is a row and position of a sample."""
+    _, positions, groups, channels = patches.shape
+    split = patches.reshape(samples.outer, samples.number, -1, groups, channels)
+    slots = samples.outer * samples.inner * positions
+    return split.transpose(0, 1).reshape(samples.number, slots, groups, channels)
+
+
+def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
+    """``Σ_slot rows[s, ·, g, i] · patches[·, g, j]``, as ``[sample, g, s, i, j]``."""
+    seeds, _, positions, groups, left = rows.shape
+    count, right = samples.number, patches.shape[-1]
+    slots = samples.outer * samples.inner * positions
+    if left == right == 1:
+        return total(rows * patches, samples).unsqueeze(-1)
+    fixed = by_sample(patches, samples).transpose(1, 2)
+    moving = rows.unflatten(1, samples).permute(2, 5, 0, 6, 1, 3, 4)
+    if slots == 1:
+        return moving.reshape(count, groups, seeds, left, 1).contiguous() * fixed.unsqueeze(2)
+    product = torch.bmm(
+        moving.reshape(count * groups, seeds * left, slots),
+        fixed.reshape(count * groups, slots, right),
+    )
+    return product.view(count, groups, seeds, left, right)
+
+
+def total(rows: Tensor, samples: Samples) -> Tensor:
+    """``Σ_slot rows[s, ·, g, i]``, as ``[sample, g, s, i]``."""
+    return rows.unflatten(1, samples).sum((1, 3, 4)).permute(1, 2, 0, 3)
+
+
+def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:
+    """Combine responses to per-sample seeds into responses to per-parameter seeds.
+
+    The seeds of `rows` run over ``(slot, g, o)`` and `weights` is ``[sample, slot, g, k]``.
+    The seeds of the result run over ``(g, o, k)``.
+    """
+    count, slots, groups, columns = weights.shape
+    tail = rows.shape[1:]
+    split = rows.reshape(slots, groups, -1, samples.outer, count, samples.inner, *tail[1:])
+    mixed = torch.einsum("tgoanbpqc,ntgk->gokanbpqc", split, weights)
+    return mixed.reshape(-1, *tail)

@@ -1,0 +1,93 @@
+"""Allocating large results quickly, and refusing those that cannot fit."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from o2grad.errors import O2Error
+
+_ALWAYS_FITS = 32 * 2**20
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+# The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
+_CGROUPS = [
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+]
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def free_bytes(device: torch.device) -> float:
+    """What can still be allocated on `device`; infinite where the system does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return math.inf
+    return min(_system_free(), *(_cgroup_free(*names) for names in _CGROUPS))
+
+
+def require(count: int, device: torch.device, what: str) -> None:
+    """Raise unless `count` bytes fit on `device`."""
+    if count > _ALWAYS_FITS and count > (free := free_bytes(device)):
+        raise _too_large(what, count, f"only {format_bytes(free)} is free on {device}")
+
+
+def zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    count = rows * columns * dtype.itemsize
+    what = f"A dense {rows:,} × {columns:,} result"
+    require(count, device, what)
+    try:
+        if device.type == "cpu" and dtype in _NUMPY_DTYPES and count >= 2**22:
+            # NumPy asks for huge pages, which makes the first write several times faster.
+            return torch.from_numpy(np.zeros((rows, columns), _NUMPY_DTYPES[dtype]))
+        return torch.zeros(rows, columns, dtype=dtype, device=device)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise _too_large(what, count, f"{device} refused to allocate it") from error
+
+
+def _too_large(what: str, count: int, reason: str) -> O2Error:
+    return O2Error(
+        f"{what} needs {format_bytes(count)}, but {reason}. Take h = model.hessian() and read "
+        "less of it: h.block(name), h.restrict(*names), h.diagonal(), h.trace() or h @ v. "
+        "get_hessian_as_dict(diagonal_blocks=True) stores only each layer's own block."
+    )
+
+
+def _field(path: Path, name: str) -> int:
+    fields = dict(line.split()[:2] for line in path.read_text().splitlines())
+    return int(fields[name])
+
+
+def _system_free() -> float:
+    try:
+        return 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")
+    except (OSError, KeyError, ValueError):
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (AttributeError, OSError, ValueError):
+            return math.inf
+
+
+def _cgroup_free(root: str, limit: str, usage: str, reclaimable: str) -> float:
+    folder = Path(root)
+    try:
+        unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
+        return unused + _field(folder / "memory.stat", reclaimable)
+    except (OSError, KeyError, ValueError):
+        return math.inf

@@ -1,0 +1,26 @@
+"""Cutting an index space into boxes of bounded size."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+
+def spans(start: int, stop: int, limit: int) -> list[slice]:
+    """Cut a range into the fewest near-equal slices of at most `limit` (at least one) entries."""
+    if stop <= start:
+        return []
+    count = -((start - stop) // max(limit, 1))
+    step = -((start - stop) // count)
+    return [slice(low, min(low + step, stop)) for low in range(start, stop, step)]
+
+
+def tiles(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Cover `shape` with boxes of at most `limit` entries, keeping the last axes whole first."""
+    cuts = []
+    for size in reversed(shape):
+        cuts.append(spans(0, size, limit))
+        limit //= max(size, 1)
+    return itertools.product(*reversed(cuts))
+
+
+def length(span: slice) -> int:
+    return int(span.stop - span.start)

@@ -1,0 +1,26 @@
+"""The twin matmul, which carries a curvature matrix through two Jacobians."""
+
+import torch
+from torch import Tensor
+
+from o2grad.errors import O2Error
+
+
+def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
+    """Return ``Aᵀ B C``, with ``C = A`` by default, multiplied in the cheaper order.
+
+    Leading axes broadcast as in `torch.matmul`.
+
+    >>> twin_matmul(torch.tensor([[1.0], [2.0]]), torch.eye(2))
+    tensor([[5.]])
+    """
+    C = A if C is None else C
+    if min(A.ndim, B.ndim, C.ndim) < 2 or B.shape[-2:] != (A.shape[-2], C.shape[-2]):
+        raise O2Error(
+            f"twin_matmul cannot form Aᵀ B C from shapes {tuple(A.shape)}, {tuple(B.shape)} and "
+            f"{tuple(C.shape)}. Pass matrices A of n × p, B of n × m and C of m × q."
+        )
+    (n, p), (m, q) = A.shape[-2:], C.shape[-2:]
+    if p * m * (n + q) <= n * q * (m + p):
+        return torch.matmul(torch.matmul(A.mT, B), C)
+    return torch.matmul(A.mT, torch.matmul(B, C))

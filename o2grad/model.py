@@ -1,0 +1,189 @@
+"""`O2Model`, the wrapper that makes a network's Hessian readable."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from o2grad.backprop.tape import NO_PARAMETER, Tape
+from o2grad.capture import internals, marks
+from o2grad.capture.backward import not_scalar, readable_attention
+from o2grad.capture.custom import CustomLayers, recording_calls
+from o2grad.capture.graph import tensors_in
+from o2grad.capture.loss import bound_loss, watch
+from o2grad.capture.record import Root, Watcher, trainable
+from o2grad.capture.snapshot import leaving_no_trace
+from o2grad.curvature import results
+from o2grad.curvature.hessian import Hessian, Term
+from o2grad.curvature.layout import Layout
+from o2grad.errors import O2Error
+from o2grad.modules.custom import O2Module
+
+
+class O2Model(nn.Module):
+    """Wraps any module, which stays unchanged as `module`, so that its Hessian can be read.
+
+    `criterion` is any callable that returns the loss. `custom_layers` maps layer classes of your
+    own to `O2Module` subclasses, which puts them on the fast path.
+
+    >>> model = O2Model(nn.Linear(3, 1), nn.MSELoss())
+    >>> model.criterion(model(torch.ones(4, 3)), torch.zeros(4, 1)).backward()
+    >>> model.get_hessian()[0]
+    tensor([2., 2., 2., 2.])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Callable[..., Any] | None = None,
+        custom_layers: CustomLayers | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise O2Error(
+                f"O2Model wraps an nn.Module instance, not {model!r}. Put the parameters and the "
+                "forward computation in one."
+            )
+        self.module = model
+        self.training = model.training
+        self._watcher = Watcher(model)
+        self.criterion = bound_loss(criterion, self._watcher)
+        self._custom_layers = _checked(custom_layers)
+        self._progress = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "criterion":
+            value = bound_loss(value, self._watcher)
+        elif name == "module" and "_watcher" in vars(self):
+            self._watcher.clear()
+            self._watcher.module = value
+        super().__setattr__(name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self._watcher.enabled and torch.is_grad_enabled()):
+            return self.module(*args, **kwargs)
+        with ExitStack() as stack:
+            if torch.accelerator.is_available():
+                stack.enter_context(readable_attention(self._device()))
+            if self._custom_layers:
+                stack.enter_context(recording_calls(self.module, self._custom_layers))
+            output = self.module(*args, **kwargs)
+        marks.expose(tensors_in(output), tensors_in((args, kwargs)))
+        return output
+
+    def watch(self, loss: Tensor) -> Tensor:
+        """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""
+        if self._watcher.enabled and torch.is_grad_enabled():
+            _check_loss(loss)
+        return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
+
+    def hessian(self, loss: Tensor | None = None) -> Hessian:
+        """The lazy Hessian of the last watched backward, or of `loss` while its graph is alive."""
+        if loss is None:
+            record = self._watcher.record()
+            roots, parameters = record.roots, record.parameters
+        else:
+            _check_loss(loss)
+            with internals.plain_tensors(), torch.inference_mode(False):
+                roots, parameters = [Root.of(loss)], trainable(self.module)
+        if not parameters:
+            raise O2Error(NO_PARAMETER)
+        layout = Layout.of(self.module, parameters)
+        return Hessian([Term(1, Tape(roots, parameters))], layout, self._progress)
+
+    def get_hessian(self, as_type: str = "dense", *, diagonal_blocks: bool = False) -> Tensor:
+        """The P × P Hessian of the last watched backward, ``"dense"`` or ``"sparse"`` (COO).
+
+        With `diagonal_blocks`, the blocks between different layers are left at zero.
+        """
+        sparse = results.is_sparse(as_type)
+        return results.as_matrix(self.hessian(), sparse, diagonal_blocks)
+
+    def get_hessian_as_dict(
+        self,
+        as_type: str = "dense",
+        diagonal_blocks: bool = False,
+        device: torch.device | str | None = None,
+    ) -> dict[str, dict[str, Tensor]]:
+        """The same as ``result[row layer][column layer]``, in both orders."""
+        sparse = results.is_sparse(as_type)
+        return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
+
+    def get_hessian_from_input(
+        self, input: Any, target: Any, as_type: str = "dense", *, diagonal_blocks: bool = False
+    ) -> Tensor:
+        """Forward, loss and `get_hessian` in one call. A tuple `input` is several arguments.
+
+        Gradients, buffers, the random state and the last watched backward stay as they were.
+        """
+        sparse = results.is_sparse(as_type)
+        return results.as_matrix(self._hessian_from(input, target), sparse, diagonal_blocks)
+
+    def get_hessian_from_input_as_dict(
+        self,
+        input: Any,
+        target: Any,
+        as_type: str = "dense",
+        diagonal_blocks: bool = False,
+        device: torch.device | str | None = None,
+    ) -> dict[str, dict[str, Tensor]]:
+        """`get_hessian_from_input`, with the result of `get_hessian_as_dict`."""
+        sparse = results.is_sparse(as_type)
+        return results.as_dict(self._hessian_from(input, target), sparse, diagonal_blocks, device)
+
+    def enable_o2backprop(self) -> None:
+        """Watch losses, as a new model does."""
+        self._watcher.enabled = True
+
+    def disable_o2backprop(self) -> None:
+        """Stop watching and drop the last record. A step then costs what it does unwrapped."""
+        self._watcher.enabled = False
+        self._watcher.clear()
+
+    def enable_progressbar(self) -> None:
+        self._progress = True
+
+    def disable_progressbar(self) -> None:
+        self._progress = False
+
+    def clear_cache(self) -> None:
+        """Free the activations of the last watched backward. A `Hessian` keeps its own."""
+        self._watcher.clear()
+
+    def _hessian_from(self, input: Any, target: Any) -> Hessian:
+        arguments = input if type(input) is tuple else (input,)
+        enabled, self._watcher.enabled = self._watcher.enabled, True
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), leaving_no_trace(self._device()):
+                return self.hessian(self.criterion(self(*arguments), target))
+        finally:
+            self._watcher.enabled = enabled
+
+    def _device(self) -> torch.device:
+        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+
+def _check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        raise O2Error(
+            f"The loss must be a scalar tensor, not a {type(loss).__name__}. Pass the tensor "
+            "itself, without .item()."
+        )
+    if loss.numel() != 1:
+        raise not_scalar(loss.shape)
+    if not loss.requires_grad:
+        raise O2Error(NO_PARAMETER)
+
+
+def _checked(custom_layers: CustomLayers | None) -> CustomLayers:
+    pairs = dict(custom_layers or {})
+    for layer, wrapper in pairs.items():
+        classes = isinstance(layer, type) and isinstance(wrapper, type)
+        if not (classes and issubclass(layer, nn.Module) and issubclass(wrapper, O2Module)):
+            raise O2Error(
+                f"custom_layers maps {layer!r} to {wrapper!r}. It must map an nn.Module class to "
+                "an O2Module subclass, as in {MyLayer: MyWrapper}."
+            )
+    return pairs

@@ -1,0 +1,140 @@
+"""What the layer families share: ``z[row, position, g, o] = Σ_k W[g, o, k] a[row, position, g, k]``."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from o2grad.linalg.contract import Samples, contract, total
+from o2grad.modules.operation import Operation, Seeded, Shape, add
+
+INPUT, WEIGHT, BIAS = range(3)
+
+
+class Grid(NamedTuple):
+    """The sizes of a layer call. The weight is ``groups × channels × fan_in``."""
+
+    rows: int
+    positions: int
+    groups: int
+    channels: int
+    fan_in: int
+
+
+class Layer(Operation):
+    """A map that is linear in its input and in its weight, plus a bias per output channel.
+
+    Its inputs are ``(INPUT, WEIGHT, BIAS)``. `input` and `weight` hold their values, each where
+    a derivative by the other one is needed.
+    """
+
+    curved = True
+    grid: Grid
+    input: Tensor
+    weight: Tensor
+    delta: Tensor
+    weight_shape: Shape
+    bias_shape: Shape
+    output_shape: Shape
+
+    @abstractmethod
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        """The output without its bias. Both arguments are seeded, one of them with one seed."""
+
+    @abstractmethod
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        """The transpose of `forward` by its input, seeded likewise."""
+
+    @abstractmethod
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        """A seeded output, or input, as ``[seed, row, position, group, channel]``."""
+
+    @abstractmethod
+    def from_rows(self, rows: Tensor) -> Tensor:
+        """The inverse of `to_rows`."""
+
+    @abstractmethod
+    def arrange(self, weight: Tensor) -> Tensor:
+        """A seeded weight as ``[seed, group, channel, ·, ·]``; the last two axes span `fan_in`."""
+
+    def blank_rows(self, seeds: int) -> Tensor:
+        """Zero output rows, laid out in memory as this family works fastest."""
+        rows, positions, groups, channels, _ = self.grid
+        blank = self.delta.new_zeros(rows, seeds, groups, channels, positions)
+        return blank.permute(1, 0, 4, 2, 3)
+
+    def unfold(self, columns: slice) -> Tensor:
+        """Some columns of the patches ``a[row, position, group, k]``."""
+        return self.to_rows(self.input[None])[0, ..., columns]
+
+    @cached_property
+    def patches(self) -> Tensor:
+        return self.unfold(slice(0, self.grid.fan_in))
+
+    def output_term(self, rows: Tensor, samples: Samples) -> Tensor:
+        """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
+        return contract(rows, self.patches, samples)
+
+    def input_term(self, rows: Tensor, samples: Samples, channels: slice) -> Tensor:
+        """``δ ȧᵀ`` for the input rows ``ẋ``, in the same axes; the last may be split in two."""
+        return contract(rows, self.to_rows(self.delta)[0, ..., channels], samples).mT
+
+    def weight_rows(
+        self, output: Tensor | None, input: Tensor | None, samples: Samples, channels: slice
+    ) -> Tensor | None:
+        """``δ̇ aᵀ + δ ȧᵀ`` for some output channels, from output rows and input rows."""
+        first = None if output is None else self.output_term(output[..., channels], samples)
+        if input is None:
+            return first
+        second = self.input_term(input, samples, channels)
+        if first is None:
+            return second.flatten(4)
+        first.view(second.shape).add_(second)
+        return first
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        self.delta = deltas[0]
+        return super().bind(deltas, wanted)
+
+    def push(self, tangents: Seeded) -> Seeded:
+        input, weight, bias = tangents
+        output = None if input is None else self.forward(input, self.weight[None])
+        if weight is not None:
+            output = add(output, self.forward(self.input[None], weight))
+        if bias is not None:
+            rows, positions, groups, channels, _ = self.grid
+            spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, rows, positions, -1, -1)
+            output = add(output, self.from_rows(spread))
+        return [output]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (output,), (input, weight, _) = cotangents, tangents
+        results: list[Tensor | None] = [None, None, None]
+        if wanted[INPUT]:
+            results[INPUT] = add(
+                None if output is None else self.pull_input(output, self.weight[None]),
+                None if weight is None else self.pull_input(self.delta, weight),
+            )
+        if wanted[WEIGHT]:
+            results[WEIGHT] = self.pull_weight(output, input)
+        if wanted[BIAS] and output is not None:
+            summed = total(self.to_rows(output), Samples.single(self.grid.rows))
+            results[BIAS] = summed[0].transpose(0, 1).reshape(-1, *self.bias_shape)
+        return results
+
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        rows = self.weight_rows(
+            None if output is None else self.to_rows(output),
+            None if input is None else self.to_rows(input),
+            Samples.single(self.grid.rows),
+            slice(None),
+        )
+        if rows is None:
+            return None
+        weight = rows.new_empty(rows.shape[2], *self.weight_shape)
+        arranged = self.arrange(weight)
+        arranged.copy_(rows[0].transpose(0, 1).reshape(arranged.shape))
+        return weight

@@ -1,0 +1,76 @@
+"""Matrix products: `Linear`, attention's projections, and attention's own two products."""
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg.contract import Samples
+from o2grad.modules.layer import Grid, Layer
+from o2grad.modules.operation import Shape
+
+
+class Linear(Layer):
+    """``input @ weight``, or ``weight @ input`` if `flipped`. A batch axis counts as groups."""
+
+    def __init__(self, output_shape: Shape, fan_in: int, flipped: bool) -> None:
+        *batch, rows, channels = output_shape
+        if flipped:
+            rows, channels = channels, rows
+        self.flipped = flipped
+        self.grid = Grid(rows, 1, batch[0] if batch else 1, channels, fan_in)
+        self.output_shape = output_shape
+        self.weight_shape = (*batch, channels, fan_in) if flipped else (*batch, fan_in, channels)
+        self.bias_shape = (channels,)
+        self.extra_flops = 2 * rows * self.grid.groups * channels * fan_in
+
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        return self._restore(_product(self._matrices(input), self._matrices(weight)))
+
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        return self._restore(_product(self._matrices(cotangent), self._matrices(weight).mT))
+
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        pairs = [] if output is None else [(self.input[None], output)]
+        pairs += [] if input is None else [(input, self.delta)]
+        terms = [_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
+        return self._restore(sum(terms[1:], terms[0])) if terms else None
+
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return self._restore(rows.squeeze(2).transpose(1, 2))
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        return self._matrices(weight).mT.unsqueeze(-1)
+
+    def weight_rows(
+        self, output: Tensor | None, input: Tensor | None, samples: Samples, channels: slice
+    ) -> Tensor | None:
+        if output is None or input is None or samples.number < self.grid.rows:
+            return super().weight_rows(output, input, samples, channels)
+        # One row per sample: both terms are outer products, and the second needs no temporary.
+        first = self.output_term(output[..., channels], samples)
+        delta = self.to_rows(self.delta)[..., channels]
+        return first.addcmul_(delta.permute(1, 3, 0, 4, 2), input.permute(1, 3, 0, 2, 4))
+
+    def _matrices(self, seeded: Tensor) -> Tensor:
+        """An operand as ``[seed, group, ·, ·]``, oriented so that the weight is on the right."""
+        if len(self.output_shape) == 2:
+            seeded = seeded.unsqueeze(1)
+        return seeded.mT if self.flipped else seeded
+
+    def _restore(self, matrices: Tensor) -> Tensor:
+        if self.flipped:
+            matrices = matrices.mT
+        return matrices.squeeze(1) if len(self.output_shape) == 2 else matrices
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` for ``[seed, group, ·, ·]``, with the seeds folded into one matrix."""
+    if len(right) > 1:
+        seeds, groups, inner, columns = right.shape
+        wide = right.permute(1, 2, 0, 3).reshape(groups, inner, seeds * columns)
+        return torch.bmm(left[0], wide).unflatten(2, (seeds, columns)).permute(2, 0, 1, 3)
+    seeds, groups, rows, inner = left.shape
+    tall = left.permute(1, 2, 0, 3).reshape(groups, rows * seeds, inner)
+    return torch.bmm(tall, right[0]).unflatten(1, (rows, seeds)).permute(2, 0, 1, 3)

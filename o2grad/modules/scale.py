@@ -1,0 +1,35 @@
+"""A gain and a shift per channel: the learned part of every normalisation layer."""
+
+import math
+
+from torch import Tensor
+
+from o2grad.modules.layer import Grid, Layer
+from o2grad.modules.operation import Shape
+
+
+class Scale(Layer):
+    """``input * weight + bias``, where both span the axes ``start:stop`` of the output."""
+
+    def __init__(self, output_shape: Shape, start: int, stop: int, operand_shape: Shape) -> None:
+        rows, positions = math.prod(output_shape[:start]), math.prod(output_shape[stop:])
+        self.grid = Grid(rows, positions, math.prod(output_shape[start:stop]), 1, 1)
+        self.output_shape = output_shape
+        self.weight_shape = self.bias_shape = operand_shape
+        self._spread = (*[1] * start, *output_shape[start:stop], *[1] * len(output_shape[stop:]))
+
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        return input * weight.reshape(len(weight), *self._spread)
+
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        return self.forward(cotangent, weight)
+
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        rows, positions, groups, _, _ = self.grid
+        return seeded.reshape(-1, rows, groups, positions, 1).transpose(2, 3)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return rows.transpose(2, 3).reshape(-1, *self.output_shape)
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        return weight.reshape(len(weight), -1, 1, 1, 1)

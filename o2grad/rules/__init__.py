@@ -1,0 +1,1 @@
+"""How each node of an autograd graph becomes an `Operation`."""

@@ -1,0 +1,236 @@
+"""Softmax and standardisation: operations that mix the entries along some axes."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from o2grad.modules.operation import Operation, Seeded, Shape
+from o2grad.modules.scale import Scale
+from o2grad.rules.pointwise import Product
+from o2grad.rules.step import Instruction, Rule, Step, Unsuited
+
+# Along a last axis this short, one small matrix per row beats several passes over the seeds.
+DENSE_WIDTH = 64
+DENSE_ENTRIES = 2**19
+
+
+class Mixing(Operation):
+    """Works on its values reshaped to `view`, and mixes them along `axes` of that view."""
+
+    curved = True
+
+    def __init__(self, shape: Shape, view: Shape, axes: tuple[int, ...]) -> None:
+        self._shape, self._view = shape, view
+        self._axes = tuple(axis - len(view) for axis in axes)
+        width, entries = view[-1], math.prod(view)
+        self._narrow = self._axes == (-1,) and width <= min(DENSE_WIDTH, DENSE_ENTRIES // entries)
+        self.extra_flops = 64 * entries
+
+    @abstractmethod
+    def forward(self, tangent: Tensor) -> Tensor:
+        """``f' ẋ``"""
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        """``f'ᵀ δ̇``"""
+        return self.forward(cotangent)
+
+    @abstractmethod
+    def bend(self, tangent: Tensor) -> Tensor:
+        """``(δ · f'') ẋ``"""
+
+    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+        return self.transpose(cotangent).add_(self.bend(tangent))
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values.sum(self._axes, keepdim=True)
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        self.delta = deltas[0].reshape(1, *self._view)
+        self.gradient = self.transpose(self.delta)
+        return [self.gradient.reshape(1, *self._shape)]
+
+    def push(self, tangents: Seeded) -> Seeded:
+        assert tangents[0] is not None
+        if self._goes_dense(tangents[0]):
+            return [self._from_rows(torch.bmm(self._to_rows(tangents[0]), self._jacobians))]
+        return [self.forward(tangents[0].reshape(-1, *self._view)).reshape(-1, *self._shape)]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (cotangent,), (tangent,) = cotangents, tangents
+        given = [seeded for seeded in (cotangent, tangent) if seeded is not None]
+        if self._goes_dense(given[0]):
+            first = self._hessians if cotangent is None else self._jacobians.mT
+            rows = torch.bmm(self._to_rows(given[0]), first)
+            if len(given) == 2:
+                rows.baddbmm_(self._to_rows(given[1]), self._hessians)
+            return [self._from_rows(rows)]
+        views = [seeded.reshape(-1, *self._view) for seeded in given]
+        if len(views) == 2:
+            result = self.both(*views)
+        else:
+            result = self.bend(views[0]) if cotangent is None else self.transpose(views[0])
+        return [result.reshape(-1, *self._shape)]
+
+    def _goes_dense(self, seeded: Tensor) -> bool:
+        return self._narrow and len(seeded) > 1
+
+    def _to_rows(self, seeded: Tensor) -> Tensor:
+        return seeded.reshape(len(seeded), -1, self._view[-1]).transpose(0, 1)
+
+    def _from_rows(self, rows: Tensor) -> Tensor:
+        return rows.transpose(0, 1).reshape(-1, *self._shape)
+
+    def _units(self) -> Tensor:
+        width = self._view[-1]
+        identity = torch.eye(width, dtype=self.delta.dtype, device=self.delta.device)
+        return identity.view(width, *[1] * (len(self._view) - 1), width).expand(-1, *self._view)
+
+    @cached_property
+    def _jacobians(self) -> Tensor:
+        return self._to_rows(self.forward(self._units())).contiguous()
+
+    @cached_property
+    def _hessians(self) -> Tensor:
+        return self._to_rows(self.bend(self._units())).contiguous()
+
+
+class Softmax(Mixing):
+    def __init__(self, probabilities: Tensor, axis: int) -> None:
+        shape = tuple(probabilities.shape)
+        super().__init__(shape, shape, (axis,))
+        self.probabilities = probabilities
+
+    def centre(self, tangent: Tensor) -> Tensor:
+        return tangent - self.sum(tangent * self.probabilities)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent).mul_(self.probabilities)
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        result = self.centre(tangent).mul_(self.gradient)
+        return result.addcmul_(self.probabilities, self.sum(result), value=-1)
+
+
+class LogSoftmax(Softmax):
+    def forward(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return torch.addcmul(cotangent, self.probabilities, self.sum(cotangent), value=-1)
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent).mul_(self.probabilities * -self.sum(self.delta))
+
+
+class Standardise(Mixing):
+    """``y = (x - mean x) r``, where `r` is the reciprocal of the softened deviation.
+
+    Its Jacobian is symmetric: ``P v = r (v - mean v - y mean(v y))``. With ``g = P δ``, its
+    curvature is ``-r (mean(δ y) P ẋ + g mean(ẋ y) + y mean(ẋ g))``.
+    """
+
+    def __init__(self, shape: Shape, y: Tensor, r: Tensor, axes: tuple[int, ...]) -> None:
+        super().__init__(shape, tuple(y.shape), axes)
+        self._y, self._r = y, r
+        self._share = r.numel() / y.numel()
+
+    def _mean(self, values: Tensor) -> Tensor:
+        return self.sum(values).mul_(self._share)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        result = tangent - self._mean(tangent)
+        return result.addcmul_(self._y, self._mean(tangent * self._y), value=-1).mul_(self._r)
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        return self._finish(tangent * self._stretch, tangent)
+
+    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+        return self._finish(torch.addcmul(cotangent, tangent, self._stretch), tangent)
+
+    @cached_property
+    def _stretch(self) -> Tensor:
+        return -self._r * self._mean(self.delta * self._y)
+
+    def _finish(self, result: Tensor, tangent: Tensor) -> Tensor:
+        along_y = self._mean(torch.addcmul(result * self._y, tangent, self.gradient))
+        result.sub_(self._mean(result)).addcmul_(self._y, along_y, value=-1)
+        return result.addcmul_(self.gradient, self._mean(tangent * self._y), value=-1).mul_(self._r)
+
+
+def _softmax(logarithmic: bool, step: Step) -> list[Instruction]:
+    if not step.shape:
+        raise Unsuited
+    result, axis = step.tensor("result"), step.option("dim") % len(step.shape)
+    return step.just(LogSoftmax(result.exp_(), axis) if logarithmic else Softmax(result, axis))
+
+
+def _affine(step: Step, first: Operation, y: Tensor, start: int, stop: int) -> list[Instruction]:
+    """`first`, whose value is `y`, followed by the layer's gain and shift."""
+    if any(slot is not None for slot in step.outputs[1:]):
+        raise Unsuited  # The loss also depends on the statistics.
+    source, weight, bias = step.inputs
+    has_gain = step.option("weight") is not None
+    if not has_gain and bias is None:
+        return [Instruction(first, (source,), step.outputs[:1])]
+    scale = Scale(step.shape, start, stop, step.shape[start:stop])
+    scale.input = y.reshape(step.shape)
+    scale.weight = step.tensor("weight") if has_gain else y.new_ones(scale.weight_shape)
+    if source is None:
+        return [Instruction(scale, (None, weight, bias), step.outputs[:1])]
+    middle = step.temporary(step.shape)
+    return [
+        Instruction(first, (source,), (middle,)),
+        Instruction(scale, (middle, weight, bias), step.outputs[:1]),
+    ]
+
+
+def _within_samples(step: Step, view: Shape, start: int, stop: int) -> list[Instruction]:
+    mean, r = (step.tensor(name).reshape(*view[:-1], 1) for name in ("result1", "result2"))
+    y = step.tensor("input").reshape(view).sub_(mean).mul_(r)
+    return _affine(step, Standardise(step.shape, y, r, (len(view) - 1,)), y, start, stop)
+
+
+def _layer_norm(step: Step) -> list[Instruction]:
+    start = len(step.shape) - len(step.option("normalized_shape"))
+    view = (*step.shape[:start], math.prod(step.shape[start:]))
+    return _within_samples(step, view, start, len(step.shape))
+
+
+def _group_norm(step: Step) -> list[Instruction]:
+    groups = step.option("group")
+    return _within_samples(step, (step.shape[0], groups, math.prod(step.shape[1:]) // groups), 1, 2)
+
+
+def _batch_norm(epsilon_name: str, step: Step) -> list[Instruction]:
+    x = step.tensor("input").reshape(*step.shape[:2], -1).contiguous()
+    training = step.option("training")
+    if training:
+        variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
+    else:
+        variance, mean = (step.tensor(f"running_{name}").view(1, -1, 1) for name in ("var", "mean"))
+    r = (variance + step.option(epsilon_name)).rsqrt()
+    y = x.sub_(mean).mul_(r)
+    first: Operation
+    if training:
+        first = Standardise(step.shape, y, r, (0, 2))
+        # Instance normalisation also arrives here, as a batch of one with more channels.
+        first.couples_samples = len(x) > 1
+    else:
+        first = Product([r.view(-1, *[1] * (len(step.shape) - 2))], [step.shape], step.shape)
+    return _affine(step, first, y, 1, 2)
+
+
+RULES: dict[str, Rule] = {
+    "SoftmaxBackward0": partial(_softmax, False),
+    "SafeSoftmaxBackward0": partial(_softmax, False),
+    "LogSoftmaxBackward0": partial(_softmax, True),
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeGroupNormBackward0": _group_norm,
+    "NativeBatchNormBackward0": partial(_batch_norm, "eps"),
+    "CudnnBatchNormBackward0": partial(_batch_norm, "epsilon"),
+}

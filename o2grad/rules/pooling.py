@@ -1,0 +1,80 @@
+"""Pooling, which is linear once the maxima are known."""
+
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from o2grad.modules.operation import LinearMap, Shape
+from o2grad.rules.step import Instruction, Rule, Step, Unsuited
+
+
+class MaxPool(LinearMap):
+    def __init__(self, indices: Tensor, before: Shape) -> None:
+        self._before, self._after = before, indices.shape
+        self._indices = indices.flatten(2).unsqueeze(1)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        indices = self._indices.expand(-1, len(tangent), -1, -1)
+        found = tangent.transpose(0, 1).flatten(3).gather(3, indices)
+        return found.unflatten(3, self._after[2:]).transpose(0, 1)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        values = cotangent.transpose(0, 1).flatten(3)
+        result = values.new_zeros(*values.shape[:3], math.prod(self._before[2:]))
+        result.scatter_add_(3, self._indices.expand_as(values), values)
+        return result.unflatten(3, self._before[2:]).transpose(0, 1)
+
+
+class Separable(LinearMap):
+    """One small matrix for the height and one for the width, each ``before × after``."""
+
+    def __init__(self, height: Tensor, width: Tensor) -> None:
+        self._height, self._width = height, width
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return (self._height.T @ (tangent.transpose(0, 1) @ self._width)).transpose(0, 1)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return ((self._height @ cotangent.transpose(0, 1)) @ self._width.T).transpose(0, 1)
+
+
+def _max_pool(dimensions: int, step: Step) -> list[Instruction]:
+    if len(step.shape) != dimensions + 2:
+        raise Unsuited
+    return step.just(MaxPool(step.tensor("result1"), step.shape_of(step.inputs[0])))
+
+
+def _identities(step: Step) -> list[Tensor]:
+    sizes = step.shape_of(step.inputs[0])[-2:]
+    # Beyond this, the matrices cost more arithmetic than the pooling kernel costs time.
+    if len(step.shape) != 4 or max(sizes) > 128:
+        raise Unsuited
+    return [torch.eye(size, dtype=step.type.dtype, device=step.type.device) for size in sizes]
+
+
+def _average_pool(step: Step) -> list[Instruction]:
+    if step.option("divisor_override"):
+        raise Unsuited
+    kernel, stride, padding = map(step.option, ("kernel_size", "stride", "padding"))
+    options = step.option("ceil_mode"), step.option("count_include_pad")
+    matrices = [
+        F.avg_pool1d(identity, kernel[end], (stride or kernel)[end], padding[end], *options)
+        for end, identity in zip((0, -1), _identities(step), strict=True)
+    ]
+    return step.just(Separable(*matrices))
+
+
+def _adaptive_average_pool(step: Step) -> list[Instruction]:
+    return step.just(Separable(*map(F.adaptive_avg_pool1d, _identities(step), step.shape[-2:])))
+
+
+RULES: dict[str, Rule] = {
+    "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
+    "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
+    "AdaptiveMaxPool2DBackward0": partial(_max_pool, 2),
+    "AvgPool2DBackward0": _average_pool,
+    "AdaptiveAvgPool2DBackward0": _adaptive_average_pool,
+}

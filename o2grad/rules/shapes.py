@@ -1,0 +1,186 @@
+"""Linear operations that move, repeat or add up entries."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from o2grad.capture import internals
+from o2grad.modules.operation import LinearMap, Operation, Seeded, Shape
+from o2grad.rules.pointwise import weighted_sum
+from o2grad.rules.step import Instruction, Rule, Step, Unsuited
+
+
+class Reshape(LinearMap):
+    rearranges = True
+
+    def __init__(self, before: Shape, after: Shape) -> None:
+        self._before, self.after = before, after
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return tangent.reshape(-1, *self.after)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return cotangent.reshape(-1, *self._before)
+
+
+class Permute(LinearMap):
+    rearranges = True
+
+    def __init__(self, order: list[int]) -> None:
+        self._order = order
+        self._inverse = sorted(range(len(order)), key=order.__getitem__)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return tangent.permute(self._order)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return cotangent.permute(self._inverse)
+
+
+class Pieces(Operation):
+    """Disjoint pieces of one axis: a slice, a selected index, or all the parts of a split."""
+
+    rearranges = True
+
+    def __init__(self, shape: Shape, axis: int, indices: Sequence[int | slice]) -> None:
+        self._shape = shape
+        self._indices = [(*[slice(None)] * axis, index) for index in indices]
+
+    def push(self, tangents: Seeded) -> Seeded:
+        (tangent,) = tangents
+        return [None if tangent is None else tangent[index] for index in self._indices]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        result = None
+        for cotangent, index in zip(cotangents, self._indices, strict=True):
+            if cotangent is not None:
+                if result is None:
+                    result = cotangent.new_zeros(len(cotangent), *self._shape)
+                result[index] = cotangent
+        return [result]
+
+
+class Join(Operation):
+    """Concatenation or stacking: the transpose of `Pieces`."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return self._pieces.pull(tangents, [None], [True])
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        return self._pieces.push(cotangents)
+
+
+class Reduce(LinearMap):
+    """A sum or a mean over some axes."""
+
+    def __init__(self, before: Shape, after: Shape, axes: list[int], mean: bool) -> None:
+        self._before, self._after, self._axes = before, after, axes
+        self._kept = [1 if axis in axes else size for axis, size in enumerate(before, 1)]
+        self._factor = math.prod(after) / math.prod(before) if mean else 1
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return torch.sum(tangent, self._axes).mul_(self._factor).reshape(-1, *self._after)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return (cotangent * self._factor).reshape(-1, *self._kept).expand(-1, *self._before)
+
+
+def _reshape(step: Step) -> list[Instruction]:
+    return step.just(Reshape(step.shape_of(step.inputs[0]), step.shape))
+
+
+def _expand(step: Step) -> list[Instruction]:
+    repeats = math.prod(step.shape) > math.prod(step.shape_of(step.inputs[0]))
+    return weighted_sum(step, [1]) if repeats else _reshape(step)
+
+
+def _swap(step: Step) -> list[Instruction]:
+    ndim = len(step.shape)
+    if ndim < 2:
+        return _reshape(step)
+    order = list(range(ndim + 1))
+    first, second = step.axis("dim0", ndim), step.axis("dim1", ndim)
+    order[first], order[second] = second, first
+    return step.just(Permute(order))
+
+
+def _t(step: Step) -> list[Instruction]:
+    return step.just(Permute([0, 2, 1])) if len(step.shape) == 2 else _reshape(step)
+
+
+def _permute(step: Step) -> list[Instruction]:
+    return step.just(Permute([0, *(dim % len(step.shape) + 1 for dim in step.option("dims"))]))
+
+
+def _pieces(step: Step, indices: Sequence[int | slice]) -> list[Instruction]:
+    shape = step.shape_of(step.inputs[0])
+    return step.just(Pieces(shape, step.axis("dim", len(shape)), indices))
+
+
+def _spans(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def _split(step: Step) -> list[Instruction]:
+    dim = step.option("dim")
+    return _pieces(step, _spans([kind.shape[dim] for kind in internals.output_types(step.node)]))
+
+
+def _cat(step: Step) -> list[Instruction]:
+    # The node does not show the sizes of its constant pieces.
+    if None in step.inputs:
+        raise Unsuited
+    axis = step.axis("dim", len(step.shape))
+    sizes = [step.shape_of(slot)[axis - 1] for slot in step.inputs]
+    return step.just(Join(Pieces(step.shape, axis, _spans(sizes))))
+
+
+def _stack(step: Step) -> list[Instruction]:
+    axis = step.axis("dim", len(step.shape))
+    return step.just(Join(Pieces(step.shape, axis, range(len(step.inputs)))))
+
+
+def _reduce(mean: bool, partial: bool) -> Rule:
+    def rule(step: Step) -> list[Instruction]:
+        before = step.shape_of(step.inputs[0])
+        if math.prod(before) == math.prod(step.shape):
+            return _reshape(step)
+        dims = (step.option("dim") if partial else None) or range(len(before))
+        return step.just(Reduce(before, step.shape, [d % len(before) + 1 for d in dims], mean))
+
+    return rule
+
+
+_RESHAPES = """
+    AliasBackward0 CloneBackward0 ReshapeAliasBackward0 SqueezeBackward0 SqueezeBackward1
+    SqueezeBackward2 ToCopyBackward0 UnsafeViewBackward0 UnsqueezeBackward0 ViewBackward0
+    AddBackward1 SubBackward1
+"""
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_RESHAPES.split(), _reshape),
+    "ExpandBackward0": _expand,
+    "TBackward0": _t,
+    "TransposeBackward0": _swap,
+    "PermuteBackward0": _permute,
+    "SelectBackward0": lambda step: _pieces(step, [step.option("index")]),
+    "SliceBackward0": lambda step: _pieces(
+        step, [slice(*map(step.option, ("start", "end", "step")))]
+    ),
+    "UnbindBackward0": lambda step: _pieces(step, range(len(step.outputs))),
+    "SplitBackward0": _split,
+    "SplitWithSizesBackward0": _split,
+    "UnsafeSplitBackward0": _split,
+    "CatBackward0": _cat,
+    "StackBackward0": _stack,
+    "SumBackward0": _reduce(mean=False, partial=False),
+    "SumBackward1": _reduce(mean=False, partial=True),
+    "MeanBackward0": _reduce(mean=True, partial=False),
+    "MeanBackward1": _reduce(mean=True, partial=True),
+}
