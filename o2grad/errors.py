@@ -3,3 +3,9 @@
 
 class O2Error(RuntimeError):
     """A request that o2grad cannot answer exactly. The message gives the cause and a remedy."""
+
+
+NOT_FINITE = (
+    "The loss is finite, but its derivatives are not. Look for a sqrt, log, norm or division at "
+    "zero, or an exp that overflows, and add an epsilon or use float64."
+)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from o2grad import internals
 from o2grad.backprop.tape import NO_PARAMETER, Tape
-from o2grad.capture import internals, marks
+from o2grad.capture import marks
 from o2grad.capture.backward import not_scalar, readable_attention
 from o2grad.capture.custom import CustomLayers, recording_calls
 from o2grad.capture.graph import tensors_in

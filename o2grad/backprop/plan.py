@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import cached_property
+
+from torch import Tensor
 
 from o2grad.backprop.independence import probe, sweep_to
 from o2grad.backprop.sites import Site, find_sites
 from o2grad.backprop.sweep import PASS, Reach, Wire
 from o2grad.backprop.tape import Tape
-from o2grad.linalg.contract import Samples
+from o2grad.linalg.contract import Samples, by_sample
 
 # Pairs of calls grow with the square of their number. Past this many that interact, as in an
 # unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
@@ -53,6 +56,17 @@ class Job:
             return 0
         source = self.source
         return source.size if self.samples is None else source.channels * source.slots(self.samples)
+
+    @cached_property
+    def patches(self) -> Tensor:
+        """The source's patches as ``[sample, slot, group, column]``."""
+        assert self.samples is not None
+        return by_sample(self.source.columns(slice(0, self.source.width)), self.samples)
+
+    def finish(self) -> None:
+        """Free the patches: no later job has this source as a target."""
+        vars(self).pop("patches", None)
+        self.source.layer.drop_patches()
 
     def gains_from(self, count: int) -> bool:
         """Whether seeding `count` samples at once would be cheaper than the present choice."""

@@ -29,7 +29,7 @@ class Products:
         roots = self._tape.root_deltas
         sweep = Sweep(self._tape, Reach(self._wires, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
-        require_finite([result.sum()])
+        require_finite(result.sum())
 
     def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
         for columns in spans(0, vectors.shape[1], self._sweep.chunk()):
@@ -39,7 +39,7 @@ class Products:
                 seed = vectors[span, columns].T.contiguous().to(device, dtype)
                 seeds[slot] = seed.view(length(columns), *shape)
             self._add(result[:, columns], self._sweep.run(seeds)[1], scale)
-        require_finite([result.sum()])
+        require_finite(result.sum())
 
     def _add(self, result: Tensor, cotangents: Values, scale: float) -> None:
         for slot, span in self._spans.items():

@@ -23,6 +23,9 @@ class Sink(ABC):
     def wants(self, row: int, column: int) -> bool:
         """Whether the result holds any of the block between two parameters."""
 
+    def either(self, first: int, second: int) -> bool:
+        return self.wants(first, second) or self.wants(second, first)
+
     @abstractmethod
     def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
         """Add a tile. If its entries are `untouched` they need not be read, which is faster."""

@@ -1,8 +1,7 @@
 """Where parameters enter the loss. The Hessian is a sum over pairs of these sites."""
 
 import math
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from o2grad.backprop.sweep import Wire, wire
 from o2grad.backprop.tape import Tape, shares_memory
 from o2grad.linalg.contract import Samples
-from o2grad.linalg.tiles import length
+from o2grad.linalg.tiles import length, tiles
 from o2grad.modules.layer import BIAS, INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, Shape
 from o2grad.modules.scale import Scale
@@ -29,7 +28,13 @@ class Window(NamedTuple):
     shape: Shape
     strides: Shape
 
+    @property
+    def columns(self) -> int:
+        return self.shape[2] * self.shape[3]
+
     def cut(self, axis: int, span: slice) -> "Window":
+        if span.stop - span.start == self.shape[axis]:
+            return self
         shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])
         return Window(
             self.parameter, self.offset + span.start * self.strides[axis], shape, self.strides
@@ -83,33 +88,36 @@ class Site:
     def column_span(self, steps: slice) -> slice:
         return slice(steps.start * self.step, min(steps.stop * self.step, self.width))
 
-    @cached_property
-    def column_steps(self) -> int:
-        return self.fan_in // self.step + (self.bias is not None)
+    def column_tiles(self, groups: int, channels: int, limit: int) -> Iterator[Tile]:
+        """Tiles of at most `limit` parameters, or of one step, over that many channels."""
+        steps = self.fan_in // self.step + (self.bias is not None)
+        for g, o, span in tiles((groups, channels, steps), limit // self.step):
+            yield g, o, self.column_span(span)
 
-    def parts(self, groups: slice, channels: slice, columns: slice) -> list[tuple[Window, slice]]:
-        """The parameters in a tile, each with its place among the tile's columns."""
+    def parts(self, tile: Tile) -> list[tuple[Window, int, bool]]:
+        """The parameters in a tile: each with its first column there, and if it is the weight."""
+        groups, channels, columns = tile
         found = []
         weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
         if self.weight and weights:
             steps = slice(columns.start // self.step, (columns.start + weights) // self.step)
-            found.append((self.weight.cut(2, steps), slice(0, weights)))
+            found.append((self.weight.cut(2, steps), 0, True))
         if self.bias and columns.stop > self.fan_in:
-            found.append((self.bias, slice(weights, weights + 1)))
-        return [(window.cut(0, groups).cut(1, channels), place) for window, place in found]
+            found.append((self.bias, weights, False))
+        return [(box.cut(0, groups).cut(1, channels), start, flag) for box, start, flag in found]
 
-    def parameter_seeds(self, groups: slice, channels: slice, columns: slice) -> Tensor:
+    def parameter_seeds(self, tile: Tile) -> Tensor:
         """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
+        groups, channels, columns = tile
         counts = length(groups), length(channels), length(columns)
         rows = self.layer.blank_rows(math.prod(counts))
         own = own_channel(rows.unflatten(0, counts), groups, channels)
         own.copy_(self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1))
         return self.layer.from_rows(rows)
 
-    def output_seeds(
-        self, groups: slice, channels: slice, slots: slice, samples: Samples
-    ) -> Tensor:
+    def output_seeds(self, tile: Tile, samples: Samples) -> Tensor:
         """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
+        groups, channels, slots = tile
         counts = length(slots), length(groups), length(channels)
         rows = self.layer.blank_rows(math.prod(counts))
         own = own_channel(rows.unflatten(0, counts).movedim(0, 2), groups, channels)

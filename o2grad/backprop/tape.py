@@ -8,16 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.capture import cell, internals
+from o2grad import internals
+from o2grad.capture import cell
 from o2grad.capture.backward import not_scalar, readable_attention
 from o2grad.capture.graph import Edge
-from o2grad.capture.internals import Node, ValueType
 from o2grad.capture.readable import ReadableGraph
 from o2grad.capture.record import Root
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.errors import O2Error
+from o2grad.internals import Node, ValueType
 from o2grad.modules.operation import add
 from o2grad.rules.generic import Generic
+from o2grad.rules.shapes import Pieces
 from o2grad.rules.step import Instruction, Slot, Step
 from o2grad.rules.table import translate
 
@@ -75,6 +77,7 @@ class Tape:
         used = {*ends, *(edge for edges in graph.nodes.values() for edge in edges)}
         slots: dict[Edge | None, Slot] = {}
         origins = []
+        last_cuts: dict[Slot | None, int] = {}
         for node, edges in graph.nodes.items():
             kinds = internals.output_types(node)
             for number, kind in enumerate(kinds):
@@ -89,8 +92,10 @@ class Tape:
             with graph.working_on(node):
                 step = Step(node, [slots.get(e) for e in edges], outputs, self.types, self.views)
                 for instruction in translate(step):
-                    self._append(instruction)
-                    origins.append(node)
+                    self._follow_views(instruction)
+                    if not self._merge(instruction, last_cuts):
+                        self.instructions.append(instruction)
+                        origins.append(node)
         for root, end in zip(roots, ends, strict=True):
             if end in slots:
                 value = root.value
@@ -109,8 +114,20 @@ class Tape:
         dummy = torch.empty(1, *self.types[slot].shape, dtype=torch.uint8, device="cpu")
         self.views[slot] = ParameterView(parameter, dummy)
 
-    def _append(self, instruction: Instruction) -> None:
-        self.instructions.append(instruction)
+    def _merge(self, instruction: Instruction, last_cuts: dict[Slot | None, int]) -> bool:
+        """Fold ``x[1]`` into an earlier ``x[0]``, which saves a pass over all of `x` for each."""
+        operation, inputs, outputs = instruction
+        if not isinstance(operation, Pieces):
+            return False
+        if (index := last_cuts.get(inputs[0])) is not None:
+            earlier = self.instructions[index]
+            if isinstance(earlier.operation, Pieces) and earlier.operation.absorb(operation):
+                self.instructions[index] = earlier._replace(outputs=earlier.outputs + outputs)
+                return True
+        last_cuts[inputs[0]] = len(self.instructions)
+        return False
+
+    def _follow_views(self, instruction: Instruction) -> None:
         operation, inputs, outputs = instruction
         if operation.rearranges and inputs[0] is not None and (view := self.views.get(inputs[0])):
             for slot, strides in zip(outputs, operation.push([view.strides]), strict=True):

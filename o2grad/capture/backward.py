@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from o2grad.capture import internals
+from o2grad import internals
 from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error

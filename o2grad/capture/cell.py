@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from o2grad.capture import internals
+from o2grad import internals
 from o2grad.errors import O2Error
 
 GONE = (

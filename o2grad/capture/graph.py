@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from o2grad.capture import internals
-from o2grad.capture.internals import Node
+from o2grad import internals
 from o2grad.errors import O2Error
+from o2grad.internals import Node
 
 Edge = tuple[Node, int]
 """One output of a forward operation: its node, and the output's number."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from o2grad.capture import internals, marks
+from o2grad import internals
+from o2grad.capture import marks
 from o2grad.capture.backward import backward
 from o2grad.capture.graph import tensors_in
 from o2grad.capture.record import Watcher

@@ -5,14 +5,15 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
-from o2grad.capture import internals, marks
+from o2grad import internals
+from o2grad.capture import marks
 from o2grad.capture.backward import SPENT_LOSS
 from o2grad.capture.cell import GONE
 from o2grad.capture.graph import LEAF, Edge, forward_order, kind
-from o2grad.capture.internals import Node
 from o2grad.capture.seal import COMPILED, Seal
 from o2grad.capture.substitutes import has_substitute, redirections
 from o2grad.errors import O2Error
+from o2grad.internals import Node
 
 _HIDES_PARAMETERS = {
     "CheckpointFunctionBackward": (

@@ -11,9 +11,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from o2grad.capture import marks
 from o2grad.capture.graph import edge_of
-from o2grad.capture.internals import Node
 from o2grad.capture.seal import Seal
 from o2grad.errors import O2Error
+from o2grad.internals import Node
 
 _NO_BACKWARD = (
     "There is no watched backward to read. Compute the loss with model.criterion(output, target), "

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from o2grad.capture import internals, marks
+from o2grad import internals
+from o2grad.capture import marks
 from o2grad.capture.cell import Cell
 from o2grad.capture.graph import LEAF, kind, tensors_in
-from o2grad.capture.internals import Node
 from o2grad.capture.snapshot import Snapshot
+from o2grad.internals import Node
 
 COMPILED = "CompiledFunctionBackward"
 MODULE_HOOK = "BackwardHookFunctionBackward"

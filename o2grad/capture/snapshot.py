@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from o2grad.capture import internals
+from o2grad import internals
 from o2grad.capture.graph import tensors_in
 from o2grad.errors import O2Error
 

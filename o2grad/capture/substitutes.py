@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from o2grad.capture import marks
 from o2grad.capture.graph import Edge, edge_of, kind
-from o2grad.capture.internals import Node, saved
 from o2grad.errors import O2Error
+from o2grad.internals import Node, saved
 
 
 class Substitute(NamedTuple):

@@ -210,6 +210,7 @@ class Hessian:
         return sink.matrix
 
     def _fill(self, sink: sinks.Sink) -> None:
+        memory.keep_temporaries_mapped()
         with exact_arithmetic(self._layout.device), progress_bar(self._progress) as bar:
             for index, term in enumerate(self._terms):
                 plan = Plan(term.tape, sink.parameters, sink.wants)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from o2grad.linalg import kernels
+
 
 class Samples(NamedTuple):
     """Which sample each row belongs to: the row axis is ``outer × number × inner``."""
@@ -42,11 +44,27 @@ def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     moving = rows.unflatten(1, samples).permute(2, 5, 0, 6, 1, 3, 4)
     if slots == 1:
         return moving.reshape(count, groups, seeds, left, 1).contiguous() * fixed.unsqueeze(2)
-    product = torch.bmm(
+    product = kernels.bmm(
         moving.reshape(count * groups, seeds * left, slots),
         fixed.reshape(count * groups, slots, right),
     )
     return product.view(count, groups, seeds, left, right)
+
+
+def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
+    """``contract(rows, patches).mT``, computed so that its last axis is the contiguous one."""
+    seeds, _, positions, groups, right = rows.shape
+    count, left = samples.number, patches.shape[-1]
+    slots = samples.outer * samples.inner * positions
+    if left == 1 or slots == 1:
+        return contract(rows, patches, samples).mT
+    fixed = by_sample(patches, samples).permute(0, 2, 3, 1)
+    moving = rows.unflatten(1, samples).permute(2, 5, 1, 3, 4, 0, 6)
+    product = kernels.bmm(
+        fixed.reshape(count * groups, left, slots),
+        moving.reshape(count * groups, slots, seeds * right),
+    )
+    return product.view(count, groups, left, seeds, right).transpose(2, 3)
 
 
 def total(rows: Tensor, samples: Samples) -> Tensor:

@@ -61,6 +61,15 @@ def zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> 
         raise _too_large(what, count, f"{device} refused to allocate it") from error
 
 
+def keep_temporaries_mapped() -> None:
+    """Stop glibc from returning each temporary to the system, to be page-faulted in again.
+
+    It raises its thresholds for doing so to the size of the largest block freed, up to 32 MiB.
+    This block is never touched, so it takes no memory.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 def _too_large(what: str, count: int, reason: str) -> O2Error:
     return O2Error(
         f"{what} needs {format_bytes(count)}, but {reason}. Take h = model.hessian() and read "

@@ -8,12 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, contract
 from o2grad.modules.layer import Grid, Layer
 from o2grad.modules.operation import Shape, map_as_batch
 
 # Unfolded patches larger than this are not kept just to be summed over the batch.
 UNFOLD_LIMIT = 2**21
+# A convolution is applied as a dense matrix of at most this size, if that multiplies its
+# arithmetic by no more than this. Convolution kernels are that much slower on few channels.
+MATRIX_LIMIT = 2**17
+MATRIX_WASTE = 8
 
 
 class Geometry(NamedTuple):
@@ -109,7 +114,7 @@ class Convolution(Layer):
     def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         seeds, groups = len(weight), self.grid.groups
         if seeds == 1:
-            return map_as_batch(lambda batch: self._native(batch, weight[0], widen), image)
+            return map_as_batch(lambda batch: self._apply(batch, weight[0], widen), image)
         grouped = weight.unflatten(1, (groups, -1))
         if widen:
             folded = grouped.movedim(0, 2).flatten(2, 3).flatten(0, 1)
@@ -118,14 +123,50 @@ class Convolution(Layer):
         result = self._native(image[0], folded, widen).unflatten(1, (groups, seeds, -1))
         return result.movedim(2, 0).flatten(2, 3)
 
+    def _apply(self, images: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        """A convolution of many images, as one matrix product where the images are tiny."""
+        entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
+        waste = 2 * entries * results * self.grid.rows / self.extra_flops
+        own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
+        if (
+            not own
+            or waste > MATRIX_WASTE
+            or entries * results > MATRIX_LIMIT
+            or len(images) < entries
+        ):
+            return self._native(images, weight, widen)
+        forward = widen == self.transposed
+        matrix, shape = (
+            (self._matrix, self.output_shape) if forward else (self._matrix.mT, self.input_shape)
+        )
+        return kernels.bmm(images.flatten(1)[None], matrix).reshape(-1, *shape[1:])
+
+    @cached_property
+    def _matrix(self) -> Tensor:
+        entries = math.prod(self.input_shape[1:])
+        units = torch.eye(entries, dtype=self.weight.dtype, device=self.weight.device)
+        images = self._native(units.view(-1, *self.input_shape[1:]), self.weight, self.transposed)
+        return images.reshape(1, entries, -1)
+
     def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         wide, narrow, kernel, stride, padding, dilation = self.geometry
+        groups = self.grid.groups
+        margins = [d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True)]
+        if widen and max(stride) == 1 and min(margins) >= 0 and image.is_cpu:
+            # With few channels, the CPU's transposed kernel is three times slower than this.
+            swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            weight, padding, widen = (
+                swapped.flip(list(range(2, weight.ndim))),
+                tuple(margins),
+                False,
+            )
+            narrow = wide
         leftover = [
             w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
             for w, n, k, s, p, d in zip(*self.geometry, strict=True)
         ]
         result = torch.convolution(
-            image, weight, None, stride, padding, dilation, widen, leftover, self.grid.groups
+            image, weight, None, stride, padding, dilation, widen, leftover, groups
         )
         # A transpose's output padding can exceed its stride; running it back then overshoots.
         return result[(..., *map(slice, wide if widen else narrow))]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from o2grad.linalg.contract import Samples, contract, total
+from o2grad.linalg.contract import Samples, contract, contract_left, total
 from o2grad.modules.operation import Operation, Seeded, Shape, add
 
 INPUT, WEIGHT, BIAS = range(3)
@@ -73,13 +73,17 @@ class Layer(Operation):
     def patches(self) -> Tensor:
         return self.unfold(slice(0, self.grid.fan_in))
 
+    def drop_patches(self) -> None:
+        for name in [name for name in vars(self) if name.endswith("patches")]:
+            del vars(self)[name]
+
     def output_term(self, rows: Tensor, samples: Samples) -> Tensor:
         """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
         return contract(rows, self.patches, samples)
 
     def input_term(self, rows: Tensor, samples: Samples, channels: slice) -> Tensor:
         """``δ ȧᵀ`` for the input rows ``ẋ``, in the same axes; the last may be split in two."""
-        return contract(rows, self.to_rows(self.delta)[0, ..., channels], samples).mT
+        return contract_left(self.to_rows(self.delta)[0, ..., channels], rows, samples)
 
     def weight_rows(
         self, output: Tensor | None, input: Tensor | None, samples: Samples, channels: slice
@@ -91,7 +95,7 @@ class Layer(Operation):
         second = self.input_term(input, samples, channels)
         if first is None:
             return second.flatten(4)
-        first.view(second.shape).add_(second)
+        first.unflatten(4, second.shape[4:]).add_(second)
         return first
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:

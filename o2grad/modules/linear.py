@@ -1,8 +1,8 @@
 """Matrix products: `Linear`, attention's projections, and attention's own two products."""
 
-import torch
 from torch import Tensor
 
+from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples
 from o2grad.modules.layer import Grid, Layer
 from o2grad.modules.operation import Shape
@@ -70,7 +70,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if len(right) > 1:
         seeds, groups, inner, columns = right.shape
         wide = right.permute(1, 2, 0, 3).reshape(groups, inner, seeds * columns)
-        return torch.bmm(left[0], wide).unflatten(2, (seeds, columns)).permute(2, 0, 1, 3)
+        return kernels.bmm(left[0], wide).unflatten(2, (seeds, columns)).permute(2, 0, 1, 3)
     seeds, groups, rows, inner = left.shape
     tall = left.permute(1, 2, 0, 3).reshape(groups, rows * seeds, inner)
-    return torch.bmm(tall, right[0]).unflatten(1, (rows, seeds)).permute(2, 0, 1, 3)
+    return kernels.bmm(tall, right[0]).unflatten(1, (rows, seeds)).permute(2, 0, 1, 3)

@@ -1,11 +1,12 @@
 """A gain and a shift per channel: the learned part of every normalisation layer."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from o2grad.modules.layer import Grid, Layer
-from o2grad.modules.operation import Shape
+from o2grad.modules.layer import BIAS, INPUT, Grid, Layer
+from o2grad.modules.operation import Seeded, Shape, add
 
 
 class Scale(Layer):
@@ -33,3 +34,16 @@ class Scale(Layer):
 
     def arrange(self, weight: Tensor) -> Tensor:
         return weight.reshape(len(weight), -1, 1, 1, 1)
+
+
+class Shift(Scale):
+    """``input + bias``: a scale whose weight is one."""
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return [add(tangents[INPUT], super().push([None, None, tangents[BIAS]])[0])]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        return [
+            cotangents[0],
+            *super().pull(cotangents, tangents, [False, False, wanted[BIAS]])[1:],
+        ]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from o2grad.capture import internals
+from o2grad import internals
 from o2grad.capture.graph import (
     LEAF,
     backward_through,
@@ -16,7 +16,7 @@ from o2grad.capture.graph import (
     kind,
     propagate,
 )
-from o2grad.errors import O2Error
+from o2grad.errors import NOT_FINITE, O2Error
 from o2grad.modules.operation import Operation, Seeded
 from o2grad.rules.step import Step
 
@@ -63,6 +63,7 @@ class Generic(Operation):
             # A linear map that sends a random direction to zero is zero.
             self._bends.append(bend if varies and bend is not None and bend.any() else None)
         self.curved = any(bend is not None for bend in self._bends)
+        self._finite = all(bend.isfinite().all() for bend in self._bends if bend is not None)
         self.strays = [edge for edge, bend in found.items() if bend.any()]
         """Leaves that the backward depends on other than through the node's inputs."""
 
@@ -97,6 +98,9 @@ class Generic(Operation):
         return self._map(self._gradients, self._deltas, tangents)
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        if not self._finite and any(tangent is not None for tangent in tangents):
+            # The transposed graph can mask a NaN that stands for missing curvature.
+            raise O2Error(NOT_FINITE)
         directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
         return self._map([*self._images, *self._bends], directions, [*cotangents, *tangents])
 

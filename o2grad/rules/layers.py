@@ -2,14 +2,12 @@
 
 import math
 
-import torch
-
 from o2grad.modules.convolution import Convolution, Geometry
 from o2grad.modules.embedding import Embedding
 from o2grad.modules.layer import Layer
 from o2grad.modules.linear import Linear
 from o2grad.modules.operation import Shape
-from o2grad.modules.scale import Scale
+from o2grad.modules.scale import Scale, Shift
 from o2grad.rules.pointwise import WeightedSum, product, weighted_sum
 from o2grad.rules.step import Instruction, Rule, Slot, Step, Unsuited
 
@@ -83,14 +81,14 @@ def _embedding(step: Step) -> list[Instruction]:
     return [Instruction(layer, (None, weight, None), step.outputs)]
 
 
-def _per_channel(step: Step) -> tuple[Scale, int] | None:
+def _per_channel(step: Step, family: type[Scale]) -> tuple[Scale, int] | None:
     """The layer that an entrywise node is, if it repeats a parameter over a larger value."""
     for index, slot in enumerate(step.inputs):
         other = step.inputs[1 - index]
         if step.is_parameter(slot) and (other is None or step.shape_of(other) == step.shape):
             shape = step.shape_of(slot)
             if (axes := _spanned_axes(shape, step.shape)) is not None:
-                return Scale(step.shape, *axes, shape), index
+                return family(step.shape, *axes, shape), index
     return None
 
 
@@ -103,7 +101,7 @@ def _spanned_axes(operand: Shape, shape: Shape) -> tuple[int, int] | None:
 
 
 def _multiply(step: Step) -> list[Instruction]:
-    if (found := _per_channel(step)) is None:
+    if (found := _per_channel(step, Scale)) is None:
         return product(step)
     layer, index = found
     names = ("self", "other")
@@ -115,10 +113,9 @@ def _multiply(step: Step) -> list[Instruction]:
 
 def _add(step: Step) -> list[Instruction]:
     alpha = step.option("alpha")
-    if alpha != 1 or (found := _per_channel(step)) is None:
+    if alpha != 1 or (found := _per_channel(step, Shift)) is None:
         return weighted_sum(step, [1, alpha])
     layer, index = found
-    layer.weight = torch.ones(layer.weight_shape, dtype=step.type.dtype, device=step.type.device)
     return [Instruction(layer, (step.inputs[1 - index], None, step.inputs[index]), step.outputs)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from o2grad.capture import internals
+from o2grad import internals
 from o2grad.modules.operation import LinearMap, Operation, Seeded, Shape
 from o2grad.rules.pointwise import weighted_sum
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
@@ -46,20 +46,37 @@ class Pieces(Operation):
     rearranges = True
 
     def __init__(self, shape: Shape, axis: int, indices: Sequence[int | slice]) -> None:
-        self._shape = shape
+        self._shape, self._axis = shape, axis
         self._indices = [(*[slice(None)] * axis, index) for index in indices]
+        everything = range(shape[axis - 1])
+        self._covered: set[int] = set()
+        for index in indices:
+            self._covered.update(
+                everything[index] if isinstance(index, slice) else [everything[index]]
+            )
+
+    def absorb(self, other: "Pieces") -> bool:
+        """Take over other pieces of the same value, if disjoint, so that one pull serves all."""
+        if other._axis != self._axis or not self._covered.isdisjoint(other._covered):
+            return False
+        self._indices += other._indices
+        self._covered |= other._covered
+        return True
 
     def push(self, tangents: Seeded) -> Seeded:
         (tangent,) = tangents
         return [None if tangent is None else tangent[index] for index in self._indices]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        result = None
-        for cotangent, index in zip(cotangents, self._indices, strict=True):
-            if cotangent is not None:
-                if result is None:
-                    result = cotangent.new_zeros(len(cotangent), *self._shape)
-                result[index] = cotangent
+        given = [(i, c) for i, c in zip(self._indices, cotangents, strict=True) if c is not None]
+        if not given:
+            return [None]
+        first = given[0][1]
+        result = first.new_empty(len(first), *self._shape)
+        if len(given) < len(cotangents) or len(self._covered) < self._shape[self._axis - 1]:
+            result.zero_()
+        for index, cotangent in given:
+            result[index] = cotangent
         return [result]
 
 

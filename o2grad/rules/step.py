@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.capture import internals
-from o2grad.capture.internals import Node, ValueType
+from o2grad import internals
+from o2grad.internals import Node, ValueType
 from o2grad.modules.operation import Operation, Shape
 
 Slot = int

@@ -104,3 +104,17 @@ def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | No
     results = results if isinstance(results, tuple) else (results,)
     needed = (result for result, need in zip(results, node.needs_input_grad, strict=False) if need)
     return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+@cache
+def has_onednn_matmul() -> bool:
+    available = torch.backends.mkldnn.is_available()
+    return bool(available) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` for float32 matrices on the CPU, by oneDNN."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        left, right.T, None, "none", [], ""
+    )
+    return product
