@@ -12,11 +12,12 @@ from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, mix_seeds, total
 from o2grad.linalg.tiles import length, spans, tiles
+from o2grad.linalg.twin import twin_squares
 
 # Entries in one tile of the Hessian, or in the weight rows behind it.
 TILE = 2**20
 # A tile that sums fewer terms than this is computed faster than its mirror image is copied.
-MIRROR_TERMS = 48
+MIRROR_TERMS = 24
 
 
 class BlockAssembly:
@@ -37,8 +38,11 @@ class BlockAssembly:
         response = response.map(lambda rows: rows.unflatten(0, counts))
         if self._job.mixes_first(target):
             self._mix_first(tile, target, response)
-        else:
-            for operand in self._operands(target):
+            return
+        for operand in self._operands(target):
+            if self._halves(target, operand) and self._symmetric_squares:
+                self._own_squares(tile, operand, response)
+            else:
                 self._rows_first(tile, target, operand, response)
 
     def _from_parameter_seeds(self, tile: Tile, target: Site, response: Response) -> None:
@@ -96,6 +100,25 @@ class BlockAssembly:
                         (groups, channels, columns), target, operand, span, values, flipped, halved
                     )
 
+    def _own_squares(self, tile: Tile, weight: Window, response: Response) -> None:
+        """A weight's own block where each sample has one slot, as in a plain `Linear`."""
+        source, (groups, own, _) = self._source, tile
+        if response.output is None:
+            return
+        count, fan_in, channels = self._patches.shape[0], source.fan_in, source.grid.channels
+        curvature = response.output.reshape(-1, count, channels).mT.contiguous()
+        right = self._patches[:, 0, 0, :fan_in].contiguous()
+        left = right.T.contiguous()
+        self.checksum += curvature.sum()
+        halved = count >= MIRROR_TERMS
+        squares = max(1, TILE // (max(count, fan_in) * channels))
+        for _, o, columns in source.column_tiles(1, length(own), squares, bias=False):
+            place = slice(own.start + o.start, own.start + o.stop)
+            span = slice(place.start if halved else 0, channels)
+            product = twin_squares(curvature[o, span], left[columns], right)
+            values = product[None, :, :, None]
+            self._emit((groups, place, columns), source, weight, span, values, values, halved)
+
     @cached_property
     def _patches(self) -> Tensor:
         self.checksum += self._job.patches.sum()
@@ -119,7 +142,7 @@ class BlockAssembly:
 
     def _transposes(self, target: Site, operand: Window, halved: bool) -> bool:
         if target is self._source:
-            return halved and not self._symmetric_squares
+            return halved
         return operand is target.weight
 
     def _emit(

@@ -88,9 +88,11 @@ class Site:
     def column_span(self, steps: slice) -> slice:
         return slice(steps.start * self.step, min(steps.stop * self.step, self.width))
 
-    def column_tiles(self, groups: int, channels: int, limit: int) -> Iterator[Tile]:
+    def column_tiles(
+        self, groups: int, channels: int, limit: int, bias: bool = True
+    ) -> Iterator[Tile]:
         """Tiles of at most `limit` parameters, or of one step, over that many channels."""
-        steps = self.fan_in // self.step + (self.bias is not None)
+        steps = self.fan_in // self.step + (bias and self.bias is not None)
         for g, o, span in tiles((groups, channels, steps), limit // self.step):
             yield g, o, self.column_span(span)
 

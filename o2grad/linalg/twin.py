@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
+from o2grad.linalg.kernels import bmm
 
 
 def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
@@ -24,3 +25,13 @@ def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
     if p * m * (n + q) <= n * q * (m + p):
         return torch.matmul(torch.matmul(A.mT, B), C)
     return torch.matmul(A.mT, torch.matmul(B, C))
+
+
+def twin_squares(curvature: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """``out[i, j, k, l] = Σ_n curvature[i, k, n] · left[j, n] · right[n, l]``.
+
+    This is ``Jᵀ C J`` for a linear layer's Jacobian ``J = I ⊗ a``, which is never formed.
+    """
+    weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
+    product = bmm(weighted.reshape(1, -1, len(right)), right[None])
+    return product.view(*weighted.shape[:3], -1)

@@ -150,26 +150,21 @@ class Convolution(Layer):
 
     def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         wide, narrow, kernel, stride, padding, dilation = self.geometry
-        groups = self.grid.groups
-        margins = [d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True)]
-        if widen and max(stride) == 1 and min(margins) >= 0 and image.is_cpu:
-            # With few channels, the CPU's transposed kernel is three times slower than this.
-            swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-            weight, padding, widen = (
-                swapped.flip(list(range(2, weight.ndim))),
-                tuple(margins),
-                False,
-            )
-            narrow = wide
+        groups, size = self.grid.groups, wide if widen else narrow
         leftover = [
             w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
             for w, n, k, s, p, d in zip(*self.geometry, strict=True)
         ]
+        margins = tuple(d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True))
+        if widen and image.is_cpu and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
+            # With few channels, the CPU's transposed kernel is three times slower than this.
+            swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            weight, padding, widen = swapped.flip(list(range(2, weight.ndim))), margins, False
         result = torch.convolution(
             image, weight, None, stride, padding, dilation, widen, leftover, groups
         )
         # A transpose's output padding can exceed its stride; running it back then overshoots.
-        return result[(..., *map(slice, wide if widen else narrow))]
+        return result if result.shape[2:] == size else result[(..., *map(slice, size))]
 
     def _correlate(self, rows: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
         """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.

@@ -1,0 +1,62 @@
+"""The independent reference for every test: a float64 loop of double backwards."""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from o2grad import O2Model
+
+
+def flat(tensors, parameters):
+    parts = zip(tensors, parameters, strict=True)
+    return torch.cat(
+        [(torch.zeros_like(p) if t is None else t.to_dense()).flatten() for t, p in parts]
+    )
+
+
+def loop_hessian(compute_loss, net):
+    """The Hessian of `compute_loss()` by the net's trainable parameters. The random state stays."""
+    parameters = [p for p in net.parameters() if p.requires_grad]
+    with torch.random.fork_rng(devices=[]), sdpa_kernel(SDPBackend.MATH):
+        loss = compute_loss()
+    gradient = flat(
+        torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True), parameters
+    )
+    rows = [
+        flat(
+            torch.autograd.grad(entry, parameters, retain_graph=True, allow_unused=True), parameters
+        )
+        for entry in gradient
+    ]
+    return torch.stack(rows)
+
+
+def assert_exact(actual, expected, tolerance=1e-10):
+    assert actual.shape == expected.shape
+    scale = expected.abs().max()
+    assert scale > 0, "a zero reference would prove nothing"
+    assert (actual - expected).abs().max() <= tolerance * scale
+
+
+def watched(net, criterion, inputs, target, **options):
+    """A model just after its watched backward, and the reference for it."""
+    inputs = inputs if isinstance(inputs, tuple) else (inputs,)
+    expected = loop_hessian(lambda: criterion(net(*inputs), target), net)
+    model = O2Model(net, criterion, **options)
+    model.criterion(model(*inputs), target).backward()
+    return model, expected
+
+
+def assert_every_read_exact(model, expected):
+    """The three separate routes: tiles, the diagonal, and products."""
+    hessian = model.hessian()
+    assert_exact(hessian.to_dense(), expected)
+    assert (hessian.diagonal() - expected.diagonal()).abs().max() <= 1e-10 * expected.abs().max()
+    vectors = torch.randn(len(expected), 3)
+    assert_exact(hessian @ vectors, expected @ vectors)
+
+
+def paths(model):
+    """Each layer's path, from `explain`."""
+    lines = model.hessian().explain().splitlines()
+    start, stop = lines[0].index("path"), lines[0].index("seeds")
+    return {line.split()[0]: line[start:stop].strip() for line in lines[1:-1]}

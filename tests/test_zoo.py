@@ -1,0 +1,93 @@
+"""The awkward models of the zoo."""
+
+import pytest
+import torch
+import zoo
+from oracle import assert_every_read_exact, assert_exact
+
+from o2grad import O2Error, O2Model
+
+SOUND = [name for name in zoo.CASES if name not in zoo.TORCH_FAULTS]
+
+
+def after_backward(name):
+    net, criterion, inputs, target = zoo.CASES[name]()
+    model = O2Model(net, criterion)
+    torch.manual_seed(0)
+    model.criterion(model(*inputs), target).backward()
+    return model, inputs, target
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_matches_double_backward(name, every_strategy):
+    expected = zoo.reference(name)
+    model, _, _ = after_backward(name)
+    for _ in every_strategy():
+        assert_every_read_exact(model, expected)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_blocks_and_gradient(name):
+    expected = zoo.reference(name)
+    model, _, _ = after_backward(name)
+    hessian, blocks = model.hessian(), model.get_hessian_as_dict()
+    assert_exact(torch.cat([torch.cat(list(row.values()), 1) for row in blocks.values()]), expected)
+    alone = model.get_hessian_as_dict(diagonal_blocks=True)
+    for layer in hessian.layers:
+        torch.testing.assert_close(alone[layer][layer], blocks[layer][layer], rtol=0, atol=1e-12)
+    indices = hessian.unflatten(torch.arange(len(expected)))
+    for a, rows in indices.items():
+        for b, columns in indices.items():
+            part = expected[rows.flatten()][:, columns.flatten()]
+            torch.testing.assert_close(hessian.block(a, b), part, rtol=0, atol=1e-12)
+    gradients = {name: p.grad for name, p in model.module.named_parameters()}
+    assert_exact(hessian.gradient, hessian.flatten(gradients))
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_survives_every_change_before_the_read(name):
+    expected = zoo.reference(name)
+    model, inputs, target = after_backward(name)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    for tensor in (*model.parameters(), *model.buffers(), *inputs, target):
+        if isinstance(tensor, torch.Tensor):
+            tensor.data.copy_(tensor.data.flatten().flip(0).view_as(tensor))
+    model.eval()(*inputs)
+    assert_exact(model.get_hessian(), expected)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_hessian_taken_before_a_plain_backward(name):
+    expected = zoo.reference(name)
+    net, criterion, inputs, target = zoo.CASES[name]()
+    torch.manual_seed(0)
+    loss = criterion(net(*inputs), target)
+    hessian = O2Model(net).hessian(loss)
+    loss.backward()
+    for parameter in net.parameters():
+        parameter.data.add_(1)
+    assert_exact(hessian.to_dense(), expected)
+
+
+@pytest.mark.parametrize("name", ["weight_norm_parametrized", "hardsigmoid"])
+def test_faults_of_torch_that_are_repaired(name):
+    # The bound is that of the finite differences.
+    assert_exact(after_backward(name)[0].get_hessian(), zoo.finite_difference(name), 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("checkpointed_reentrant", "use_reentrant=False"),
+        ("embedding_bag", "EmbeddingBag.*bag.weight"),
+        ("input_derivative_layernorm", "third derivative"),
+        ("ctc_loss", "CtcLoss"),
+        ("squared_norm_at_zero", "derivatives are not"),
+        ("logaddexp_far_apart", "derivatives are not"),
+        ("custom_function_once", "once_differentiable"),
+    ],
+)
+def test_faults_of_torch_that_are_refused(name, message):
+    model, _, _ = after_backward(name)
+    with pytest.raises(O2Error, match=message):
+        model.get_hessian()
