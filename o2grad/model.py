@@ -20,6 +20,7 @@ from o2grad.curvature import results
 from o2grad.curvature.hessian import Hessian, Term
 from o2grad.curvature.layout import Layout
 from o2grad.errors import O2Error
+from o2grad.linalg import pages
 from o2grad.modules.custom import O2Module
 
 
@@ -152,6 +153,7 @@ class O2Model(nn.Module):
     def clear_cache(self) -> None:
         """Free the activations of the last watched backward. A `Hessian` keeps its own."""
         self._watcher.clear()
+        pages.release()
 
     def _hessian_from(self, input: Any, target: Any) -> Hessian:
         arguments = input if type(input) is tuple else (input,)

@@ -16,6 +16,7 @@ def seeded_float64():
 
 def _tiny_tiles(patch):
     patch.setattr(blocks, "TILE", 40)
+    patch.setattr(blocks, "JOINED", 0)
     patch.setattr(blocks, "MIRROR_TERMS", 1)
     patch.setattr(sweep, "TENSOR_BYTES", 3000)
     patch.setattr(convolution, "UNFOLD_LIMIT", 0)

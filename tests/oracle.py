@@ -49,7 +49,7 @@ def watched(net, criterion, inputs, target, **options):
 def assert_every_read_exact(model, expected):
     """The three separate routes: tiles, the diagonal, and products."""
     hessian = model.hessian()
-    assert_exact(hessian.to_dense(), expected)
+    assert_exact(hessian.to_dense(out=torch.full_like(expected, torch.nan)), expected)
     assert (hessian.diagonal() - expected.diagonal()).abs().max() <= 1e-10 * expected.abs().max()
     vectors = torch.randn(len(expected), 3)
     assert_exact(hessian @ vectors, expected @ vectors)

@@ -1,5 +1,6 @@
 """Carrying out a plan."""
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from o2grad.backprop.plan import Plan
 from o2grad.backprop.responses import responses
 from o2grad.backprop.sinks import Diagonal, Sink
 from o2grad.errors import NOT_FINITE, O2Error
+from o2grad.linalg.tiles import length
 
 
 def require_finite(checksum: Tensor) -> None:
@@ -21,6 +23,8 @@ def assemble(
     plan: Plan, sink: Sink, scale: float, first: bool, advance: Callable[[int], object]
 ) -> None:
     """Add `scale` times the Hessian to `sink`; `first` says that nothing has been added before."""
+    if first:
+        sink.begin(overwritten=plan.fills_everything)
     for job in plan.jobs:
         if not job.targets:
             continue
@@ -31,7 +35,9 @@ def assemble(
             assembly = DiagonalAssembly(job, sink)
         else:
             assembly = BlockAssembly(job, sink, plan.whole if first else set())
-        for tile, target, response in responses(job, scale, advance):
-            assembly.add(tile, target, response)
+        for tile, found in responses(job, scale):
+            assembly.add(tile, found)
+            found.clear()
+            advance(math.prod(map(length, tile)))
         require_finite(assembly.checksum)
         job.finish()

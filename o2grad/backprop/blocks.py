@@ -5,19 +5,24 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
+from o2grad.backprop.columns import Columns, Operand, join
 from o2grad.backprop.plan import Job
 from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.linalg import kernels
-from o2grad.linalg.contract import Samples, mix_seeds, total
+from o2grad.linalg.contract import Samples, mix_seeds
 from o2grad.linalg.tiles import length, spans, tiles
 from o2grad.linalg.twin import twin_squares
 
 # Entries in one tile of the Hessian, or in the weight rows behind it.
 TILE = 2**20
+# Weight rows up to this size are copied side by side rather than multiplied out on their own.
+JOINED = 2**18
 # A tile that sums fewer terms than this is computed faster than its mirror image is copied.
 MIRROR_TERMS = 24
+
+Responses = dict[Site, Response]
 
 
 class BlockAssembly:
@@ -26,154 +31,156 @@ class BlockAssembly:
     def __init__(self, job: Job, sink: Sink, untouched: set[int]) -> None:
         self._job, self._source, self._sink, self._untouched = job, job.source, sink, untouched
         self._first_slots = True
+        self._whole_batch = {site: Samples.single(site.grid.rows) for site in job.targets}
+        self._mixed = {s for s in job.targets if job.samples is not None and job.mixes_first(s)}
+        self._one_slot = job.samples is not None and job.source.slots(job.samples) == 1
         self.checksum = job.source.layer.delta.new_zeros(())
         """Not finite if any tile is not."""
+        self._columns: list[Columns] = []
 
-    def add(self, tile: Tile, target: Site, response: Response) -> None:
+    def add(self, tile: Tile, responses: Responses) -> None:
+        self._columns = self._columns or self._find_columns(math.prod(map(length, tile)))
         if self._job.samples is None:
-            self._from_parameter_seeds(tile, target, response)
+            for columns in self._columns:
+                self._from_parameter_seeds(tile, columns, responses)
             return
         self._first_slots = tile[2].start == 0
-        counts = length(tile[2]), length(tile[0]), length(tile[1])
-        response = response.map(lambda rows: rows.unflatten(0, counts))
-        if self._job.mixes_first(target):
-            self._mix_first(tile, target, response)
-            return
-        for operand in self._operands(target):
-            if self._halves(target, operand) and self._symmetric_squares:
-                self._own_squares(tile, operand, response)
+        for site in self._job.targets:
+            if site in self._mixed:
+                self._mix_first(tile, site, responses[site])
+        for columns in self._columns:
+            if columns.sites[0] in self._mixed:
+                continue
+            if self._one_slot and self._halves(columns):
+                self._own_squares(tile, columns, responses[self._source].output)
             else:
-                self._rows_first(tile, target, operand, response)
+                self._rows_first(tile, columns, responses)
 
-    def _from_parameter_seeds(self, tile: Tile, target: Site, response: Response) -> None:
-        samples, counts = Samples.single(target.grid.rows), [*map(length, tile)]
-        for operand in self._operands(target):
-            halved = self._halves(target, operand)
-            span = slice(tile[1].start if halved else 0, target.grid.channels)
-            if (rows := _rows(target, operand, response, samples, span)) is not None:
-                self.checksum += rows.sum()
-                values = rows[0].transpose(0, 1).unflatten(0, counts)
-                self._emit(tile, target, operand, span, values, values, halved)
+    def _find_columns(self, seeds: int) -> list[Columns]:
+        job, source = self._job, self._source
+        operands = [
+            Operand(site, window)
+            for site in job.targets
+            for window in site.windows
+            if any(self._sink.either(own.parameter, window.parameter) for own in source.windows)
+        ]
+        rows = seeds * (1 if job.samples is None else job.samples.number)
 
-    def _mix_first(self, tile: Tile, target: Site, response: Response) -> None:
+        def may_join(operand: Operand) -> bool:
+            site, window = operand
+            ordinary = site is not source and site not in self._mixed
+            return ordinary and window.parameter in self._untouched and rows * window.size <= JOINED
+
+        return join(operands, self._sink, may_join, TILE // rows)
+
+    def _from_parameter_seeds(self, tile: Tile, columns: Columns, responses: Responses) -> None:
+        halved = self._halves(columns)
+        span = slice(tile[1].start if halved else 0, columns.channels)
+        rows = columns.rows(responses, self._whole_batch, span)
+        self.checksum += rows.sum()
+        values = rows[0].transpose(0, 1).unflatten(0, [*map(length, tile)])
+        self._emit(tile, columns, span, values, values, halved)
+
+    def _mix_first(self, tile: Tile, site: Site, response: Response) -> None:
         """Turn the responses into those of per-parameter seeds, which many slots make cheaper."""
-        samples = self._job.layouts[target]
-        size = max(target.size, *(math.prod(r.shape[3:]) for r in response if r is not None))
-        for g, o, columns in self._source.column_tiles(
-            length(tile[0]), length(tile[1]), TILE // size
-        ):
-            part, groups, channels = _narrow(response, tile, g, o)
-            weights = self._patches[:, tile[2], groups, columns]
-            mixed = part.map(partial(mix_seeds, weights=weights, samples=samples))
-            self._from_parameter_seeds((groups, channels, columns), target, mixed)
+        size = max(site.size, *(rows[0].numel() for rows in response if rows is not None))
+        for g, o, span in self._source.column_tiles(length(tile[0]), length(tile[1]), TILE // size):
+            groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
+            weights = self._patches[:, tile[2], groups, span]
+            mix = partial(mix_seeds, weights=weights, samples=self._job.layouts[site])
+            mixed = {site: _narrow(response, tile, g, o).map(mix)}
+            for columns in self._columns:
+                if columns.sites[0] is site:
+                    self._from_parameter_seeds((groups, channels, span), columns, mixed)
 
-    def _rows_first(self, tile: Tile, target: Site, operand: Window, response: Response) -> None:
+    def _rows_first(self, tile: Tile, columns: Columns, responses: Responses) -> None:
         """The twin product ``Jᵀ C J``: the target's side for each sample, then the source's."""
-        source, samples = self._source, self._job.layouts[target]
-        terms = samples.number * length(tile[2])
-        halved = self._halves(target, operand) and terms >= MIRROR_TERMS
-        width = source.fan_in if target is source and operand is source.weight else source.width
-        per_channel = target.grid.groups * operand.columns
-        pairs = TILE // (max(terms, width) * per_channel)
-        for g, o in tiles((length(tile[0]), length(tile[1])), pairs // target.grid.channels):
-            part, groups, channels = _narrow(response, tile, g, o)
-            left = self._patches[:, tile[2], groups].permute(2, 3, 0, 1).flatten(2)
-            first = channels.start if halved else 0
-            for span in spans(first, target.grid.channels, TILE // (terms * per_channel)):
-                if (rows := _rows(target, operand, part, samples, span)) is None:
-                    return
-                split = rows.unflatten(2, (-1, length(g), length(o))).permute(3, 0, 2, 4, 1, 5, 6)
-                right = split.reshape(length(g), terms, -1)
-                limit = TILE // (length(g) * right.shape[2] * source.step)
-                for steps in spans(0, -(-width // source.step), limit):
-                    columns = source.column_span(steps)
-                    product = flipped = kernels.bmm(left[:, columns], right)
-                    if steps.start == 0:
-                        # A product spreads any NaN in `right` over each of its own rows.
-                        self.checksum += product[:, 0].sum()
-                    if len(product) == 1 and self._transposes(target, operand, halved):
-                        flipped = kernels.column_major(product[0])[None]
-                    values, flipped = (
-                        p.unflatten(2, split.shape[3:]).transpose(1, 2) for p in (product, flipped)
-                    )
-                    self._emit(
-                        (groups, channels, columns), target, operand, span, values, flipped, halved
-                    )
+        terms = len(self._patches) * length(tile[2])
+        halved = self._halves(columns) and terms >= MIRROR_TERMS
+        per_channel = columns.groups * columns.window.columns
+        pairs = TILE // (max(terms, self._source.width) * per_channel)
+        for g, o in tiles((length(tile[0]), length(tile[1])), pairs // columns.channels):
+            place = _shift(g, tile[0]), _shift(o, tile[1])
+            part = {site: _narrow(responses[site], tile, g, o) for site in columns.sites}
+            left = self._patches[:, tile[2], place[0]].permute(2, 3, 0, 1).flatten(2)
+            first = place[1].start if halved else 0
+            for span in spans(first, columns.channels, TILE // (terms * per_channel)):
+                rows = columns.rows(part, self._job.layouts, span)
+                right = rows.unflatten(2, (-1, length(g), length(o))).permute(3, 0, 2, 4, 1, 5, 6)
+                self._multiply(place, left, columns, span, right, halved)
 
-    def _own_squares(self, tile: Tile, weight: Window, response: Response) -> None:
+    def _multiply(
+        self, place: Tile, left: Tensor, columns: Columns, span: slice, right: Tensor, halved: bool
+    ) -> None:
+        """Sum ``left[g, k, term] · right[g, sample, slot, o, ·, ·, ·]`` over samples and slots."""
+        source, shape = self._source, right.shape[3:]
+        right = right.reshape(len(left), left.shape[2], -1)
+        is_own = columns.sites[0] is source
+        bias = columns.window is not source.weight
+        for _, _, cut in source.column_tiles(1, 1, TILE // (len(left) * right.shape[2]), bias):
+            product = kernels.bmm(left[:, cut], right)
+            if cut.start == 0:
+                # A product spreads any NaN in `right` over each of its own rows.
+                self.checksum += product[:, 0].sum()
+            values = flipped = product.unflatten(2, shape).transpose(1, 2)
+            if len(product) == 1 and (halved or not is_own):
+                flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
+            self._emit((*place, cut), columns, span, values, flipped, halved)
+
+    def _own_squares(self, tile: Tile, columns: Columns, output: Tensor) -> None:
         """A weight's own block where each sample has one slot, as in a plain `Linear`."""
-        source, (groups, own, _) = self._source, tile
-        if response.output is None:
-            return
-        count, fan_in, channels = self._patches.shape[0], source.fan_in, source.grid.channels
-        curvature = response.output.reshape(-1, count, channels).mT.contiguous()
-        right = self._patches[:, 0, 0, :fan_in].contiguous()
+        source, count = self._source, len(self._patches)
+        curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
+        right = self._patches[:, 0, 0, : source.fan_in].contiguous()
         left = right.T.contiguous()
         self.checksum += curvature.sum()
         halved = count >= MIRROR_TERMS
-        squares = max(1, TILE // (max(count, fan_in) * channels))
-        for _, o, columns in source.column_tiles(1, length(own), squares, bias=False):
-            place = slice(own.start + o.start, own.start + o.stop)
-            span = slice(place.start if halved else 0, channels)
-            product = twin_squares(curvature[o, span], left[columns], right)
-            values = product[None, :, :, None]
-            self._emit((groups, place, columns), source, weight, span, values, values, halved)
+        limit = TILE // (max(count, source.fan_in) * columns.channels)
+        for _, o, cut in source.column_tiles(1, length(tile[1]), limit, bias=False):
+            channels = _shift(o, tile[1])
+            span = slice(channels.start if halved else 0, columns.channels)
+            values = twin_squares(curvature[o, span], left[cut], right)[None, :, :, None]
+            self._emit((tile[0], channels, cut), columns, span, values, values, halved)
 
     @cached_property
     def _patches(self) -> Tensor:
         self.checksum += self._job.patches.sum()
         return self._job.patches
 
-    def _operands(self, target: Site) -> list[Window]:
-        return [
-            operand
-            for operand in target.windows
-            if any(self._sink.either(w.parameter, operand.parameter) for w in self._source.windows)
-        ]
-
-    def _halves(self, target: Site, operand: Window) -> bool:
+    def _halves(self, columns: Columns) -> bool:
         """Whether this is a weight's own block, whose lower channels can mirror the upper ones."""
-        return target is self._source and operand is target.weight and target.grid.groups == 1
-
-    @cached_property
-    def _symmetric_squares(self) -> bool:
-        """With one slot per sample, the weights of two channels meet in a symmetric square."""
-        return self._job.samples is not None and self._source.slots(self._job.samples) == 1
-
-    def _transposes(self, target: Site, operand: Window, halved: bool) -> bool:
-        if target is self._source:
-            return halved
-        return operand is target.weight
+        return columns.window is self._source.weight and columns.groups == 1
 
     def _emit(
         self,
         tile: Tile,
-        target: Site,
-        operand: Window,
+        columns: Columns,
         span: slice,
         values: Tensor,
         flipped: Tensor,
         halved: bool,
     ) -> None:
-        """Write `values`, whose axes are those of `tile`, then the target's groups, `span` and columns.
+        """Write `values`, whose axes are those of `tile`, then the columns' with only `span`.
 
         `flipped` is the same tile in the memory order that suits its mirror image.
         """
-        source, column = self._source, operand.cut(1, span)
+        source, window = self._source, columns.window
+        is_own, column = columns.sites[0] is source, window.cut(1, span)
         for row, start, is_weight in source.parts(tile):
             # Within a site, bias against weight is the mirror of weight against bias.
-            if target is source and not is_weight and operand is source.weight:
+            if not is_weight and window is source.weight:
                 continue
             self._write(row, column, _box(values, start, 0, row, column))
-            if target is not source or (is_weight and operand is source.bias):
+            if not is_own or (is_weight and window is source.bias):
                 self._write(column, row, _box(flipped, start, 0, row, column, mirror=True))
             elif halved and (first := max(span.start, tile[1].stop)) < span.stop:
                 upper, skipped = slice(first, span.stop), first - span.start
-                beyond = operand.cut(1, upper)
-                if self._symmetric_squares:
+                beyond = window.cut(1, upper)
+                if self._one_slot:
+                    # Two channels then meet in a symmetric square, which needs no transposing.
                     swapped = _box(values, start, skipped, row, beyond).transpose(1, 5)
                     below = source.parts((tile[0], upper, tile[2]))[0][0]
-                    self._write(below, operand.cut(1, tile[1]), swapped)
+                    self._write(below, window.cut(1, tile[1]), swapped)
                 else:
                     self._write(
                         beyond, row, _box(flipped, start, skipped, row, beyond, mirror=True)
@@ -185,22 +192,18 @@ class BlockAssembly:
             self._sink.add(row, column, values, untouched and self._first_slots)
 
 
-def _rows(
-    target: Site, operand: Window, response: Response, samples: Samples, channels: slice
-) -> Tensor | None:
-    """The change of an operand's gradient, as ``[sample, group, seed, channel, column]``."""
-    if operand is target.weight:
-        return target.layer.weight_rows(*response, samples, channels)
-    if response.output is None:
-        return None
-    return total(response.output[..., channels], samples).unsqueeze(-1)
+def _shift(inner: slice, outer: slice) -> slice:
+    return slice(outer.start + inner.start, outer.start + inner.stop)
 
 
-def _narrow(response: Response, tile: Tile, g: slice, o: slice) -> tuple[Response, slice, slice]:
-    """The response to some of a tile's groups and channels, and their place in the source."""
-    groups = slice(tile[0].start + g.start, tile[0].start + g.stop)
-    channels = slice(tile[1].start + o.start, tile[1].start + o.stop)
-    return response.map(lambda rows: rows[:, g, o].flatten(0, 2)), groups, channels
+def _narrow(response: Response, tile: Tile, g: slice, o: slice) -> Response:
+    """The response to the output seeds of some of a tile's groups and channels."""
+    groups, channels, slots = map(length, tile)
+    if (length(g), length(o)) == (groups, channels):
+        return response
+    return response.map(
+        lambda rows: rows.unflatten(0, (slots, groups, channels))[:, g, o].flatten(0, 2)
+    )
 
 
 def _box(

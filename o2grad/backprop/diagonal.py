@@ -15,9 +15,8 @@ class DiagonalAssembly:
         self._job, self._source, self._sink = job, job.source, sink
         self.checksum = job.source.layer.delta.new_zeros(())
 
-    def add(self, tile: Tile, target: Site, response: Response) -> None:
-        if response.output is None:
-            return
+    def add(self, tile: Tile, responses: dict[Site, Response]) -> None:
+        response = responses[self._source]
         if self._job.samples is None:
             values = self._from_parameter_seeds(tile, response.output)
         else:

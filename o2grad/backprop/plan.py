@@ -15,7 +15,7 @@ from o2grad.linalg.contract import Samples, by_sample
 
 # Pairs of calls grow with the square of their number. Past this many that interact, as in an
 # unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
-MOST_INTERACTING_CALLS = 12
+MOST_INTERACTING_CALLS = 4
 
 Wants = Callable[[int, int], bool]
 """Whether a read needs the block between two parameters."""
@@ -112,7 +112,7 @@ class Job:
 
 
 class Plan:
-    """The jobs of one read. `whole` holds the parameters whose entries each lie in one site."""
+    """The jobs of one read. `whole` holds the parameters that one site covers, alone and entirely."""
 
     def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
         self._tape = tape
@@ -121,8 +121,17 @@ class Plan:
             sites, self._wires = find_sites(tape, parameters, recurrent)
         sites = [site for site in sites if site.size]
         self.jobs = [Job(tape, self._wires, sites[i:], wants) for i in range(len(sites))]
-        uses = Counter(window.parameter for site in sites for window in site.windows)
-        self.whole = {parameter for parameter, count in uses.items() if count == 1}
+        windows = [window for site in sites for window in site.windows]
+        uses = Counter(window.parameter for window in windows)
+        self.whole = {
+            window.parameter
+            for window in windows
+            if uses[window.parameter] == 1
+            and window.size == tape.sizes[tape.parameter_slots[window.parameter]]
+        }
+        all_pairs = sum(len(job.targets) for job in self.jobs) == math.comb(len(sites) + 1, 2)
+        self.fills_everything = all_pairs and self.whole == set(parameters)
+        """Whether each entry of the result is written exactly once."""
         counts = {size for site in sites for size in (site.grid.rows, *site.axes) if size > 1}
         for count in sorted(counts, reverse=True):
             self._separate(count)

@@ -13,20 +13,16 @@ from o2grad.linalg.tiles import tiles
 class Response(NamedTuple):
     """What some seeds did at a target: ``δ̇`` and ``ẋ``, as rows."""
 
-    output: Tensor | None
+    output: Tensor
     input: Tensor | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Response":
         output, input = self
-        return Response(
-            None if output is None else function(output), None if input is None else function(input)
-        )
+        return Response(function(output), None if input is None else function(input))
 
 
-def responses(
-    job: Job, scale: float, advance: Callable[[int], object]
-) -> Iterator[tuple[Tile, Site, Response]]:
-    """Each target's response to each tile of seeds.
+def responses(job: Job, scale: float) -> Iterator[tuple[Tile, dict[Site, Response]]]:
+    """The targets' responses to each tile of seeds.
 
     A tile spans the source's groups and channels, and then its columns or, for seeds per output
     entry, its slots.
@@ -39,15 +35,22 @@ def responses(
     else:
         boxes = tiles((groups, channels, source.slots(samples)), job.sweep.chunk())
     for tile in boxes:
-        seeds = (
-            source.parameter_seeds(tile) if samples is None else source.output_seeds(tile, samples)
+        yield tile, _respond(job, tile, scale)
+
+
+def _respond(job: Job, tile: Tile, scale: float) -> dict[Site, Response]:
+    source, samples = job.source, job.samples
+    seeds = source.parameter_seeds(tile) if samples is None else source.output_seeds(tile, samples)
+    tangents, cotangents = job.sweep.run({source.output: seeds if scale == 1 else seeds * scale})
+    found = {}
+    for target in job.targets:
+        layer, output, input = (
+            target.layer,
+            cotangents.get(target.output),
+            tangents.get(target.input),
         )
-        tangents, cotangents = job.sweep.run(
-            {source.output: seeds if scale == 1 else seeds * scale}
+        found[target] = Response(
+            layer.blank_rows(len(seeds)) if output is None else layer.to_rows(output),
+            None if input is None else layer.to_rows(input),
         )
-        for target in job.targets:
-            response = Response(cotangents.pop(target.output, None), tangents.get(target.input))
-            if any(rows is not None for rows in response):
-                yield tile, target, response.map(target.layer.to_rows)
-        advance(len(seeds))
-        del tangents, cotangents
+    return found

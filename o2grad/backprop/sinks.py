@@ -13,7 +13,13 @@ Offsets = Mapping[int, int]
 
 
 class Sink(ABC):
-    """A result that starts at zero."""
+    @abstractmethod
+    def begin(self, overwritten: bool) -> None:
+        """Set the result to zero, unless all of it is about to be `overwritten`."""
+
+    def follows(self, first: Window, second: Window) -> bool:
+        """Whether the second parameter comes right after the first, as rows and as columns."""
+        return False
 
     @property
     @abstractmethod
@@ -32,8 +38,19 @@ class Sink(ABC):
 
 
 class Matrix(Sink):
-    def __init__(self, matrix: Tensor, rows: Offsets, columns: Offsets) -> None:
-        self.matrix, self._rows, self._columns = matrix, rows, columns
+    def __init__(self, matrix: Tensor, rows: Offsets, columns: Offsets, is_zero: bool) -> None:
+        self.matrix, self._rows, self._columns, self._is_zero = matrix, rows, columns, is_zero
+
+    def begin(self, overwritten: bool) -> None:
+        if not (overwritten or self._is_zero):
+            self.matrix.zero_()
+
+    def follows(self, first: Window, second: Window) -> bool:
+        return all(
+            offsets.get(second.parameter)
+            == (offsets[first.parameter] + first.size if first.parameter in offsets else None)
+            for offsets in (self._rows, self._columns)
+        )
 
     @property
     def parameters(self) -> set[int]:
@@ -59,6 +76,11 @@ class Blocks(Sink):
 
     def __init__(self, blocks: list[Matrix]) -> None:
         self._homes = {parameter: block for block in blocks for parameter in block.parameters}
+        self._blocks = blocks
+
+    def begin(self, overwritten: bool) -> None:
+        for block in self._blocks:
+            block.begin(overwritten)
 
     @property
     def parameters(self) -> set[int]:
@@ -74,6 +96,9 @@ class Blocks(Sink):
 class Diagonal(Sink):
     def __init__(self, vector: Tensor, offsets: Offsets) -> None:
         self.vector, self._offsets = vector, offsets
+
+    def begin(self, overwritten: bool) -> None:
+        self.vector.zero_()
 
     @property
     def parameters(self) -> set[int]:

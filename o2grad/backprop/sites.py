@@ -32,6 +32,15 @@ class Window(NamedTuple):
     def columns(self) -> int:
         return self.shape[2] * self.shape[3]
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        pairs = enumerate(zip(self.shape, self.strides, strict=True), 1)
+        return all(size == 1 or stride == math.prod(self.shape[i:]) for i, (size, stride) in pairs)
+
     def cut(self, axis: int, span: slice) -> "Window":
         if span.stop - span.start == self.shape[axis]:
             return self

@@ -69,7 +69,7 @@ class Hessian:
                 f"`out` must be a dense {layout.dtype} tensor of shape {tuple(self.shape)} on "
                 f"{layout.device} that needs no gradient. Pass such a tensor, or leave `out` out."
             )
-        self._fill(sinks.Matrix(out.zero_(), layout.offsets, layout.offsets))
+        self._fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
         return out
 
     def block(self, a: str, b: str | None = None) -> Tensor:
@@ -220,8 +220,8 @@ class Hessian:
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:
     with torch.inference_mode(False):
-        matrix = memory.zeros(rows.size, columns.size, rows.dtype, rows.device)
-    return sinks.Matrix(matrix, rows.offsets, columns.offsets)
+        matrix, is_zero = memory.allocate(rows.size, columns.size, rows.dtype, rows.device)
+    return sinks.Matrix(matrix, rows.offsets, columns.offsets, is_zero)
 
 
 def _real(value: Any) -> float | None:

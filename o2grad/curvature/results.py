@@ -36,15 +36,16 @@ def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
             is_coalesced=True,
             check_invariants=False,
         )
-    matrix = empty_block(layout, layout).matrix
-    views = [
-        sinks.Matrix(
-            matrix[layout.span_of(owned), layout.span_of(owned)], owned.offsets, owned.offsets
+    whole = empty_block(layout, layout)
+    whole.begin(overwritten=False)
+    views = []
+    for owned in layers:
+        span = layout.span_of(owned)
+        views.append(
+            sinks.Matrix(whole.matrix[span, span], owned.offsets, owned.offsets, is_zero=True)
         )
-        for owned in layers
-    ]
     hessian._fill(sinks.Blocks(views))
-    return matrix
+    return whole.matrix
 
 
 def as_dict(

@@ -67,9 +67,14 @@ def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
     return product.view(count, groups, left, seeds, right).transpose(2, 3)
 
 
-def total(rows: Tensor, samples: Samples) -> Tensor:
-    """``Σ_slot rows[s, ·, g, i]``, as ``[sample, g, s, i]``."""
-    return rows.unflatten(1, samples).sum((1, 3, 4)).permute(1, 2, 0, 3)
+def total(rows: Tensor, samples: Samples, channels: slice = slice(None)) -> Tensor:
+    """``Σ_slot rows[s, ·, g, i]`` for some channels `i`, as ``[sample, g, s, i]``."""
+    if samples.number == rows.shape[1] * rows.shape[2]:
+        return rows[:, :, 0, :, channels].permute(1, 2, 0, 3)
+    split = rows[..., channels].unflatten(1, samples)
+    # Two sums over neighbouring axes are faster than one over scattered ones.
+    split = split.sum(4) if split.shape[4] > 1 else split.squeeze(4)
+    return split.sum((1, 3)).permute(1, 2, 0, 3)
 
 
 def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:

@@ -4,14 +4,14 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
+from o2grad.linalg import pages
 
-_ALWAYS_FITS = 32 * 2**20
-_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+# Smaller blocks come from the heap, where they are cheap and always fit.
+_SMALL = 30 * 2**20
 # The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
 _CGROUPS = [
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -44,20 +44,25 @@ def free_bytes(device: torch.device) -> float:
 
 def require(count: int, device: torch.device, what: str) -> None:
     """Raise unless `count` bytes fit on `device`."""
-    if count > _ALWAYS_FITS and count > (free := free_bytes(device)):
+    if count > _SMALL and count > (free := free_bytes(device)):
         raise _too_large(what, count, f"only {format_bytes(free)} is free on {device}")
 
 
-def zeros(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def allocate(
+    rows: int, columns: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, bool]:
+    """A matrix for a result, and whether it is known to be zero."""
     count = rows * columns * dtype.itemsize
     what = f"A dense {rows:,} × {columns:,} result"
+    mapped = device.type == "cpu" and count > _SMALL and pages.SUPPORTED
+    if mapped and (matrix := pages.reuse(count)) is not None:
+        return matrix.view(dtype).view(rows, columns), False
     require(count, device, what)
     try:
-        if device.type == "cpu" and dtype in _NUMPY_DTYPES and count >= 2**22:
-            # NumPy asks for huge pages, which makes the first write several times faster.
-            return torch.from_numpy(np.zeros((rows, columns), _NUMPY_DTYPES[dtype]))
-        return torch.zeros(rows, columns, dtype=dtype, device=device)
-    except (MemoryError, torch.OutOfMemoryError) as error:
+        if mapped:
+            return pages.fresh(count).view(dtype).view(rows, columns), True
+        return torch.empty(rows, columns, dtype=dtype, device=device), False
+    except (OSError, RuntimeError) as error:
         raise _too_large(what, count, f"{device} refused to allocate it") from error
 
 
