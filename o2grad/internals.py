@@ -48,7 +48,8 @@ def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
     The value is `None` where hooks hold it, since unpacking may then run a recomputation.
     Tensors that autograd has freed, or has seen overwritten, are left for it to report.
     """
-    for raw_name, name in _saved_names(type(node)):
+    kind: type = type(node)
+    for raw_name, name in _saved_names(kind):
         try:
             raw = getattr(node, raw_name)
             if type(raw) is not tuple:

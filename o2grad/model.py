@@ -156,16 +156,21 @@ class O2Model(nn.Module):
         pages.release()
 
     def _hessian_from(self, input: Any, target: Any) -> Hessian:
-        arguments = input if type(input) is tuple else (input,)
+        arguments = list(input) if type(input) is tuple else [input]
         enabled, self._watcher.enabled = self._watcher.enabled, True
         try:
             with torch.inference_mode(False), torch.enable_grad(), leaving_no_trace(self._device()):
+                *arguments, target = map(_usable_by_autograd, (*arguments, target))
                 return self.hessian(self.criterion(self(*arguments), target))
         finally:
             self._watcher.enabled = enabled
 
     def _device(self) -> torch.device:
         return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+
+def _usable_by_autograd(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def _check_loss(loss: Any) -> None:

@@ -70,7 +70,10 @@ class Job:
 
     def gains_from(self, count: int) -> bool:
         """Whether seeding `count` samples at once would be cheaper than the present choice."""
-        if self.source.generic or not self.targets or (count > 1 and self.sweep.couples_samples):
+        # Output seeds also move entries that no parameter does, where a singularity may lie.
+        if self.source.generic or not self.targets or self.sweep.singular:
+            return False
+        if count > 1 and self.sweep.couples_samples:
             return False
         divides = not any(site.grid.rows % count for site in [self.source, *self.targets])
         return divides and self._cost_with(count) < self._cost
@@ -112,7 +115,7 @@ class Job:
 
 
 class Plan:
-    """The jobs of one read. `whole` holds the parameters that one site covers, alone and entirely."""
+    """The jobs of one read. `whole` holds the parameters that exactly one site covers."""
 
     def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
         self._tape = tape

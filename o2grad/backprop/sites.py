@@ -188,7 +188,7 @@ def _connect(sites: list[Site], wires: list[Wire]) -> list[Site]:
     for site in sites:
         site.axes = _leading_axes(site.layer.output_shape, site.grid.rows) or site.axes
     for step in wires:
-        if isinstance(step.operation, Reshape) and (site := by_output.get(*step.reads)):
+        if isinstance(step.operation, Reshape) and (site := by_output.get(min(step.reads))):
             axes = _leading_axes(step.operation.after, site.grid.rows)
             site.axes = max(site.axes, axes, key=len)
     # A call that the whole batch shares, like a table of positions, must not come second: the

@@ -102,6 +102,7 @@ class Sweep:
 
         steps = [step for step, _ in (*self._pushes, *self._pulls)]
         self.couples_samples = any(step.operation.couples_samples for step in steps)
+        self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
         """The work per seed."""
         touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture import cell
+from o2grad.capture import cell, marks
 from o2grad.capture.backward import not_scalar, readable_attention
 from o2grad.capture.graph import Edge
 from o2grad.capture.readable import ReadableGraph
@@ -140,7 +140,8 @@ class Tape:
 
     def _bind(self, graph: ReadableGraph, origins: list[Node]) -> None:
         """The first-order backward, which gives each operation its ``δ``."""
-        deltas: dict[Slot | None, Tensor | None] = dict(self.root_deltas)
+        deltas: dict[Slot | None, Tensor | None] = dict(self.root_deltas.items())
+        later = None
         for (operation, inputs, outputs), node in zip(
             self.instructions[::-1], origins[::-1], strict=True
         ):
@@ -149,6 +150,11 @@ class Tape:
             given = [None if slot is None else self._take(deltas, slot) for slot in outputs]
             wanted = [slot is not None and slot not in self.views for slot in inputs]
             with graph.working_on(node):
+                if node is not later and (witness := node.metadata.get(marks.WITNESS)):
+                    entering = [None if delta is None else delta[0] for delta in given]
+                    missing = len(internals.output_types(node)) - len(entering)
+                    witness.verify(node, entering + [None] * missing)
+                later = node
                 results = operation.bind(given, wanted)
                 if isinstance(operation, Generic):
                     _check_strays(graph, operation.strays)

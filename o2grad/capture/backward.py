@@ -63,12 +63,13 @@ def backward(
             for module in (module for w in watchers for module in w.module.modules()):
                 seal.snapshot.add_module(module)
             stack.enter_context(seal.snapshot.following_calls(inputs=True))
+            stack.enter_context(seal.witnessing())
             stack.enter_context(readable_attention(losses[0].device))
         if seal and inputs is not None:
             seal.forget_use()
         torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
     for watcher in watchers:
-        watcher.keep(roots, seal)
+        watcher.keep(roots, seal, survey.leaves)
     if seal and not retain:
         seal.spend(only_used=inputs is not None)
         if not seal.holds_everything:

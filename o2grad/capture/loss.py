@@ -37,7 +37,7 @@ class WatchedLoss(Tensor):
                         item.__class__ = Tensor if item.grad_fn is None else WatchedLoss
             return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         with _as_plain(self):
             return repr(self)
 

@@ -13,6 +13,8 @@ CUSTOM = "o2grad.custom"
 """On the output of a custom layer: its `CustomCall`."""
 SEAL = "o2grad.seal"
 """On a node that cannot be sealed: a weak reference to the `Seal` that holds its snapshot."""
+WITNESS = "o2grad.witness"
+"""On the same nodes: their `Witness`."""
 LISTENERS = "o2grad.listeners"
 """On a parameter's accumulator: its `Listeners`."""
 

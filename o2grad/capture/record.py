@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
@@ -23,6 +24,10 @@ _UNWATCHED = (
     "The last backward() through this model was of a loss that it did not watch, so an older "
     "Hessian would not match the gradients. Pass that loss through model.watch(loss), or compute "
     "it with model.criterion(output, target)."
+)
+_MOVED = (
+    "The model has been cast or moved since its last watched backward. Run forward and backward() "
+    "again, or take model.hessian() before such a change."
 )
 _DISABLED = (
     "Second-order backpropagation is switched off, so no backward was watched. Call "
@@ -46,11 +51,11 @@ class Root(NamedTuple):
 @dataclass(frozen=True)
 class Record:
     roots: list[Root]
-    parameters: dict[str, nn.Parameter]
+    parameters: dict[str, Tensor]
     seal: Seal | None
 
 
-def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+def trainable(module: nn.Module) -> dict[str, Tensor]:
     return {
         name: parameter
         for name, parameter in module.named_parameters()
@@ -66,7 +71,7 @@ class Watcher:
         self.enabled = enabled
         self._record: Record | None = None
         self._absence = _NO_BACKWARD
-        self._accumulators: dict[int, tuple[Node, Any]] = {}
+        self._accumulators: list[Node] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self.module, self.enabled)
@@ -74,29 +79,34 @@ class Watcher:
     def record(self) -> Record:
         if self._record is None:
             raise O2Error(self._absence if self.enabled else _DISABLED)
+        # A cast or a move gives a parameter a new accumulator, where no backward would be noticed.
+        with torch.inference_mode(False):
+            for node in self._accumulators:
+                if node.variable.requires_grad and edge_of(node.variable)[0] is not node:
+                    raise O2Error(_MOVED)
         return self._record
 
-    def keep(self, roots: list[Root], seal: Seal | None) -> None:
+    def keep(self, roots: list[Root], seal: Seal | None, leaves: list[Node]) -> None:
         parameters = trainable(self.module)
         self._record = Record(roots, parameters, seal)
-        known, self._accumulators = self._accumulators, {}
-        for parameter in parameters.values():
-            # A parameter gets a new accumulator when it is cast or moved.
-            place = (parameter.dtype, parameter.device)
-            entry = known.get(id(parameter))
-            if entry is None or entry[1] != place:
-                entry = (edge_of(parameter)[0], place)
-                Listeners.of(entry[0]).watchers.add(self)
-            self._accumulators[id(parameter)] = entry
+        met = {id(node.variable): node for node in leaves}
+        accumulators = [met.get(id(p)) or edge_of(p)[0] for p in parameters.values()]
+        if accumulators != self._accumulators:
+            self._listen_to(accumulators)
+
+    def _listen_to(self, accumulators: list[Node]) -> None:
+        for node in self._accumulators:
+            Listeners.of(node).watchers.discard(self)
+        self._accumulators = accumulators
+        for node in accumulators:
+            Listeners.of(node).watchers.add(self)
 
     def forget(self, absence: str = _NO_BACKWARD) -> None:
         self._record, self._absence = None, absence
 
     def clear(self) -> None:
         self.forget()
-        for node, _ in self._accumulators.values():
-            Listeners.of(node).watchers.discard(self)
-        self._accumulators = {}
+        self._listen_to([])
 
 
 class Listeners:

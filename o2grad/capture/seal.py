@@ -1,7 +1,8 @@
 """Sealing a graph: keeping the values of one backward readable, whatever changes afterwards."""
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from o2grad.capture import marks
 from o2grad.capture.cell import Cell
 from o2grad.capture.graph import LEAF, kind, tensors_in
 from o2grad.capture.snapshot import Snapshot
+from o2grad.capture.witness import Witness
 from o2grad.internals import Node
 
 COMPILED = "CompiledFunctionBackward"
@@ -60,6 +62,7 @@ class Seal:
 
     def __init__(self, survey: Survey) -> None:
         self._cells: list[Cell] = []
+        self._covered: list[Node] = []
         self.snapshot: Snapshot | None = None
         """The state that the unsealable nodes need, if there are any."""
         self.holds_everything = True
@@ -96,6 +99,16 @@ class Seal:
         if internals.is_python(node):
             self.snapshot.add_tensors(tensors_in(vars(node)))
         node.metadata.setdefault(marks.SEAL, []).append(weakref.ref(self))
+        self._covered.append(node)
+
+    @contextmanager
+    def witnessing(self) -> Iterator[None]:
+        """Note what the unsealable nodes do in the backward that runs in this block."""
+        with ExitStack() as hooks:
+            for node in self._covered:
+                witness = node.metadata[marks.WITNESS] = Witness()
+                hooks.enter_context(node.register_hook(witness.observe))
+            yield
 
     def spend(self, *, only_used: bool) -> None:
         """Do for training what a backward without `retain_graph` does."""

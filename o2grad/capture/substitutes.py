@@ -33,7 +33,7 @@ def has_substitute(node: Node) -> bool:
 
 
 def redirections(node: Node) -> dict[Edge, Edge]:
-    """The edges to follow instead of those of `node`: to its stand-in's output, and from its leaves."""
+    """The edges that lead to the output of the node's stand-in, and on from its leaves."""
     if call := node.metadata.get(marks.CUSTOM):
         substitute = Substitute(call.output_number, call.restate, call.operands(), call.edges)
     else:

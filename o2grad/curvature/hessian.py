@@ -200,8 +200,8 @@ class Hessian:
         size = self._layout.size
         if not isinstance(v, Tensor) or v.ndim not in (1, 2) or len(v) != size or v.is_complex():
             raise O2Error(
-                f"{call} needs a real tensor of shape ({size},) or ({size}, k), not {_describe(v)}. "
-                "h.flatten() makes one from a tensor per parameter."
+                f"{call} needs a real tensor of shape ({size},) or ({size}, k), not "
+                f"{_describe(v)}. h.flatten() makes one from a tensor per parameter."
             )
 
     def _block(self, rows: Layout, columns: Layout) -> Tensor:

@@ -83,7 +83,7 @@ def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:
     The seeds of `rows` run over ``(slot, g, o)`` and `weights` is ``[sample, slot, g, k]``.
     The seeds of the result run over ``(g, o, k)``.
     """
-    count, slots, groups, columns = weights.shape
+    count, slots, groups, _ = weights.shape
     tail = rows.shape[1:]
     split = rows.reshape(slots, groups, -1, samples.outer, count, samples.inner, *tail[1:])
     mixed = torch.einsum("tgoanbpqc,ntgk->gokanbpqc", split, weights)

@@ -12,7 +12,7 @@ SHUFFLE_ENTRIES = 2**15
 
 
 def bmm(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`. One large product goes to oneDNN, which is 2 to 5 times MKL on AMD processors."""
+    """`torch.bmm`. One large product goes to oneDNN, at least twice as fast as MKL on AMD."""
     count, rows, inner = left.shape
     if (
         count == 1

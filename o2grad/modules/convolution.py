@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad
 
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, contract
@@ -164,7 +165,8 @@ class Convolution(Layer):
             image, weight, None, stride, padding, dilation, widen, leftover, groups
         )
         # A transpose's output padding can exceed its stride; running it back then overshoots.
-        return result if result.shape[2:] == size else result[(..., *map(slice, size))]
+        crop = [slice(extent) for extent in (*result.shape[:2], *size)]
+        return result if result.shape[2:] == size else result[tuple(crop)]
 
     def _correlate(self, rows: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
         """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.
@@ -184,7 +186,7 @@ class Convolution(Layer):
             margins = [(0, f - n) for f, n in zip(full, geometry.narrow, strict=True)]
             small = F.pad(small, [side for margin in reversed(margins) for side in margin])
         shape = (small.shape[1], large.shape[1] // groups, *geometry.kernel)
-        gradient = getattr(torch.nn.grad, f"conv{len(image)}d_weight")
+        gradient = getattr(grad, f"conv{len(image)}d_weight")
         product: Tensor = gradient(large, shape, small, *geometry[3:], groups).flatten(2)
         if narrow:
             return product.unflatten(0, (1, groups, seeds, channels))

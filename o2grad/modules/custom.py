@@ -31,5 +31,5 @@ class O2Module:
         return input
 
     def fold(self, rows: Tensor, shape: torch.Size) -> Tensor:
-        """Arrange the products, whose last axis is the outputs, as the layer's output of `shape`."""
+        """Arrange the products, whose last axis is the outputs, as the layer does in `shape`."""
         return rows.reshape(shape)

@@ -1,4 +1,7 @@
-"""What the layer families share: ``z[row, position, g, o] = Σ_k W[g, o, k] a[row, position, g, k]``."""
+"""What the layer families share.
+
+Each is ``z[row, position, g, o] = Σ_k W[g, o, k] a[row, position, g, k]`` for some patches `a`.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence

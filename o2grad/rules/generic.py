@@ -63,7 +63,12 @@ class Generic(Operation):
             # A linear map that sends a random direction to zero is zero.
             self._bends.append(bend if varies and bend is not None and bend.any() else None)
         self.curved = any(bend is not None for bend in self._bends)
-        self._finite = all(bend.isfinite().all() for bend in self._bends if bend is not None)
+        self._undefined = {
+            index: ~bend.isfinite()
+            for index, bend in enumerate(self._bends)
+            if bend is not None and not bend.isfinite().all()
+        }
+        self.singular = bool(self._undefined)
         self.strays = [edge for edge, bend in found.items() if bend.any()]
         """Leaves that the backward depends on other than through the node's inputs."""
 
@@ -98,9 +103,11 @@ class Generic(Operation):
         return self._map(self._gradients, self._deltas, tangents)
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        if not self._finite and any(tangent is not None for tangent in tangents):
-            # The transposed graph can mask a NaN that stands for missing curvature.
-            raise O2Error(NOT_FINITE)
+        # The transposed graph can mask a NaN that stands for missing curvature. That is harmless
+        # only where nothing moves, as with a norm of units that are all dead.
+        for index, entries in self._undefined.items():
+            if (tangent := tangents[index]) is not None and tangent[:, entries].any():
+                raise O2Error(NOT_FINITE)
         directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
         return self._map([*self._images, *self._bends], directions, [*cotangents, *tangents])
 

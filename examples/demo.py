@@ -1,0 +1,126 @@
+"""Train an MLP and a CNN on scikit-learn's digits, and read their exact Hessians."""
+
+import argparse
+import time
+
+import torch
+import torch.nn.functional as F
+from matplotlib.colors import SymLogNorm
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.func import functional_call, grad, vjp, vmap
+
+from o2grad import O2Model, Reshape
+
+BATCH = 128
+TRAINING_IMAGES = 1500
+
+
+def networks():
+    mlp = nn.Sequential(
+        nn.Linear(64, 40), nn.Tanh(), nn.Linear(40, 20), nn.Tanh(), nn.Linear(20, 10)
+    )
+    cnn = nn.Sequential(
+        Reshape(1, 8, 8),
+        *(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 12, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(48, 10)),
+    )
+    return {"MLP": mlp, "CNN": cnn}
+
+
+def train(model, images, labels, epochs):
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(images)).split(BATCH):
+            optimizer.zero_grad()
+            model.criterion(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
+
+
+def autograd_hessian(net, images, labels):
+    """Hessian-vector products, vectorised in chunks: the fast way with PyTorch alone."""
+    named = {name: p.detach() for name, p in net.named_parameters()}
+
+    def loss(flat):
+        pieces = flat.split([p.numel() for p in named.values()])
+        values = {n: piece.view_as(named[n]) for n, piece in zip(named, pieces, strict=True)}
+        return F.cross_entropy(functional_call(net, values, (images,)), labels)
+
+    theta = torch.cat([p.flatten() for p in named.values()])
+    return vmap(vjp(grad(loss), theta)[1], chunk_size=128)(torch.eye(len(theta)))[0]
+
+
+def fastest_of_three(job):
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        result = job()
+        times.append(time.perf_counter() - start)
+    return result, min(times)
+
+
+def report(model, images, labels):
+    """Print the blocks and the comparison; return the Hessian and the layers' sizes."""
+
+    def read():
+        model.criterion(model(images), labels).backward()
+        return model.get_hessian()
+
+    hessian, seconds = fastest_of_three(read)
+    expected, baseline = fastest_of_three(lambda: autograd_hessian(model.module, images, labels))
+    sizes = {}
+    for name, row in model.get_hessian_as_dict(diagonal_blocks=True).items():
+        block, kind = row[name], type(model.module.get_submodule(name)).__name__
+        sizes[f"{name}: {kind}"] = len(block)
+        shape = f"{len(block)} × {len(block)}"
+        print(
+            f"  layer {name} {kind:7}{shape:>13}  trace {block.trace():7.3f}  norm {block.norm():6.3f}"
+        )
+    error = (hessian - expected).abs().max() / expected.abs().max()
+    print(f"  error against autograd: {error:.1e} (relative, float32)")
+    print(
+        f"  speed-up: {baseline / seconds:.1f}× ({seconds * 1e3:.0f} ms against {baseline * 1e3:.0f} ms)"
+    )
+    return hessian, sizes
+
+
+def draw(axes, title, hessian, sizes):
+    limit = hessian.abs().max().item()
+    image = axes.imshow(
+        hessian, cmap="RdBu_r", norm=SymLogNorm(limit / 1000, vmin=-limit, vmax=limit)
+    )
+    ends = torch.tensor(list(sizes.values())).cumsum(0).tolist()
+    middles = [end - size / 2 for end, size in zip(ends, sizes.values(), strict=True)]
+    for end in ends[:-1]:
+        axes.axhline(end - 0.5, color="black", linewidth=0.5)
+        axes.axvline(end - 0.5, color="black", linewidth=0.5)
+    axes.set_xticks(middles, sizes, rotation=30, ha="right")
+    axes.set_yticks(middles, sizes)
+    axes.set_title(f"{title}: Hessian of {len(hessian):,} parameters")
+    axes.figure.colorbar(image, shrink=0.75)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", default="hessian.png", help="where to save the picture")
+    parser.add_argument("--epochs", type=int, default=15)
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    digits = load_digits()
+    images, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    figure = Figure(figsize=(14, 6), layout="constrained")
+    for axes, (name, net) in zip(figure.subplots(1, 2), networks().items(), strict=True):
+        model = O2Model(net, nn.CrossEntropyLoss())
+        train(model, images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES], arguments.epochs)
+        hits = model(images[TRAINING_IMAGES:]).argmax(1) == labels[TRAINING_IMAGES:]
+        print(f"{name}: {hits.float().mean():.1%} on held-out digits; Hessian on {BATCH} images")
+        draw(axes, name, *report(model, images[:BATCH], labels[:BATCH]))
+    figure.savefig(arguments.output, dpi=120)
+    print(f"Saved {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""What o2grad assumes about PyTorch's private names. A failure here means that one has changed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.autograd.graph import save_on_cpu
+
+import o2grad
+from o2grad import internals
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 3, requires_grad=True)
+
+
+def test_output_types(x):
+    kinds = internals.output_types(x.split(2, 1)[0].grad_fn)
+    assert kinds == [((2, 2), x.dtype, x.device), ((2, 1), x.dtype, x.device)]
+
+
+def test_saved_axes_keep_their_sign(x):
+    assert internals.saved(x.sum((-1, 0)).grad_fn, "dim") == (-1, 0)
+
+
+def test_saved_slots_can_be_rehooked(x):
+    y = x.exp()
+    ((slot, value),) = internals.saved_slots(y.grad_fn)
+    assert torch.equal(value, y)
+    assert slot.data.grad_fn is None
+    slot.register_hooks(lambda tensor: "packed", lambda packed: torch.full((2, 3), 5.0))
+    assert slot.data == "packed"
+    assert torch.autograd.grad(y.sum(), x)[0].unique() == 5
+
+
+def test_saved_slots_do_not_unpack_foreign_hooks(x):
+    with save_on_cpu():
+        y = x.exp()
+    assert [value for _, value in internals.saved_slots(y.grad_fn)] == [None]
+
+
+def test_versions_and_views(x):
+    view = (base := x.detach().clone())[0]
+    assert internals.view_base(view) is base
+    view.add_(1)
+    assert internals.version(base) == 1
+    internals.set_version(base, 7)
+    assert internals.version(view) == 7
+
+
+def test_plain_tensors():
+    class Loud(torch.Tensor):
+        pass
+
+    loud = torch.ones(1).as_subclass(Loud)
+    with internals.plain_tensors():
+        assert type(loud + 1) is torch.Tensor
+
+
+def test_run_node_skips_hooks(x):
+    y = x.sin()
+    y.register_hook(lambda gradient: 0 * gradient)
+    y.grad_fn.register_hook(lambda inputs, outputs: (0 * inputs[0],))
+    assert torch.equal(internals.run_node(y.grad_fn, [torch.ones(2, 3)])[0], x.cos())
+
+
+@pytest.mark.skipif(not internals.has_onednn_matmul(), reason="this build has no oneDNN")
+def test_onednn_matmul():
+    left, right = torch.randn(7, 5), torch.randn(5, 9)
+    for operand in (right, right.T.contiguous().T):
+        product = internals.onednn_matmul(left.float(), operand.float())
+        torch.testing.assert_close(product, (left @ right).float())
+
+
+def test_private_names_stay_in_one_module():
+    private = re.compile(
+        r"torch(\.\w+)*\._[a-zA-Z]|\._(saved|raw_saved|version|base|input_metadata)\b"
+    )
+    files = Path(o2grad.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
