@@ -75,14 +75,12 @@ def report(model, images, labels):
         block, kind = row[name], type(model.module.get_submodule(name)).__name__
         sizes[f"{name}: {kind}"] = len(block)
         shape = f"{len(block)} × {len(block)}"
-        print(
-            f"  layer {name} {kind:7}{shape:>13}  trace {block.trace():7.3f}  norm {block.norm():6.3f}"
-        )
+        numbers = f"trace {block.trace():7.3f}  norm {block.norm():6.3f}"
+        print(f"  layer {name} {kind:7}{shape:>13}  {numbers}")
     error = (hessian - expected).abs().max() / expected.abs().max()
     print(f"  error against autograd: {error:.1e} (relative, float32)")
-    print(
-        f"  speed-up: {baseline / seconds:.1f}× ({seconds * 1e3:.0f} ms against {baseline * 1e3:.0f} ms)"
-    )
+    times = f"{seconds * 1e3:.0f} ms against {baseline * 1e3:.0f} ms"
+    print(f"  speed-up: {baseline / seconds:.1f}× ({times})")
     return hessian, sizes
 
 

@@ -154,7 +154,7 @@ def test_gradient_penalty(gan):
     def loss(criterion):
         point = x.clone().requires_grad_()
         (slope,) = torch.autograd.grad(D(point).sum(), point, create_graph=True)
-        return criterion(D(x), ones) + (slope.norm(dim=1) - 1).square().mean()
+        return criterion(D(x), ones) + (slope.square().sum(1) - 1).square().mean()
 
     expected = loop_hessian(lambda: loss(BCE), D)
     loss(D.criterion).backward()
@@ -165,9 +165,10 @@ def test_gradient_penalty_of_a_sample_whose_units_are_all_dead(gan):
     _, D, _, x, _ = gan
     x[0] = -torch.linalg.pinv(D.module[1].weight.detach()) @ torch.full((5,), 9.0)
 
-    def loss():
+    def loss(skip_dead):
         (slope,) = torch.autograd.grad(D(x.requires_grad_()).sum(), x, create_graph=True)
         assert not slope[0].any()
-        return (slope.norm(dim=1) - 1).square().mean()
+        return ((slope[slope.any(1)] if skip_dead else slope).norm(dim=1) - 1).square().sum()
 
-    assert_exact(D.hessian(loss()).to_dense(), loop_hessian(loss, D))
+    # Such a sample adds a constant to the loss, and NaN to autograd's Hessian.
+    assert_exact(D.hessian(loss(False)).to_dense(), loop_hessian(lambda: loss(True), D))
