@@ -48,6 +48,22 @@ LAYERS = {
         (2, 2, 3, 3),
     ),
     "ConvTranspose3d": (lambda: nn.ConvTranspose3d(2, 2, 2, 2, bias=False), (2, 2, 2, 1, 2)),
+    "Conv1d, pooled twice": (
+        lambda: nn.Sequential(nn.Conv1d(2, 3, 3), nn.MaxPool1d(2), nn.ReLU(), nn.AvgPool1d(2)),
+        (3, 2, 10),
+    ),
+    "Conv2d, pooled globally": (
+        lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.LeakyReLU(), nn.AdaptiveAvgPool2d(1)),
+        (3, 2, 4, 4),
+    ),
+    "ConvTranspose2d, pooled, then convolved": (
+        lambda: nn.Sequential(nn.ConvTranspose2d(2, 3, 2), nn.MaxPool2d(2), nn.Conv2d(3, 2, 1)),
+        (3, 2, 3, 3),
+    ),
+    "Conv2d, pooled and also kept": (
+        lambda: Net(lambda m, x: (h := m.f(x).relu()) * h.mean((2, 3), True), f=nn.Conv2d(2, 2, 2)),
+        (2, 2, 3, 3),
+    ),
     "BatchNorm1d": (lambda: nn.BatchNorm1d(3), (5, 3)),
     "BatchNorm2d": (lambda: nn.BatchNorm2d(2), (3, 2, 2, 3)),
     "BatchNorm3d, eval": (lambda: nn.BatchNorm3d(2).eval(), (3, 2, 2, 2, 2)),

@@ -30,5 +30,7 @@ def test_wheel(tmp_path):
     assert modules[0] == modules[1]
 
     environment = os.environ | {"PYTHONPATH": str(site)}
-    printed = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", SCRIPT], cwd=tmp_path, env=environment, text=True
+    )
     assert printed.split() == [str(site / "o2grad/__init__.py"), "18.0"]

@@ -10,21 +10,12 @@ from torch import Tensor
 from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Window
-from o2grad.linalg.contract import Samples, total
+from o2grad.linalg.contract import Samples
 
 
 class Operand(NamedTuple):
     site: Site
     window: Window
-
-    def rows(self, response: Response, samples: Samples, channels: slice) -> Tensor:
-        """The change of its gradient, as ``[sample, group, seed, channel, column]``."""
-        output, input = response
-        if self.window is not self.site.weight:
-            return total(output, samples, channels).unsqueeze(-1)
-        rows = self.site.layer.weight_rows(output, input, samples, channels)
-        assert rows is not None
-        return rows
 
 
 class Columns:
@@ -46,9 +37,12 @@ class Columns:
         self, responses: Mapping[Site, Response], layouts: Mapping[Site, Samples], channels: slice
     ) -> Tensor:
         if len(self.operands) == 1:
-            (operand,) = self.operands
-            return operand.rows(responses[operand.site], layouts[operand.site], channels)
-        parts = [o.rows(responses[o.site], layouts[o.site], slice(None)) for o in self.operands]
+            ((site, window),) = self.operands
+            return site.rows(window, *responses[site], layouts[site], channels)
+        parts = [
+            site.rows(window, *responses[site], layouts[site], slice(None))
+            for site, window in self.operands
+        ]
         return torch.cat([part.transpose(1, 2).flatten(2) for part in parts], 2)[:, None, :, None]
 
 

@@ -8,10 +8,12 @@ from functools import cached_property
 from torch import Tensor
 
 from o2grad.backprop.independence import probe, sweep_to
+from o2grad.backprop.pooled import after_pooling
 from o2grad.backprop.sites import Site, find_sites
 from o2grad.backprop.sweep import PASS, Reach, Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, by_sample
+from o2grad.rules.step import Slot
 
 # Pairs of calls grow with the square of their number. Past this many that interact, as in an
 # unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
@@ -66,7 +68,7 @@ class Job:
     def finish(self) -> None:
         """Free the patches: no later job has this source as a target."""
         vars(self).pop("patches", None)
-        self.source.layer.drop_patches()
+        self.source.finish()
 
     def gains_from(self, count: int) -> bool:
         """Whether seeding `count` samples at once would be cheaper than the present choice."""
@@ -123,7 +125,14 @@ class Plan:
         if recurrent := self._recurrent(sites):
             sites, self._wires = find_sites(tape, parameters, recurrent)
         sites = [site for site in sites if site.size]
-        self.jobs = [Job(tape, self._wires, sites[i:], wants) for i in range(len(sites))]
+        readers: dict[Slot, list[Wire]] = {}
+        for step in self._wires:
+            for slot in step.reads:
+                readers.setdefault(slot, []).append(step)
+        self.jobs = [
+            Job(tape, self._wires, [after_pooling(tape, readers, site), *sites[index + 1 :]], wants)
+            for index, site in enumerate(sites)
+        ]
         windows = [window for site in sites for window in site.windows]
         uses = Counter(window.parameter for window in windows)
         self.whole = {
@@ -157,9 +166,9 @@ class Plan:
         pending = [job for job in self.jobs if job.gains_from(count)]
         while pending and (found := self._try(pending[0], count)):
             # The first job showed where the later sites hold their samples: test those together.
-            group = [job for job in pending[1:] if job.source in found]
+            group = [job for job in pending[1:] if job.source.origin in found]
             if group:
-                sources = {job.source: found[job.source] for job in group}
+                sources = {job.source: found[job.source.origin] for job in group}
                 if layouts := self._probe(sources, group):
                     for job in group:
                         job.adopt(layouts)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from o2grad.backprop.sweep import Wire, wire
 from o2grad.backprop.tape import Tape, shares_memory
-from o2grad.linalg.contract import Samples
+from o2grad.linalg.contract import Samples, total
 from o2grad.linalg.tiles import length, tiles
 from o2grad.modules.layer import BIAS, INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, Shape
@@ -61,6 +61,8 @@ class Site:
     ) -> None:
         self.layer, self.grid, self.generic = layer, layer.grid, generic
         self.output, self.weight, self.bias = output, weight, bias
+        self.origin = self
+        """The site that earlier sources have as a target."""
         self.input: Slot | None = None
         """The call's input, if it varies and there is a weight for it to meet."""
         self.axes: Shape = (self.grid.rows,)
@@ -93,6 +95,24 @@ class Site:
         if span.stop > self.fan_in:
             parts.append(self.layer.delta.new_ones(*self.grid[:3], 1))
         return torch.cat(parts, 3)
+
+    def rows(
+        self,
+        window: Window,
+        output: Tensor,
+        input: Tensor | None,
+        samples: Samples,
+        channels: slice,
+    ) -> Tensor:
+        """The change of the gradient by `window`, as ``[sample, group, seed, channel, k]``."""
+        if window is not self.weight:
+            return total(output, samples, channels).unsqueeze(-1)
+        rows = self.layer.weight_rows(output, input, samples, channels)
+        assert rows is not None
+        return rows
+
+    def finish(self) -> None:
+        self.layer.drop_patches()
 
     def column_span(self, steps: slice) -> slice:
         return slice(steps.start * self.step, min(steps.stop * self.step, self.width))

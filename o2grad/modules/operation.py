@@ -21,6 +21,8 @@ class Operation(ABC):
     """Whether `pull` depends on the tangents."""
     couples_samples = False
     """Whether it is known to mix the batch. A hint that saves a test, never a guarantee."""
+    keeps_channels = False
+    """Whether, if its first two axes keep their sizes, it mixes nothing along them."""
     singular = False
     """Whether its curvature is undefined at some entries, which no tangent may then touch."""
     rearranges = False

@@ -31,6 +31,8 @@ class Factor:
 class Pointwise(Operation):
     """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
 
+    keeps_channels = True
+
     def __init__(self, step: Step, index: int, flat: bool) -> None:
         self._node, self._index, self._flat = step.node, index, flat
 

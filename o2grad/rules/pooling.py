@@ -12,6 +12,8 @@ from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
 
 class MaxPool(LinearMap):
+    keeps_channels = True
+
     def __init__(self, indices: Tensor, before: Shape) -> None:
         self._before, self._after = before, indices.shape
         self._indices = indices.flatten(2).unsqueeze(1)
@@ -30,6 +32,8 @@ class MaxPool(LinearMap):
 
 class Separable(LinearMap):
     """One small matrix for the height and one for the width, each ``before × after``."""
+
+    keeps_channels = True
 
     def __init__(self, height: Tensor, width: Tensor) -> None:
         self._height, self._width = height, width

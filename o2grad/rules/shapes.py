@@ -14,7 +14,7 @@ from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
 
 class Reshape(LinearMap):
-    rearranges = True
+    rearranges = keeps_channels = True
 
     def __init__(self, before: Shape, after: Shape) -> None:
         self._before, self.after = before, after
@@ -98,6 +98,7 @@ class Reduce(LinearMap):
 
     def __init__(self, before: Shape, after: Shape, axes: list[int], mean: bool) -> None:
         self._before, self._after, self._axes = before, after, axes
+        self.keeps_channels = min(axes) > 2
         self._kept = [1 if axis in axes else size for axis, size in enumerate(before, 1)]
         self._factor = math.prod(after) / math.prod(before) if mean else 1
 
