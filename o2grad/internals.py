@@ -119,3 +119,31 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
         left, right.T, None, "none", [], ""
     )
     return product
+
+
+def _storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+@cache
+def _users_of_a_lone_tensor() -> int:
+    lone = torch.empty(1, device="cpu")
+    return _storage_users(lone.untyped_storage())
+
+
+def tensors_sharing(storage: torch.UntypedStorage) -> int:
+    """How many tensors, views and NumPy arrays use this memory."""
+    return _storage_users(storage) - _users_of_a_lone_tensor() + 1
+
+
+def checkpoint_frames(node: Node) -> list[object]:
+    """For each tensor that the node would recompute, the checkpoint that holds the inputs."""
+    hooks = [slot.unpack_hook for slot, value in saved_slots(node) if value is None]
+    cells = [cell for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
+    return [c.cell_contents for c in cells if type(c.cell_contents).__name__ == "_CheckpointFrame"]
+
+
+def free_checkpoint(frame: Any, spent: int) -> None:
+    """Drop a checkpoint's inputs, if its `spent` tensors are all that it has left to recompute."""
+    if sum(holder() is not None for holder in getattr(frame, "weak_holders", ())) == spent:
+        vars(frame).clear()

@@ -12,7 +12,6 @@ from o2grad.backprop.tape import NO_PARAMETER, Tape
 from o2grad.capture import marks
 from o2grad.capture.backward import not_scalar, readable_attention
 from o2grad.capture.custom import CustomLayers, recording_calls
-from o2grad.capture.graph import tensors_in
 from o2grad.capture.loss import bound_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
 from o2grad.capture.snapshot import leaving_no_trace
@@ -72,7 +71,7 @@ class O2Model(nn.Module):
             if self._custom_layers:
                 stack.enter_context(recording_calls(self.module, self._custom_layers))
             output = self.module(*args, **kwargs)
-        marks.expose(tensors_in(output), tensors_in((args, kwargs)))
+        marks.expose(output, (args, kwargs), self.module.parameters())
         return output
 
     def watch(self, loss: Tensor) -> Tensor:
@@ -159,7 +158,11 @@ class O2Model(nn.Module):
         arguments = list(input) if type(input) is tuple else [input]
         enabled, self._watcher.enabled = self._watcher.enabled, True
         try:
-            with torch.inference_mode(False), torch.enable_grad(), leaving_no_trace(self._device()):
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                leaving_no_trace(self._device(), self.module.parameters()),
+            ):
                 *arguments, target = map(_usable_by_autograd, (*arguments, target))
                 return self.hessian(self.criterion(self(*arguments), target))
         finally:

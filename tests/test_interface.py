@@ -64,6 +64,13 @@ def test_from_input_takes_several_arguments_and_leaves_the_record(case):
     assert all(p.grad is None for p in net.parameters())
 
 
+def test_from_input_undoes_what_the_forward_pass_does_to_parameters():
+    table = nn.Embedding(4, 3, max_norm=0.1)
+    before = table.weight.detach().clone()
+    O2Model(table, nn.MSELoss()).get_hessian_from_input(torch.arange(4), torch.ones(4, 3))
+    assert torch.equal(table.weight, before)
+
+
 def test_names_select_layers_containers_and_parameters(case):
     model, expected = case
     h = model.hessian()
@@ -148,7 +155,10 @@ def test_criteria_of_other_kinds(case, data):
     for criterion, reduce in [
         (O2Loss(nn.MSELoss()), lambda loss: loss),
         (nn.MSELoss(reduction="none"), torch.mean),
-        (lambda out, y: {"mse": F.mse_loss(out, y), "steps": 3}, lambda losses: losses["mse"]),
+        (
+            lambda out, y: {"mse": F.mse_loss(out, y)[None], "steps": 3},
+            lambda losses: losses["mse"],
+        ),
     ]:
         model = O2Model(net)
         model.criterion = criterion

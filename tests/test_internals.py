@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch.autograd.graph import save_on_cpu
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 import o2grad
 from o2grad import internals
@@ -48,6 +50,25 @@ def test_versions_and_views(x):
     assert internals.version(base) == 1
     internals.set_version(base, 7)
     assert internals.version(view) == 7
+
+
+def test_tensors_sharing():
+    tensor = torch.ones(3)
+    assert internals.tensors_sharing(tensor.untyped_storage()) == 1
+    others = [tensor[1:], tensor.numpy()]
+    assert internals.tensors_sharing(tensor.untyped_storage()) == 1 + len(others)
+
+
+def test_a_checkpoint_is_freed_only_when_all_of_it_is_spent(x):
+    h = x + 1
+    storage = StorageWeakRef(h.untyped_storage())
+    y = checkpoint(lambda h: h.exp().exp(), h, use_reentrant=False)
+    del h
+    (frame,) = internals.checkpoint_frames(y.grad_fn)
+    internals.free_checkpoint(frame, 1)
+    assert not storage.expired()
+    internals.free_checkpoint(frame, 2)
+    assert storage.expired()
 
 
 def test_plain_tensors():

@@ -145,7 +145,7 @@ def test_a_plain_checkpointed_discriminator_may_change_too():
 
     expected = loop_hessian(loss, G)
     G.watch(loss()).backward()
-    shake(D).eval()
+    shake(D).eval().requires_grad_(True)
     assert_exact(G.get_hessian(), expected)
 
 
@@ -163,12 +163,20 @@ def test_a_checkpoint_that_computes_something_else_is_refused():
     assert_exact(model.get_hessian(), expected)
 
 
+def assigned(*losses):
+    table = torch.zeros(len(losses))
+    for index, loss in enumerate(losses):
+        table[index] = loss
+    return table
+
+
 ARITHMETIC = {
     "penalty after": lambda loss, penalty: loss + penalty,
     "penalty before": lambda loss, penalty: penalty + 0.5 * loss,
     "in place": lambda loss, penalty: loss.add_(penalty),
     "in place on the penalty": lambda loss, penalty: penalty.add_(loss),
     "stacked": lambda loss, penalty: torch.stack([penalty, loss]).logsumexp(0),
+    "assigned": lambda loss, penalty: assigned(loss, penalty).sum(),
     "summed": lambda loss, penalty: sum([loss, loss.sqrt(), penalty]),
 }
 
@@ -242,12 +250,71 @@ def test_an_unwatched_backward_after_a_cast_clears_the_record():
         model.get_hessian()
 
 
-def test_an_overwritten_hidden_activation_is_refused():
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda h: h.detach().zero_(),
+        lambda h: h.detach().numpy().fill(0),
+        lambda h: h.data.zero_(),
+        lambda h: setattr(h, "data", 0 * h.data),
+    ],
+)
+@pytest.mark.parametrize("keep", [lambda h: h, lambda h: h.detach()[1:]])
+def test_a_hidden_activation_may_be_overwritten(keep, overwrite):
     net, seen = body(), []
-    net[2].register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
-    model, _ = watched(net, nn.MSELoss(), torch.randn(6, 3), torch.randn(6, 2))
-    seen[-1].zero_()
-    with pytest.raises(O2Error, match="overwritten"):
+    net[2].register_forward_hook(lambda module, inputs, output: seen.append(keep(output)))
+    model, expected = watched(net, nn.MSELoss(), torch.randn(6, 3), torch.randn(6, 2))
+    overwrite(seen[-1])
+    assert_exact(model.get_hessian(), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_after_it_has_optimised_its_graph():
+    net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    model, x, y = O2Model(torch.jit.script(net), nn.MSELoss()), torch.randn(6, 3), torch.randn(6, 2)
+    for change in ("SGD", "fused AdamW", "SGD", "data in place"):
+        expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
+        model.criterion(model(x), y).backward()
+        CHANGES[change](model)
+        assert_exact(model.get_hessian(), expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_slight_change_in_a_large_checkpoint_is_refused(seed):
+    torch.manual_seed(seed)
+    masks = [torch.rand(2048, 4).float() > 0.1]
+
+    def run(m, x):
+        return checkpoint(lambda h: (h * masks[0]).tanh(), m.f(x), use_reentrant=False)
+
+    model = O2Model(Net(run, f=nn.Linear(3, 4)).float())
+    model.watch(model(torch.randn(2048, 3).float()).square().mean()).backward()
+    model.get_hessian()
+    masks[0] = masks[0].roll(1, 0)
+    with pytest.raises(O2Error, match="no longer gives"):
+        model.get_hessian()
+
+
+def test_a_layer_unfrozen_since_the_forward_pass_gets_no_zero_rows():
+    model, x, y = O2Model(body(), nn.MSELoss()), torch.randn(6, 3), torch.randn(6, 2)
+    model.module[0].requires_grad_(False)
+    expected = loop_hessian(lambda: F.mse_loss(model(x), y), model)
+    (loss := model.criterion(model(x), y)).backward()
+    model.requires_grad_(True)
+    assert_exact(model.get_hessian(), expected)
+    with pytest.raises(O2Error, match=r"'0\.\w+' was frozen"):
+        model.hessian(loss)
+
+
+@pytest.mark.parametrize("change", ["unfreeze", "replace"])
+def test_an_unwatched_backward_through_other_parameters_clears_the_record(change):
+    net, x = body(), torch.randn(6, 3)
+    net[4].requires_grad_(False)
+    model, _ = watched(net, nn.MSELoss(), x, torch.randn(6, 2))
+    net.requires_grad_(False)
+    net[4] = net[4].requires_grad_() if change == "unfreeze" else nn.Linear(4, 2)
+    net(x).sum().backward()
+    with pytest.raises(O2Error, match=r"did not watch|replaced"):
         model.get_hessian()
 
 

@@ -23,6 +23,18 @@ def assign(h):
     return result
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        return h.sign()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        upstream[ctx.saved_tensors[0].abs() > 0.2] = 0
+        return upstream
+
+
 def in_place(function):
     return lambda h: function(h.clone(), inplace=True)
 
@@ -124,6 +136,8 @@ OPERATIONS = {
         torch.linalg.solve(h @ h.mT + torch.eye(4), h) * h.det()[..., None, None]
     ),
     "sparse": lambda h: C[0, 0].relu().to_sparse() @ h[0, 0],
+    "undefined curvature behind dead units": lambda h: h.relu() ** 1.5,
+    "straight through": lambda h: StraightThrough.apply(h) * h,
     "detached": lambda h: h * h.detach() + h.round(),
     "empty": lambda h: torch.cat([h[:0].tanh(), h]),
 }
@@ -205,6 +219,21 @@ class Cube(torch.autograd.Function):
 def test_custom_function_with_unused_outputs_and_plain_arguments():
     net = sandwich(lambda h: Cube.apply(0.5, h, C)[0] * Cube.apply(2, h, C)[2])
     assert_every_read_exact(*watched(net, criterion, torch.randn(3, 2), None))
+
+
+def test_layers_in_different_precisions(every_strategy):
+    net = Net(
+        lambda m, x: m.b(m.a(x.to(m.a.weight)).tanh().double()),
+        a=nn.Linear(3, 4),
+        b=nn.Linear(4, 2),
+    )
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
+    net.a.float()
+    for _ in every_strategy():
+        actual = O2Model(net, F.mse_loss).get_hessian_from_input(x, y)
+        assert actual.dtype == torch.float64
+        assert_exact(actual, expected, 1e-5)
 
 
 def test_float32_kernels_agree_with_float64():

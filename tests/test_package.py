@@ -12,7 +12,8 @@ SCRIPT = """
 import torch, o2grad
 from o2grad.backprop.o2model import O2Model
 model = O2Model(torch.nn.Linear(1, 1, bias=False), torch.nn.MSELoss())
-print(o2grad.__file__, model.get_hessian_from_input(torch.full((1, 1), 3.0), torch.ones(1, 1)).item())
+hessian = model.get_hessian_from_input(torch.full((1, 1), 3.0), torch.ones(1, 1))
+print(o2grad.__file__, hessian.item())
 """
 
 

@@ -130,8 +130,8 @@ def test_kept_losses_hold_no_activations(build):
         for _ in range(3):
             earlier, storages[:] = list(storages), []
             losses.append(model.criterion(model(torch.randn(5, 3, 4)), torch.randint(2, (5,))))
-            losses[-1].backward()
             total += losses[-1]
+            (losses[-1] / 2).backward()
             assert all(storage.expired() for storage in earlier)
         assert not all(storage.expired() for storage in storages)
         model.clear_cache()

@@ -86,7 +86,7 @@ class BlockAssembly:
         size = max(site.size, *(rows[0].numel() for rows in response if rows is not None))
         for g, o, span in self._source.column_tiles(length(tile[0]), length(tile[1]), TILE // size):
             groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
-            weights = self._patches[:, tile[2], groups, span]
+            weights = self._patches[:, tile[2], groups, span].to(response.output)
             mix = partial(mix_seeds, weights=weights, samples=self._job.layouts[site])
             mixed = {site: _narrow(response, tile, g, o).map(mix)}
             for columns in self._columns:
@@ -114,7 +114,7 @@ class BlockAssembly:
     ) -> None:
         """Sum ``left[g, k, term] · right[g, sample, slot, o, ·, ·, ·]`` over samples and slots."""
         source, shape = self._source, right.shape[3:]
-        right = right.reshape(len(left), left.shape[2], -1)
+        right = right.reshape(len(left), left.shape[2], -1).to(left)
         is_own = columns.sites[0] is source
         bias = columns.window is not source.weight
         for _, _, cut in source.column_tiles(1, 1, TILE // (len(left) * right.shape[2]), bias):

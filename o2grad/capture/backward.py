@@ -1,6 +1,5 @@
 """The backward of a watched loss: seal, run, and leave a record with each watcher."""
 
-import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -9,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from o2grad import internals
 from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
-
-SPENT_LOSS = "O2SpentLossBackward"
 
 
 def not_scalar(shape: Sequence[int]) -> O2Error:
@@ -59,46 +55,17 @@ def backward(
     seal = None if survey.compiled else Seal(survey)
     with ExitStack() as stack:
         stack.enter_context(watched_backward(survey.leaves))
-        if seal and seal.snapshot:
+        if seal and seal.opaque:
             for module in (module for w in watchers for module in w.module.modules()):
-                seal.snapshot.add_module(module)
-            stack.enter_context(seal.snapshot.following_calls(inputs=True))
-            stack.enter_context(seal.witnessing())
+                seal.opaque.snapshot.add_module(module)
+            stack.enter_context(seal.opaque.observing(retain))
             stack.enter_context(readable_attention(losses[0].device))
         if seal and inputs is not None:
             seal.forget_use()
         torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
     for watcher in watchers:
         watcher.keep(roots, seal, survey.leaves)
-    if seal and not retain:
-        seal.spend(only_used=inputs is not None)
-        if not seal.holds_everything:
-            _cut_loose(losses, roots, seal)
-
-
-class O2SpentLoss(torch.autograd.Function):
-    """Stands between a spent loss and its graph, which it holds only while the seal lives."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, _anchor: Tensor, target: Any) -> Tensor:
-        ctx.target = target
-        ctx.mark_dirty(loss)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError(
-            "Trying to backward through the graph a second time, after it has been freed. "
-            "Specify retain_graph=True in the first backward()."
-        )
-
-
-def _cut_loose(losses: list[Tensor], roots: list[Root], seal: Seal) -> None:
-    """Keep a stored loss from holding the activations that the seal could not take over."""
-    for loss, root in zip(losses, roots, strict=True):
-        if internals.view_base(loss) is None and not loss.retains_grad:
-            seal.edges.append(root.edge)
-            target = (weakref.ref(seal), len(seal.edges) - 1)
-            anchor = loss.new_zeros((), requires_grad=True)
-            with torch.enable_grad():
-                O2SpentLoss.apply(loss.detach_(), anchor, target)
+    if seal:
+        if not retain:
+            seal.spend(only_used=inputs is not None)
+        seal.copy_reachable()

@@ -1,7 +1,7 @@
 """A tensor that a graph saved, kept readable after the backward that would have freed it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from o2grad.errors import O2Error
 GONE = (
     "The graph of this loss has been freed. A graph stays readable until its backward(), or, if "
     "the loss came from model.criterion or model.watch, until that model's next backward(). "
+    "torch.autograd.grad frees it too, unless given retain_graph=True. "
     "Compute the loss again, or take model.hessian() earlier and keep that."
 )
 
@@ -42,10 +43,10 @@ class Cell:
 
     __slots__ = ("live", "readers", "snapshot", "used", "version")
 
-    def __init__(self, live: Tensor, snapshot: Tensor | None = None) -> None:
+    def __init__(self, live: Tensor, snapshot: Tensor) -> None:
         self.live: Tensor | None = live
-        self.snapshot: Tensor | None = live if snapshot is None else snapshot
-        self.version = (internals.version(live), internals.version(self.snapshot))
+        self.snapshot: Tensor | None = snapshot
+        self.version = (internals.version(live), internals.version(snapshot))
         self.readers = 0
         self.used = False
 
@@ -74,9 +75,15 @@ class Cell:
         if internals.version(self.snapshot) != self.version[1]:
             raise O2Error(
                 f"A hidden activation of shape {tuple(self.snapshot.shape)} was overwritten in "
-                "place after backward(). Change a clone() of it, or take model.hessian() first."
+                "place during backward(), perhaps by a hook. Change a clone() of it instead."
             )
         return self.snapshot
+
+    def own(self, copy: Callable[[Tensor], Tensor]) -> None:
+        """Replace the snapshot by a copy, unless it is too late for that."""
+        if self.snapshot is not None and internals.version(self.snapshot) == self.version[1]:
+            self.snapshot = copy(self.snapshot)
+            self.version = (self.version[0], internals.version(self.snapshot))
 
     def spend(self) -> None:
         self.live = None

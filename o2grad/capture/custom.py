@@ -25,7 +25,7 @@ class CustomCall:
         self.wrapper = wrapper
         self.output_number = output.output_nr
         self.edges: list[Edge | None] = [edge_of(t) if t.requires_grad else None for t in operands]
-        self.cells = [Cell(tensor.detach().clone()) for tensor in (*operands, output)]
+        self.cells = [Cell(copy := t.detach().clone(), copy) for t in (*operands, output)]
 
     def operands(self) -> list[Tensor]:
         return [cell.read() for cell in self.cells[:-1]]
@@ -75,4 +75,4 @@ def _record(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any
     if output.grad_fn is not None:
         operands = [t for t in (inputs[0], wrapper.weight(), wrapper.bias()) if t is not None]
         # Where one custom layer ends in another, the inner declaration stands.
-        output.grad_fn.metadata.setdefault(marks.CUSTOM, CustomCall(wrapper, operands, output))  # type: ignore[attr-defined]
+        marks.notes(output.grad_fn).setdefault(marks.CUSTOM, CustomCall(wrapper, operands, output))

@@ -32,7 +32,8 @@ class WatchedLoss(Tensor):
                 return backward(*args, **kwargs)
             result = func(*args, **kwargs)
             if func is not torch.autograd.grad:
-                for item in result if type(result) is tuple else (result,):
+                changed = args[0] if func is Tensor.__setitem__ else result
+                for item in changed if type(changed) is tuple else (changed,):
                     if type(item) in (Tensor, WatchedLoss):
                         item.__class__ = Tensor if item.grad_fn is None else WatchedLoss
             return result
@@ -71,10 +72,13 @@ def watch(loss: Tensor, watcher: Watcher) -> Tensor:
         foreign = type(loss) not in (Tensor, WatchedLoss)
         if foreign or loss.is_leaf or internals.view_base(loss) is not None:
             loss = loss.clone()
-        node: Any = loss.grad_fn
-        node.metadata.setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
-        loss.__class__ = WatchedLoss
+        _mark(loss, watcher)
         return loss
+
+
+def _mark(loss: Tensor, watcher: Watcher) -> None:
+    marks.notes(loss.grad_fn).setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
+    loss.__class__ = WatchedLoss
 
 
 class O2Loss(nn.Module):
@@ -104,13 +108,14 @@ class O2Loss(nn.Module):
         result = self.function(*args, **kwargs)
         if self._watcher is None or not self._watcher.enabled:
             return result
-        if isinstance(result, Tensor):
-            result = watch(result, self._watcher)
-        else:
-            for loss in tensors_in(result):
-                watch(loss, self._watcher)
         with internals.plain_tensors():
-            marks.expose(tensors_in(result), tensors_in((args, kwargs)))
+            if isinstance(result, Tensor):
+                result = watch(result, self._watcher)
+            else:
+                for loss in tensors_in(result):
+                    if loss.grad_fn is not None and type(loss) in (Tensor, WatchedLoss):
+                        _mark(loss, self._watcher)
+            marks.expose(result, (args, kwargs))
         return result
 
 

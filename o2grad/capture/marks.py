@@ -2,26 +2,44 @@
 
 import weakref
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from o2grad.capture.graph import tensors_in
+from o2grad.internals import Node
 
 WATCHERS = "o2grad.watchers"
 """On a loss: weak references to the watchers that asked for it."""
 EXPOSED = "o2grad.exposed"
-"""Weak references to the inputs, outputs and targets that the user holds and may overwrite."""
+"""On the results of a model or a criterion: an `Exposed` for each such call."""
 CUSTOM = "o2grad.custom"
 """On the output of a custom layer: its `CustomCall`."""
-SEAL = "o2grad.seal"
-"""On a node that cannot be sealed: a weak reference to the `Seal` that holds its snapshot."""
+KEEPERS = "o2grad.keepers"
+"""On a node that cannot be sealed: weak references to the `OpaqueNodes` that keep its state."""
 WITNESS = "o2grad.witness"
 """On the same nodes: their `Witness`."""
 LISTENERS = "o2grad.listeners"
 """On a parameter's accumulator: its `Listeners`."""
 
 
-def expose(results: Iterable[Tensor], arguments: Iterable[Tensor]) -> None:
-    results = list(results)
-    references = [weakref.ref(tensor) for tensor in (*results, *arguments)]
-    for result in results:
-        if result.grad_fn is not None:
-            result.grad_fn.metadata.setdefault(EXPOSED, []).append(references)  # type: ignore[attr-defined]
+class Exposed(NamedTuple):
+    """What the user may change after a call: its tensors, and which parameters are frozen."""
+
+    tensors: list[weakref.ref[Tensor]]
+    frozen: list[Tensor]
+
+
+def expose(results: Any, arguments: Any, parameters: Iterable[Tensor] = ()) -> None:
+    outputs = list(tensors_in(results))
+    note = Exposed(
+        [weakref.ref(tensor) for tensor in (*outputs, *tensors_in(arguments))],
+        [parameter for parameter in parameters if not parameter.requires_grad],
+    )
+    for output in outputs:
+        if (node := output.grad_fn) is not None:
+            notes(node).setdefault(EXPOSED, []).append(note)
+
+
+def notes(node: Node) -> dict[str, Any]:
+    return node.metadata

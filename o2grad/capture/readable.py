@@ -7,20 +7,18 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.capture import marks
-from o2grad.capture.backward import SPENT_LOSS
 from o2grad.capture.cell import GONE
 from o2grad.capture.graph import LEAF, Edge, forward_order, kind
-from o2grad.capture.seal import COMPILED, Seal
+from o2grad.capture.opaque import OpaqueNodes
+from o2grad.capture.seal import COMPILED
 from o2grad.capture.substitutes import has_substitute, redirections
 from o2grad.errors import O2Error
 from o2grad.internals import Node
 
-_HIDES_PARAMETERS = {
-    "CheckpointFunctionBackward": (
-        "The graph has a reentrant checkpoint, which hides what it contains from any second "
-        "derivative. Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
-    ),
-}
+_REENTRANT = (
+    "The graph has a reentrant checkpoint, which hides what it contains from any second "
+    "derivative. Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
+)
 _THIRD_ORDER = (
     "The loss differentiates the network through {0}, and PyTorch's third derivative of that "
     "layer is wrong. Write the normalisation out with mean() and var()."
@@ -46,7 +44,7 @@ class ReadableGraph:
         }
         self._redirected: dict[Edge, Edge] = {}
         self._state = ExitStack()
-        self._applied: Seal | None = None
+        self._applied: OpaqueNodes | None = None
         self._roots = roots
         self.nodes: dict[Node, list[Edge | None]] = {}
         """Each node's input edges, with `None` for those that depend on no parameter."""
@@ -65,22 +63,30 @@ class ReadableGraph:
                 if has_substitute(node):
                     with self.working_on(node):
                         self._redirected.update(redirections(node))
+        self._check_frozen(list(examined))
+
+    def _check_frozen(self, nodes: list[Node]) -> None:
+        """A parameter that was frozen in the forward pass would look unused, with zero rows."""
+        present = {self.parameter(node) for node in self.nodes}
+        for call in (call for node in nodes for call in node.metadata.get(marks.EXPOSED, ())):
+            for parameter in call.frozen:
+                if (
+                    number := self._numbers.get(id(parameter))
+                ) is not None and number not in present:
+                    raise O2Error(
+                        f"The parameter {self._names[number]!r} was frozen during the forward "
+                        "pass, so the graph does not have it. Freeze it again for this read, or "
+                        "repeat the forward pass."
+                    )
 
     def close(self) -> None:
         """Undo what `working_on` put in place."""
         self._state.close()
 
     def resolve(self, edge: Edge) -> Edge:
-        while True:
-            if edge in self._redirected:
-                edge = self._redirected[edge]
-            elif kind(edge[0]) == SPENT_LOSS:
-                reference, index = edge[0].target
-                if (seal := reference()) is None:
-                    raise O2Error(GONE)
-                edge = seal.edges[index][:2]
-            else:
-                return edge
+        while edge in self._redirected:
+            edge = self._redirected[edge]
+        return edge
 
     def parameter(self, node: Node) -> int | None:
         """The number of the parameter that `node` accumulates into, if it is one of ours."""
@@ -95,8 +101,8 @@ class ReadableGraph:
 
         self.nodes = {}
         for node in forward_order([self.resolve(root)[0] for root in self._roots], children):
-            if kind(node) in _HIDES_PARAMETERS:
-                raise O2Error(_HIDES_PARAMETERS[kind(node)])
+            if kind(node) == "CheckpointFunctionBackward":
+                raise O2Error(_REENTRANT)
             edges = [edge if edge[0] in self.nodes else None for edge in inputs[node]]
             if any(edges) or self.parameter(node) is not None:
                 self.nodes[node] = edges
@@ -104,14 +110,14 @@ class ReadableGraph:
     @contextmanager
     def working_on(self, node: Node) -> Iterator[None]:
         """Provide the state that `node` ran in, and explain any failure to differentiate it."""
-        if references := node.metadata.get(marks.SEAL):
-            seal = next((seal for reference in references if (seal := reference())), None)
-            if seal is None:
+        if references := node.metadata.get(marks.KEEPERS):
+            keeper = next((keeper for reference in references if (keeper := reference())), None)
+            if keeper is None:
                 raise O2Error(GONE)
-            if seal is not self._applied:
+            if keeper is not self._applied:
                 self._state.close()
-                self._state.enter_context(seal.snapshot.applied())
-                self._applied = seal
+                self._state.enter_context(keeper.snapshot.applied())
+                self._applied = keeper
         try:
             yield
         except RuntimeError as error:

@@ -25,9 +25,9 @@ _UNWATCHED = (
     "Hessian would not match the gradients. Pass that loss through model.watch(loss), or compute "
     "it with model.criterion(output, target)."
 )
-_MOVED = (
-    "The model has been cast or moved since its last watched backward. Run forward and backward() "
-    "again, or take model.hessian() before such a change."
+_CHANGED = (
+    "The model's parameters have been replaced, cast or moved since its last watched backward. "
+    "Run forward and backward() again, or take model.hessian() before such a change."
 )
 _DISABLED = (
     "Second-order backpropagation is switched off, so no backward was watched. Call "
@@ -63,6 +63,15 @@ def trainable(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def _accumulator(parameter: Tensor) -> Node:
+    """The node that a backward ends in, also for a parameter that may be unfrozen later."""
+    was_trainable = parameter.requires_grad
+    try:
+        return edge_of(parameter.requires_grad_())[0]
+    finally:
+        parameter.requires_grad_(was_trainable)
+
+
 class Watcher:
     """One model's side of watching. Copies and pickles of it start with no record."""
 
@@ -79,18 +88,22 @@ class Watcher:
     def record(self) -> Record:
         if self._record is None:
             raise O2Error(self._absence if self.enabled else _DISABLED)
-        # A cast or a move gives a parameter a new accumulator, where no backward would be noticed.
+        # No backward is noticed at a new parameter, or at the new accumulator of a cast one.
         with torch.inference_mode(False):
-            for node in self._accumulators:
-                if node.variable.requires_grad and edge_of(node.variable)[0] is not node:
-                    raise O2Error(_MOVED)
+            known = set(self._accumulators)
+            if any(edge_of(p)[0] not in known for p in trainable(self.module).values()):
+                raise O2Error(_CHANGED)
         return self._record
 
     def keep(self, roots: list[Root], seal: Seal | None, leaves: list[Node]) -> None:
-        parameters = trainable(self.module)
-        self._record = Record(roots, parameters, seal)
+        named = {n: p for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)}
+        self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
         met = {id(node.variable): node for node in leaves}
-        accumulators = [met.get(id(p)) or edge_of(p)[0] for p in parameters.values()]
+        accumulators = [
+            met.get(id(p)) or _accumulator(p)
+            for p in named.values()
+            if p.requires_grad or (p.is_floating_point() and not p.is_inference())
+        ]
         if accumulators != self._accumulators:
             self._listen_to(accumulators)
 

@@ -1,24 +1,20 @@
 """Sealing a graph: keeping the values of one backward readable, whatever changes afterwards."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from o2grad import internals
 from o2grad.capture import marks
 from o2grad.capture.cell import Cell
-from o2grad.capture.graph import LEAF, kind, tensors_in
-from o2grad.capture.snapshot import Snapshot
-from o2grad.capture.witness import Witness
+from o2grad.capture.graph import LEAF, kind
+from o2grad.capture.opaque import OpaqueNodes, is_opaque
 from o2grad.internals import Node
 
 COMPILED = "CompiledFunctionBackward"
-MODULE_HOOK = "BackwardHookFunctionBackward"
 
 
 class Survey:
@@ -28,7 +24,7 @@ class Survey:
         self.nodes: list[Node] = list(dict.fromkeys(roots))
         self.leaves: list[Node] = []
         self.watchers: dict[Any, None] = {}
-        self.exposed: list[Tensor] = []
+        self._exposed: list[marks.Exposed] = []
         self.cells: list[Cell] = []
         self.compiled = False
         seen = {None, *self.nodes}
@@ -46,11 +42,13 @@ class Survey:
                     seen.add(child)
                     self.nodes.append(child)
 
+    def exposed(self) -> list[Tensor]:
+        return [tensor for call in self._exposed for tensor in _alive(call.tensors)]
+
     def _take(self, notes: dict[str, Any]) -> list[Any]:
         """Collect the notes, and return the further edges that they lead to."""
         self.watchers.update(dict.fromkeys(_alive(notes.get(marks.WATCHERS, ()))))
-        for references in notes.get(marks.EXPOSED, ()):
-            self.exposed += _alive(references)
+        self._exposed += notes.get(marks.EXPOSED, ())
         if call := notes.get(marks.CUSTOM):
             self.cells += call.cells
             return [edge for edge in call.edges if edge]
@@ -62,53 +60,50 @@ class Seal:
 
     def __init__(self, survey: Survey) -> None:
         self._cells: list[Cell] = []
-        self._covered: list[Node] = []
-        self.snapshot: Snapshot | None = None
-        """The state that the unsealable nodes need, if there are any."""
-        self.holds_everything = True
-        self.edges: list[GradientEdge] = []
-        """The losses that were cut loose from the graph, because it holds tensors of its own."""
+        self._uncopied: list[Cell] = []
+        self.opaque: OpaqueNodes | None = None
         for cell in survey.cells:
-            cell.readers += 1
-            self._cells.append(cell)
-        exposed = {_storage(tensor) for tensor in survey.exposed}
+            self._hold(cell)
         copies: dict[Hashable, Tensor] = {}
         for node in survey.nodes:
-            opaque = kind(node) == "CopySlices"
+            opaque = is_opaque(node)
             for slot, value in internals.saved_slots(node):
                 if value is not None:
                     # For a result of this very node, `data` spares the cell a reference cycle.
-                    live = slot.data
-                    safe = _computed(value) and _storage(value) not in exposed
-                    cell = Cell(live, None if safe else _copy(live, copies))
+                    live, computed = slot.data, _computed(value)
+                    cell = Cell(live, live.detach() if computed else _copy(live, copies))
                     slot.register_hooks(cell.pack, Cell.unpack)
-                elif not isinstance(cell := slot.data, Cell):
+                    self._hold(cell)
+                    if computed:
+                        self._uncopied.append(cell)
+                elif isinstance(slot.data, Cell):
+                    self._hold(slot.data)
+                else:
                     opaque = True
-                    continue
-                cell.readers += 1
-                self._cells.append(cell)
-            self.holds_everything &= not opaque
-            if opaque or (internals.is_python(node) and kind(node) != MODULE_HOOK):
-                self._cover(node, survey)
+            if opaque:
+                if self.opaque is None:
+                    leaves = [leaf.variable for leaf in survey.leaves]
+                    self.opaque = OpaqueNodes([*leaves, *survey.exposed()])
+                self.opaque.add(node)
 
-    def _cover(self, node: Node, survey: Survey) -> None:
-        if self.snapshot is None:
-            self.snapshot = Snapshot()
-            self.snapshot.add_tensors(leaf.variable for leaf in survey.leaves)
-            self.snapshot.add_tensors(survey.exposed)
-        if internals.is_python(node):
-            self.snapshot.add_tensors(tensors_in(vars(node)))
-        node.metadata.setdefault(marks.SEAL, []).append(weakref.ref(self))
-        self._covered.append(node)
+    def _hold(self, cell: Cell) -> None:
+        cell.readers += 1
+        self._cells.append(cell)
 
-    @contextmanager
-    def witnessing(self) -> Iterator[None]:
-        """Note what the unsealable nodes do in the backward that runs in this block."""
-        with ExitStack() as hooks:
-            for node in self._covered:
-                witness = node.metadata[marks.WITNESS] = Witness()
-                hooks.enter_context(node.register_hook(witness.observe))
-            yield
+    def copy_reachable(self) -> None:
+        """After the backward, copy the activations that anything else still refers to.
+
+        Version counters miss writes through NumPy or ``.data``, so sharing memory is not safe.
+        """
+        sharers: dict[torch.UntypedStorage, list[Cell]] = {}
+        for cell in self._uncopied:
+            if cell.snapshot is not None:
+                sharers.setdefault(cell.snapshot.untyped_storage(), []).append(cell)
+        self._uncopied = []
+        copies: dict[Hashable, Tensor] = {}
+        reachable = [s for s, cells in sharers.items() if internals.tensors_sharing(s) > len(cells)]
+        for cell in (cell for storage in reachable for cell in sharers[storage]):
+            cell.own(lambda tensor: _copy(tensor, copies))
 
     def spend(self, *, only_used: bool) -> None:
         """Do for training what a backward without `retain_graph` does."""
@@ -129,14 +124,10 @@ def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
     return [target for reference in references if (target := reference()) is not None]
 
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
-
-
 def _computed(tensor: Tensor) -> bool:
     """Whether the graph made this tensor's memory, so that no optimizer or loader writes to it."""
     base = internals.view_base(tensor)
-    return (tensor if base is None else base).grad_fn is not None
+    return (tensor if base is None else base).grad_fn is not None and tensor.layout == torch.strided
 
 
 def _copy(tensor: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ reaches them. Their backward can only be repeated in the state in which it first
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,19 @@ from o2grad import internals
 from o2grad.capture.graph import tensors_in
 from o2grad.errors import O2Error
 
+_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+
+
+class _Kept(NamedTuple):
+    tensor: Tensor
+    value: Tensor
+    version: int
+    requires_grad: bool
+
 
 class Snapshot:
     def __init__(self) -> None:
-        self._tensors: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self._tensors: dict[int, _Kept] = {}
         self._modules: dict[nn.Module, dict[str, Any]] = {}
 
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
@@ -28,13 +37,15 @@ class Snapshot:
             writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
             if writable and id(tensor) not in self._tensors and not tensor.is_inference():
                 value = _distinct(tensor).clone()
-                self._tensors[id(tensor)] = (tensor, value, internals.version(tensor))
+                self._tensors[id(tensor)] = _Kept(
+                    tensor, value, internals.version(tensor), tensor.requires_grad
+                )
 
     def add_module(self, module: nn.Module, *, parameters: bool = True) -> None:
-        """Keep the module's buffers and public attributes, such as `training`; not its children."""
+        """Keep the module's buffers and attributes, such as `training`; not its children."""
         if module in self._modules or _is_lazy(module):
             return
-        attributes = {k: v for k, v in vars(module).items() if not k.startswith("_")}
+        attributes = {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}
         attributes.update(module.named_buffers(recurse=False))
         self._modules[module] = attributes
         self.add_tensors(t for t in attributes.values() if isinstance(t, Tensor) and t.is_leaf)
@@ -57,17 +68,19 @@ class Snapshot:
             yield
 
     def restore(self) -> None:
-        for tensor, value, _ in self._tensors.values():
+        for tensor, value, *_ in self._tensors.values():
             now = _distinct(tensor)
             if (now.shape, now.dtype, now.device) != (value.shape, value.dtype, value.device):
                 raise O2Error(
                     "A tensor that this backward used has since changed its dtype, device or "
                     "shape. Run forward and backward() again, then read."
                 )
-        for tensor, value, version in self._tensors.values():
+        for tensor, value, version, requires_grad in self._tensors.values():
             if not torch.equal(_distinct(tensor), value):
                 _distinct(tensor).copy_(value)
             internals.set_version(tensor, version)
+            if tensor.is_leaf:
+                tensor.requires_grad_(requires_grad)
         for module, attributes in self._modules.items():
             for name, value in attributes.items():
                 if getattr(module, name, None) is not value:
@@ -76,7 +89,7 @@ class Snapshot:
     @contextmanager
     def applied(self) -> Iterator[None]:
         present = Snapshot()
-        present.add_tensors(tensor for tensor, _, _ in self._tensors.values())
+        present.add_tensors(kept.tensor for kept in self._tensors.values())
         for module in self._modules:
             present.add_module(module, parameters=False)
         try:
@@ -87,9 +100,10 @@ class Snapshot:
 
 
 @contextmanager
-def leaving_no_trace(device: torch.device) -> Iterator[None]:
-    """Undo what modules run in the block do to their buffers and to the random state."""
+def leaving_no_trace(device: torch.device, tensors: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Undo what modules run in the block do to their buffers, the random state and `tensors`."""
     before = Snapshot()
+    before.add_tensors(tensors)
     devices = [] if device.type == "cpu" else [device]
     try:
         with (

@@ -7,6 +7,7 @@ a variable of any other kind.
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.capture.graph import backward_through
@@ -15,45 +16,47 @@ from o2grad.internals import Node
 
 Gradients = Sequence[Tensor | None]
 
+# A prime, so that the sums do not line up with the axes of a tensor.
+_SUMS = 61
+
 
 class Witness:
-    """The sizes of the gradients that entered and left a node, as a hook on it sees them."""
+    """Sketches of the gradients that entered and left a node, as a hook on it sees them."""
 
     def __init__(self) -> None:
-        self._seen: tuple[list[Tensor | None], ...] | None = None
+        self.seen: tuple[list[Tensor | None], list[Tensor | None]] | None = None
+        self.spent = False
+        """Whether that backward would have freed the node's tensors."""
 
     def observe(self, leaving: Gradients, entering: Gradients) -> None:
-        self._seen = _norms(entering, 1), _norms(entering, 2), _norms(leaving, 2)
+        self.seen = [*map(_sketch, entering)], [*map(_sketch, leaving)]
 
     def verify(self, node: Node, entering: Gradients) -> None:
-        if self._seen is None:
+        if self.seen is None or not (pairs := _pairs(self.seen[0], entering)):
             return
-        with torch.no_grad():
-            leaving = backward_through(node, entering)
-        now = _norms(entering, 1), _norms(entering, 2), _norms(leaving, 2)
-        (outline, gains), (new_outline, new_gains) = _ratios(*self._seen), _ratios(*now)
-        precision = max(torch.finfo(g.dtype).eps for g in entering if g is not None) ** 0.5
-        # Other hooks, or another loss, may have sent a gradient that is no multiple of ours.
-        if not abs(outline - new_outline) <= 0.01 * precision * outline:
+        then, now = (torch.cat(sketches) for sketches in zip(*pairs, strict=True))
+        precision = torch.finfo(now.dtype).eps ** 0.5
+        factor = (then @ now) / (then @ then)
+        # The user's hooks, or another loss, may have sent a gradient that is no multiple of ours.
+        if not (now - factor * then).norm() <= 0.1 * precision * now.norm():
             return
-        pairs = [(a, b) for a, b in zip(gains, new_gains, strict=False) if a >= 0 and b >= 0]
-        scale = max([1.0, *(a for a, _ in pairs)])
-        if any(abs(a - b) > 10 * precision * scale for a, b in pairs):
+        pairs = _pairs(self.seen[1], backward_through(node, entering))
+        scale = max([0.1 * now.norm(), *(new.norm() for _, new in pairs)])
+        if any((new - factor * old).norm() > 3 * precision * scale for old, new in pairs):
             raise O2Error(
                 "Its backward no longer gives what it gave in training, so something that it "
                 "reads or recomputes has changed. Take model.hessian() right after backward()."
             )
 
 
-def _norms(gradients: Gradients, order: int) -> list[Tensor | None]:
-    return [
-        None if g is None or g.is_sparse else torch.linalg.vector_norm(g.detach(), order)
-        for g in gradients
-    ]
+def _sketch(gradient: Tensor | None) -> Tensor | None:
+    """Interleaved sums, which change about as much as the tensor does."""
+    if gradient is None or gradient.layout != torch.strided or gradient.is_complex():
+        return None
+    flat = gradient.detach().reshape(-1)
+    return F.pad(flat, (0, -len(flat) % _SUMS)).view(-1, _SUMS).sum(0)
 
 
-def _ratios(sums: Gradients, sizes: Gradients, leaving: Gradients) -> tuple[float, list[float]]:
-    """What does not depend on the entering gradient's scale. A missing value is NaN."""
-    total, size = (sum(float(n) for n in norms if n is not None) for norms in (sums, sizes))
-    size = size or torch.nan
-    return total / size, [torch.nan if norm is None else float(norm) / size for norm in leaving]
+def _pairs(sketches: Gradients, gradients: Gradients) -> list[tuple[Tensor, Tensor]]:
+    both = zip(sketches, map(_sketch, gradients), strict=False)
+    return [(old.to(new), new) for old, new in both if old is not None and new is not None]

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from o2grad.errors import NOT_FINITE, O2Error
+
 Seeded = Sequence[Tensor | None]
 Shape = tuple[int, ...]
 
@@ -57,6 +59,16 @@ class LinearMap(Operation):
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         return [None if cotangents[0] is None else self.transpose(cotangents[0])]
+
+
+def undefined_entries(curvature: Tensor) -> Tensor | None:
+    return None if curvature.sum().isfinite() else ~curvature.isfinite()
+
+
+def require_still(tangent: Tensor | None, undefined: Tensor | None) -> None:
+    """Undefined curvature is harmless only where nothing moves, as behind a dead ReLU."""
+    if tangent is not None and undefined is not None and tangent[:, undefined].any():
+        raise O2Error(NOT_FINITE)
 
 
 def add(left: Tensor | None, right: Tensor | None) -> Tensor | None:

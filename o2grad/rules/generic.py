@@ -16,8 +16,8 @@ from o2grad.capture.graph import (
     kind,
     propagate,
 )
-from o2grad.errors import NOT_FINITE, O2Error
-from o2grad.modules.operation import Operation, Seeded
+from o2grad.errors import O2Error
+from o2grad.modules.operation import Operation, Seeded, require_still, undefined_entries
 from o2grad.rules.step import Step
 
 
@@ -41,7 +41,10 @@ class Generic(Operation):
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
         ):
-            gradients = backward_through(node, self._deltas)
+            # A custom backward may work in place, which a leaf would not allow.
+            gradients = backward_through(
+                node, [d if d is None else d.clone() for d in self._deltas]
+            )
             self._gradients = [
                 g if v else None for g, v in zip(gradients, self._varies, strict=True)
             ]
@@ -63,12 +66,10 @@ class Generic(Operation):
             # A linear map that sends a random direction to zero is zero.
             self._bends.append(bend if varies and bend is not None and bend.any() else None)
         self.curved = any(bend is not None for bend in self._bends)
-        self._undefined = {
-            index: ~bend.isfinite()
-            for index, bend in enumerate(self._bends)
-            if bend is not None and not bend.isfinite().all()
-        }
-        self.singular = bool(self._undefined)
+        self._undefined = [
+            None if bend is None else undefined_entries(bend) for bend in self._bends
+        ]
+        self.singular = any(entries is not None for entries in self._undefined)
         self.strays = [edge for edge, bend in found.items() if bend.any()]
         """Leaves that the backward depends on other than through the node's inputs."""
 
@@ -103,11 +104,9 @@ class Generic(Operation):
         return self._map(self._gradients, self._deltas, tangents)
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        # The transposed graph can mask a NaN that stands for missing curvature. That is harmless
-        # only where nothing moves, as with a norm of units that are all dead.
-        for index, entries in self._undefined.items():
-            if (tangent := tangents[index]) is not None and tangent[:, entries].any():
-                raise O2Error(NOT_FINITE)
+        # The transposed graph can mask a NaN that stands for missing curvature.
+        for tangent, entries in zip(tangents, self._undefined, strict=True):
+            require_still(tangent, entries)
         directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
         return self._map([*self._images, *self._bends], directions, [*cotangents, *tangents])
 

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from o2grad.capture.graph import backward_through, propagate
-from o2grad.modules.operation import Operation, Seeded, Shape, add, align, unbroadcast
+from o2grad.modules.operation import (
+    Operation,
+    Seeded,
+    Shape,
+    add,
+    align,
+    require_still,
+    unbroadcast,
+    undefined_entries,
+)
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
 
@@ -44,7 +53,11 @@ class Pointwise(Operation):
         assert slope is not None
         self._slope = Factor(slope.detach())
         if (bend := propagate([(slope, delta)], edges).get(edges[self._index])) is not None:
-            self._bend, self.curved = Factor(bend), True
+            self._undefined = undefined_entries(bend)
+            self.curved, self.singular = True, self._undefined is not None
+            self._bend = Factor(
+                bend if self._undefined is None else bend.masked_fill(self._undefined, 0)
+            )
         del self._node
         return [(delta * self._slope.value)[None]]
 
@@ -56,6 +69,7 @@ class Pointwise(Operation):
         (result,), (tangent,) = self.push(cotangents), tangents
         if tangent is None or not self.curved:
             return [result]
+        require_still(tangent, self._undefined)
         if result is None:
             return [tangent * self._bend.like(tangent)]
         return [result.addcmul_(tangent, self._bend.like(result))]

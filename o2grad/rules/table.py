@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from o2grad.capture.graph import kind
-from o2grad.capture.seal import MODULE_HOOK
+from o2grad.capture.opaque import MODULE_HOOK
 from o2grad.rules import layers, normalise, pointwise, pooling, shapes
 from o2grad.rules.generic import Generic
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited

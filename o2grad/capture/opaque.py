@@ -1,0 +1,77 @@
+"""Nodes that keep tensors where a seal cannot take them over."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from o2grad import internals
+from o2grad.capture import marks
+from o2grad.capture.graph import kind, tensors_in
+from o2grad.capture.snapshot import Snapshot
+from o2grad.capture.witness import Witness
+from o2grad.internals import Node
+
+MODULE_HOOK = "BackwardHookFunctionBackward"
+# In-place operations on views; TorchScript and C++ extensions.
+HIDING_KINDS = ("CopySlices", "CppFunction")
+
+
+class OpaqueNodes:
+    """The state that such nodes need to run again. Dropping it frees what they hold."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._nodes: list[Node] = []
+        self.snapshot = Snapshot()
+        self.snapshot.add_tensors(tensors)
+
+    def add(self, node: Node) -> None:
+        if internals.is_python(node):
+            self.snapshot.add_tensors(tensors_in(vars(node)))
+        node.metadata.setdefault(marks.KEEPERS, []).append(weakref.ref(self))
+        self._nodes.append(node)
+
+    @contextmanager
+    def observing(self, retain: bool) -> Iterator[None]:
+        """Note what the nodes read and do in the backward that runs in this block."""
+        witnesses = []
+        with ExitStack() as hooks:
+            hooks.enter_context(self.snapshot.following_calls(inputs=True))
+            for node in self._nodes:
+                witness = node.metadata[marks.WITNESS] = Witness()
+                hooks.enter_context(node.register_hook(witness.observe))
+                witnesses.append(witness)
+            yield
+        for witness in witnesses:
+            witness.spent = witness.seen is not None and not retain
+
+    def __del__(self) -> None:
+        checkpoints: Counter[object] = Counter()
+        for node in self._nodes:
+            witness, keepers = node.metadata.get(marks.WITNESS), node.metadata[marks.KEEPERS]
+            if witness and witness.spent and all(keeper() in (None, self) for keeper in keepers):
+                if frames := internals.checkpoint_frames(node):
+                    checkpoints.update(frames)
+                elif not internals.is_python(node):
+                    _free(node)
+        for frame, tensors in checkpoints.items():
+            internals.free_checkpoint(frame, tensors)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether the node may hold values besides its saved tensors."""
+    name = kind(node)
+    return name in HIDING_KINDS or (internals.is_python(node) and name != MODULE_HOOK)
+
+
+def _free(node: Node) -> None:
+    """Run the node alone, on no gradient: only the engine can make it drop its tensors."""
+    shape, dtype, device = internals.output_types(node)[0]
+    edge = GradientEdge(node, 0)
+    with suppress(RuntimeError), node.register_prehook(lambda given: (None,) * len(given)):
+        zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
+        torch.autograd.backward([edge], [zeros], inputs=[edge])
