@@ -58,7 +58,8 @@ def test_from_input_takes_several_arguments_and_leaves_the_record(case):
     model, expected = case
     model.get_hessian_from_input(torch.randn(2, 3), torch.randn(2, 2))
     assert_exact(model.get_hessian(), expected)
-    net, criterion, inputs, target = CASES["grid_sample"]()
+    net, criterion = nn.Bilinear(2, 3, 2), nn.MSELoss()
+    inputs, target = (torch.randn(5, 2), torch.randn(5, 3)), torch.randn(5, 2)
     expected = loop_hessian(lambda: criterion(net(*inputs), target), net)
     assert_exact(O2Model(net, criterion).get_hessian_from_input(inputs, target), expected)
     assert all(p.grad is None for p in net.parameters())

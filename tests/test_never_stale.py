@@ -268,7 +268,7 @@ def test_a_hidden_activation_may_be_overwritten(keep, overwrite):
     assert_exact(model.get_hessian(), expected)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_torchscript_after_it_has_optimised_its_graph():
     net = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     model, x, y = O2Model(torch.jit.script(net), nn.MSELoss()), torch.randn(6, 3), torch.randn(6, 2)

@@ -8,6 +8,8 @@ from oracle import assert_every_read_exact, assert_exact
 from o2grad import O2Error, O2Model
 
 SOUND = [name for name in zoo.CASES if name not in zoo.TORCH_FAULTS]
+if torch.__version__ < "2.13":
+    SOUND.remove("grid_sample")  # It has no second derivative there.
 
 
 def after_backward(name):

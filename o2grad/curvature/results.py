@@ -28,14 +28,10 @@ def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
             [b.indices() + start for b, start in zip(blocks, starts, strict=True)], 1
         )
         values = torch.cat([block.values() for block in blocks])
-        return torch.sparse_coo_tensor(
-            indices,
-            values,
-            hessian.shape,
-            device=layout.device,
-            is_coalesced=True,
-            check_invariants=False,
-        )
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.sparse_coo_tensor(
+                indices, values, hessian.shape, device=layout.device, is_coalesced=True
+            )
     whole = empty_block(layout, layout)
     whole.begin(overwritten=False)
     views = []
