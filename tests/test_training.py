@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo import Net
 
 from o2grad import O2Error, O2Model
+from o2grad.capture.graph import forward_order
 
 
 def convolutional():
@@ -114,8 +117,41 @@ def test_create_graph_gives_a_differentiable_gradient(model):
     assert_exact(torch.cat([r.flatten() for r in row]), expected)
 
 
+@pytest.mark.parametrize("summed_first", [False, True])
+def test_kept_losses_hold_no_graph(model, summed_first):
+    total, losses = 0, []
+    for _ in range(20):
+        losses.append(loss_of(model))
+        total += losses[-1] if summed_first else 0
+        (losses[-1] / 2).backward()
+        total += 0 if summed_first else losses[-1]
+    assert total.item() == pytest.approx(20 * loss_of(model).item())
+    assert all(len(forward_order([loss.grad_fn])) < 8 for loss in (total, *losses))
+
+
+def test_the_value_of_one_loss_may_weigh_another(model):
+    first = loss_of(model)
+    second = first.detach() * loss_of(model)
+    first.backward()
+    expected = first.item() * model.get_hessian()
+    second.backward()
+    assert_exact(model.get_hessian(), expected)
+
+
+def test_a_clean_exit_with_a_record_still_held():
+    script = """
+import torch, o2grad
+net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(inplace=True))
+def cycle(): return model
+model = o2grad.O2Model(net)
+model.watch(model(torch.ones(2, 2, 2)).sum()).backward()
+"""
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("build", [convolutional, checkpointed, in_place_on_views])
-def test_kept_losses_hold_no_activations(build):
+def test_a_kept_graph_holds_no_activations(build):
     net, storages = build(), []
     model = O2Model(net, F.cross_entropy)
 
@@ -124,14 +160,15 @@ def test_kept_losses_hold_no_activations(build):
 
     for module in net.modules():
         module.register_forward_hook(note)
-    total, losses = 0, []
+    total = 0
     gc.disable()
     try:
         for _ in range(3):
             earlier, storages[:] = list(storages), []
-            losses.append(model.criterion(model(torch.randn(5, 3, 4)), torch.randint(2, (5,))))
-            total += losses[-1]
-            (losses[-1] / 2).backward()
+            output = model(torch.randn(5, 3, 4))
+            total += output.sum()
+            model.criterion(output, torch.randint(2, (5,))).backward()
+            del output
             assert all(storage.expired() for storage in earlier)
         assert not all(storage.expired() for storage in storages)
         model.clear_cache()

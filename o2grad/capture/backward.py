@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
+from o2grad.capture.spent import cut_loose
 from o2grad.errors import O2Error
 
 
@@ -69,3 +70,5 @@ def backward(
         if not retain:
             seal.spend(only_used=inputs is not None)
         seal.copy_reachable()
+        if not retain and inputs is None:
+            cut_loose(survey.watched, seal)

@@ -9,6 +9,10 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.errors import O2Error
 
+SECOND_BACKWARD = (
+    "Trying to backward through the graph a second time, after its saved tensors have been "
+    "freed. Specify retain_graph=True in the first backward()."
+)
 GONE = (
     "The graph of this loss has been freed. A graph stays readable until its backward(), or, if "
     "the loss came from model.criterion or model.watch, until that model's next backward(). "
@@ -57,10 +61,7 @@ class Cell:
         if _mode.reading:
             return self.read()
         if self.live is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after its saved tensors "
-                "have been freed. Specify retain_graph=True in the first backward()."
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         if internals.version(self.live) != self.version[0]:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "

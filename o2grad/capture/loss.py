@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.capture import marks
+from o2grad.capture import marks, spent
 from o2grad.capture.backward import backward
 from o2grad.capture.graph import tensors_in
 from o2grad.capture.record import Watcher
@@ -35,7 +35,7 @@ class WatchedLoss(Tensor):
                 changed = args[0] if func is Tensor.__setitem__ else result
                 for item in changed if type(changed) is tuple else (changed,):
                     if type(item) in (Tensor, WatchedLoss):
-                        item.__class__ = Tensor if item.grad_fn is None else WatchedLoss
+                        _classify(item)
             return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -48,6 +48,14 @@ class WatchedLoss(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _classify(tensor: Tensor) -> None:
+    if tensor.grad_fn is None:
+        tensor.__class__ = Tensor
+    else:
+        tensor.__class__ = WatchedLoss
+        spent.track(tensor)
 
 
 def _tensor_backward(loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
@@ -78,7 +86,7 @@ def watch(loss: Tensor, watcher: Watcher) -> Tensor:
 
 def _mark(loss: Tensor, watcher: Watcher) -> None:
     marks.notes(loss.grad_fn).setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
-    loss.__class__ = WatchedLoss
+    _classify(loss)
 
 
 class O2Loss(nn.Module):

@@ -11,6 +11,8 @@ from o2grad.internals import Node
 
 WATCHERS = "o2grad.watchers"
 """On a loss: weak references to the watchers that asked for it."""
+SPENT = "o2grad.spent"
+"""On a loss after its backward: `None`, or a weak reference to the graph it was cut from."""
 EXPOSED = "o2grad.exposed"
 """On the results of a model or a criterion: an `Exposed` for each such call."""
 CUSTOM = "o2grad.custom"

@@ -1,5 +1,6 @@
 """Nodes that keep tensors where a seal cannot take them over."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ class OpaqueNodes:
             witness.spent = witness.seen is not None and not retain
 
     def __del__(self) -> None:
+        if sys.is_finalizing():
+            return  # Autograd's engine aborts the process if it is run this late.
         checkpoints: Counter[object] = Counter()
         for node in self._nodes:
             witness, keepers = node.metadata.get(marks.WITNESS), node.metadata[marks.KEEPERS]

@@ -11,6 +11,7 @@ from o2grad.capture.cell import GONE
 from o2grad.capture.graph import LEAF, Edge, forward_order, kind
 from o2grad.capture.opaque import OpaqueNodes
 from o2grad.capture.seal import COMPILED
+from o2grad.capture.spent import behind
 from o2grad.capture.substitutes import has_substitute, redirections
 from o2grad.errors import O2Error
 from o2grad.internals import Node
@@ -84,8 +85,8 @@ class ReadableGraph:
         self._state.close()
 
     def resolve(self, edge: Edge) -> Edge:
-        while edge in self._redirected:
-            edge = self._redirected[edge]
+        while further := self._redirected.get(edge) or behind(edge):
+            edge = further
         return edge
 
     def parameter(self, node: Node) -> int | None:

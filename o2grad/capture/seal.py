@@ -24,6 +24,7 @@ class Survey:
         self.nodes: list[Node] = list(dict.fromkeys(roots))
         self.leaves: list[Node] = []
         self.watchers: dict[Any, None] = {}
+        self.watched: list[Node] = []
         self._exposed: list[marks.Exposed] = []
         self.cells: list[Cell] = []
         self.compiled = False
@@ -36,6 +37,8 @@ class Survey:
                 continue
             if notes := node.metadata:
                 edges = (*edges, *self._take(notes))
+                if marks.WATCHERS in notes:
+                    self.watched.append(node)
             self.compiled |= kind(node) == COMPILED
             for child, _ in edges:
                 if child not in seen:
@@ -62,6 +65,8 @@ class Seal:
         self._cells: list[Cell] = []
         self._uncopied: list[Cell] = []
         self.opaque: OpaqueNodes | None = None
+        self.attachments: list[object] = []
+        """Whatever else must live exactly as long."""
         for cell in survey.cells:
             self._hold(cell)
         copies: dict[Hashable, Tensor] = {}
