@@ -19,6 +19,9 @@ from o2grad.rules.step import Slot
 # unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
 MOST_INTERACTING_CALLS = 4
 
+# The extra calls that mixing responses takes, in the units of `PASS`.
+MIXING_OVERHEAD = 5 * 10**7
+
 Wants = Callable[[int, int], bool]
 """Whether a read needs the block between two parameters."""
 
@@ -113,7 +116,7 @@ class Job:
         rows_first = source.channels * slots * self._rows_cost(target, count)
         rows_first += source.size * target.size * (2 * slots * count + PASS)
         mixing = (2 * slots + 2 * PASS) * self._response_size(target)
-        return rows_first, source.size * (mixing + self._rows_cost(target))
+        return rows_first, MIXING_OVERHEAD + source.size * (mixing + self._rows_cost(target))
 
 
 class Plan:
@@ -164,14 +167,13 @@ class Plan:
     def _separate(self, count: int) -> None:
         """Move to `count` samples the jobs that gain from it and pass the test."""
         pending = [job for job in self.jobs if job.gains_from(count)]
+        if len(pending) > 1 and self._adopt({job: job.source.layouts(count)[0] for job in pending}):
+            return
         while pending and (found := self._try(pending[0], count)):
             # The first job showed where the later sites hold their samples: test those together.
-            group = [job for job in pending[1:] if job.source.origin in found]
-            if group:
-                sources = {job.source: found[job.source.origin] for job in group}
-                if layouts := self._probe(sources, group):
-                    for job in group:
-                        job.adopt(layouts)
+            origins = {job: job.source.origin for job in pending[1:]}
+            if group := {job: found[site] for job, site in origins.items() if site in found}:
+                self._adopt(group)
             pending = [job for job in pending[1:] if job.gains_from(count)]
         # What couples the first job's samples may lie before the last ones.
         for job in reversed(pending[1:]):
@@ -179,13 +181,16 @@ class Plan:
                 break
 
     def _try(self, job: Job, count: int) -> dict[Site, Samples] | None:
-        for samples in job.source.layouts(count):
-            if layouts := self._probe({job.source: samples}, [job]):
-                job.adopt(layouts)
-                return layouts
-        return None
+        attempts = (self._adopt({job: samples}) for samples in job.source.layouts(count))
+        return next(filter(None, attempts), None)
 
-    def _probe(self, sources: dict[Site, Samples], jobs: list[Job]) -> dict[Site, Samples] | None:
-        targets = dict.fromkeys(site for job in jobs for site in job.targets)
-        layouts = probe(self._tape, self._wires, sources, targets)
-        return None if layouts is None else layouts | sources
+    def _adopt(self, guesses: dict[Job, Samples]) -> dict[Site, Samples] | None:
+        """Test these layouts of the jobs' sources in one sweep, and take them if they hold."""
+        sources = {job.source: samples for job, samples in guesses.items()}
+        targets = dict.fromkeys(site for job in guesses for site in job.targets)
+        if (layouts := probe(self._tape, self._wires, sources, targets)) is None:
+            return None
+        layouts |= sources
+        for job in guesses:
+            job.adopt(layouts)
+        return layouts

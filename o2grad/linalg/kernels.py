@@ -17,6 +17,7 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
     if (
         count == 1
         and rows * inner * right.shape[2] >= ONEDNN_MULTIPLICATIONS
+        and min(rows, inner, right.shape[2]) > 1
         and left.is_cpu
         and left.dtype == torch.float32
         and internals.has_onednn_matmul()

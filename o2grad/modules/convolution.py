@@ -18,7 +18,7 @@ from o2grad.modules.operation import Shape, map_as_batch
 UNFOLD_LIMIT = 2**21
 # A convolution is applied as a dense matrix of at most this size, if that multiplies its
 # arithmetic by no more than this. Convolution kernels are that much slower on few channels.
-MATRIX_LIMIT = 2**17
+MATRIX_LIMIT = 2**14
 MATRIX_WASTE = 8
 
 
