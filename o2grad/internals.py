@@ -36,7 +36,8 @@ def _signed(value: Any) -> Any:
 
 
 @cache
-def _saved_names(kind: type) -> tuple[tuple[str, str], ...]:
+def saved_names(kind: type) -> tuple[tuple[str, str], ...]:
+    """For each tensor that such a node saves, the attributes of its slot and of its value."""
     raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
     public = issubclass(kind, torch.autograd.function.BackwardCFunction)
     return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
@@ -48,8 +49,7 @@ def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
     The value is `None` where hooks hold it, since unpacking may then run a recomputation.
     Tensors that autograd has freed, or has seen overwritten, are left for it to report.
     """
-    kind: type = type(node)
-    for raw_name, name in _saved_names(kind):
+    for raw_name, name in saved_names(node.__class__):
         try:
             raw = getattr(node, raw_name)
             if type(raw) is not tuple:
@@ -67,7 +67,7 @@ def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
 
 
 def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    return tensor._version
 
 
 def set_version(tensor: Tensor, number: int) -> None:

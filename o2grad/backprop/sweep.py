@@ -14,7 +14,7 @@ from o2grad.rules.step import Instruction, Slot
 PASS = 40
 # Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
 TENSOR_BYTES = 2**22
-TOTAL_BYTES = 2**26
+TOTAL_BYTES = 40 * 2**20
 
 Values = dict[Slot | None, Tensor | None]
 

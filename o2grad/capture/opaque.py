@@ -5,14 +5,16 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from o2grad import internals
 from o2grad.capture import marks
-from o2grad.capture.graph import kind, tensors_in
+from o2grad.capture.graph import tensors_in
 from o2grad.capture.snapshot import Snapshot
 from o2grad.capture.witness import Witness
 from o2grad.internals import Node
@@ -65,10 +67,11 @@ class OpaqueNodes:
             internals.free_checkpoint(frame, tensors)
 
 
-def is_opaque(node: Node) -> bool:
-    """Whether the node may hold values besides its saved tensors."""
-    name = kind(node)
-    return name in HIDING_KINDS or (internals.is_python(node) and name != MODULE_HOOK)
+@cache
+def is_opaque(family: type) -> bool:
+    """Whether nodes of this class may hold values besides their saved tensors."""
+    name = family.__name__
+    return name in HIDING_KINDS or (issubclass(family, BackwardCFunction) and name != MODULE_HOOK)
 
 
 def _free(node: Node) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,29 +22,32 @@ class Survey:
     """One walk over the graph below some roots, with the notes found on it."""
 
     def __init__(self, roots: Iterable[Node]) -> None:
-        self.nodes: list[Node] = list(dict.fromkeys(roots))
+        nodes: list[Node] = list(dict.fromkeys(roots))
+        self.holders: list[Node] = []
+        """The nodes that may hold tensors."""
         self.leaves: list[Node] = []
         self.watchers: dict[Any, None] = {}
         self.watched: list[Node] = []
         self._exposed: list[marks.Exposed] = []
         self.cells: list[Cell] = []
-        self.compiled = False
-        seen = {None, *self.nodes}
-        for node in self.nodes:
+        seen = {None, *nodes}
+        for node in nodes:
             edges = node.next_functions
             if not edges:
                 if kind(node) == LEAF:
                     self.leaves.append(node)
                 continue
+            if _holds_values(node.__class__):
+                self.holders.append(node)
             if notes := node.metadata:
                 edges = (*edges, *self._take(notes))
                 if marks.WATCHERS in notes:
                     self.watched.append(node)
-            self.compiled |= kind(node) == COMPILED
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)
-                    self.nodes.append(child)
+                    nodes.append(child)
+        self.compiled = COMPILED in {family.__name__ for family in set(map(type, self.holders))}
 
     def exposed(self) -> list[Tensor]:
         return [tensor for call in self._exposed for tensor in _alive(call.tensors)]
@@ -70,8 +74,8 @@ class Seal:
         for cell in survey.cells:
             self._hold(cell)
         copies: dict[Hashable, Tensor] = {}
-        for node in survey.nodes:
-            opaque = is_opaque(node)
+        for node in survey.holders:
+            opaque = is_opaque(node.__class__)
             for slot, value in internals.saved_slots(node):
                 if value is not None:
                     # For a result of this very node, `data` spares the cell a reference cycle.
@@ -123,6 +127,11 @@ class Seal:
     def __del__(self) -> None:
         for cell in self._cells:
             cell.release()
+
+
+@cache
+def _holds_values(family: type) -> bool:
+    return is_opaque(family) or bool(internals.saved_names(family))
 
 
 def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
