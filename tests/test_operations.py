@@ -14,6 +14,7 @@ from o2grad.rules import table
 GENERATOR = torch.Generator().manual_seed(0)
 C = torch.randn(3, 2, 4, 4, dtype=torch.float64, generator=GENERATOR)
 MASK = C > 0
+LABELS = torch.tensor([0, 2, 3, 3])
 
 
 def assign(h):
@@ -138,6 +139,10 @@ OPERATIONS = {
     "sparse": lambda h: C[0, 0].relu().to_sparse() @ h[0, 0],
     "undefined curvature behind dead units": lambda h: h.relu() ** 1.5,
     "straight through": lambda h: StraightThrough.apply(h) * h,
+    "likelihood": lambda h: (
+        F.cross_entropy(h[0, 0], LABELS, C[0, 0, 0].exp(), ignore_index=2)
+        * F.nll_loss(h[1, 1], LABELS, reduction="none")
+    ),
     "detached": lambda h: h * h.detach() + h.round(),
     "empty": lambda h: torch.cat([h[:0].tanh(), h]),
 }

@@ -13,7 +13,7 @@ from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, mix_seeds
 from o2grad.linalg.tiles import length, spans, tiles
-from o2grad.linalg.twin import twin_squares
+from o2grad.linalg.twin import twin_squares, twin_squares_into
 
 # Entries in one tile of the Hessian, or in the weight rows behind it.
 TILE = 2**20
@@ -134,7 +134,20 @@ class BlockAssembly:
         right = self._patches[:, 0, 0, : source.fan_in].contiguous()
         left = right.T.contiguous()
         self.checksum += curvature.sum()
-        halved = count >= MIRROR_TERMS
+        halved, weight = count >= MIRROR_TERMS, columns.window
+        if not self._sink.wants(weight.parameter, weight.parameter):
+            return
+        whole = self._sink.view(weight.cut(1, tile[1]), weight)
+        if (
+            whole is not None
+            and not halved
+            and weight.parameter in self._untouched
+            and source.step == 1
+        ):
+            out = whole[0, :, :, 0, 0, :, :, 0]
+            for o in spans(0, len(out), 2 * TILE // (weight.size * count)):
+                twin_squares_into(out[o], curvature[o], left, right, 2 * TILE)
+            return
         limit = TILE // (max(count, source.fan_in) * columns.channels)
         for _, o, cut in source.column_tiles(1, length(tile[1]), limit, bias=False):
             channels = _shift(o, tile[1])

@@ -21,6 +21,10 @@ class Sink(ABC):
         """Whether the second parameter comes right after the first, as rows and as columns."""
         return False
 
+    def view(self, row: Window, column: Window) -> Tensor | None:
+        """A wanted tile of the result itself, if the result has one."""
+        return None
+
     @property
     @abstractmethod
     def parameters(self) -> set[int]: ...
@@ -59,12 +63,15 @@ class Matrix(Sink):
     def wants(self, row: int, column: int) -> bool:
         return row in self._rows and column in self._columns
 
-    def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
+    def view(self, row: Window, column: Window) -> Tensor:
         down, across = self.matrix.stride()
-        offset = (self._rows[row.parameter] + row.offset) * down
+        offset = self.matrix.storage_offset() + (self._rows[row.parameter] + row.offset) * down
         offset += (self._columns[column.parameter] + column.offset) * across
-        strides = [*(s * down for s in row.strides), *(s * across for s in column.strides)]
-        tile = self.matrix.as_strided(values.shape, strides, self.matrix.storage_offset() + offset)
+        strides = [s * down for s in row.strides] + [s * across for s in column.strides]
+        return self.matrix.as_strided(row.shape + column.shape, strides, offset)
+
+    def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
+        tile = self.view(row, column)
         if untouched:
             tile.copy_(values)
         else:
@@ -91,6 +98,9 @@ class Blocks(Sink):
 
     def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
         self._homes[row.parameter].add(row, column, values, untouched)
+
+    def view(self, row: Window, column: Window) -> Tensor:
+        return self._homes[row.parameter].view(row, column)
 
 
 class Diagonal(Sink):

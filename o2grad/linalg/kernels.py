@@ -1,5 +1,8 @@
 """The two operations that a dense read spends its time in, each by the fastest route."""
 
+import math
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,26 +14,34 @@ ONEDNN_MULTIPLICATIONS = 2**21
 SHUFFLE_ENTRIES = 2**15
 
 
-def bmm(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`. One large product goes to oneDNN, at least twice as fast as MKL on AMD."""
-    count, rows, inner = left.shape
-    if (
-        count == 1
-        and rows * inner * right.shape[2] >= ONEDNN_MULTIPLICATIONS
-        and min(rows, inner, right.shape[2]) > 1
+def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """The product to use for such matrices. oneDNN is at least twice as fast as MKL on AMD."""
+    sizes = (*left.shape[-2:], right.shape[-1])
+    onednn = (
+        math.prod(sizes) >= ONEDNN_MULTIPLICATIONS
+        and min(sizes) > 1
         and left.is_cpu
         and left.dtype == torch.float32
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
-    ):
-        a, b = left[0], right[0]
-        if not a.is_contiguous() and a.T.is_contiguous() and a.numel() > rows * b.shape[1]:
-            # oneDNN would copy a transposed left factor, but takes the right one either way.
-            return internals.onednn_matmul(b.T.contiguous(), a.T).T[None]
-        return internals.onednn_matmul(
-            a.contiguous(), b if b.T.is_contiguous() else b.contiguous()
-        )[None]
+    )
+    return _onednn if onednn else torch.mm
+
+
+def bmm(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm`, with a single large product handed to oneDNN."""
+    if left.shape[0] == 1 and multiplier(left, right) is _onednn:
+        return _onednn(left[0], right[0])[None]
     return torch.bmm(left, right)
+
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    if not left.is_contiguous() and left.T.is_contiguous() and left.shape[1] > right.shape[1]:
+        # oneDNN would copy a transposed left factor, but takes the right one either way.
+        return internals.onednn_matmul(right.T.contiguous(), left.T).T
+    # With gaps between its rows, the right factor would send it to a very slow reference kernel.
+    dense = right.is_contiguous() or right.T.is_contiguous()
+    return internals.onednn_matmul(left.contiguous(), right if dense else right.contiguous())
 
 
 def column_major(matrix: Tensor) -> Tensor:

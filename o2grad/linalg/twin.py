@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
-from o2grad.linalg.kernels import bmm
+from o2grad.linalg.kernels import bmm, multiplier
+from o2grad.linalg.tiles import tiles
 
 
 def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
@@ -35,3 +36,18 @@ def twin_squares(curvature: Tensor, left: Tensor, right: Tensor) -> Tensor:
     weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
     product = bmm(weighted.reshape(1, -1, len(right)), right[None])
     return product.view(*weighted.shape[:3], -1)
+
+
+def twin_squares_into(
+    out: Tensor, curvature: Tensor, left: Tensor, right: Tensor, limit: int
+) -> None:
+    """`twin_squares`, written to `out` in tiles of about `limit` entries.
+
+    Each tile flushes the cache, which slows the interpreter, so all else is done beforehand.
+    """
+    weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
+    boxes = tiles(out.shape[:2], limit // out[0, 0].numel())
+    work = [(out[box], weighted[box].reshape(-1, len(right))) for box in boxes]
+    multiply = multiplier(work[0][1], right)
+    for tile, factor in work:
+        tile.copy_(multiply(factor, right).view_as(tile))
