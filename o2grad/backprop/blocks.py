@@ -129,14 +129,15 @@ class BlockAssembly:
 
     def _own_squares(self, tile: Tile, columns: Columns, output: Tensor) -> None:
         """A weight's own block where each sample has one slot, as in a plain `Linear`."""
+        weight = columns.window
+        if not self._sink.wants(weight.parameter, weight.parameter):
+            return
         source, count = self._source, len(self._patches)
         curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
         right = self._patches[:, 0, 0, : source.fan_in].contiguous()
         left = right.T.contiguous()
         self.checksum += curvature.sum()
-        halved, weight = count >= MIRROR_TERMS, columns.window
-        if not self._sink.wants(weight.parameter, weight.parameter):
-            return
+        halved = count >= MIRROR_TERMS
         whole = self._sink.view(weight.cut(1, tile[1]), weight)
         if (
             whole is not None

@@ -21,7 +21,7 @@ class Operand(NamedTuple):
 class Columns:
     """One operand, or several that lie side by side in the result and act as one channel.
 
-    Joining them saves a product and four writes for each, which is most of a small net's time.
+    Joining them saves a product and four writes for each, which counts in deep, narrow nets.
     """
 
     def __init__(self, operands: list[Operand]) -> None:

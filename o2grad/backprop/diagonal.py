@@ -29,8 +29,7 @@ class DiagonalAssembly:
     def _from_parameter_seeds(self, tile: Tile, rows: Tensor) -> Tensor:
         groups, channels, columns = tile
         own = own_channel(rows.unflatten(0, [*map(length, tile)]), groups, channels)
-        patches = self._source.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
-        return (own * patches).sum((1, 2)).permute(1, 2, 0)
+        return (own * self._source.seed_values(groups, columns)).sum((1, 2)).permute(1, 2, 0)
 
     def _from_output_seeds(self, tile: Tile, rows: Tensor) -> Tensor:
         groups, channels, slots = tile

@@ -23,7 +23,7 @@ MOST_INTERACTING_CALLS = 4
 MIXING_OVERHEAD = 5 * 10**7
 
 Wants = Callable[[int, int], bool]
-"""Whether a read needs the block between two parameters."""
+"""Whether a read needs the block between two parameters, in either order."""
 
 
 class Job:
@@ -40,11 +40,7 @@ class Job:
             site
             for site in sites
             if (site.output in reach.cotangents or site.input in reach.tangents)
-            and any(
-                wants(a.parameter, b.parameter) or wants(b.parameter, a.parameter)
-                for a in source.windows
-                for b in site.windows
-            )
+            and any(wants(a.parameter, b.parameter) for a in source.windows for b in site.windows)
         ]
         self.sweep = sweep_to(tape, reach, self.targets)
         self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}

@@ -62,7 +62,7 @@ class PooledSite(Site):
         patches = layer.delta.new_empty(self.grid.groups, *self.grid[:2], self.width)
         for span in spans(0, self.width, 2**20 // math.prod(layer.output_shape)):
             rows = layer.blank_rows(length(span))
-            rows.copy_(self.origin.columns(span).permute(3, 0, 1, 2).unsqueeze(-1))
+            rows.copy_(self.origin.seed_values(slice(None), span))
             tangent: Tensor | None = layer.from_rows(rows)
             for operation in self._chain:
                 (tangent,) = operation.push([tangent])

@@ -76,7 +76,7 @@ class Site:
         self.size = self.channels * self.width
 
     def slots(self, samples: Samples) -> int:
-        return self.grid.rows * self.grid.positions // samples.number
+        return samples.slots(self.grid.positions)
 
     def layouts(self, count: int) -> list[Samples]:
         """The ways in which the rows might hold `count` samples, the likeliest first."""
@@ -137,13 +137,17 @@ class Site:
             found.append((self.bias, weights, False))
         return [(box.cut(0, groups).cut(1, channels), start, flag) for box, start, flag in found]
 
+    def seed_values(self, groups: slice, columns: slice) -> Tensor:
+        """What each column's seed puts in its own channel, as ``[k, row, position, g, 1]``."""
+        return self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
+
     def parameter_seeds(self, tile: Tile) -> Tensor:
         """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
         groups, channels, columns = tile
         counts = length(groups), length(channels), length(columns)
         rows = self.layer.blank_rows(math.prod(counts))
         own = own_channel(rows.unflatten(0, counts), groups, channels)
-        own.copy_(self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1))
+        own.copy_(self.seed_values(groups, columns))
         return self.layer.from_rows(rows)
 
     def output_seeds(self, tile: Tile, samples: Samples) -> Tensor:

@@ -151,9 +151,7 @@ class Tape:
             wanted = [slot is not None and slot not in self.views for slot in inputs]
             with graph.working_on(node):
                 if node is not later and (witness := node.metadata.get(marks.WITNESS)):
-                    entering = [None if delta is None else delta[0].clone() for delta in given]
-                    missing = len(internals.output_types(node)) - len(entering)
-                    witness.verify(node, entering + [None] * missing)
+                    witness.verify(node, [None if delta is None else delta[0] for delta in given])
                 later = node
                 results = operation.bind(given, wanted)
                 if isinstance(operation, Generic):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from o2grad.capture.graph import backward_through
 from o2grad.errors import O2Error
-from o2grad.internals import Node
+from o2grad.internals import Node, output_types
 
 Gradients = Sequence[Tensor | None]
 
@@ -40,7 +40,10 @@ class Witness:
         # The user's hooks, or another loss, may have sent a gradient that is no multiple of ours.
         if not (now - factor * then).norm() <= 0.1 * precision * now.norm():
             return
-        pairs = _pairs(self.seen[1], backward_through(node, entering))
+        # A custom backward may work in place, and takes one gradient for every output.
+        copies = [None if gradient is None else gradient.clone() for gradient in entering]
+        copies += [None] * (len(output_types(node)) - len(copies))
+        pairs = _pairs(self.seen[1], backward_through(node, copies))
         scale = max([0.1 * now.norm(), *(new.norm() for _, new in pairs)])
         if any((new - factor * old).norm() > 3 * precision * scale for old, new in pairs):
             raise O2Error(

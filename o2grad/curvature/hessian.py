@@ -213,7 +213,7 @@ class Hessian:
         memory.keep_temporaries_mapped()
         with exact_arithmetic(self._layout.device), progress_bar(self._progress) as bar:
             for index, term in enumerate(self._terms):
-                plan = Plan(term.tape, sink.parameters, sink.wants)
+                plan = Plan(term.tape, sink.parameters, sink.either)
                 bar.extend(sum(job.seeds for job in plan.jobs))
                 assemble(plan, sink, term.scale, index == 0, bar.advance)
 

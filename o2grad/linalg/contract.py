@@ -19,6 +19,10 @@ class Samples(NamedTuple):
     number: int
     inner: int
 
+    def slots(self, positions: int) -> int:
+        """How many pairs of a row and a position each sample has."""
+        return self.outer * self.inner * positions
+
     @classmethod
     def single(cls, rows: int) -> "Samples":
         """The whole batch as one sample, which is valid however its rows interact."""
@@ -29,7 +33,7 @@ def by_sample(patches: Tensor, samples: Samples) -> Tensor:
     """Patches as ``[sample, slot, group, channel]``; a slot is a row and position of a sample."""
     _, positions, groups, channels = patches.shape
     split = patches.reshape(samples.outer, samples.number, -1, groups, channels)
-    slots = samples.outer * samples.inner * positions
+    slots = samples.slots(positions)
     return split.transpose(0, 1).reshape(samples.number, slots, groups, channels)
 
 
@@ -37,7 +41,7 @@ def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     """``Σ_slot rows[s, ·, g, i] · patches[·, g, j]``, as ``[sample, g, s, i, j]``."""
     seeds, _, positions, groups, left = rows.shape
     count, right = samples.number, patches.shape[-1]
-    slots = samples.outer * samples.inner * positions
+    slots = samples.slots(positions)
     if left == right == 1:
         return total(rows * patches, samples).unsqueeze(-1)
     fixed = by_sample(patches, samples).transpose(1, 2)
@@ -55,7 +59,7 @@ def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
     """``contract(rows, patches).mT``, computed so that its last axis is the contiguous one."""
     seeds, _, positions, groups, right = rows.shape
     count, left = samples.number, patches.shape[-1]
-    slots = samples.outer * samples.inner * positions
+    slots = samples.slots(positions)
     if left == 1 or slots == 1:
         return contract(rows, patches, samples).mT
     fixed = by_sample(patches, samples).permute(0, 2, 3, 1)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from o2grad.capture.graph import backward_through, propagate
 from o2grad.modules.operation import (
-    LinearMap,
     Operation,
     Seeded,
     Shape,
@@ -134,28 +133,6 @@ class Product(Operation):
         return result
 
 
-class Functional(LinearMap):
-    """A scalar that is linear in its input, such as a mean log-likelihood."""
-
-    def __init__(self, weights: Tensor) -> None:
-        self._weights = weights
-
-    def forward(self, tangent: Tensor) -> Tensor:
-        return tangent.reshape(len(tangent), -1) @ self._weights.flatten()
-
-    def transpose(self, cotangent: Tensor) -> Tensor:
-        return align(cotangent, self._weights.ndim) * self._weights
-
-
-def _likelihood(step: Step) -> list[Instruction]:
-    if step.shape or len(step.inputs) > 1 or len(step.outputs) > 1:
-        raise Unsuited
-    one = torch.ones((), dtype=step.type.dtype, device=step.type.device)
-    weights = backward_through(step.node, [one])[0]
-    assert weights is not None
-    return step.just(Functional(weights))
-
-
 def _times(tensor: Tensor, weight: float) -> Tensor:
     return tensor if weight == 1 else tensor * weight
 
@@ -196,6 +173,5 @@ _CURVED = """
 RULES: dict[str, Rule] = {
     **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=True) for name in _FLAT.split()},
     **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=False) for name in _CURVED.split()},
-    "NllLossBackward0": _likelihood,
     "SubBackward0": lambda step: weighted_sum(step, [1, -step.option("alpha")]),
 }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.modules.operation import LinearMap, Operation, Seeded, Shape
+from o2grad.capture.graph import backward_through
+from o2grad.modules.operation import LinearMap, Operation, Seeded, Shape, align
 from o2grad.rules.pointwise import weighted_sum
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
@@ -109,6 +110,28 @@ class Reduce(LinearMap):
         return (cotangent * self._factor).reshape(-1, *self._kept).expand(-1, *self._before)
 
 
+class Functional(LinearMap):
+    """A scalar that is linear in its input, such as a mean log-likelihood."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self._weights = weights
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return tangent.reshape(len(tangent), -1) @ self._weights.flatten()
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        return align(cotangent, self._weights.ndim) * self._weights
+
+
+def _likelihood(step: Step) -> list[Instruction]:
+    if step.shape or len(step.inputs) > 1 or len(step.outputs) > 1:
+        raise Unsuited
+    one = torch.ones((), dtype=step.type.dtype, device=step.type.device)
+    weights = backward_through(step.node, [one])[0]
+    assert weights is not None
+    return step.just(Functional(weights))
+
+
 def _reshape(step: Step) -> list[Instruction]:
     return step.just(Reshape(step.shape_of(step.inputs[0]), step.shape))
 
@@ -197,6 +220,7 @@ RULES: dict[str, Rule] = {
     "UnsafeSplitBackward0": _split,
     "CatBackward0": _cat,
     "StackBackward0": _stack,
+    "NllLossBackward0": _likelihood,
     "SumBackward0": _reduce(mean=False, partial=False),
     "SumBackward1": _reduce(mean=False, partial=True),
     "MeanBackward0": _reduce(mean=True, partial=False),
