@@ -6,6 +6,7 @@ The names here and `o2grad.linalg.twin_matmul` are the public interface. All els
 from o2grad import _aliases
 from o2grad.capture.loss import O2Loss
 from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
@@ -21,6 +22,7 @@ __all__ = [
     "O2Module",
     "Reshape",
     "Residual",
+    "Spectrum",
     "twin_matmul",
 ]
 

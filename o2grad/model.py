@@ -16,8 +16,9 @@ from o2grad.capture.loss import bound_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
-from o2grad.curvature.hessian import Hessian, Term
+from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import Operator, Term
 from o2grad.errors import O2Error
 from o2grad.linalg import pages
 from o2grad.modules.custom import O2Module
@@ -92,7 +93,7 @@ class O2Model(nn.Module):
         if not parameters:
             raise O2Error(NO_PARAMETER)
         layout = Layout.of(self.module, parameters)
-        return Hessian([Term(1, Tape(roots, parameters))], layout, self._progress)
+        return Hessian(Operator([Term(1, Tape(roots, parameters))], layout, self._progress))
 
     def get_hessian(self, as_type: str = "dense", *, diagonal_blocks: bool = False) -> Tensor:
         """The P × P Hessian of the last watched backward, ``"dense"`` or ``"sparse"`` (COO).

@@ -24,6 +24,8 @@ class Products:
         }
         self._wires = wire(tape.instructions, self._spans)
         self._sweep = Sweep(tape, Reach(self._wires, self._spans), (), self._spans)
+        self.chunk = self._sweep.chunk()
+        """How many vectors one sweep takes."""
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
         roots = self._tape.root_deltas
@@ -32,7 +34,7 @@ class Products:
         require_finite(result.sum())
 
     def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
-        for columns in spans(0, vectors.shape[1], self._sweep.chunk()):
+        for columns in spans(0, vectors.shape[1], self.chunk):
             seeds = {}
             for slot, span in self._spans.items():
                 shape, dtype, device = self._tape.types[slot]

@@ -71,6 +71,11 @@ class Tape:
                 self._bind(graph, self._translate(graph, roots))
         self.sizes = [math.prod(kind.shape) for kind in self.types]
 
+    @property
+    def origin(self) -> "Tape":
+        """The tape that has the loss's gradient."""
+        return self
+
     def _translate(self, graph: ReadableGraph, roots: Sequence[Root]) -> list[Node]:
         """Fill in the instructions, and return the node that each came from."""
         ends = [graph.resolve(root.edge[:2]) for root in roots]

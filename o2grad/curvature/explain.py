@@ -1,24 +1,35 @@
 """The table behind `Hessian.explain`."""
 
+from collections import Counter
+
 from o2grad.backprop.plan import Job, Plan
-from o2grad.curvature.layout import Layout
+from o2grad.backprop.tape import Tape
+from o2grad.curvature.operator import Operator
 from o2grad.linalg.memory import format_bytes
 
 
-def describe(plans: list[Plan], layout: Layout) -> str:
-    jobs = [job for plan in plans for job in plan.jobs]
+def describe(operator: Operator) -> str:
+    layout = operator.layout
+    layers = {entry.number: entry.layer for entry in layout.entries}
+    paths: dict[str, dict[str, None]] = {layer: {} for layer in layers.values()}
+    seeds: Counter[str | None] = Counter()
+
+    def add(tape: Tape, _: float) -> None:
+        for job in Plan(tape, layout.offsets, lambda row, column: True).jobs:
+            seeds[None] += job.seeds
+            for layer in {layers[window.parameter] for window in job.source.windows}:
+                paths[layer][_path(job)] = None
+                seeds[layer] += job.seeds
+
+    operator.visit(add)
     width = layout.dtype.itemsize
     table = [("layer", "parameters", "path", "seeds", "bytes")]
     for layer, owned in layout.by_layer().items():
-        own = [j for j in jobs if any(w.parameter in owned.offsets for w in j.source.windows)]
-        path = " + ".join(dict.fromkeys(map(_path, own))) or "unused"
-        seeds = sum(job.seeds for job in own)
+        path = " + ".join(paths[layer]) or "unused"
         band = format_bytes(owned.size * layout.size * width)
-        table.append((layer or "(root)", f"{owned.size:,}", path, f"{seeds:,}", band))
-    seeds = sum(job.seeds for job in jobs)
-    table.append(
-        ("total", f"{layout.size:,}", "", f"{seeds:,}", format_bytes(layout.size**2 * width))
-    )
+        table.append((layer or "(root)", f"{owned.size:,}", path, f"{seeds[layer]:,}", band))
+    total = format_bytes(layout.size**2 * width)
+    table.append(("total", f"{layout.size:,}", "", f"{seeds[None]:,}", total))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join(
         "  ".join(

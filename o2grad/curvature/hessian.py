@@ -1,29 +1,21 @@
 """The lazy Hessian."""
 
 import math
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from o2grad.backprop import sinks
-from o2grad.backprop.assemble import assemble
-from o2grad.backprop.plan import Plan
-from o2grad.backprop.products import Products
-from o2grad.backprop.tape import Tape, exact_arithmetic
-from o2grad.curvature.explain import describe
-from o2grad.curvature.layout import Layout
-from o2grad.curvature.progress import progress_bar
+from o2grad.backprop.tape import exact_arithmetic
+from o2grad.curvature import explain, spectrum
+from o2grad.curvature.factors import Factors, factorise, find_span
+from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.spectrum import Spectrum
+from o2grad.curvature.vectors import as_columns, check_shape, describe, real
 from o2grad.errors import O2Error
-from o2grad.linalg import memory
-
-
-class Term(NamedTuple):
-    scale: float
-    tape: Tape
+from o2grad.linalg import eigen
 
 
 class Hessian:
@@ -36,8 +28,8 @@ class Hessian:
     # Makes NumPy's scalars defer to `__rmul__`.
     __array_ufunc__ = None
 
-    def __init__(self, terms: Sequence[Term], layout: Layout, progress: bool = False) -> None:
-        self._terms, self._layout, self._progress = tuple(terms), layout, progress
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._layout = operator, operator.layout
 
     @property
     def shape(self) -> torch.Size:
@@ -56,7 +48,7 @@ class Hessian:
         """The P × P matrix, written into `out` if that is given."""
         layout = self._layout
         if out is None:
-            return self._block(layout, layout)
+            return self._operator.block(layout, layout)
         expected = (self.shape, layout.dtype, layout.device)
         fits = isinstance(out, Tensor) and (out.shape, out.dtype, out.device) == expected
         if (
@@ -69,23 +61,25 @@ class Hessian:
                 f"`out` must be a dense {layout.dtype} tensor of shape {tuple(self.shape)} on "
                 f"{layout.device} that needs no gradient. Pass such a tensor, or leave `out` out."
             )
-        self._fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
+        self._operator.fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
         return out
 
     def block(self, a: str, b: str | None = None) -> Tensor:
         """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
-        return self._block(self._layout.select([a]), self._layout.select([a if b is None else b]))
+        return self._operator.block(
+            self._layout.select([a]), self._layout.select([a if b is None else b])
+        )
 
     def restrict(self, *names: str) -> "Hessian":
         """The Hessian by the named parameters alone, which keep their order."""
         if not names:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
-        return Hessian(self._terms, self._layout.select(names), self._progress)
+        return Hessian(self._operator.but(layout=self._layout.select(names)))
 
     def diagonal(self) -> Tensor:
         """The exact diagonal, without the matrix."""
-        sink = sinks.Diagonal(self._zeros(), self._layout.offsets)
-        self._fill(sink)
+        sink = sinks.Diagonal(self._operator.zeros(self._layout.size), self._layout.offsets)
+        self._operator.fill(sink)
         return sink.vector
 
     def trace(self) -> Tensor:
@@ -94,22 +88,22 @@ class Hessian:
     @property
     def gradient(self) -> Tensor:
         """The loss's gradient as a flat vector, whatever has happened to ``.grad``."""
-        with exact_arithmetic(self._layout.device):
-            result = self._zeros()
-            for term, products in zip(self._terms, self._products, strict=True):
-                products.add_gradient(result, term.scale)
-        return result
+        return self._operator.gradient()
 
     def __matmul__(self, v: Tensor) -> Tensor:
-        self._check_vectors(v, "h @ v")
-        if not v.isfinite().all():
-            raise O2Error("h @ v got a v with NaN or infinite entries. Pass finite ones.")
+        return self._operator.times(as_columns(v, self._layout.size, "h @ v")).reshape(v.shape)
+
+    def eigvalsh(self) -> Tensor:
+        """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
         with exact_arithmetic(self._layout.device):
-            vectors = v.detach().unsqueeze(1) if v.ndim == 1 else v.detach()
-            result = self._zeros(vectors.shape[1])
-            for term, products in zip(self._terms, self._products, strict=True):
-                products.add_product(result, vectors, term.scale)
-            return result.reshape(v.shape)
+            known = vars(self).get("_eigenpairs")
+            values = known.values if known else eigen.eigvalsh(self._factors.core)
+            tolerance = spectrum.tolerance_of(self._factors, values)
+            return spectrum.padded(values, tolerance, self._layout.size)
+
+    def eigh(self) -> Spectrum:
+        """All eigenpairs, exactly, from ``H = U K Uᵀ``. Refused at once if `K` cannot fit."""
+        return spectrum.without_noise(self._eigenpairs)
 
     def __add__(self, other: "Hessian") -> "Hessian":
         if not isinstance(other, Hessian):
@@ -120,7 +114,7 @@ class Hessian:
                 f"Cannot add {self} and {other}: their parameters differ in name, shape, dtype or "
                 "device. Take both from one model, and restrict them alike."
             )
-        return Hessian(self._terms + other._terms, mine, self._progress)
+        return Hessian(self._operator.but(self._operator.terms + other._operator.terms))
 
     def __radd__(self, other: int) -> "Hessian":
         """Lets `sum` start from its zero."""
@@ -130,17 +124,17 @@ class Hessian:
         return self + -other if isinstance(other, Hessian) else NotImplemented
 
     def __mul__(self, factor: float | Tensor) -> "Hessian":
-        if (scale := _real(factor)) is None:
+        if (scale := real(factor)) is None:
             return NotImplemented
         if not math.isfinite(scale):
             raise O2Error(f"Cannot scale a Hessian by {scale}. Use a finite factor.")
-        terms = [Term(scale * term.scale, term.tape) for term in self._terms]
-        return Hessian(terms, self._layout, self._progress)
+        terms = [Term(scale * term.scale, term.source) for term in self._operator.terms]
+        return Hessian(self._operator.but(terms))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Tensor) -> "Hessian":
-        if (scale := _real(divisor)) is None:
+        if (scale := real(divisor)) is None:
             return NotImplemented
         return self * (1 / scale if scale else math.inf)
 
@@ -162,75 +156,32 @@ class Hessian:
                 f"flatten() got {len(given)} tensors for {len(entries)} parameters. Pass one for "
                 "each, or a mapping such as dict(net.named_parameters())."
             )
-        result = self._zeros()
+        result = self._operator.zeros(self._layout.size)
         for (entry, span), tensor in zip(self._layout.spans.items(), given, strict=True):
             if tensor is None:
                 continue
             if not isinstance(tensor, Tensor) or tensor.shape != entry.shape:
                 raise O2Error(
                     f"flatten() needs a tensor of shape {tuple(entry.shape)} for {entry.name!r}, "
-                    f"not {_describe(tensor)}. Check the order, or pass a mapping by name."
+                    f"not {describe(tensor)}. Check the order, or pass a mapping by name."
                 )
             result[span] = tensor.detach().to_dense().reshape(-1)
         return result
 
     def unflatten(self, v: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector by parameter name. The columns of a P × k matrix stay last."""
-        self._check_vectors(v, "unflatten(v)")
+        check_shape(v, self._layout.size, "unflatten(v)")
         spans = self._layout.spans.items()
         return {entry.name: v[span].reshape(entry.shape + v.shape[1:]) for entry, span in spans}
 
     def explain(self) -> str:
         """A table of each layer's path, seeds and bytes in a dense read."""
-        offsets = self._layout.offsets
-        with exact_arithmetic(self._layout.device):
-            plans = [Plan(term.tape, offsets, lambda row, column: True) for term in self._terms]
-        return describe(plans, self._layout)
+        return explain.describe(self._operator)
 
     @cached_property
-    def _products(self) -> list[Products]:
-        return [Products(term.tape, self._layout.offsets) for term in self._terms]
+    def _factors(self) -> Factors:
+        return factorise(self._operator, find_span(self._operator))
 
-    def _zeros(self, *columns: int) -> Tensor:
-        layout = self._layout
-        with torch.inference_mode(False):
-            return torch.zeros(layout.size, *columns, dtype=layout.dtype, device=layout.device)
-
-    def _check_vectors(self, v: Any, call: str) -> None:
-        size = self._layout.size
-        if not isinstance(v, Tensor) or v.ndim not in (1, 2) or len(v) != size or v.is_complex():
-            raise O2Error(
-                f"{call} needs a real tensor of shape ({size},) or ({size}, k), not "
-                f"{_describe(v)}. h.flatten() makes one from a tensor per parameter."
-            )
-
-    def _block(self, rows: Layout, columns: Layout) -> Tensor:
-        sink = empty_block(rows, columns)
-        self._fill(sink)
-        return sink.matrix
-
-    def _fill(self, sink: sinks.Sink) -> None:
-        memory.keep_temporaries_mapped()
-        with exact_arithmetic(self._layout.device), progress_bar(self._progress) as bar:
-            for index, term in enumerate(self._terms):
-                plan = Plan(term.tape, sink.parameters, sink.either)
-                bar.extend(sum(job.seeds for job in plan.jobs))
-                assemble(plan, sink, term.scale, index == 0, bar.advance)
-
-
-def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:
-    with torch.inference_mode(False):
-        matrix, is_zero = memory.allocate(rows.size, columns.size, rows.dtype, rows.device)
-    return sinks.Matrix(matrix, rows.offsets, columns.offsets, is_zero)
-
-
-def _real(value: Any) -> float | None:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.item()
-    return float(value) if isinstance(value, numbers.Real) else None
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"a {value.dtype} one of shape {tuple(value.shape)}"
-    return f"a {type(value).__name__}"
+    @cached_property
+    def _eigenpairs(self) -> Spectrum:
+        return spectrum.decompose(self._factors)

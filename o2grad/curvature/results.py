@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop import sinks
-from o2grad.curvature.hessian import Hessian, empty_block
+from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.operator import empty_block
 from o2grad.errors import O2Error
 from o2grad.linalg import memory
 
@@ -40,7 +41,7 @@ def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
         views.append(
             sinks.Matrix(whole.matrix[span, span], owned.offsets, owned.offsets, is_zero=True)
         )
-    hessian._fill(sinks.Blocks(views))
+    hessian._operator.fill(sinks.Blocks(views))
     return whole.matrix
 
 
@@ -65,7 +66,7 @@ def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
     entries = sum(owned.size**2 for owned in layers.values())
     memory.require(entries * layout.dtype.itemsize, layout.device, "The set of diagonal blocks")
     blocks = {name: empty_block(owned, owned) for name, owned in layers.items()}
-    hessian._fill(sinks.Blocks(list(blocks.values())))
+    hessian._operator.fill(sinks.Blocks(list(blocks.values())))
     return {name: block.matrix for name, block in blocks.items()}
 
 

@@ -12,6 +12,11 @@ from o2grad.linalg import pages
 
 # Smaller blocks come from the heap, where they are cheap and always fit.
 _SMALL = 30 * 2**20
+_READ_LESS = (
+    "Take h = model.hessian() and read less of it: h.block(name), h.restrict(*names), "
+    "h.diagonal(), h.trace(), h.eigh() or h @ v. get_hessian_as_dict(diagonal_blocks=True) stores "
+    "only each layer's own block."
+)
 # The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
 _CGROUPS = [
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -42,10 +47,15 @@ def free_bytes(device: torch.device) -> float:
     return min(_system_free(), *(_cgroup_free(*names) for names in _CGROUPS))
 
 
-def require(count: int, device: torch.device, what: str) -> None:
+def fits(count: int, device: torch.device) -> bool:
+    return count <= _SMALL or count <= free_bytes(device)
+
+
+def require(count: int, device: torch.device, what: str, remedy: str = _READ_LESS) -> None:
     """Raise unless `count` bytes fit on `device`."""
-    if count > _SMALL and count > (free := free_bytes(device)):
-        raise _too_large(what, count, f"only {format_bytes(free)} is free on {device}")
+    if not fits(count, device):
+        reason = f"only {format_bytes(free_bytes(device))} is free on {device}"
+        raise _too_large(what, count, reason, remedy)
 
 
 def allocate(
@@ -75,12 +85,8 @@ def keep_temporaries_mapped() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def _too_large(what: str, count: int, reason: str) -> O2Error:
-    return O2Error(
-        f"{what} needs {format_bytes(count)}, but {reason}. Take h = model.hessian() and read "
-        "less of it: h.block(name), h.restrict(*names), h.diagonal(), h.trace() or h @ v. "
-        "get_hessian_as_dict(diagonal_blocks=True) stores only each layer's own block."
-    )
+def _too_large(what: str, count: int, reason: str, remedy: str = _READ_LESS) -> O2Error:
+    return O2Error(f"{what} needs {format_bytes(count)}, but {reason}. {remedy}")
 
 
 def _field(path: Path, name: str) -> int:

@@ -40,6 +40,13 @@ class Embedding(Layer):
         hits = (self.input.unsqueeze(1) == entries) & self._learns
         return hits.to(self.delta.dtype)[:, None, None]
 
+    def spanning_count(self) -> int:
+        return len(self.input.unique())
+
+    def spanning_patches(self) -> Tensor:
+        used = self.input.unique().unsqueeze(1)
+        return self.delta.new_zeros(len(used), self.grid.fan_in).scatter_(1, used, 1)
+
     def output_term(self, rows: Tensor, samples: Samples) -> Tensor:
         seeds, channels, entries = len(rows), rows.shape[-1], self.grid.fan_in
         owners = torch.arange(samples.number, device=rows.device).view(1, -1, 1).expand(samples)

@@ -76,6 +76,13 @@ class Layer(Operation):
     def patches(self) -> Tensor:
         return self.unfold(slice(0, self.grid.fan_in))
 
+    def spanning_count(self) -> int:
+        return self.grid.rows * self.grid.positions
+
+    def spanning_patches(self) -> Tensor:
+        """`spanning_count` vectors whose span holds all patches of a layer with one group."""
+        return self.unfold(slice(0, self.grid.fan_in)).flatten(0, 2)
+
     def drop_patches(self) -> None:
         for name in [name for name in vars(self) if name.endswith("patches")]:
             del vars(self)[name]

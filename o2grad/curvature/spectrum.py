@@ -1,0 +1,154 @@
+"""All the eigenpairs of a Hessian, kept in factored form."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.tape import exact_arithmetic
+from o2grad.curvature import storage
+from o2grad.curvature.factors import Factors
+from o2grad.curvature.vectors import as_columns
+from o2grad.errors import O2Error
+from o2grad.linalg import eigen, memory
+from o2grad.linalg.basis import Basis
+from o2grad.linalg.tiles import spans
+
+# Entries in the part of the eigenvectors that is formed at one time.
+CHUNK = 2**22
+
+Function = Callable[[Tensor], Tensor]
+
+
+def tolerance_of(factors: Factors, values: Tensor) -> float:
+    """``(8 + √r) ε ‖H‖``, or twice the measured rounding error where terms have cancelled."""
+    norm = values.abs().max().item() if len(values) else 0.0
+    rounding = (8 + factors.basis.rank**0.5) * torch.finfo(values.dtype).eps * norm
+    return float(max(rounding, 2 * factors.noise))
+
+
+class Spectrum:
+    """The eigenpairs of a Hessian, from `Hessian.eigh` or `Spectrum.load`.
+
+    `values` holds, in ascending order, those further from zero than `tolerance`. The other
+    `nullity` count as zero.
+    """
+
+    def __init__(self, basis: Basis, values: Tensor, coordinates: Tensor, tolerance: float) -> None:
+        self._basis, self._coordinates = basis, coordinates
+        self.values, self.tolerance = values, tolerance
+
+    @property
+    def nullity(self) -> int:
+        return self._basis.size - len(self.values)
+
+    @cached_property
+    def vectors(self) -> Tensor:
+        """P × r, with a column for each of `values`. The other methods do without it."""
+        size, values = self._basis.size, self.values
+        what = f"The {size:,} × {len(values):,} matrix of eigenvectors"
+        remedy = "Use apply(f, v) or diagonal(f), which do not form it, or h.top(k)."
+        memory.require(size * values.nbytes, values.device, what, remedy)
+        with exact_arithmetic(values.device):
+            return self._basis.expand(self._coordinates)
+
+    def __repr__(self) -> str:
+        negative = int((self.values < 0).sum())
+        return (
+            f"Spectrum({negative} negative, {self.nullity} null, {len(self.values) - negative} "
+            f"positive, tolerance {self.tolerance:.1e}, {self.values.dtype})"
+        )
+
+    def apply(self, f: Function, v: Tensor) -> Tensor:
+        """``f(H) v``, with ``f(0)`` on the null space. `f` maps a tensor of eigenvalues."""
+        columns = as_columns(v, self._basis.size, "apply(f, v)")
+        with exact_arithmetic(self.values.device):
+            columns = columns.to(self.values)
+            gains, null_gain = self._evaluate(f)
+            weights = self._project(columns)
+            result = self._expand(weights * gains.unsqueeze(1))
+            if null_gain:
+                result.add_(columns - self._expand(weights), alpha=null_gain)
+            return _checked(result).reshape(v.shape)
+
+    def diagonal(self, f: Function) -> Tensor:
+        """The diagonal of ``f(H)``, null space included."""
+        size = self._basis.size
+        with exact_arithmetic(self.values.device):
+            gains, null_gain = self._evaluate(f)
+            weights = torch.stack([gains, torch.ones_like(gains)], 1)
+            sums = gains.new_zeros(size, 2)
+            for part in spans(0, len(gains), CHUNK // size):
+                sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
+            return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to `path`. An earlier file there stays whole until the new one is."""
+        storage.save(path, self._basis, self.values, self._coordinates, self.tolerance)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Spectrum":
+        """Read what `save` wrote. Nothing in the file is executed."""
+        return cls(*storage.load(path, torch.device(device)))
+
+    def _project(self, vectors: Tensor) -> Tensor:
+        return self._coordinates.T @ self._basis.project(vectors)
+
+    def _expand(self, weights: Tensor) -> Tensor:
+        return self._basis.expand(self._coordinates @ weights)
+
+    def _evaluate(self, f: Function) -> tuple[Tensor, float]:
+        """`f` at `values`, and at zero if there is a null space."""
+        if not callable(f):
+            raise O2Error(f"f must be a function, not {f!r}. Pass one such as torch.sqrt.")
+        points = torch.cat([self.values, self.values.new_zeros(min(self.nullity, 1))])
+        gains = torch.as_tensor(f(points.clone()), device=points.device)
+        if gains.is_complex() or gains.shape not in (points.shape, ()):
+            raise O2Error(
+                f"f returned {gains.dtype} values of shape {tuple(gains.shape)} for "
+                f"{len(points)} eigenvalues. It must give one real number for each."
+            )
+        gains = gains.to(points.dtype).expand_as(points)
+        if not (defined := gains.isfinite()).all():
+            raise O2Error(
+                f"f is not finite at the eigenvalue {points[~defined][-1].item():.3g}. Define it "
+                "there, with a damping as in 1 / (x.abs() + 0.1), or with torch.where."
+            )
+        return gains[: len(self.values)], gains[-1].item() if self.nullity else 0.0
+
+
+def decompose(factors: Factors) -> Spectrum:
+    """All the core's eigenpairs, with those that are rounding noise still among them."""
+    with exact_arithmetic(factors.core.device):
+        values, coordinates = eigen.eigh(factors.core)
+    return Spectrum(factors.basis, values, coordinates, tolerance_of(factors, values))
+
+
+def without_noise(raw: Spectrum) -> Spectrum:
+    with exact_arithmetic(raw.values.device):
+        kept = raw.values.abs() > raw.tolerance
+        return Spectrum(raw._basis, raw.values[kept], raw._coordinates.T[kept].T, raw.tolerance)
+
+
+def padded(values: Tensor, tolerance: float, size: int) -> Tensor:
+    """All `size` eigenvalues in ascending order, with exact zeros for the null space."""
+    below, above = values[values < -tolerance], values[values > tolerance]
+    return torch.cat([below, values.new_zeros(size - len(below) - len(above)), above])
+
+
+def write_vectors(raw: Spectrum, out: Tensor) -> None:
+    """Write a column for each of the `padded` values into P × P zeros."""
+    basis, coordinates = raw._basis, raw._coordinates
+    cut = int((raw.values < 0).sum())
+    resume = cut + basis.size - basis.rank
+    basis.add_expanded(out[:, :cut], coordinates[:, :cut])
+    basis.write_complement(out[:, cut:resume])
+    basis.add_expanded(out[:, resume:], coordinates[:, cut:])
+
+
+def _checked(result: Tensor) -> Tensor:
+    if not eigen.all_finite(result):
+        raise O2Error(f"The result overflows {result.dtype}. Scale f down, or use float64.")
+    return result

@@ -1,0 +1,55 @@
+"""Checks on the vectors and numbers that users hand to a Hessian or a spectrum."""
+
+import math
+import numbers
+from typing import Any
+
+from torch import Tensor
+
+from o2grad.errors import O2Error
+from o2grad.linalg.eigen import all_finite
+
+
+def check_shape(v: Any, size: int, call: str) -> None:
+    if not isinstance(v, Tensor) or v.ndim not in (1, 2) or len(v) != size or v.is_complex():
+        raise O2Error(
+            f"{call} needs a real tensor of shape ({size},) or ({size}, k), not "
+            f"{describe(v)}. h.flatten() makes one from a tensor per parameter."
+        )
+
+
+def as_columns(v: Any, size: int, call: str) -> Tensor:
+    """A vector or a P × k matrix as a finite, detached matrix."""
+    check_shape(v, size, call)
+    v = v.detach().to_dense()
+    if not all_finite(v):
+        raise O2Error(f"{call} got a tensor with NaN or infinite entries. Pass finite ones.")
+    return v.unsqueeze(1) if v.ndim == 1 else v
+
+
+def real(value: Any) -> float | None:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def finite(value: Any, name: str, least: float = -math.inf) -> float:
+    if (number := real(value)) is None or not math.isfinite(number) or number < least:
+        bound = f" of at least {least}" if math.isfinite(least) else ""
+        raise O2Error(f"{name} cannot be {value!r}. Pass a finite number{bound}.")
+    return number
+
+
+def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise O2Error(f"{name} must be an integer, not {value!r}. Pass one of at least {least}.")
+    if not least <= int(value) <= most:
+        bounds = f"from {least} to {most:,}" if math.isfinite(most) else f"of at least {least}"
+        raise O2Error(f"{name} cannot be {value}. Pass an integer {bounds}.")
+    return int(value)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} one of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,170 @@
+"""An orthonormal basis `U` of part of parameter space, which is never formed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg import kernels
+
+
+@dataclass(frozen=True)
+class Whole:
+    """All the `size` entries from `start`."""
+
+    start: int
+    size: int
+
+    @property
+    def rank(self) -> int:
+        return self.size
+
+    def project(self, vectors: Tensor, out: Tensor) -> None:
+        out.copy_(vectors)
+
+    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float) -> None:
+        out.add_(coordinates, alpha=alpha)
+
+    def write_complement(self, out: Tensor) -> None:
+        pass
+
+    def to(self, dtype: torch.dtype, device: torch.device | None) -> "Whole":
+        return self
+
+
+@dataclass(frozen=True)
+class Kronecker:
+    """``I ⊗ A`` beside ``D ⊗ B``, for a weight that is stored with this `shape` and `strides`.
+
+    The first axis holds the outputs, and the other two the inputs. `A` is the first `spanned`
+    columns of `inputs`, and `B` is the rest, which is there only if `D`, `outputs`, has columns.
+    """
+
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    spanned: int
+    inputs: Tensor
+    outputs: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.outputs) * len(self.inputs)
+
+    @property
+    def rank(self) -> int:
+        channels, mixed = self.outputs.shape
+        return kronecker_rank(channels, mixed, len(self.inputs), self.spanned)
+
+    def project(self, vectors: Tensor, out: Tensor) -> None:
+        weights = self._box(vectors).flatten(1, 2)
+        first, second = self._parts(out)
+        first.copy_(_each(self.inputs[:, : self.spanned].T, weights))
+        if second.numel():
+            mixed = kernels.bmm(self.outputs.T[None], weights.flatten(1)[None])
+            second.copy_(_each(self._rest.T, mixed.reshape(-1, *weights.shape[1:])))
+
+    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float) -> None:
+        box = self._box(out)
+        in_place = box.is_contiguous()
+        weights = (box if in_place else box.new_zeros(box.shape)).flatten(1, 2)
+        first, second = self._parts(coordinates)
+        spanned = self.inputs[:, : self.spanned]
+        weights.baddbmm_(spanned.expand(len(first), -1, -1), first, alpha=alpha)
+        if second.numel():
+            weights.flatten(1).addmm_(
+                self.outputs, _each(self._rest, second).flatten(1), alpha=alpha
+            )
+        if not in_place:
+            box.add_(weights.view(box.shape))
+
+    def write_complement(self, out: Tensor) -> None:
+        outputs = complement(self.outputs)
+        inputs = complement(self.inputs[:, : self.spanned]).unflatten(0, self.shape[1:])
+        box = self._box(out).unflatten(3, (outputs.shape[1], -1))
+        torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=box)
+
+    def to(self, dtype: torch.dtype, device: torch.device | None) -> "Kronecker":
+        inputs, outputs = self.inputs.to(device, dtype), self.outputs.to(device, dtype)
+        return replace(self, inputs=inputs, outputs=outputs)
+
+    @property
+    def _rest(self) -> Tensor:
+        return self.inputs[:, self.spanned :]
+
+    def _box(self, rows: Tensor) -> Tensor:
+        down, across = rows.stride()
+        strides = [stride * down for stride in self.strides]
+        return rows.as_strided((*self.shape, rows.shape[1]), (*strides, across))
+
+    def _parts(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        channels, mixed = self.outputs.shape
+        cut = channels * self.spanned
+        first = coordinates[:cut].unflatten(0, (channels, self.spanned))
+        return first, coordinates[cut:].unflatten(0, (mixed, self._rest.shape[1]))
+
+
+Block = Whole | Kronecker
+
+
+class Basis:
+    """The columns of the `blocks`, in order. They lie in disjoint ranges of the `size` rows."""
+
+    def __init__(self, size: int, blocks: Sequence[Block]) -> None:
+        self.size, self.blocks = size, tuple(blocks)
+        self.rank = sum(block.rank for block in blocks)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.rank == self.size
+
+    def project(self, vectors: Tensor) -> Tensor:
+        """``Uᵀ vectors``"""
+        result = vectors.new_empty(self.rank, vectors.shape[1])
+        if result.numel():
+            for block, rows, columns in self._placed():
+                block.project(vectors[rows], result[columns])
+        return result
+
+    def expand(self, coordinates: Tensor) -> Tensor:
+        """``U coordinates``"""
+        result = coordinates.new_zeros(self.size, coordinates.shape[1])
+        self.add_expanded(result, coordinates)
+        return result
+
+    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
+        if coordinates.numel():
+            for block, rows, columns in self._placed():
+                block.add_expanded(out[rows], coordinates[columns], alpha)
+
+    def write_complement(self, out: Tensor) -> None:
+        """Write an orthonormal basis of all other directions into zeros, P × (P − rank)."""
+        row = column = 0
+        for block in (*self.blocks, Whole(self.size, 0)):
+            gap, missing = block.start - row, block.size - block.rank
+            out[row : block.start, column : column + gap].diagonal().fill_(1)
+            row, column = block.start + block.size, column + gap + missing
+            block.write_complement(out[block.start : row, column - missing : column])
+
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Basis":
+        return Basis(self.size, [block.to(dtype, device) for block in self.blocks])
+
+    def _placed(self) -> Iterator[tuple[Block, slice, slice]]:
+        column = 0
+        for block in self.blocks:
+            rows = slice(block.start, block.start + block.size)
+            yield block, rows, slice(column, column := column + block.rank)
+
+
+def kronecker_rank(channels: int, mixed: int, fan_in: int, spanned: int) -> int:
+    return channels * spanned + mixed * (fan_in - spanned)
+
+
+def complement(columns: Tensor) -> Tensor:
+    """Orthonormal columns that complete the given ones to a square matrix."""
+    return torch.linalg.qr(columns, mode="complete").Q[:, columns.shape[1] :]
+
+
+def _each(matrix: Tensor, batch: Tensor) -> Tensor:
+    return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
