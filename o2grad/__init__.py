@@ -1,9 +1,9 @@
 """Exact Hessians of PyTorch models by second-order backpropagation.
 
-The names here and `o2grad.linalg.twin_matmul` are the public interface. All else is private.
+The public interface is what this package and its subpackages list in `__all__`.
 """
 
-from o2grad import _aliases
+from o2grad import _aliases, plot
 from o2grad.capture.loss import O2Loss
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
@@ -23,6 +23,7 @@ __all__ = [
     "Reshape",
     "Residual",
     "Spectrum",
+    "plot",
     "twin_matmul",
 ]
 

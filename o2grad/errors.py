@@ -9,3 +9,7 @@ NOT_FINITE = (
     "The loss is finite, but its derivatives are not. Look for a sqrt, log, norm or division at "
     "zero, or an exp that overflows, and add an epsilon or use float64."
 )
+NO_PARAMETER = (
+    "The loss reaches no trainable parameter of this model. Compute it from the model's output, "
+    "outside torch.no_grad() and without detach(), and check that the parameters require grad."
+)

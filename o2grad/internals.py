@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 Node = Any
 """A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
+
+
+# Nested containers, among them those that libraries register, such as Hugging Face's outputs.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_map = _pytree.tree_map
 
 
 class ValueType(NamedTuple):
@@ -21,6 +27,11 @@ class ValueType(NamedTuple):
 def output_types(node: Node) -> list[ValueType]:
     """The types of the outputs of the forward operation behind `node`."""
     return [ValueType(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
+
+
+def birth(node: Node) -> int:
+    """A number that grows with each node that a thread makes."""
+    return int(node._sequence_nr())
 
 
 def saved(node: Node, name: str) -> Any:

@@ -1,25 +1,26 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.backprop.tape import NO_PARAMETER, Tape
+from o2grad.backprop.tape import Tape
 from o2grad.capture import marks
-from o2grad.capture.backward import not_scalar, readable_attention
+from o2grad.capture.backward import readable_attention
 from o2grad.capture.custom import CustomLayers, recording_calls
-from o2grad.capture.loss import bound_loss, watch
+from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
+from o2grad.curvature.dataset.batches import Batches
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.operator import Operator, Term
-from o2grad.errors import O2Error
+from o2grad.curvature.operator import Operator, Replay, Term
+from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.linalg import pages
 from o2grad.modules.custom import O2Module
 
@@ -53,7 +54,7 @@ class O2Model(nn.Module):
         self._watcher = Watcher(model)
         self.criterion = bound_loss(criterion, self._watcher)
         self._custom_layers = _checked(custom_layers)
-        self._progress = False
+        self._progress: bool | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "criterion":
@@ -78,7 +79,7 @@ class O2Model(nn.Module):
     def watch(self, loss: Tensor) -> Tensor:
         """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""
         if self._watcher.enabled and torch.is_grad_enabled():
-            _check_loss(loss)
+            check_loss(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
     def hessian(self, loss: Tensor | None = None) -> Hessian:
@@ -87,13 +88,21 @@ class O2Model(nn.Module):
             record = self._watcher.record()
             roots, parameters = record.roots, record.parameters
         else:
-            _check_loss(loss)
+            check_loss(loss)
             with internals.plain_tensors(), torch.inference_mode(False):
                 roots, parameters = [Root.of(loss)], trainable(self.module)
-        if not parameters:
-            raise O2Error(NO_PARAMETER)
-        layout = Layout.of(self.module, parameters)
-        return Hessian(Operator([Term(1, Tape(roots, parameters))], layout, self._progress))
+        return self._hessian_of(parameters, lambda: Tape(roots, parameters))
+
+    def hessian_over(self, batches: Iterable[Any]) -> Hessian:
+        """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
+
+        Each read goes through the loader again, with the model and the random state of now.
+        """
+        criterion, parameters = self.criterion._require(), trainable(self.module)
+        return self._hessian_of(
+            parameters,
+            lambda: Batches(batches, self.module, self._run, criterion, parameters, self._progress),
+        )
 
     def get_hessian(self, as_type: str = "dense", *, diagonal_blocks: bool = False) -> Tensor:
         """The P × P Hessian of the last watched backward, ``"dense"`` or ``"sparse"`` (COO).
@@ -135,6 +144,12 @@ class O2Model(nn.Module):
         sparse = results.is_sparse(as_type)
         return results.as_dict(self._hessian_from(input, target), sparse, diagonal_blocks, device)
 
+    def get_hessian_eigs_from_input(
+        self, input: Any, target: Any, diagonal_blocks: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """All P eigenvalues, ascending, and the P × P eigenvectors, as from `torch.linalg.eigh`."""
+        return results.as_eigenpairs(self._hessian_from(input, target), diagonal_blocks)
+
     def enable_o2backprop(self) -> None:
         """Watch losses, as a new model does."""
         self._watcher.enabled = True
@@ -155,17 +170,34 @@ class O2Model(nn.Module):
         self._watcher.clear()
         pages.release()
 
+    def _hessian_of(
+        self, parameters: dict[str, Tensor], source: Callable[[], Tape | Replay]
+    ) -> Hessian:
+        if not parameters:
+            raise O2Error(NO_PARAMETER)
+        layout = Layout.of(self.module, parameters)
+        return Hessian(Operator([Term(1, source())], layout, bool(self._progress)))
+
     def _hessian_from(self, input: Any, target: Any) -> Hessian:
         arguments = list(input) if type(input) is tuple else [input]
+        with (
+            self._watching(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            leaving_no_trace(self._device(), self.module.parameters()),
+        ):
+            *arguments, target = map(_usable_by_autograd, (*arguments, target))
+            return self.hessian(self.criterion(self(*arguments), target))
+
+    def _run(self, *arguments: Any) -> Any:
+        with self._watching():
+            return self(*arguments)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
         enabled, self._watcher.enabled = self._watcher.enabled, True
         try:
-            with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                leaving_no_trace(self._device(), self.module.parameters()),
-            ):
-                *arguments, target = map(_usable_by_autograd, (*arguments, target))
-                return self.hessian(self.criterion(self(*arguments), target))
+            yield
         finally:
             self._watcher.enabled = enabled
 
@@ -175,18 +207,6 @@ class O2Model(nn.Module):
 
 def _usable_by_autograd(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
-def _check_loss(loss: Any) -> None:
-    if not isinstance(loss, Tensor):
-        raise O2Error(
-            f"The loss must be a scalar tensor, not a {type(loss).__name__}. Pass the tensor "
-            "itself, without .item()."
-        )
-    if loss.numel() != 1:
-        raise not_scalar(loss.shape)
-    if not loss.requires_grad:
-        raise O2Error(NO_PARAMETER)
 
 
 def _checked(custom_layers: CustomLayers | None) -> CustomLayers:

@@ -60,3 +60,31 @@ def paths(model):
     lines = model.hessian().explain().splitlines()
     start, stop = lines[0].index("path"), lines[0].index("seeds")
     return {line.split()[0]: line[start:stop].strip() for line in lines[1:-1]}
+
+
+def assert_spectrum_exact(hessian, expected, scale=None):
+    """Every read that goes through the factorisation, against the dense matrix."""
+    size, identity = len(expected), torch.eye(len(expected))
+    values = torch.linalg.eigvalsh(expected)
+    scale = scale or values.abs().max().item()
+    assert scale > 0, "a zero reference would prove nothing"
+
+    def close(actual, wanted, unit=scale):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-10 * unit)
+
+    close(hessian.eigvalsh(), values)
+    spectrum = hessian.eigh()
+    vectors = spectrum.vectors
+    close(vectors * spectrum.values @ vectors.T, expected)
+    close(vectors.T @ vectors, torch.eye(size - spectrum.nullity), 1)
+    assert (values.abs() < 1e-16 * scale).sum() <= spectrum.nullity
+    assert (values.abs() < 1e-13 * scale).sum() >= spectrum.nullity
+
+    damping = 0.1 * scale - min(values[0].item(), 0)
+    inverse = torch.linalg.inv(expected + damping * identity)
+    close(hessian.solve(identity, damping), inverse, 1 / scale)
+    close(spectrum.diagonal(lambda x: 1 / (x + damping)), inverse.diagonal(), 1 / scale)
+    for shift in (damping, -0.0123 * scale):
+        sign, total = torch.linalg.slogdet(expected + shift * identity)
+        assert hessian.slogdet(shift).sign == sign
+        close(hessian.slogdet(shift).logabsdet, total, 100)

@@ -101,3 +101,14 @@ def test_private_names_stay_in_one_module():
     )
     files = Path(o2grad.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
+
+
+def test_births_follow_the_forward_pass(x):
+    first, second = x.sin(), x.cos()
+    assert internals.birth(first.grad_fn) < internals.birth(second.grad_fn)
+
+
+def test_trees():
+    leaves, structure = internals.tree_flatten(({"a": 1}, [2, None]))
+    assert internals.tree_unflatten(leaves[::-1], structure) == ({"a": None}, [2, 1])
+    assert internals.tree_map(str, (1, [2]), is_leaf=lambda v: v == [2]) == ("1", "[2]")

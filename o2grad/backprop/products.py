@@ -26,6 +26,7 @@ class Products:
         self._sweep = Sweep(tape, Reach(self._wires, self._spans), (), self._spans)
         self.chunk = self._sweep.chunk()
         """How many vectors one sweep takes."""
+        self.cost = self._sweep.cost
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
         roots = self._tape.root_deltas

@@ -207,7 +207,7 @@ def _connect(sites: list[Site], wires: list[Wire]) -> list[Site]:
         before = max(depth.get(slot, 0) for slot in step.reads)
         for slot in step.writes:
             depth[slot] = before + (slot in by_output)
-            if (site := by_output.get(slot)) and site.weight:
+            if (site := by_output.get(slot)) and site.weight and site.layer.curved:
                 site.input = step.inputs[INPUT]
     for site in sites:
         site.axes = _leading_axes(site.layer.output_shape, site.grid.rows) or site.axes

@@ -31,11 +31,12 @@ class _Weight:
             return self.window.size
         return kronecker_rank(self.channels, self.mixed, self.fan_in, self.spanned)
 
-    def count(self, site: Site) -> None:
+    def count(self, site: Site, keep: bool) -> None:
         self.spanned += site.layer.spanning_count()
         if site.input is not None:
             self.mixed += site.grid.rows * site.grid.positions
-        self._pending.append(site)
+        if keep:
+            self._pending.append(site)
 
     def collect(self) -> None:
         for site in self._pending:
@@ -68,8 +69,8 @@ class Span:
         whole = sum(map(self._size, self._whole))
         return whole + sum(weight.rank for weight in self._weights.values())
 
-    def count(self, tape: Tape) -> None:
-        """Update `rank` from shapes alone, so that it can be refused before `collect`."""
+    def count(self, tape: Tape, keep: bool) -> None:
+        """Update `rank` from shapes alone, and if `keep`, note the calls for `collect`."""
         for site in find_sites(tape, self._places, generic=())[0]:
             for window in site.windows:
                 parameter = window.parameter
@@ -78,7 +79,7 @@ class Span:
                 weight = self._weights.setdefault(parameter, _Weight(window))
                 plain = window.shape[0] == 1 and window.size == self._size(parameter)
                 if suited := window is site.weight and plain and window == weight.window:
-                    weight.count(site)
+                    weight.count(site, keep)
                 if not suited or weight.rank == window.size:
                     self._whole.add(parameter)
                     del self._weights[parameter]

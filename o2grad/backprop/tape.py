@@ -1,7 +1,8 @@
 """Turning a loss's graph into a tape: a list of operations that owns every value it needs."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -15,18 +16,13 @@ from o2grad.capture.graph import Edge
 from o2grad.capture.readable import ReadableGraph
 from o2grad.capture.record import Root
 from o2grad.capture.snapshot import leaving_no_trace
-from o2grad.errors import O2Error
+from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.internals import Node, ValueType
 from o2grad.modules.operation import add
 from o2grad.rules.generic import Generic
 from o2grad.rules.shapes import Pieces
 from o2grad.rules.step import Instruction, Slot, Step
 from o2grad.rules.table import translate
-
-NO_PARAMETER = (
-    "The loss reaches no trainable parameter of this model. Compute it from the model's output, "
-    "outside torch.no_grad() and without detach(), and check that the parameters require grad."
-)
 
 
 class ParameterView(NamedTuple):
@@ -46,14 +42,23 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
 class Tape:
     """The loss at the moment of this object's creation. Nothing that happens later changes it."""
 
-    def __init__(self, roots: Sequence[Root], parameters: dict[str, Tensor]) -> None:
+    def __init__(
+        self, roots: Sequence[Root], parameters: dict[str, Tensor], batch: Hashable = None
+    ) -> None:
+        self.batch = batch
+        """Which batch of which loader this is, if it is made anew for each read."""
         self.instructions: list[Instruction] = []
         self.types: list[ValueType] = []
         self.parameter_slots: dict[int, Slot] = {}
         self.views: dict[Slot, ParameterView] = {}
         self.root_deltas: dict[Slot, Tensor] = {}
+        self.predictions: set[Slot] = set()
+        """The arguments of the criterion."""
+        self.births: dict[Slot, int] = {}
+        """When each node's output was computed, which is the same in all tapes of one graph."""
+        self._origin: Tape | None = None
         for root in roots:
-            _check_root(root)
+            check_root(root)
         device = roots[0].value.device
         graph = ReadableGraph([root.edge[:2] for root in roots], parameters)
         with (
@@ -73,8 +78,21 @@ class Tape:
 
     @property
     def origin(self) -> "Tape":
-        """The tape that has the loss's gradient."""
-        return self
+        """The tape of the loss itself, if this one is derived."""
+        return self._origin or self
+
+    def derive(self) -> "Tape":
+        """A copy to be rewired, which shares the operations and their values."""
+        derived = copy.copy(self)
+        vars(derived).update({name: copy.copy(part) for name, part in vars(self).items()})
+        derived._origin = self.origin
+        return derived
+
+    def new_parameter(self, parameter: int, kind: ValueType) -> Slot:
+        self.types.append(kind)
+        self.sizes.append(math.prod(kind.shape))
+        self._add_parameter(parameter, slot := len(self.types) - 1)
+        return slot
 
     def _translate(self, graph: ReadableGraph, roots: Sequence[Root]) -> list[Node]:
         """Fill in the instructions, and return the node that each came from."""
@@ -89,6 +107,7 @@ class Tape:
                 if (node, number) in used:
                     _check_precision(kind.dtype)
                     slots[node, number] = len(self.types)
+                    self.births[len(self.types)] = internals.birth(node)
                     self.types.append(kind)
             outputs = [slots.get((node, number)) for number in range(len(kinds))]
             if (parameter := graph.parameter(node)) is not None:
@@ -101,6 +120,7 @@ class Tape:
                     if not self._merge(instruction, last_cuts):
                         self.instructions.append(instruction)
                         origins.append(node)
+        self.predictions = {slots[edge] for edge in graph.predictions if edge in slots}
         for root, end in zip(roots, ends, strict=True):
             if end in slots:
                 value = root.value
@@ -176,7 +196,7 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _check_root(root: Root) -> None:
+def check_root(root: Root) -> None:
     if root.value.numel() != 1:
         raise not_scalar(root.value.shape)
     if root.value.is_complex():

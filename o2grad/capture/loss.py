@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.capture import marks, spent
-from o2grad.capture.backward import backward
+from o2grad.capture.backward import backward, not_scalar
 from o2grad.capture.graph import tensors_in
+from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Watcher
-from o2grad.errors import O2Error
+from o2grad.errors import NO_PARAMETER, O2Error
 
 
 class WatchedLoss(Tensor):
@@ -71,6 +72,18 @@ def _as_plain(loss: Tensor) -> Iterator[None]:
         loss.__class__ = WatchedLoss
 
 
+def check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor):
+        raise O2Error(
+            f"The loss must be a scalar tensor, not a {type(loss).__name__}. Pass the tensor "
+            "itself, without .item()."
+        )
+    if loss.numel() != 1:
+        raise not_scalar(loss.shape)
+    if not loss.requires_grad:
+        raise O2Error(NO_PARAMETER)
+
+
 def watch(loss: Tensor, watcher: Watcher) -> Tensor:
     """Mark `loss` for `watcher`; the loss itself where it can carry the mark, else a copy."""
     with internals.plain_tensors():
@@ -107,16 +120,23 @@ class O2Loss(nn.Module):
         )
         self._watcher: Watcher | None = None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _require(self) -> Callable[..., Any]:
         if self.function is None:
             raise O2Error(
                 "This model has no criterion. Pass one, as in O2Model(net, nn.MSELoss()), or "
                 "compute the loss yourself and pass it through model.watch(loss)."
             )
-        result = self.function(*args, **kwargs)
+        return self.function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        function = self._require()
         if self._watcher is None or not self._watcher.enabled:
-            return result
+            return function(*args, **kwargs)
         with internals.plain_tensors():
+            call = CriterionCall((args, kwargs))
+        result = function(*args, **kwargs)
+        with internals.plain_tensors():
+            call.mark(result)
             if isinstance(result, Tensor):
                 result = watch(result, self._watcher)
             else:

@@ -10,6 +10,7 @@ from o2grad.capture import marks
 from o2grad.capture.cell import GONE
 from o2grad.capture.graph import LEAF, Edge, forward_order, kind
 from o2grad.capture.opaque import OpaqueNodes
+from o2grad.capture.predictions import predictions
 from o2grad.capture.seal import COMPILED
 from o2grad.capture.spent import behind
 from o2grad.capture.substitutes import has_substitute, redirections
@@ -65,6 +66,7 @@ class ReadableGraph:
                     with self.working_on(node):
                         self._redirected.update(redirections(node))
         self._check_frozen(list(examined))
+        self.predictions = [self.resolve(edge) for edge in predictions(examined)]
 
     def _check_frozen(self, nodes: list[Node]) -> None:
         """A parameter that was frozen in the forward pass would look unused, with zero rows."""

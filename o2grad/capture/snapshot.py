@@ -72,8 +72,8 @@ class Snapshot:
             now = _distinct(tensor)
             if (now.shape, now.dtype, now.device) != (value.shape, value.dtype, value.device):
                 raise O2Error(
-                    "A tensor that this backward used has since changed its dtype, device or "
-                    "shape. Run forward and backward() again, then read."
+                    "A tensor that this loss used has since changed its dtype, device or shape. "
+                    "Run forward and backward() again, or hessian_over(), then read."
                 )
         for tensor, value, version, requires_grad in self._tensors.values():
             if not torch.equal(_distinct(tensor), value):
@@ -97,6 +97,22 @@ class Snapshot:
             yield
         finally:
             present.restore()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """`applied`, where any further module that runs is added, and left as it was found."""
+        thread, found = threading.get_ident(), Snapshot()
+
+        def note(module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread and module not in self._modules:
+                self.add_module(module)
+                found.add_module(module)
+
+        with self.applied(), register_module_forward_pre_hook(note):
+            try:
+                yield
+            finally:
+                found.restore()
 
 
 @contextmanager

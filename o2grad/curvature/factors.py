@@ -1,17 +1,22 @@
 """The exact factorisation ``H = U K Uᵀ``, in which the core `K` is often far smaller than `H`."""
 
+import math
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from o2grad.backprop.assemble import require_finite
+from o2grad.backprop.derived import projected
 from o2grad.backprop.span import Span
 from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
 from o2grad.linalg import memory
-from o2grad.linalg.basis import Basis
+from o2grad.linalg.basis import Basis, Kronecker, Whole
 from o2grad.linalg.tiles import length, spans
 
 # The core, its eigenvectors, and the workspace of LAPACK's divide and conquer.
@@ -20,11 +25,9 @@ CORES_IN_EIGH = 4
 LARGEST_CORE = 32_766
 # A dense read costs about as much as a product with each of P divided by this many vectors.
 DENSE_GAIN = 6
+# Its planning alone costs this much, in the units of `Sweep.cost`.
+DENSE_OVERHEAD = 10**8
 PROBES = 2
-
-
-class TooLarge(O2Error):
-    """The core's eigenvectors do not fit in memory."""
 
 
 class Factors(NamedTuple):
@@ -37,33 +40,70 @@ class Factors(NamedTuple):
         return self.basis.expand(self.core @ self.basis.project(vectors))
 
 
-def find_span(operator: Operator) -> Span:
-    """Refused as soon as its core is seen to be too large."""
-    layout = operator.layout
-    span = Span({entry.number: place for entry, place in layout.spans.items()})
+def find_rank(operator: Operator) -> int:
+    """The size of the core, from shapes alone."""
+    span = _empty_span(operator.layout)
+    operator.visit(lambda tape, _: span.count(tape, keep=False))
+    return span.rank
+
+
+def has_room(rank: int, layout: Layout) -> bool:
+    return rank <= LARGEST_CORE and memory.fits(_eigh_bytes(rank, layout), layout.device)
+
+
+def factorise(operator: Operator) -> Factors:
+    """Refused as soon as the core is seen to be too large."""
+    device, span = operator.layout.device, _empty_span(operator.layout)
 
     def add(tape: Tape, _: float) -> None:
-        span.count(tape)
-        _require_room(span.rank, layout)
+        span.count(tape, keep=True)
+        if not has_room(span.rank, operator.layout):
+            raise _too_large(span.rank, operator.layout)
         span.collect()
 
     operator.visit(add)
-    return span
-
-
-def factorise(operator: Operator, span: Span) -> Factors:
-    layout = operator.layout
-    with exact_arithmetic(layout.device):
-        basis = span.basis(layout.dtype, layout.device)
-        generator = torch.Generator(layout.device).manual_seed(0)
-        probes = operator.zeros(basis.rank, PROBES).normal_(generator=generator)
-        dense_bytes = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
-        dense = basis.is_identity or (
-            DENSE_GAIN * basis.rank > layout.size and memory.fits(2 * dense_bytes, layout.device)
-        )
-        core, images = (_from_matrix if dense else _from_products)(operator, basis, probes)
+    with exact_arithmetic(device):
+        basis = span.basis(operator.layout.dtype, device)
+        operator, rest = _narrowed(operator, basis)
+        generator = torch.Generator(device).manual_seed(0)
+        probes = operator.zeros(rest.rank, PROBES).normal_(generator=generator)
+        route = _from_matrix if _suits_dense(operator, rest) else _from_products
+        core, images = route(operator, rest, probes)
         gap = torch.linalg.vector_norm(images - core @ probes, dtype=torch.float64)
+        require_finite(gap)
         return Factors(basis, core, gap.item() / PROBES**0.5)
+
+
+def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
+    """Move each factor ``I ⊗ A`` that stands alone from the basis into its layer's patches."""
+    layout = operator.layout
+    alone = {b.start: b for b in basis.blocks if isinstance(b, Kronecker) and b.is_lone}
+    bases, entries, blocks = {}, [], []
+    for entry, place in layout.spans.items():
+        if entry.size and (block := alone.get(place.start)):
+            bases[entry.number] = block.inputs
+            entry = entry._replace(shape=torch.Size([len(block.outputs), block.spanned]))
+        entries.append(entry)
+    if not bases:
+        return operator, basis
+    saved = 0
+    for old in basis.blocks:
+        start = old.start - saved
+        blocks.append(Whole(start, old.rank) if old.start in alone else replace(old, start=start))
+        saved += old.size - blocks[-1].size
+    narrow = replace(layout, entries=tuple(entries))
+    return operator.derive(partial(projected, bases=bases), narrow), Basis(narrow.size, blocks)
+
+
+def _suits_dense(operator: Operator, basis: Basis) -> bool:
+    layout = operator.layout
+    tapes = [term.source for term in operator.terms if isinstance(term.source, Tape)]
+    work = basis.rank * max((operator.products(tape).cost for tape in tapes), default=math.inf)
+    if work < DENSE_OVERHEAD and not operator.replays:
+        return False
+    count = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
+    gains = DENSE_GAIN * basis.rank > layout.size
+    return basis.is_identity or (gains and memory.fits(2 * count, layout.device))
 
 
 def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,20 +132,23 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
             result[:, columns] += basis.project(images)
 
     operator.visit(add)
-    core = result[:, :rank]
-    return core.add(core.T).mul_(0.5), result[:, rank:]
+    return result[:, :rank], result[:, rank:]
 
 
-def _require_room(rank: int, layout: Layout) -> None:
-    count = CORES_IN_EIGH * rank**2 * layout.dtype.itemsize
-    if not memory.fits(count, layout.device):
-        reason = f"more than is free on {layout.device}"
-    elif rank > LARGEST_CORE:
-        reason = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
-    else:
-        return
-    raise TooLarge(
+def _empty_span(layout: Layout) -> Span:
+    return Span({entry.number: place for entry, place in layout.spans.items()})
+
+
+def _eigh_bytes(rank: int, layout: Layout) -> int:
+    return CORES_IN_EIGH * rank**2 * layout.dtype.itemsize
+
+
+def _too_large(rank: int, layout: Layout) -> O2Error:
+    limit = f"more than is free on {layout.device}"
+    if memory.fits(_eigh_bytes(rank, layout), layout.device):
+        limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
+    return O2Error(
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
-        f"takes {memory.format_bytes(count)} of memory, {reason}. Use h.top(k) or h.density(), "
-        "restrict the Hessian to fewer layers, or take a smaller batch."
+        f"takes {memory.format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use h.top(k) "
+        "or h.density(), restrict the Hessian to fewer layers, or take a smaller batch."
     )

@@ -3,19 +3,31 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from o2grad.backprop import sinks
+from o2grad.backprop import derived, sinks
 from o2grad.backprop.tape import exact_arithmetic
-from o2grad.curvature import explain, spectrum
-from o2grad.curvature.factors import Factors, factorise, find_span
+from o2grad.curvature import explain, export, inverse, iterative, outputs, spectrum
+from o2grad.curvature.factors import Factors, factorise, find_rank, has_room
 from o2grad.curvature.operator import Operator, Term
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.curvature.vectors import as_columns, check_shape, describe, real
+from o2grad.curvature.vectors import (
+    as_columns,
+    check_shape,
+    describe,
+    finite,
+    one_of,
+    real,
+    whole_number,
+)
 from o2grad.errors import O2Error
-from o2grad.linalg import eigen
+from o2grad.linalg.krylov import NotConverged
+
+# Past this size of the core, an iterative solve is tried before its eigenvectors are.
+DIRECT_RANK = 3000
 
 
 class Hessian:
@@ -91,19 +103,94 @@ class Hessian:
         return self._operator.gradient()
 
     def __matmul__(self, v: Tensor) -> Tensor:
-        return self._operator.times(as_columns(v, self._layout.size, "h @ v")).reshape(v.shape)
+        columns = as_columns(v, self._layout.size, "h @ v")
+        if not self._gains_from_factors(columns.shape[1]):
+            return self._operator.times(columns).reshape(v.shape)
+        with exact_arithmetic(self._layout.device):
+            return self._factors.times(columns.to(self._factors.core))
 
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
         with exact_arithmetic(self._layout.device):
-            known = vars(self).get("_eigenpairs")
-            values = known.values if known else eigen.eigvalsh(self._factors.core)
-            tolerance = spectrum.tolerance_of(self._factors, values)
-            return spectrum.padded(values, tolerance, self._layout.size)
+            return spectrum.padded(*self._eigenvalues, self._layout.size)
 
     def eigh(self) -> Spectrum:
         """All eigenpairs, exactly, from ``H = U K Uᵀ``. Refused at once if `K` cannot fit."""
         return spectrum.without_noise(self._eigenpairs)
+
+    def top(
+        self,
+        k: int,
+        which: str = "largest",
+        *,
+        tol: float | None = None,
+        start: Tensor | None = None,
+        max_steps: int = 1000,
+        seed: int = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """`k` eigenvalues, the most extreme first, and their P × k vectors, from products alone.
+
+        `which` may be ``"smallest"`` or ``"magnitude"``. It raises unless each residual falls to
+        `tol` times the Hessian's norm. `start` holds the vectors of an earlier result.
+        """
+        return iterative.top(self._operator, k, which, tol, start, max_steps, seed)
+
+    def density(self, steps: int = 80, probes: int = 10, *, seed: int = 0) -> iterative.Density:
+        """An estimate of the spectral density, by stochastic Lanczos quadrature."""
+        return iterative.density(self._operator, steps, probes, seed)
+
+    def solve(
+        self,
+        b: Tensor,
+        damping: float = 0,
+        *,
+        method: str = "auto",
+        tol: float | None = None,
+        max_steps: int = 2000,
+    ) -> Tensor:
+        """``(H + damping·I)⁻¹ b``, by the ``"exact"`` or the ``"iterative"`` `method`.
+
+        The iterative one goes on until only rounding is left, or to a relative residual `tol`.
+        Both raise if the matrix is singular.
+        """
+        columns, damping = as_columns(b, self._layout.size, "solve(b)"), finite(damping, "damping")
+        method = one_of(method, "method", ("auto", "exact", "iterative"))
+        tol = None if tol is None else finite(tol, "tol", least=0)
+        max_steps = whole_number(max_steps, "max_steps")
+        if not damping and (nullity := self._layout.size - self._rank):
+            raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
+        may_be_exact = method == "auto" and has_room(self._rank, self._layout)
+        cheap = may_be_exact and (self._rank <= DIRECT_RANK or "_eigenpairs" in vars(self))
+        if method != "exact" and not cheap:
+            try:
+                found = iterative.solve(self._operator, columns, damping, tol, max_steps)
+                return found.reshape(b.shape)
+            except NotConverged:
+                if not may_be_exact:
+                    raise
+        return inverse.solve(self._eigenpairs, b, damping)
+
+    def slogdet(self, damping: float = 0) -> inverse.SignedLog:
+        """``(sign, logabsdet)`` of ``H + damping·I``; ``(0, -inf)`` if that is singular."""
+        damping = finite(damping, "damping")
+        with exact_arithmetic(self._layout.device):
+            values, tolerance = self._eigenvalues
+            return inverse.slogdet(values, self._layout.size - len(values), tolerance, damping)
+
+    def gauss_newton(self) -> "Hessian":
+        """``Jᵀ Λ J``, with the Jacobian of the criterion's arguments and the Hessian by them.
+
+        A term that bypasses the criterion's arguments, such as a weight penalty, is left out.
+        """
+        return Hessian(self._operator.derive(derived.gauss_newton))
+
+    def output_block(self, a: str) -> Tensor:
+        """The Hessian by the flattened output of the layer `a`; by all of them, if it ran often."""
+        return outputs.output_block(self._operator, a)
+
+    def to_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`."""
+        return export.to_scipy(self.__matmul__, self._layout)
 
     def __add__(self, other: "Hessian") -> "Hessian":
         if not isinstance(other, Hessian):
@@ -178,9 +265,25 @@ class Hessian:
         """A table of each layer's path, seeds and bytes in a dense read."""
         return explain.describe(self._operator)
 
+    def _gains_from_factors(self, columns: int) -> bool:
+        """The core costs a product for each of its rows, and then makes all others cheap."""
+        few = min(columns // 2, self._layout.size // 8)
+        return few >= 64 and self._rank <= few and has_room(self._rank, self._layout)
+
+    @cached_property
+    def _rank(self) -> int:
+        return find_rank(self._operator)
+
     @cached_property
     def _factors(self) -> Factors:
-        return factorise(self._operator, find_span(self._operator))
+        return factorise(self._operator)
+
+    @cached_property
+    def _eigenvalues(self) -> tuple[Tensor, float]:
+        """Those of the core with their noise, and the tolerance."""
+        known = vars(self).get("_eigenpairs")
+        values = known.values if known else spectrum.eigenvalues(self._factors)
+        return values, spectrum.tolerance_of(self._factors, values)
 
     @cached_property
     def _eigenpairs(self) -> Spectrum:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad.errors import O2Error
+from o2grad.modules.signatures import Signature, signatures
 
 
 class Entry(NamedTuple):
@@ -36,6 +37,7 @@ class Layout:
     """The further names of tied parameters, each with the first name."""
     dtype: torch.dtype
     device: torch.device
+    signatures: Mapping[str, Signature]
 
     @staticmethod
     def of(module: nn.Module, parameters: Mapping[str, Tensor]) -> "Layout":
@@ -53,7 +55,8 @@ class Layout:
         }
         entries = tuple(Entry(i, name, p.shape) for i, (name, p) in enumerate(parameters.items()))
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters.values()))
-        return Layout(entries, aliases, dtype, next(iter(parameters.values())).device)
+        device = next(iter(parameters.values())).device
+        return Layout(entries, aliases, dtype, device, signatures(module, parameters))
 
     @functools.cached_property
     def size(self) -> int:

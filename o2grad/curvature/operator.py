@@ -24,7 +24,13 @@ class Replay(Protocol):
 
     def visit(self, action: Action, scale: float) -> None: ...
 
-    def gauss_newton(self) -> "Replay": ...
+
+class _Derived(NamedTuple):
+    replay: Replay
+    change: Callable[[Tape], Tape]
+
+    def visit(self, action: Action, scale: float) -> None:
+        self.replay.visit(lambda tape, weight: action(self.change(tape), weight), scale)
 
 
 class Term(NamedTuple):
@@ -39,6 +45,17 @@ class Operator:
 
     def but(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
         return Operator(terms or self.terms, layout or self.layout, self.progress)
+
+    def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
+        """The same sum over changed tapes."""
+        with exact_arithmetic(self.layout.device):
+            terms = [
+                Term(
+                    scale, change(source) if isinstance(source, Tape) else _Derived(source, change)
+                )
+                for scale, source in self.terms
+            ]
+        return self.but(terms, layout)
 
     @property
     def replays(self) -> bool:

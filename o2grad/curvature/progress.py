@@ -1,31 +1,44 @@
-"""The progress bar of a read, which counts seeds."""
+"""The progress bars of a read, which count seeds or batches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+# Unless it is switched on or off, a pass over a loader shows its bar after this many seconds.
+PATIENCE = 2
 
 
 class Progress:
     def __init__(self, bar: Any = None) -> None:
         self._bar = bar
 
-    def extend(self, seeds: int) -> None:
+    def extend(self, count: int) -> None:
         if self._bar is not None:
-            self._bar.total += seeds
+            self._bar.total += count
             self._bar.refresh()
 
-    def advance(self, seeds: int) -> None:
+    def advance(self, count: int) -> None:
         if self._bar is not None:
-            self._bar.update(seeds)
+            self._bar.update(count)
+
+
+def progress_bar(shown: bool) -> AbstractContextManager[Progress]:
+    return _bar(shown, total=0, unit="seed")
+
+
+def batch_bar(shown: bool | None, total: int | None) -> AbstractContextManager[Progress]:
+    """An iterative method makes many passes, so each bar is cleared when it is done."""
+    delay = PATIENCE if shown is None else 0
+    return _bar(shown is not False, total=total, unit="batch", delay=delay, leave=False)
 
 
 @contextmanager
-def progress_bar(shown: bool) -> Iterator[Progress]:
+def _bar(shown: bool, **options: Any) -> Iterator[Progress]:
     if not shown:
         yield Progress()
         return
     # Imported late, because tqdm.auto probes for a notebook and may warn about it.
     from tqdm.auto import tqdm
 
-    with tqdm(total=0, desc="Hessian", unit="seed") as bar:
+    with tqdm(desc="Hessian", **options) as bar:
         yield Progress(bar)

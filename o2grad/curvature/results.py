@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop import sinks
+from o2grad.backprop.tape import exact_arithmetic
+from o2grad.curvature import spectrum
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.operator import empty_block
 from o2grad.errors import O2Error
@@ -58,6 +60,28 @@ def as_dict(
     if sparse:
         return {a: {b: _to_sparse(block) for b, block in row.items()} for a, row in blocks.items()}
     return blocks
+
+
+def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tensor]:
+    layout = hessian._layout
+    whole = empty_block(layout, layout)
+    with exact_arithmetic(layout.device):
+        whole.begin(overwritten=False)
+        if not diagonal_blocks:
+            raw = spectrum.decompose(hessian._factors, complete=True)
+            spectrum.write_vectors(raw, whole.matrix)
+            return spectrum.all_values(raw), whole.matrix
+        layers = layout.by_layer().values()
+        parts = [Hessian(hessian._operator.but(layout=owned))._factors for owned in layers]
+        spectra = [spectrum.decompose(part, complete=True) for part in parts]
+        values, order = torch.cat([spectrum.all_values(raw) for raw in spectra]).sort(stable=True)
+        places = order.argsort()
+        for owned, raw in zip(layers, spectra, strict=True):
+            block, span = empty_block(owned, owned), layout.span_of(owned)
+            block.begin(overwritten=False)
+            spectrum.write_vectors(raw, block.matrix)
+            whole.matrix[span].index_copy_(1, places[span], block.matrix)
+        return values, whole.matrix
 
 
 def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from o2grad.curvature.vectors import as_columns
 from o2grad.errors import O2Error
 from o2grad.linalg import eigen, memory
 from o2grad.linalg.basis import Basis
+from o2grad.linalg.screen import Screen
 from o2grad.linalg.tiles import spans
 
 # Entries in the part of the eigenvectors that is formed at one time.
@@ -119,17 +120,33 @@ class Spectrum:
         return gains[: len(self.values)], gains[-1].item() if self.nullity else 0.0
 
 
-def decompose(factors: Factors) -> Spectrum:
-    """All the core's eigenpairs, with those that are rounding noise still among them."""
+def eigenvalues(factors: Factors) -> Tensor:
     with exact_arithmetic(factors.core.device):
-        values, coordinates = eigen.eigh(factors.core)
+        return eigen.eigvalsh(Screen(factors.basis, factors.core).small)
+
+
+def decompose(factors: Factors, complete: bool = False) -> Spectrum:
+    """The core's eigenpairs with the noise still among them; if `complete`, every one."""
+    with exact_arithmetic(factors.core.device):
+        screen = Screen(factors.basis, factors.core)
+        values, coordinates = eigen.eigh(screen.small)
+        coordinates = screen.lift(coordinates)
+        if complete and (null := screen.dropped()).numel():
+            cut = int((values < 0).sum())
+            values = torch.cat([values[:cut], values.new_zeros(null.shape[1]), values[cut:]])
+            coordinates = torch.cat([coordinates[:, :cut], null, coordinates[:, cut:]], 1)
     return Spectrum(factors.basis, values, coordinates, tolerance_of(factors, values))
 
 
 def without_noise(raw: Spectrum) -> Spectrum:
     with exact_arithmetic(raw.values.device):
-        kept = raw.values.abs() > raw.tolerance
-        return Spectrum(raw._basis, raw.values[kept], raw._coordinates.T[kept].T, raw.tolerance)
+        below = int((raw.values < -raw.tolerance).sum())
+        above = int((raw.values <= raw.tolerance).sum())
+        values, coordinates = (
+            torch.cat([part[..., :below], part[..., above:]], -1)
+            for part in (raw.values, raw._coordinates)
+        )
+        return Spectrum(raw._basis, values, coordinates, raw.tolerance)
 
 
 def padded(values: Tensor, tolerance: float, size: int) -> Tensor:
@@ -138,8 +155,12 @@ def padded(values: Tensor, tolerance: float, size: int) -> Tensor:
     return torch.cat([below, values.new_zeros(size - len(below) - len(above)), above])
 
 
+def all_values(raw: Spectrum) -> Tensor:
+    return padded(raw.values, raw.tolerance, raw._basis.size)
+
+
 def write_vectors(raw: Spectrum, out: Tensor) -> None:
-    """Write a column for each of the `padded` values into P × P zeros."""
+    """Write a column for each of `all_values` into P × P zeros. `raw` is complete."""
     basis, coordinates = raw._basis, raw._coordinates
     cut = int((raw.values < 0).sum())
     resume = cut + basis.size - basis.rank

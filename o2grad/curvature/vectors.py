@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -47,6 +48,12 @@ def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) 
         bounds = f"from {least} to {most:,}" if math.isfinite(most) else f"of at least {least}"
         raise O2Error(f"{name} cannot be {value}. Pass an integer {bounds}.")
     return int(value)
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise O2Error(f"Unknown {name}={value!r}. Use one of {', '.join(map(repr, choices))}.")
+    return value
 
 
 def describe(value: Any) -> str:

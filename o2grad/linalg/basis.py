@@ -57,6 +57,11 @@ class Kronecker:
         channels, mixed = self.outputs.shape
         return kronecker_rank(channels, mixed, len(self.inputs), self.spanned)
 
+    @property
+    def is_lone(self) -> bool:
+        """Whether it is ``I ⊗ A`` and no more."""
+        return not self.outputs.numel()
+
     def project(self, vectors: Tensor, out: Tensor) -> None:
         weights = self._box(vectors).flatten(1, 2)
         first, second = self._parts(out)
@@ -123,7 +128,7 @@ class Basis:
         """``Uᵀ vectors``"""
         result = vectors.new_empty(self.rank, vectors.shape[1])
         if result.numel():
-            for block, rows, columns in self._placed():
+            for block, rows, columns in self.placed():
                 block.project(vectors[rows], result[columns])
         return result
 
@@ -135,7 +140,7 @@ class Basis:
 
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
         if coordinates.numel():
-            for block, rows, columns in self._placed():
+            for block, rows, columns in self.placed():
                 block.add_expanded(out[rows], coordinates[columns], alpha)
 
     def write_complement(self, out: Tensor) -> None:
@@ -150,7 +155,8 @@ class Basis:
     def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Basis":
         return Basis(self.size, [block.to(dtype, device) for block in self.blocks])
 
-    def _placed(self) -> Iterator[tuple[Block, slice, slice]]:
+    def placed(self) -> Iterator[tuple[Block, slice, slice]]:
+        """Each block with its rows and its columns."""
         column = 0
         for block in self.blocks:
             rows = slice(block.start, block.start + block.size)

@@ -117,11 +117,28 @@ class Softmax(Mixing):
 
 
 class LogSoftmax(Softmax):
+    """Never forms ``1 - p`` for the likeliest class, where a confident net would lose all digits.
+
+    Instead it uses that a shift of all logits changes nothing.
+    """
+
+    def __init__(self, probabilities: Tensor, axis: int) -> None:
+        super().__init__(probabilities, axis)
+        self._likeliest = probabilities.argmax(axis, keepdim=True)[None]
+
+    def centre(self, tangent: Tensor) -> Tensor:
+        return super().centre(tangent - tangent.gather(self._axes[0], self._index(tangent)))
+
     def forward(self, tangent: Tensor) -> Tensor:
         return self.centre(tangent)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        return torch.addcmul(cotangent, self.probabilities, self.sum(cotangent), value=-1)
+        result = torch.addcmul(cotangent, self.probabilities, self.sum(cotangent), value=-1)
+        axis, index = self._axes[0], self._index(result)
+        return result.scatter_(axis, index, self.sum(result.scatter_(axis, index, 0)).neg_())
+
+    def _index(self, seeded: Tensor) -> Tensor:
+        return self._likeliest.expand(len(seeded), *self._likeliest.shape[1:])
 
     def bend(self, tangent: Tensor) -> Tensor:
         return self.centre(tangent).mul_(self.probabilities * -self.sum(self.delta))

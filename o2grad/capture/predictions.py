@@ -1,0 +1,50 @@
+"""Noting which tensors a criterion was given: there the network ends and the loss begins."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from o2grad import internals
+from o2grad.capture import marks
+from o2grad.capture.graph import Edge, tensors_in
+from o2grad.internals import Node
+
+
+class CriterionCall:
+    """Made before the call, since a criterion may overwrite its arguments."""
+
+    def __init__(self, arguments: Any) -> None:
+        self._given = [
+            (t, internals.version(t), _edge(t), _edge(internals.view_base(t)))
+            for t in tensors_in(arguments)
+            if t.grad_fn is not None
+        ]
+
+    def mark(self, result: Any) -> None:
+        """Tie the arguments to the result by a token, since a reference would keep them alive."""
+        token = object()
+        edges = []
+        for tensor, version, edge, base in self._given:
+            # An in-place operation on a view continues the graph from the view's base.
+            overwritten = internals.version(tensor) != version
+            edges += [e for e in (edge, base if overwritten else None) if e is not None]
+        for node, number in edges:
+            marks.notes(node).setdefault(marks.PREDICTIONS, []).append((token, number))
+        for loss in tensors_in(result):
+            if (end := _edge(loss)) is not None and end not in edges:
+                marks.notes(end[0]).setdefault(marks.CRITERIA, []).append(token)
+
+
+def predictions(nodes: Iterable[Node]) -> list[Edge]:
+    """The arguments, among `nodes`, of the criterion calls whose results are among them."""
+    noted = [(node, notes) for node in nodes if (notes := node.metadata)]
+    calls = {token for _, notes in noted for token in notes.get(marks.CRITERIA, ())}
+    return [
+        (node, number)
+        for node, notes in noted
+        for token, number in notes.get(marks.PREDICTIONS, ())
+        if token in calls
+    ]
+
+
+def _edge(tensor: Any) -> Edge | None:
+    return None if tensor is None or tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)

@@ -1,0 +1,1 @@
+"""The Hessian over a loader, whose batches are run again for each read."""

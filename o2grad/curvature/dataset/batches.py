@@ -1,0 +1,189 @@
+"""A loader and a model as they were at one moment, which give the same tapes on every pass."""
+
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
+from o2grad.capture.loss import check_loss
+from o2grad.capture.predictions import CriterionCall
+from o2grad.capture.record import Root
+from o2grad.capture.snapshot import Snapshot
+from o2grad.curvature.dataset.chance import Chance
+from o2grad.curvature.dataset.probes import Criterion, Pair
+from o2grad.curvature.dataset.weights import Weights
+from o2grad.curvature.operator import Action
+from o2grad.curvature.progress import batch_bar
+from o2grad.errors import O2Error
+
+_CHANGED = (
+    "This pass over the batches gave another loss than the first ({:.7g} from {:,} batches, then "
+    "{:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up or draw from "
+    "randomness of its own, or the data or the model's code may have changed. Pass list(batches)."
+)
+
+
+class Batches:
+    """`forward` takes a batch's arguments and runs `net`, whose `parameters` the tapes follow."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        net: nn.Module,
+        forward: Callable[..., Any],
+        criterion: Criterion,
+        parameters: dict[str, Tensor],
+        progress: bool | None,
+    ) -> None:
+        _check_loader(loader)
+        if any(map(nn.parameter.is_lazy, net.parameters())):
+            raise O2Error("The model has lazy layers without a size. Run one forward pass first.")
+        self._loader, self._net, self._forward, self._criterion = loader, net, forward, criterion
+        self._parameters, self._progress = parameters, progress
+        self._device = next(iter(parameters.values())).device
+        self._chance = Chance(loader, self._device)
+        self._snapshot = Snapshot()
+        for module in net.modules():
+            self._snapshot.add_module(module)
+        with exact_arithmetic(self._device):
+            self._weights = self._calibrate()
+            self._first = self._pass(None)
+        if not self._first.weight:
+            raise O2Error(
+                "No sample of these batches counts in the loss: every target is ignored or has "
+                "weight zero. Check the targets."
+            )
+
+    def visit(self, action: Action, scale: float) -> None:
+        first = self._first
+        unit = scale / first.weight if self._weights and self._weights.averages else scale
+
+        def use(root: Root, weight: float, number: int) -> None:
+            action(Tape([root], self._parameters, batch=(id(self), number)), unit * weight)
+
+        again = self._pass(use)
+        if not first.matches(again):
+            raise O2Error(_CHANGED.format(first.mean, first.count, again.mean, again.count))
+
+    def _calibrate(self) -> Weights | None:
+        """`None` for a single batch, which is the whole set whatever the criterion."""
+        with self._as_it_was():
+            count = sum(1 for _ in itertools.islice(self._loader, 2))
+        if not count:
+            raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
+        if count == 1:
+            return None
+        weights = Weights(self._criterion)
+        with self._as_it_was():
+            if any(weights.calibrate(self._run(batch)) for batch in self._loader):
+                return weights
+        raise O2Error(
+            "No batch has a finite loss with a gradient, so the batches cannot be weighted. Check "
+            "for NaN and for ignored targets, or use a criterion from torch.nn."
+        )
+
+    def _pass(self, use: Callable[[Root, float, int], None] | None) -> "_Totals":
+        totals = _Totals()
+        length = operator.length_hint(self._loader) or None
+        with self._as_it_was(), batch_bar(self._progress, length) as bar:
+            for batch in self._loader:
+                self._take(batch, totals, use)
+                del batch
+                bar.advance(1)
+        return totals
+
+    def _take(
+        self, batch: Any, totals: "_Totals", use: Callable[[Root, float, int], None] | None
+    ) -> None:
+        pair = self._run(batch)
+        totals.count += 1
+        weight = self._weights(pair) if self._weights else 1
+        if not weight:
+            return
+        call = CriterionCall(pair)
+        loss = self._criterion(*pair)
+        check_loss(loss)
+        with internals.plain_tensors():
+            call.mark(loss)
+            check_root(root := Root.of(loss))
+        totals.add(root.value, weight)
+        if use:
+            with torch.no_grad():
+                use(root, weight, totals.count)
+
+    def _run(self, batch: Any) -> Pair:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            kind = type(batch).__name__
+            found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
+            raise O2Error(
+                f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
+                "a tuple, and pass a single batch as [(inputs, target)]."
+            )
+        inputs, target = internals.tree_map(self._usable, tuple(batch), is_leaf=_is_packed)
+        spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self._net))
+        return self._forward(*(inputs if spread else [inputs])), target
+
+    def _usable(self, leaf: Any) -> Any:
+        """A copy, since a net that works in place would change the data for the next pass."""
+        movable = isinstance(leaf, Tensor) or _is_packed(leaf)
+        return leaf.to(self._device, copy=True) if movable else leaf
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with self._snapshot.replaying(), self._chance.rewound(), torch.enable_grad():
+            yield
+
+
+class _Totals:
+    """What a pass must repeat. It does not depend on how independent samples are batched."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.weight = self._loss = self._rounding = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self._loss / self.weight if self.weight else math.nan
+
+    def add(self, loss: Tensor, weight: float) -> None:
+        self.weight += weight
+        self._loss += weight * loss.item()
+        self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
+
+    def matches(self, other: "_Totals") -> bool:
+        return self.count == other.count and abs(self._loss - other._loss) <= self._rounding
+
+
+def _check_loader(loader: Any) -> None:
+    if isinstance(loader, Iterator):
+        raise O2Error(
+            "hessian_over() goes through the batches again for each read, but an iterator or a "
+            "generator runs only once. Pass the DataLoader itself, or list(batches)."
+        )
+    if isinstance(loader, Tensor | str) or not isinstance(loader, Iterable):
+        raise O2Error(
+            f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
+            "Pass a DataLoader, or a list of such pairs."
+        )
+
+
+def _is_packed(value: Any) -> bool:
+    """Its batch sizes must stay on the CPU."""
+    return isinstance(value, nn.utils.rnn.PackedSequence)
+
+
+def _takes_one(net: nn.Module) -> bool:
+    """A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell."""
+    try:
+        inspect.signature(net.forward).bind(None)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,99 @@
+"""How much each batch's loss counts in the loss of the whole set.
+
+A mean divides by the number of samples, of targets that are not ignored, or by a sum of class
+weights. Nothing here knows which: the criterion is asked.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from o2grad.curvature.dataset.probes import Criterion, Pair, Probe, unsplittable
+
+
+class Weights:
+    """A batch's weight, relative to a reference batch. A mean's are yet to be normalised.
+
+    A loss class of `torch.nn` is taken at its word. Any other criterion is tried on the batch
+    joined to the reference, and taken at its word only where their shapes do not allow that.
+    """
+
+    def __init__(self, criterion: Criterion) -> None:
+        self._criterion = criterion
+        self._trusted = type(criterion).__module__ == torch.nn.MSELoss.__module__
+        self._reference: Probe | None = None
+        self._denominator = 0.0
+        self.averages = False
+
+    def calibrate(self, pair: Pair) -> bool:
+        """Take this batch as the reference, unless its loss is too degenerate to tell anything."""
+        declared = _declared(self._criterion, pair)
+        self._denominator = declared.denominator if declared else 0
+        probe = None if self._trusted else Probe.of(self._criterion, pair, shrink=0.9)
+        if probe and not probe.is_telling:
+            return False
+        if probe and (doubled := probe.joined(probe)):
+            self._reference, self.averages = probe, doubled.halves(probe)
+            doubled.weight(probe, probe, self.averages)
+            return True
+        if declared is None:
+            raise unsplittable("This one cannot be tried on two batches joined into one.")
+        self.averages = declared.averages
+        return declared.denominator > 0
+
+    def __call__(self, pair: Pair) -> float:
+        if reference := self._reference:
+            # Unlike outputs make unlike losses, between which a curve cannot pass for a line.
+            probe = Probe.of(self._criterion, pair, shrink=0.5)
+            if probe and (joined := reference.joined(probe)):
+                return joined.weight(reference, probe, self.averages)
+        if not self.averages:
+            return 1
+        if not (self._denominator and (declared := _declared(self._criterion, pair))):
+            raise unsplittable("Here two batches differ in a later axis, so pad them to one shape.")
+        return declared.denominator / self._denominator
+
+
+class _Declared(NamedTuple):
+    averages: bool
+    denominator: float
+
+
+class _LossCalls(TorchFunctionMode):
+    """Notes the last call of a function that has a `reduction`, with its result."""
+
+    last: tuple[Callable[..., Tensor], Any, dict[str, Any], Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if kwargs and "reduction" in kwargs:
+            self.last = func, args, kwargs, result
+        return result
+
+
+def _declared(criterion: Criterion, pair: Pair) -> _Declared | None:
+    """The reduction, if the criterion returns the result of one of PyTorch's loss functions."""
+    with _LossCalls() as calls:
+        loss = criterion(*pair)
+    if calls.last is None or calls.last[3] is not loss:
+        return None
+    function, (input, *others), options, _ = calls.last
+    legacy = {name: None for name in ("size_average", "reduce") if name in options}
+    if options["reduction"] == "sum":
+        return _Declared(False, 1)
+    with torch.no_grad():
+        # The real output could make the loss zero, and the ratio undefined.
+        generator = torch.Generator(input.device).manual_seed(0)
+        noise = torch.empty_like(input).uniform_(0.25, 0.75, generator=generator)
+        mean = function(noise, *others, **options).item()
+        total = function(noise, *others, **(options | legacy | {"reduction": "sum"})).item()
+        if math.isfinite(mean) and not mean:
+            each = function(noise, *others, **(options | legacy | {"reduction": "none"}))
+            return _Declared(True, each.numel())
+    if not math.isfinite(total):
+        return _Declared(True, 1)  # The loss itself is then refused.
+    return _Declared(True, total / mean if total else 0)

@@ -1,0 +1,44 @@
+"""Solves and determinants of ``H + damping·I``."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.curvature.spectrum import Spectrum
+from o2grad.errors import O2Error
+
+
+class SignedLog(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+def singular(damping: float, detail: str) -> O2Error:
+    return O2Error(
+        f"H + damping·I is singular at damping={damping:g}: {detail}. Use a larger damping, or the "
+        "pseudo-inverse: h.eigh().apply(lambda x: torch.where(x == 0, 0, 1 / x), b)."
+    )
+
+
+def solve(raw: Spectrum, b: Tensor, damping: float) -> Tensor:
+    """`raw` still has the eigenvalues within the tolerance, which are closer to true than zero."""
+    if count := _vanishing(raw.values, raw.nullity, raw.tolerance, damping):
+        raise singular(damping, f"{count:,} eigenvalues are within {raw.tolerance:.1e} of zero")
+    return raw.apply(lambda values: 1 / (values + damping), b)
+
+
+def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> SignedLog:
+    if _vanishing(values, nullity, tolerance, damping):
+        return SignedLog(values.new_zeros(()), values.new_full((), -math.inf))
+    shifted = values.to(torch.float64) + damping
+    negative = int((shifted < 0).sum()) + nullity * (damping < 0)
+    total = shifted.abs().log().sum() + (nullity * math.log(abs(damping)) if nullity else 0)
+    return SignedLog(values.new_full((), (-1) ** negative), total.to(values.dtype))
+
+
+def _vanishing(values: Tensor, nullity: int, tolerance: float, damping: float) -> int:
+    return int(((values + damping).abs() <= tolerance).sum()) + nullity * (
+        abs(damping) <= tolerance
+    )

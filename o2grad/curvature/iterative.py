@@ -1,0 +1,116 @@
+"""The reads that need only products: extreme eigenpairs, the density, and solves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape, exact_arithmetic
+from o2grad.curvature import inverse
+from o2grad.curvature.operator import Operator
+from o2grad.curvature.vectors import as_columns, finite, one_of, whole_number
+from o2grad.linalg import lanczos, memory
+from o2grad.linalg.krylov import Times
+from o2grad.linalg.minres import Minres, Singular
+from o2grad.linalg.quadrature import gauss_rules
+
+KEYS: dict[str, lanczos.Key] = {
+    "largest": torch.positive,
+    "smallest": torch.neg,
+    "magnitude": torch.abs,
+}
+# A wider block takes fewer steps and more products. A step's fixed cost is about that of this much
+# work, in the units of `Sweep.cost`.
+STEP_OVERHEAD = 10**7
+WIDEST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Density:
+    """An estimate of how the eigenvalues are distributed: point masses `weights` at `nodes`.
+
+    Each has a row per random probe. All the weights together sum to one.
+    """
+
+    nodes: Tensor
+    weights: Tensor
+
+    def __repr__(self) -> str:
+        return f"Density(an estimate from {len(self.nodes)} probes of {self.nodes.shape[1]} steps)"
+
+    def mean(self, f: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """The estimate of ``tr f(H) / P``, and its standard error over the probes."""
+        count = len(self.nodes)
+        terms = torch.where(self.weights > 0, self.weights * f(self.nodes), 0)
+        each = terms.sum(1) * count
+        return each.mean(), each.std() / count**0.5
+
+
+def top(
+    operator: Operator, k: Any, which: Any, tol: Any, start: Any, max_steps: Any, seed: Any
+) -> tuple[Tensor, Tensor]:
+    size, dtype = operator.layout.size, operator.layout.dtype
+    default = 1e-10 if dtype == torch.float64 else 1e-5
+    goal = lanczos.Goal(
+        whole_number(k, "k", most=size),
+        KEYS[one_of(which, "which", KEYS)],
+        default if tol is None else finite(tol, "tol", least=0),
+        whole_number(max_steps, "max_steps"),
+    )
+    generator = _generator(operator, seed)
+    with exact_arithmetic(operator.layout.device):
+        rows = operator.zeros(0, size)
+        if start is not None:
+            rows = as_columns(start, size, "top(start=...)").T.to(rows)
+        width = 2 if len(rows) else min(_width(operator), goal.k)
+        values, vectors = lanczos.extreme_pairs(_by_rows(operator), goal, rows, width, generator)
+    return values, vectors.T
+
+
+def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
+    layout = operator.layout
+    steps, probes = whole_number(steps, "steps"), whole_number(probes, "probes", least=2)
+    generator = _generator(operator, seed)
+    steps = min(steps, layout.size)
+    count = probes * (4 * layout.size * layout.dtype.itemsize + 32 * steps**2)
+    memory.require(count, layout.device, "This density", "Take fewer probes or steps.")
+    with exact_arithmetic(layout.device):
+        signs = operator.zeros(probes, layout.size).bernoulli_(0.5, generator=generator).sub_(0.5)
+        nodes, weights = gauss_rules(_by_rows(operator), signs, steps)
+        return Density(nodes, weights / probes)
+
+
+def solve(
+    operator: Operator, b: Tensor, damping: float, tol: float | None, max_steps: int
+) -> Tensor:
+    times = _by_rows(operator)
+    with exact_arithmetic(operator.layout.device):
+        # A gradient often lies in the range of a singular Hessian. A random vector does not.
+        probe = operator.zeros(0 if damping else 1, len(b))
+        rows = torch.cat([b.T.to(probe), probe.normal_(generator=_generator(operator, 0))])
+        solver = Minres(lambda v: times(v).add_(v, alpha=damping), rows, tol, max_steps)
+        try:
+            return solver.solve()[: b.shape[1]].T
+        except Singular:
+            raise inverse.singular(
+                damping, "the solution grows past what rounding allows"
+            ) from None
+
+
+def _by_rows(operator: Operator) -> Times:
+    return lambda rows: operator.times(rows.T).T
+
+
+def _width(operator: Operator) -> int:
+    tapes = [term.source for term in operator.terms if isinstance(term.source, Tape)]
+    if operator.replays:
+        return WIDEST // 2
+    cost = max(operator.products(tape).cost for tape in tapes)
+    return min(2 + STEP_OVERHEAD // max(cost, 1), WIDEST)
+
+
+def _generator(operator: Operator, seed: Any) -> torch.Generator:
+    number = whole_number(seed, "seed", least=0, most=2**63 - 1)
+    return torch.Generator(operator.layout.device).manual_seed(number)

@@ -1,0 +1,46 @@
+"""What the iterative methods share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from o2grad.errors import O2Error
+
+Times = Callable[[Tensor], Tensor]
+"""A symmetric matrix's product with each row of its argument."""
+
+
+class NotConverged(O2Error):
+    """`residuals` holds the residual norm of each result that was asked for."""
+
+    residuals: Tensor
+
+    @classmethod
+    def of(cls, what: str, residuals: Tensor, remedy: str) -> "NotConverged":
+        listed = ", ".join(f"{residual:.1e}" for residual in residuals[:20].tolist())
+        more = ", ..." if len(residuals) > 20 else ""
+        error = cls(f"{what}. The residuals are {listed}{more}. {remedy}")
+        error.residuals = residuals
+        return error
+
+
+def lanczos_step(
+    times: Times, current: Tensor, previous: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next ``(alpha, beta, vector)`` of each row's recurrence, or zeros past its end."""
+    following = times(current).addcmul_(previous, beta, value=-1)
+    alpha = (following * current).sum(1, keepdim=True)
+    size = torch.hypot(alpha, beta)
+    beta = norms(following.addcmul_(current, alpha, value=-1))
+    beta = beta * (beta > 4 * torch.finfo(beta.dtype).eps * size)
+    return alpha, beta, following.mul_(inverse(beta))
+
+
+def norms(rows: Tensor) -> Tensor:
+    """Summed in float64, where the squares of float32 numbers neither overflow nor vanish."""
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64).to(rows.dtype)
+
+
+def inverse(values: Tensor) -> Tensor:
+    return torch.where(values == 0, 0, 1 / values)

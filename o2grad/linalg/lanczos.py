@@ -1,0 +1,177 @@
+"""Extreme eigenpairs from products: block Lanczos with thick restarts (Wu and Simon, 2000)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg import eigen, memory
+from o2grad.linalg.krylov import NotConverged, Times, inverse, norms
+from o2grad.linalg.tiles import spans
+
+Key = Callable[[Tensor], Tensor]
+"""Larger for the eigenvalues that are wanted more."""
+
+# A larger basis needs fewer restarts. It grows to this many vectors while it has this few entries.
+ROOMY_VECTORS = 256
+ROOMY_ENTRIES = 2**24
+# The search ends once the chance that it has passed over an eigenvalue is about this small.
+RISK = 1e-4
+
+
+class Goal(NamedTuple):
+    k: int
+    key: Key
+    tol: float
+    max_steps: int
+
+
+def extreme_pairs(
+    times: Times, goal: Goal, start: Tensor, width: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """Values and rows of vectors, from the rows of `start` and `width` random ones."""
+    search = _Search(times, goal, start, width, generator)
+    values, vectors = search.run()
+    # Each random vector finds one copy of a repeated eigenvalue, so there may be more.
+    equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
+    if width < goal.k and ((equal.sum(1) >= width) & ~equal[-1]).any():
+        del search, vectors
+        return extreme_pairs(times, goal, start[:0], goal.k, generator)
+    return values, vectors
+
+
+class _Search:
+    """Rows ``:done`` of the basis have been multiplied, and ``done:end`` are next."""
+
+    def __init__(
+        self, times: Times, goal: Goal, start: Tensor, width: int, generator: torch.Generator
+    ) -> None:
+        self._times, self._goal, self._generator = times, goal, generator
+        size, block = start.shape[1], len(start) + width
+        needed = max(2 * goal.k + 8 * width, goal.k + 3 * block)
+        capacity = min(max(needed, min(ROOMY_VECTORS, ROOMY_ENTRIES // size)), size + block)
+        memory.require(
+            (capacity + goal.k + 3 * block) * size * start.element_size(),
+            start.device,
+            f"The search for {goal.k:,} eigenvectors",
+            "Ask for fewer, or restrict the Hessian to fewer layers.",
+        )
+        self._basis = start.new_empty(capacity, size)
+        self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
+        """The matrix in that basis. Only its lower triangle is kept."""
+        self._done = self._end = self._recent = 0
+        self._eps = torch.finfo(start.dtype).eps
+        self.norm = 0.0
+        self._offer(start)
+        first, random = self._end, self._offer_random(width)
+        self._edges = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
+        self._witnesses = self._matrix.new_zeros(len(self._edges), capacity, width)
+        """For each wanted end, vectors that overlap a missed eigenvector as the random ones do."""
+        self._witnesses[:, first : self._end] = random.T
+        self._faint = RISK ** (1 / width) / size**0.5
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        k, _, tol, max_steps = self._goal
+        steps = due = 0
+        while True:
+            self._step()
+            steps += 1
+            block, last = self._end - self._done, steps >= max_steps
+            if not block and self._done < k and not last:
+                self._offer_random(k - self._done)
+                continue
+            full = self._end + block > len(self._basis)
+            if self._done < max(due, k) and block and not (full or last):
+                continue
+            values, vectors, residuals = self._ritz_pairs()
+            wanted = residuals[:k].clamp(min=self._eps * self.norm)
+            small = len(wanted) == k and bool(wanted.max() <= tol * self.norm)
+            if small and (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._faint).all():
+                rows = vectors[:, :k].T.to(self._basis) @ self._basis[: self._done]
+                return values[:k].to(rows), rows
+            stalled = not small and bool(wanted.max() <= self._eps * self.norm)
+            if last or stalled or not block:
+                raise NotConverged.of(
+                    f"The eigenpairs did not converge to tol={tol:.0e} in {steps:,} steps",
+                    wanted / (self.norm or 1),
+                    "Raise tol or max_steps, use float64, or take the exact h.eigh().",
+                )
+            if full:
+                self._restart(values, vectors)
+            due = self._done + self._done // 12
+
+    def _leak(self, values: Tensor, vectors: Tensor, first: int) -> Tensor:
+        """The witnesses without the Ritz vectors before `first`, moved into the next block.
+
+        An eigenvector `u` of value `λ` overlaps a Ritz vector by ``uᵀ residual / (λ - θ)``. A
+        random vector overlaps `u` by about ``1 / √P``, so a far smaller leak rules `u` out.
+        """
+        done, end, (k, key, tol, _) = self._done, self._end, self._goal
+        threshold = key(values[k - 1]) + max(2 * tol * self.norm, torch.finfo(values.dtype).tiny)
+        gaps = values.new_tensor(self._edges)[:, None] * threshold - values[first:]
+        others = vectors[:, first:]
+        moved = others @ (others.T @ self._witnesses[:, :done] / gaps.unsqueeze(2))
+        return self._witnesses[:, done:end] + self._matrix[done:end, :done] @ moved
+
+    def _step(self) -> None:
+        done, end = self._done, self._end
+        images = self._times(self._basis[done:end])
+        # In exact arithmetic, the images have no part along earlier rows than these.
+        near = self._basis[self._recent : end]
+        overlaps = images @ near.T
+        self._matrix[self._recent : end, done:end] = overlaps.T
+        self.norm = max(self.norm, overlaps.abs().max().item())
+        couplings = self._append(images.addmm_(overlaps, near, alpha=-1), self.norm)
+        self._matrix[end : self._end, done:end] = couplings.T
+        self._recent, self._done = done, end
+
+    def _offer_random(self, count: int) -> Tensor:
+        rows = self._basis.new_empty(count, self._basis.shape[1])
+        return self._offer(rows.normal_(generator=self._generator))
+
+    def _offer(self, rows: Tensor) -> Tensor:
+        return self._append(rows * inverse(norms(rows)), scale=16)
+
+    def _append(self, rows: Tensor, scale: float) -> Tensor:
+        """Add the directions in `rows` that stand out of rounding; return `rows` in them."""
+        known = self._basis[: self._end]
+        factor = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
+        while len(rows):
+            q, r = torch.linalg.qr(rows.T)
+            left, sizes, right = torch.linalg.svd(factor @ r.T, full_matrices=False)
+            rank = min(int((sizes > 2 * self._eps * scale).sum()), len(q) - self._end)
+            factor, rows = (left * sizes)[:, :rank], right[:rank] @ q.T
+            overlaps = rows @ known.T
+            rows.addmm_(overlaps, known, alpha=-1)
+            if overlaps.square().sum() <= self._eps:
+                break
+        self._basis[self._end : self._end + len(rows)] = rows
+        self._end += len(rows)
+        return factor
+
+    def _ritz_pairs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Values, coordinates and residual norms, the most wanted first."""
+        done = self._done
+        lower = self._matrix[:done, :done].tril()
+        values, vectors = eigen.eigh(lower + lower.tril(-1).T)
+        self.norm = max(self.norm, values.abs().max().item())
+        order = self._goal.key(values).argsort(descending=True, stable=True)
+        values, vectors = values[order], vectors[:, order]
+        return values, vectors, (self._matrix[done : self._end, :done] @ vectors).norm(dim=0)
+
+    def _restart(self, values: Tensor, vectors: Tensor) -> None:
+        done, end, basis = self._done, self._end, self._basis
+        block, count = end - done, self._goal.k
+        keep = min(count + (len(basis) - 2 * block - count) // 2, done)
+        turn = vectors[:, :keep].T.to(basis)
+        for part in spans(0, basis.shape[1], 2**20 // done):
+            basis[:keep, part] = turn @ basis[:done, part]
+        basis[keep : keep + block] = basis[done:end].clone()
+        couplings = self._matrix[done:end, :done] @ vectors[:, :keep]
+        kept = vectors[:, :keep].T @ self._witnesses[:, :done]
+        witnesses = torch.cat([kept, self._leak(values, vectors, keep)], 1)
+        self._witnesses.zero_()[:, : keep + block] = witnesses
+        self._matrix.zero_().diagonal()[:keep] = values[:keep]
+        self._matrix[keep : keep + block, :keep] = couplings
+        self._recent, self._done, self._end = 0, keep, keep + block

@@ -1,0 +1,25 @@
+"""Stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017)."""
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg import eigen
+from o2grad.linalg.krylov import Times, inverse, lanczos_step, norms
+
+
+def gauss_rules(times: Times, probes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """Nodes and weights, ``[probe, step]``, of the spectral measure that each probe sees.
+
+    Lost orthogonality repeats nodes but shares their weight, so no earlier vector is kept.
+    """
+    vector = probes * inverse(norms(probes))
+    previous, beta = torch.zeros_like(vector), vector.new_zeros(len(vector), 1)
+    alphas, betas = [], []
+    for _ in range(steps):
+        alpha, beta, following = lanczos_step(times, vector, previous, beta)
+        previous, vector = vector, following
+        alphas.append(alpha)
+        betas.append(beta)
+    beside = torch.cat(betas, 1)[:, :-1].double().diag_embed(1)
+    nodes, vectors = eigen.eigh(torch.cat(alphas, 1).double().diag_embed() + beside + beside.mT)
+    return nodes.to(probes.dtype), vectors[:, 0].square().to(probes.dtype)

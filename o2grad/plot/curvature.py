@@ -1,0 +1,141 @@
+"""Pictures of a Hessian, of its spectrum and of its estimated density."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.iterative import Density
+from o2grad.curvature.spectrum import Spectrum
+from o2grad.errors import O2Error
+from o2grad.linalg.eigen import all_finite
+from o2grad.plot.axes import axes_or_new, literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+PIXELS = 800
+MOST_LABELS = 30
+
+
+def hessian(h: Hessian, ax: "Axes | None" = None) -> "Axes":
+    """The matrix on a symmetric log scale, with its layers labelled.
+
+    Where a pixel stands for several entries, it shows the largest in magnitude.
+    """
+    _expect(h, Hessian, "model.hessian()")
+    matrix, size = h.to_dense(), h.shape[0]
+    ax = axes_or_new(ax)
+    from matplotlib.colors import SymLogNorm
+
+    step = -(-size // PIXELS)
+    high = F.max_pool2d(matrix[None], step, ceil_mode=True)[0]
+    low = F.max_pool2d(matrix.neg_()[None], step, ceil_mode=True)[0]
+    image = torch.where(high >= low, high, -low).cpu().numpy()
+    limit = float(abs(image).max()) or 1.0
+    norm = SymLogNorm(_decade(limit) / 1e3, vmin=-limit, vmax=limit)
+    edge = len(image) * step
+    shown = ax.imshow(image, cmap="RdBu_r", norm=norm, extent=(0, edge, edge, 0))
+    ax.figure.colorbar(shown, ax=ax, label="second derivative")
+
+    middles, names = [-math.inf], []
+    for name, owned in h._layout.by_layer().items():
+        span = h._layout.span_of(owned)
+        if span.start:
+            ax.axhline(span.start, color="black", linewidth=0.4)
+            ax.axvline(span.start, color="black", linewidth=0.4)
+        if (middle := (span.start + span.stop) / 2) - middles[-1] >= size / MOST_LABELS:
+            middles.append(middle)
+            names.append(_label(name))
+    ax.set_xticks(middles[1:], names, rotation=90 if max(map(len, names)) > 3 else 0)
+    ax.set_yticks(middles[1:], names)
+    ax.set(xlim=(0, size), ylim=(size, 0), xlabel="layer", ylabel="layer")
+    return ax
+
+
+def spectrum(
+    source: Hessian | Spectrum | Tensor, ax: "Axes | None" = None, *, by_layer: bool = False
+) -> "Axes":
+    """The non-zero eigenvalues on a symmetric log axis; `by_layer`, of each layer's own block."""
+    if by_layer:
+        _expect(source, Hessian, "model.hessian(), since by_layer needs its layers")
+        assert isinstance(source, Hessian)
+        layers = source._layout.by_layer().items()
+        parts = {name: Hessian(source._operator.but(layout=owned)) for name, owned in layers}
+        values = {name: _eigenvalues(part) for name, part in parts.items()}
+    else:
+        values = {"": _eigenvalues(source)}
+    ax = axes_or_new(ax)
+    if by_layer:
+        _strips(ax, values)
+    else:
+        ordered, nullity = values[""]
+        ax.plot(np.arange(1, len(ordered) + 1), ordered, ".", markersize=3)
+        ax.set_xlabel(f"rank among the non-zero eigenvalues ({nullity:,} more are zero)")
+    sizes = abs(np.concatenate([ordered for ordered, _ in values.values()]))
+    # A few stray small ones should not stretch the axis.
+    ax.set_yscale("symlog", linthresh=_decade(np.quantile(sizes, 0.02)) if len(sizes) else 1)
+    ax.axhline(0, color="grey", linewidth=0.5)
+    ax.autoscale(axis="y")
+    ax.set_ylabel("eigenvalue")
+    return ax
+
+
+def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
+    """The estimated spectral density, blurred by a Gaussian of 1% of the spectrum's width."""
+    estimate = source.density() if isinstance(source, Hessian) else source
+    _expect(estimate, Density, "h.density()")
+    ax = axes_or_new(ax)
+    nodes, weights = (
+        t.flatten().double().cpu().numpy() for t in (estimate.nodes, estimate.weights)
+    )
+    nodes, weights = nodes[weights > 0], weights[weights > 0]
+    width = 0.01 * (np.ptp(nodes) or abs(nodes).max() or 1)
+    grid = np.linspace(nodes.min() - 6 * width, nodes.max() + 6 * width, 1000)
+    peak = 1 / (width * math.sqrt(2 * math.pi))
+    curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
+    ax.plot(grid, curve)
+    # An outlier is one eigenvalue of P, and the outermost node's weight is about that share.
+    floor = 0.01 * peak * max(weights[abs(nodes - nodes.mean()).argmax()], 1e-12)
+    ax.set(yscale="log", ylim=(floor, 3 * curve.max()))
+    ax.set(xlabel="eigenvalue", ylabel="estimated density")
+    return ax
+
+
+def _strips(ax: "Axes", values: Mapping[str, tuple[Any, int]]) -> None:
+    for place, (ordered, _) in enumerate(values.values()):
+        ax.plot(place + np.linspace(-0.4, 0.4, len(ordered)), ordered, ".", markersize=3)
+    names = [_label(name) for name in values]
+    ax.set_xticks(range(len(names)), names, rotation=90 if sum(map(len, names)) > 40 else 0)
+    ax.set_xlabel("layer")
+
+
+def _eigenvalues(source: Any) -> tuple[Any, int]:
+    """Those that are not zero, ascending, and the number of the others."""
+    if isinstance(source, Spectrum):
+        return source.values.cpu().numpy(), source.nullity
+    values = source.eigvalsh() if isinstance(source, Hessian) else source
+    if not isinstance(values, Tensor) or values.ndim != 1 or not all_finite(values):
+        raise O2Error("Pass a Hessian, a Spectrum, or a vector of finite eigenvalues.")
+    ordered = values.detach()[values != 0].sort().values
+    return ordered.cpu().numpy(), len(values) - len(ordered)
+
+
+def _decade(value: float) -> float:
+    return 10.0 ** math.floor(math.log10(value))
+
+
+def _label(layer: str) -> str:
+    return literal(layer) or "(root)"
+
+
+def _expect(value: Any, kind: type, origin: str) -> None:
+    if not isinstance(value, kind):
+        raise O2Error(
+            f"This plot needs a {kind.__name__}, not a {type(value).__name__}. Pass {origin}."
+        )
