@@ -1,13 +1,15 @@
 """What the benchmark scripts share."""
 
 import argparse
+import multiprocessing
 import platform
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, best_seconds
 
 ALL = WORKLOADS | SHAPES
 
@@ -20,8 +22,31 @@ def chosen_workloads(description):
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in ALL]:
         parser.error(f"unknown workload {unknown[0]!r}; see --help for the names")
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print_hardware()
     return arguments.names or list(SHAPES if arguments.shapes else WORKLOADS)
+
+
+def print_hardware():
+    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+
+
+def interleaved_seconds(*jobs, runs=50, patience=4.0):
+    """The fastest time of each job. They take turns, so that noise reaches all alike."""
+    rounds = []
+    while len(rounds) < runs and sum(map(sum, rounds)) < patience:
+        rounds.append([best_seconds(job, 1) for job in jobs])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def status(field):
+    """Bytes of this process's memory, such as VmRSS or its peak VmHWM. Needs Linux."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def processor():

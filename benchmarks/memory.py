@@ -1,20 +1,11 @@
 """Measure the peak memory of a dense read, each in a fresh process. Needs Linux."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-
 from torch import nn
 
-from benchmarks.common import ALL, chosen_workloads
+from benchmarks.common import ALL, chosen_workloads, in_fresh_process, status
 from o2grad import O2Model
 
 MB = 1e6
-
-
-def status(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 def measure(name):
@@ -30,8 +21,7 @@ def main():
     names = chosen_workloads(__doc__)
     print(f"{'workload':20}{'result':>11}{'peak':>11}{'allowed':>11}")
     for name in names:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            result, peak = pool.submit(measure, name).result()
+        result, peak = in_fresh_process(measure, name)
         sizes = (result, peak, 1.25 * result + 200 * MB)
         print(f"{name:20}" + "".join(f"{size / MB:8.0f} MB" for size in sizes), flush=True)
 

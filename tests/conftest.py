@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from o2grad.backprop import blocks, plan, sweep
+from o2grad.backprop import blocks, flat, plan, sweep
 from o2grad.modules import convolution
 from o2grad.rules import normalise
 
@@ -18,6 +18,7 @@ def _tiny_tiles(patch):
     patch.setattr(blocks, "TILE", 40)
     patch.setattr(blocks, "JOINED", 0)
     patch.setattr(blocks, "MIRROR_TERMS", 1)
+    patch.setattr(flat, "GRADIENT_ENTRIES", 1)
     patch.setattr(sweep, "TENSOR_BYTES", 3000)
     patch.setattr(convolution, "UNFOLD_LIMIT", 0)
     patch.setattr(normalise, "DENSE_WIDTH", 0)
@@ -26,6 +27,7 @@ def _tiny_tiles(patch):
 def _prefer(patch, mix_first):
     """Seed outputs wherever the test of independence allows, at any cost."""
     patch.setattr(plan.Job, "_cost_with", lambda job, count: -count)
+    patch.setattr(flat, "PATIENCE", 10**9 if mix_first else 0)
     patch.setattr(plan.Job, "mixes_first", lambda job, target: mix_first)
 
 

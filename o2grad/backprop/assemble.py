@@ -15,7 +15,7 @@ from o2grad.linalg.tiles import length
 
 
 def require_finite(checksum: Tensor) -> None:
-    if not checksum.isfinite():
+    if not math.isfinite(checksum.item()):
         raise O2Error(NOT_FINITE)
 
 

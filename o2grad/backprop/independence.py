@@ -1,5 +1,6 @@
-"""Testing, never assuming, that samples do not interact.
+"""Proving or testing, never assuming, that samples do not interact.
 
+Where every operation on the way guarantees it, that is the proof. Otherwise there is a test.
 Each sample gets a code: half of the probes, in a combination of its own. A probe seeds the
 samples whose code contains it with noise. No code contains another, so if one sample reaches
 another, some probe leaves a non-zero in a sample that it did not seed.
@@ -32,6 +33,13 @@ def probe(
     """Where each target holds each sample; `None` if a source's seeds leak between samples."""
     count = next(iter(sources.values())).number
     sweep = sweep_to(tape, Reach(wires, [site.output for site in sources]), targets)
+    in_order = {site: Samples(1, count, site.grid.rows // count) for site in (*sources, *targets)}
+    if (
+        all(in_order[site] == samples for site, samples in sources.items())
+        and all(site.layer.pieces % count == 0 for site in in_order)
+        and all(step.separates(count) for step in sweep.steps)
+    ):
+        return in_order
     codes = _codes(count, next(iter(sources)).layer.delta.device)
     generator = torch.Generator(codes.device).manual_seed(0)
     options = {

@@ -1,7 +1,6 @@
 """Choosing each site's seeds, by cost and by what the independence test allows."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from o2grad.backprop.independence import probe, sweep_to
 from o2grad.backprop.pooled import after_pooling
-from o2grad.backprop.sites import Site, find_sites
+from o2grad.backprop.sites import Site, covered_once, find_sites
 from o2grad.backprop.sweep import PASS, Reach, Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, by_sample
@@ -132,14 +131,7 @@ class Plan:
             Job(tape, self._wires, [after_pooling(tape, readers, site), *sites[index + 1 :]], wants)
             for index, site in enumerate(sites)
         ]
-        windows = [window for site in sites for window in site.windows]
-        uses = Counter(window.parameter for window in windows)
-        self.whole = {
-            window.parameter
-            for window in windows
-            if uses[window.parameter] == 1
-            and window.size == tape.sizes[tape.parameter_slots[window.parameter]]
-        }
+        self.whole = covered_once(tape, sites)
         all_pairs = sum(len(job.targets) for job in self.jobs) == math.comb(len(sites) + 1, 2)
         self.fills_everything = all_pairs and self.whole == set(parameters)
         """Whether each entry of the result is written exactly once."""

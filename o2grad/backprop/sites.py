@@ -1,6 +1,7 @@
 """Where parameters enter the loss. The Hessian is a sum over pairs of these sites."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -197,6 +198,18 @@ def find_sites(
     kept.reverse()
     others = [_generic_site(tape, p, slot) for slot, p in leaves.items() if slot in useful]
     return [*others, *_connect(list(calls.values()), kept)], kept
+
+
+def covered_once(tape: Tape, sites: list[Site]) -> set[int]:
+    """The parameters that lie whole in one site, and in no other."""
+    windows = [window for site in sites for window in site.windows]
+    uses = Counter(window.parameter for window in windows)
+    return {
+        window.parameter
+        for window in windows
+        if uses[window.parameter] == 1
+        and window.size == tape.sizes[tape.parameter_slots[window.parameter]]
+    }
 
 
 def _connect(sites: list[Site], wires: list[Wire]) -> list[Site]:

@@ -29,6 +29,11 @@ class Wire(NamedTuple):
     reads: frozenset[Slot]
     writes: frozenset[Slot]
 
+    def separates(self, count: int) -> bool:
+        """Whether it is known to keep apart `count` samples that lie one after another."""
+        shared = isinstance(self.operation, Layer) and self.inputs[WEIGHT:] != (None, None)
+        return not shared and self.operation.pieces % count == 0
+
 
 def wire(
     instructions: Iterable[Instruction],
@@ -100,7 +105,7 @@ class Sweep:
                 needed |= step.reads
         self._pushes.reverse()
 
-        steps = [step for step, _ in (*self._pushes, *self._pulls)]
+        self.steps = steps = [step for step, _ in (*self._pushes, *self._pulls)]
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)

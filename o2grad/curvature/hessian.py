@@ -90,9 +90,7 @@ class Hessian:
 
     def diagonal(self) -> Tensor:
         """The exact diagonal, without the matrix."""
-        sink = sinks.Diagonal(self._operator.zeros(self._layout.size), self._layout.offsets)
-        self._operator.fill(sink)
-        return sink.vector
+        return self._operator.diagonal()
 
     def trace(self) -> Tensor:
         return self.diagonal().sum()

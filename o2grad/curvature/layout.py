@@ -56,7 +56,9 @@ class Layout:
         entries = tuple(Entry(i, name, p.shape) for i, (name, p) in enumerate(parameters.items()))
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters.values()))
         device = next(iter(parameters.values())).device
-        return Layout(entries, aliases, dtype, device, signatures(module, parameters))
+        numbers = {entry.name: entry.number for entry in entries}
+        numbers |= {name: numbers[first] for name, first in aliases.items()}
+        return Layout(entries, aliases, dtype, device, signatures(module, numbers))
 
     @functools.cached_property
     def size(self) -> int:

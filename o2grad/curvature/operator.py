@@ -8,11 +8,12 @@ from torch import Tensor
 
 from o2grad.backprop import sinks
 from o2grad.backprop.assemble import assemble
+from o2grad.backprop.flat import add_flat_layers
 from o2grad.backprop.plan import Plan
 from o2grad.backprop.products import Products
 from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.progress import progress_bar
+from o2grad.curvature.progress import Progress, progress_bar
 from o2grad.linalg import memory
 
 Action = Callable[[Tape, float], object]
@@ -98,6 +99,18 @@ class Operator:
         self.fill(sink)
         return sink.matrix
 
+    def diagonal(self) -> Tensor:
+        memory.keep_temporaries_mapped()
+        sink = sinks.Diagonal(self.zeros(self.layout.size), self.layout.offsets)
+
+        def add(tape: Tape, scale: float) -> None:
+            if rest := sink.parameters - add_flat_layers(tape, sink, scale):
+                _assemble(Plan(tape, rest, sink.either), sink, scale, False, bar)
+
+        with progress_bar(self.progress and not self.replays) as bar:
+            self.visit(add)
+        return sink.vector
+
     def fill(self, sink: sinks.Sink, also: Action | None = None) -> None:
         """Write the Hessian to `sink`. `also` shares this pass over the tapes."""
         memory.keep_temporaries_mapped()
@@ -105,15 +118,18 @@ class Operator:
 
         def add(tape: Tape, scale: float) -> None:
             nonlocal first
-            plan = Plan(tape, sink.parameters, sink.either)
-            bar.extend(sum(job.seeds for job in plan.jobs))
-            assemble(plan, sink, scale, first, bar.advance)
+            _assemble(Plan(tape, sink.parameters, sink.either), sink, scale, first, bar)
             first = False
             if also:
                 also(tape, scale)
 
         with progress_bar(self.progress and not self.replays) as bar:
             self.visit(add)
+
+
+def _assemble(plan: Plan, sink: sinks.Sink, scale: float, first: bool, bar: Progress) -> None:
+    bar.extend(sum(job.seeds for job in plan.jobs))
+    assemble(plan, sink, scale, first, bar.advance)
 
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:

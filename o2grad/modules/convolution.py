@@ -48,6 +48,7 @@ class Convolution(Layer):
         inputs = input_shape[1]
         fan_in = inputs // groups * math.prod(geometry.kernel)
         self.grid = Grid(rows, math.prod(image), groups, outputs // groups, fan_in)
+        self.pieces = rows
         narrow, wide = (inputs, outputs) if transposed else (outputs, inputs)
         self.weight_shape = (narrow, wide // groups, *geometry.kernel)
         self.bias_shape = (outputs,)

@@ -14,6 +14,7 @@ class Embedding(Layer):
     def __init__(self, indices: Tensor, weight_shape: Shape, padding: int) -> None:
         entries, channels = weight_shape
         self.grid = Grid(indices.numel(), 1, 1, channels, entries)
+        self.pieces = self.grid.rows
         self.output_shape = (*indices.shape, channels)
         self.weight_shape = weight_shape
         self.input = indices.flatten().long()

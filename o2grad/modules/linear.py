@@ -17,6 +17,7 @@ class Linear(Layer):
             rows, channels = channels, rows
         self.flipped = flipped
         self.grid = Grid(rows, 1, batch[0] if batch else 1, channels, fan_in)
+        self.pieces = 1 if batch or flipped else rows
         self.output_shape = output_shape
         self.weight_shape = (*batch, channels, fan_in) if flipped else (*batch, fan_in, channels)
         self.bias_shape = (channels,)

@@ -23,6 +23,9 @@ class Operation(ABC):
     """Whether `pull` depends on the tangents."""
     couples_samples = False
     """Whether it is known to mix the batch. A hint that saves a test, never a guarantee."""
+    pieces = 1
+    """A guarantee that it maps this many equal, consecutive parts of its flattened operands each
+    on its own. Zero stands for any number."""
     keeps_channels = False
     """Whether, if its first two axes keep their sizes, it mixes nothing along them."""
     singular = False

@@ -21,7 +21,7 @@ class Projected(Layer):
         self._whole = whole
         self.grid = whole.grid._replace(fan_in=basis.shape[1])
         self.input = whole.unfold(slice(0, len(basis))) @ basis.to(whole.delta)
-        self.delta, self.output_shape = whole.delta, whole.output_shape
+        self.delta, self.output_shape, self.pieces = whole.delta, whole.output_shape, whole.pieces
         self.weight_shape = (self.grid.channels, self.grid.fan_in)
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:

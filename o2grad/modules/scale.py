@@ -15,7 +15,7 @@ class Scale(Layer):
     def __init__(self, output_shape: Shape, start: int, stop: int, operand_shape: Shape) -> None:
         rows, positions = math.prod(output_shape[:start]), math.prod(output_shape[stop:])
         self.grid = Grid(rows, positions, math.prod(output_shape[start:stop]), 1, 1)
-        self.output_shape = output_shape
+        self.pieces, self.output_shape = rows, output_shape
         self.weight_shape = self.bias_shape = operand_shape
         self._spread = (*[1] * start, *output_shape[start:stop], *[1] * len(output_shape[stop:]))
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from o2grad.modules.convolution import Convolution
 from o2grad.modules.embedding import Embedding
@@ -31,17 +31,15 @@ class Signature(NamedTuple):
     role: int
 
 
-def signatures(net: nn.Module, parameters: Mapping[str, Tensor]) -> dict[str, Signature]:
-    """By module name. A `Sequential` has the signature of its last module."""
-    numbers = {id(parameter): number for number, parameter in enumerate(parameters.values())}
+def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signature]:
+    """By module name, from the parameters' numbers. A `Sequential` has that of its last module."""
     modules = dict(net.named_modules())
     own: dict[nn.Module, Signature] = {}
     owners: Counter[Signature] = Counter()
-    for module in modules.values():
+    for name, module in modules.items():
         if families := _FAMILIES.get(type(module).forward):
-            direct = dict(module.named_parameters(recurse=False))
-            for name, role in (("weight", WEIGHT), ("bias", BIAS)):
-                if (number := numbers.get(id(direct.get(name)))) is not None:
+            for part, role in (("weight", WEIGHT), ("bias", BIAS)):
+                if (number := numbers.get(f"{name}.{part}" if name else part)) is not None:
                     signature = own[module] = Signature(families, number, role)
                     owners[signature] += 1
     found = {}

@@ -28,6 +28,7 @@ class Mixing(Operation):
         self._axes = tuple(axis - len(view) for axis in axes)
         width, entries = view[-1], math.prod(view)
         self._narrow = self._axes == (-1,) and width <= min(DENSE_WIDTH, DENSE_ENTRIES // entries)
+        self.pieces = math.prod(view[: min(axes)])
         self.extra_flops = 64 * entries
 
     @abstractmethod

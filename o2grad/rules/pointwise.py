@@ -41,6 +41,7 @@ class Pointwise(Operation):
     """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
 
     keeps_channels = True
+    pieces = 0
 
     def __init__(self, step: Step, index: int, flat: bool) -> None:
         self._node, self._index, self._flat = step.node, index, flat
@@ -80,6 +81,7 @@ class WeightedSum(Operation):
 
     def __init__(self, weights: list[float], shapes: list[Shape | None], shape: Shape) -> None:
         self._weights, self._shapes, self._shape = weights, shapes, shape
+        self.pieces = int(any(given not in (None, shape) for given in shapes))
 
     def push(self, tangents: Seeded) -> Seeded:
         result = None
@@ -105,6 +107,7 @@ class Product(Operation):
         self._partners = {i: Factor(p) for i, p in enumerate(partners) if p is not None}
         self._shapes, self._ndim = shapes, len(shape)
         self.curved = len(self._partners) == 2
+        self.pieces = int(any(shapes[index] != shape for index in self._partners))
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         if self.curved and deltas[0] is not None:

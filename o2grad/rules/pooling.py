@@ -16,6 +16,7 @@ class MaxPool(LinearMap):
 
     def __init__(self, indices: Tensor, before: Shape) -> None:
         self._before, self._after = before, indices.shape
+        self.pieces = before[0]
         self._indices = indices.flatten(2).unsqueeze(1)
 
     def forward(self, tangent: Tensor) -> Tensor:
@@ -35,8 +36,8 @@ class Separable(LinearMap):
 
     keeps_channels = True
 
-    def __init__(self, height: Tensor, width: Tensor) -> None:
-        self._height, self._width = height, width
+    def __init__(self, images: int, height: Tensor, width: Tensor) -> None:
+        self.pieces, self._height, self._width = images, height, width
 
     def forward(self, tangent: Tensor) -> Tensor:
         return (self._height.T @ (tangent.transpose(0, 1) @ self._width)).transpose(0, 1)
@@ -68,11 +69,12 @@ def _average_pool(step: Step) -> list[Instruction]:
         F.avg_pool1d(identity, kernel[end], (stride or kernel)[end], padding[end], *options)
         for end, identity in zip((0, -1), _identities(step), strict=True)
     ]
-    return step.just(Separable(*matrices))
+    return step.just(Separable(step.shape[0], *matrices))
 
 
 def _adaptive_average_pool(step: Step) -> list[Instruction]:
-    return step.just(Separable(*map(F.adaptive_avg_pool1d, _identities(step), step.shape[-2:])))
+    matrices = map(F.adaptive_avg_pool1d, _identities(step), step.shape[-2:])
+    return step.just(Separable(step.shape[0], *matrices))
 
 
 RULES: dict[str, Rule] = {

@@ -16,6 +16,7 @@ from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
 class Reshape(LinearMap):
     rearranges = keeps_channels = True
+    pieces = 0
 
     def __init__(self, before: Shape, after: Shape) -> None:
         self._before, self.after = before, after
@@ -99,7 +100,7 @@ class Reduce(LinearMap):
 
     def __init__(self, before: Shape, after: Shape, axes: list[int], mean: bool) -> None:
         self._before, self._after, self._axes = before, after, axes
-        self.keeps_channels = min(axes) > 2
+        self.keeps_channels, self.pieces = min(axes) > 2, math.prod(before[: min(axes) - 1])
         self._kept = [1 if axis in axes else size for axis, size in enumerate(before, 1)]
         self._factor = math.prod(after) / math.prod(before) if mean else 1
 
