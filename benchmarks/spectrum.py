@@ -52,9 +52,8 @@ def headline(_):
 
 
 def dense(arguments):
-    print(
-        f"{'workload':18}{'P':>6}{'core':>6}{'dense eigh':>12}{'eigh()':>11}{'ratio':>8}{'error':>8}"
-    )
+    heads = f"{'dense eigh':>12}{'eigh()':>11}{'ratio':>8}{'error':>8}"
+    print(f"{'workload':18}{'P':>6}{'core':>6}{heads}")
     for name in arguments.workloads or WORKLOADS:
         read = reader(*WORKLOADS[name]())
         if (size := read().shape[0]) < 7000:
