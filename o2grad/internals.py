@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Node = Any
 """A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
@@ -16,6 +16,16 @@ Node = Any
 # Nested containers, among them those that libraries register, such as Hugging Face's outputs.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_map = _pytree.tree_map
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Sees each operator below autograd and autocast, in `__torch_dispatch__`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would import the compiler, which takes seconds.
 
 
 class ValueType(NamedTuple):

@@ -1,5 +1,6 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,20 +17,26 @@ from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
-from o2grad.curvature.dataset.batches import Batches
+from o2grad.curvature.budget import Budget
+from o2grad.curvature.dataset.batches import Run
+from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.operator import Operator, Replay, Term
+from o2grad.curvature.operator import Operator, Term
 from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.linalg import pages
+from o2grad.linalg.sizes import parse_bytes
 from o2grad.modules.custom import O2Module
+
+AsFile = str | os.PathLike[str] | bool | None
 
 
 class O2Model(nn.Module):
     """Wraps any module, which stays unchanged as `module`, so that its Hessian can be read.
 
     `criterion` is any callable that returns the loss. `custom_layers` maps layer classes of your
-    own to `O2Module` subclasses, which puts them on the fast path.
+    own to `O2Module` subclasses, which puts them on the fast path. `memory_budget`, in bytes or as
+    ``"2GB"``, bounds what a read allocates besides its result; `memopt` keeps that small.
 
     >>> model = O2Model(nn.Linear(3, 1), nn.MSELoss())
     >>> model.criterion(model(torch.ones(4, 3)), torch.zeros(4, 1)).backward()
@@ -37,11 +44,18 @@ class O2Model(nn.Module):
     tensor([2., 2., 2., 2.])
     """
 
+    # Defaults of the class, which a model pickled without them falls back on.
+    _memopt = False
+    _memory_budget: int | None = None
+
     def __init__(
         self,
         model: nn.Module,
         criterion: Callable[..., Any] | None = None,
         custom_layers: CustomLayers | None = None,
+        memopt: bool = False,
+        *,
+        memory_budget: int | str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
@@ -55,6 +69,9 @@ class O2Model(nn.Module):
         self.criterion = bound_loss(criterion, self._watcher)
         self._custom_layers = _checked(custom_layers)
         self._progress: bool | None = None
+        self._memopt = bool(memopt)
+        if memory_budget is not None:
+            self._memory_budget = parse_bytes(memory_budget, "memory_budget")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "criterion":
@@ -63,6 +80,16 @@ class O2Model(nn.Module):
             self._watcher.clear()
             self._watcher.module = value
         super().__setattr__(name, value)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """A cast or a move leaves nothing behind in the old dtype, or on the old device."""
+        result = super()._apply(*args, **kwargs)
+        if self._watcher.enabled:
+            try:
+                self._watcher.record()
+            except O2Error as absence:
+                self._watcher.forget(str(absence))
+        return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._watcher.enabled and torch.is_grad_enabled()):
@@ -91,26 +118,28 @@ class O2Model(nn.Module):
             check_loss(loss)
             with internals.plain_tensors(), torch.inference_mode(False):
                 roots, parameters = [Root.of(loss)], trainable(self.module)
-        return self._hessian_of(parameters, lambda: Tape(roots, parameters))
+        layout = self._layout(parameters)
+        terms = [Term(1, Tape(roots, parameters))]
+        return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
 
     def hessian_over(self, batches: Iterable[Any]) -> Hessian:
         """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
 
         Each read goes through the loader again, with the model and the random state of now.
         """
-        criterion, parameters = self.criterion._require(), trainable(self.module)
-        return self._hessian_of(
-            parameters,
-            lambda: Batches(batches, self.module, self._run, criterion, parameters, self._progress),
-        )
+        return self._over(batches, self._progress, per_batch=False)
 
-    def get_hessian(self, as_type: str = "dense", *, diagonal_blocks: bool = False) -> Tensor:
+    def get_hessian(
+        self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
+    ) -> Tensor:
         """The P × P Hessian of the last watched backward, ``"dense"`` or ``"sparse"`` (COO).
 
+        With a path in `as_file` it is streamed to that ``.npy`` file, and then mapped onto it.
         With `diagonal_blocks`, the blocks between different layers are left at zero.
         """
         sparse = results.is_sparse(as_type)
-        return results.as_matrix(self.hessian(), sparse, diagonal_blocks)
+        path = results.file_path(as_file, sparse)
+        return results.as_matrix(self.hessian(), sparse, path, diagonal_blocks)
 
     def get_hessian_as_dict(
         self,
@@ -123,14 +152,23 @@ class O2Model(nn.Module):
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
     def get_hessian_from_input(
-        self, input: Any, target: Any, as_type: str = "dense", *, diagonal_blocks: bool = False
+        self,
+        input: Any,
+        target: Any,
+        as_type: str = "dense",
+        as_file: AsFile = False,
+        diagonal_blocks: bool = False,
+        per_batch: bool = False,
     ) -> Tensor:
         """Forward, loss and `get_hessian` in one call. A tuple `input` is several arguments.
 
         Gradients, buffers, the random state and the last watched backward stay as they were.
+        `per_batch` works through the batch in pieces, and raises if its samples interact.
         """
         sparse = results.is_sparse(as_type)
-        return results.as_matrix(self._hessian_from(input, target), sparse, diagonal_blocks)
+        path = results.file_path(as_file, sparse)
+        hessian = self._hessian_from(input, target, per_batch)
+        return results.as_matrix(hessian, sparse, path, diagonal_blocks)
 
     def get_hessian_from_input_as_dict(
         self,
@@ -139,10 +177,12 @@ class O2Model(nn.Module):
         as_type: str = "dense",
         diagonal_blocks: bool = False,
         device: torch.device | str | None = None,
+        per_batch: bool = False,
     ) -> dict[str, dict[str, Tensor]]:
         """`get_hessian_from_input`, with the result of `get_hessian_as_dict`."""
         sparse = results.is_sparse(as_type)
-        return results.as_dict(self._hessian_from(input, target), sparse, diagonal_blocks, device)
+        hessian = self._hessian_from(input, target, per_batch)
+        return results.as_dict(hessian, sparse, diagonal_blocks, device)
 
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
@@ -170,15 +210,23 @@ class O2Model(nn.Module):
         self._watcher.clear()
         pages.release()
 
-    def _hessian_of(
-        self, parameters: dict[str, Tensor], source: Callable[[], Tape | Replay]
-    ) -> Hessian:
+    def _layout(self, parameters: dict[str, Tensor]) -> Layout:
         if not parameters:
             raise O2Error(NO_PARAMETER)
-        layout = Layout.of(self.module, parameters)
-        return Hessian(Operator([Term(1, source())], layout, bool(self._progress)))
+        return Layout.of(self.module, parameters)
 
-    def _hessian_from(self, input: Any, target: Any) -> Hessian:
+    def _budget(self) -> Budget:
+        return Budget(self._memory_budget, self._memopt)
+
+    def _over(self, batches: Iterable[Any], progress: bool | None, per_batch: bool) -> Hessian:
+        run = Run(self.module, self._run, self.criterion._require(), trainable(self.module))
+        layout = self._layout(run.parameters)
+        return Hessian(operator_over(batches, run, layout, self._budget(), progress, per_batch))
+
+    def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
+        if per_batch or self._memory_budget is not None:
+            batch = input if type(input) is tuple else (input,), target
+            return self._over([batch], bool(self._progress), per_batch)
         arguments = list(input) if type(input) is tuple else [input]
         with (
             self._watching(),

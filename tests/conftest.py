@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from o2grad.backprop import blocks, flat, plan, sweep
+from o2grad.backprop import blocks, flat, plan, squares, sweep
 from o2grad.modules import convolution
 from o2grad.rules import normalise
 
@@ -19,6 +19,7 @@ def _tiny_tiles(patch):
     patch.setattr(blocks, "JOINED", 0)
     patch.setattr(blocks, "MIRROR_TERMS", 1)
     patch.setattr(flat, "GRADIENT_ENTRIES", 1)
+    patch.setattr(squares, "TILE", 40)
     patch.setattr(sweep, "TENSOR_BYTES", 3000)
     patch.setattr(convolution, "UNFOLD_LIMIT", 0)
     patch.setattr(normalise, "DENSE_WIDTH", 0)

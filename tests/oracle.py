@@ -59,7 +59,7 @@ def paths(model):
     """Each layer's path, from `explain`."""
     lines = model.hessian().explain().splitlines()
     start, stop = lines[0].index("path"), lines[0].index("seeds")
-    return {line.split()[0]: line[start:stop].strip() for line in lines[1:-1]}
+    return {line.split()[0]: line[start:stop].strip() for line in lines[1:-2]}
 
 
 def assert_spectrum_exact(hessian, expected, scale=None):

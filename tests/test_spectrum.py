@@ -145,7 +145,7 @@ def test_many_columns_go_through_the_factors():
     model, expected = watched(nn.Linear(180, 3), CE, torch.randn(2, 180), torch.tensor([0, 2]))
     hessian, vectors = model.hessian(), torch.randn(len(expected), 200)
     assert_exact(hessian @ vectors, expected @ vectors)
-    assert "_factors" in vars(hessian)
+    assert "factors" in hessian._kept
 
 
 def linear_net(*widths):

@@ -10,6 +10,7 @@ from o2grad.backprop.diagonal import DiagonalAssembly
 from o2grad.backprop.plan import Plan
 from o2grad.backprop.responses import responses
 from o2grad.backprop.sinks import Diagonal, Sink
+from o2grad.backprop.squares import Squares
 from o2grad.errors import NOT_FINITE, O2Error
 from o2grad.linalg.tiles import length
 
@@ -20,10 +21,10 @@ def require_finite(checksum: Tensor) -> None:
 
 
 def assemble(
-    plan: Plan, sink: Sink, scale: float, first: bool, advance: Callable[[int], object]
+    plan: Plan, sink: Sink, scale: float, squares: Squares | None, advance: Callable[[int], object]
 ) -> None:
-    """Add `scale` times the Hessian to `sink`; `first` says that nothing has been added before."""
-    if first:
+    """Add `scale` times the Hessian to `sink`. Only the first to do so has no `squares`."""
+    if first := squares is None:
         sink.begin(overwritten=plan.fills_everything)
     for job in plan.jobs:
         if not job.targets:
@@ -34,8 +35,8 @@ def assemble(
         ):
             assembly = DiagonalAssembly(job, sink)
         else:
-            assembly = BlockAssembly(job, sink, plan.whole if first else set())
-        for tile, found in responses(job, scale):
+            assembly = BlockAssembly(job, sink, plan.whole if first else set(), squares)
+        for tile, found in sink.steps(responses(job, scale)):
             assembly.add(tile, found)
             found.clear()
             advance(math.prod(map(length, tile)))

@@ -10,8 +10,10 @@ from o2grad.backprop.plan import Job
 from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Tile, Window
+from o2grad.backprop.squares import Squares
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, mix_seeds
+from o2grad.linalg.limits import scaled
 from o2grad.linalg.tiles import length, spans, tiles
 from o2grad.linalg.twin import twin_squares, twin_squares_into
 
@@ -28,7 +30,8 @@ Responses = dict[Site, Response]
 class BlockAssembly:
     """`untouched` holds the parameters whose blocks with each other are written only here."""
 
-    def __init__(self, job: Job, sink: Sink, untouched: set[int]) -> None:
+    def __init__(self, job: Job, sink: Sink, untouched: set[int], squares: Squares | None) -> None:
+        self._squares = squares
         self._job, self._source, self._sink, self._untouched = job, job.source, sink, untouched
         self._first_slots = True
         self._whole_batch = {site: Samples.single(site.grid.rows) for site in job.targets}
@@ -69,9 +72,13 @@ class BlockAssembly:
         def may_join(operand: Operand) -> bool:
             site, window = operand
             ordinary = site is not source and site not in self._mixed
-            return ordinary and window.parameter in self._untouched and rows * window.size <= JOINED
+            return (
+                ordinary
+                and window.parameter in self._untouched
+                and rows * window.size <= scaled(JOINED)
+            )
 
-        return join(operands, self._sink, may_join, TILE // rows)
+        return join(operands, self._sink, may_join, scaled(TILE) // rows)
 
     def _from_parameter_seeds(self, tile: Tile, columns: Columns, responses: Responses) -> None:
         halved = self._halves(columns)
@@ -84,7 +91,9 @@ class BlockAssembly:
     def _mix_first(self, tile: Tile, site: Site, response: Response) -> None:
         """Turn the responses into those of per-parameter seeds, which many slots make cheaper."""
         size = max(site.size, *(rows[0].numel() for rows in response if rows is not None))
-        for g, o, span in self._source.column_tiles(length(tile[0]), length(tile[1]), TILE // size):
+        for g, o, span in self._sink.steps(
+            self._source.column_tiles(length(tile[0]), length(tile[1]), scaled(TILE) // size)
+        ):
             groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
             weights = self._patches[:, tile[2], groups, span].to(response.output)
             mix = partial(mix_seeds, weights=weights, samples=self._job.layouts[site])
@@ -98,13 +107,17 @@ class BlockAssembly:
         terms = len(self._patches) * length(tile[2])
         halved = self._halves(columns) and terms >= MIRROR_TERMS
         per_channel = columns.groups * columns.window.columns
-        pairs = TILE // (max(terms, self._source.width) * per_channel)
-        for g, o in tiles((length(tile[0]), length(tile[1])), pairs // columns.channels):
+        pairs = scaled(TILE) // (max(terms, self._source.width) * per_channel)
+        for g, o in self._sink.steps(
+            tiles((length(tile[0]), length(tile[1])), pairs // columns.channels)
+        ):
             place = _shift(g, tile[0]), _shift(o, tile[1])
             part = {site: _narrow(responses[site], tile, g, o) for site in columns.sites}
             left = self._patches[:, tile[2], place[0]].permute(2, 3, 0, 1).flatten(2)
             first = place[1].start if halved else 0
-            for span in spans(first, columns.channels, TILE // (terms * per_channel)):
+            for span in self._sink.steps(
+                spans(first, columns.channels, scaled(TILE) // (terms * per_channel))
+            ):
                 rows = columns.rows(part, self._job.layouts, span)
                 right = rows.unflatten(2, (-1, length(g), length(o))).permute(3, 0, 2, 4, 1, 5, 6)
                 self._multiply(place, left, columns, span, right, halved)
@@ -117,7 +130,9 @@ class BlockAssembly:
         right = right.reshape(len(left), left.shape[2], -1).to(left)
         is_own = columns.sites[0] is source
         bias = columns.window is not source.weight
-        for _, _, cut in source.column_tiles(1, 1, TILE // (len(left) * right.shape[2]), bias):
+        for _, _, cut in self._sink.steps(
+            source.column_tiles(1, 1, scaled(TILE) // (len(left) * right.shape[2]), bias)
+        ):
             product = kernels.bmm(left[:, cut], right)
             if cut.start == 0:
                 # A product spreads any NaN in `right` over each of its own rows.
@@ -135,8 +150,10 @@ class BlockAssembly:
         source, count = self._source, len(self._patches)
         curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
         right = self._patches[:, 0, 0, : source.fan_in].contiguous()
-        left = right.T.contiguous()
         self.checksum += curvature.sum()
+        if self._squares and self._squares.defer(weight, curvature, right):
+            return
+        left = right.T.contiguous()
         halved = count >= MIRROR_TERMS
         whole = self._sink.view(weight.cut(1, tile[1]), weight)
         if (
@@ -146,11 +163,15 @@ class BlockAssembly:
             and source.step == 1
         ):
             out = whole[0, :, :, 0, 0, :, :, 0]
-            for o in spans(0, len(out), 2 * TILE // (weight.size * count)):
-                twin_squares_into(out[o], curvature[o], left, right, 2 * TILE)
+            for o in self._sink.steps(
+                spans(0, len(out), 2 * scaled(TILE) // (weight.size * count))
+            ):
+                twin_squares_into(out[o], curvature[o], left, right, 2 * scaled(TILE))
             return
-        limit = TILE // (max(count, source.fan_in) * columns.channels)
-        for _, o, cut in source.column_tiles(1, length(tile[1]), limit, bias=False):
+        limit = scaled(TILE) // (max(count, source.fan_in) * columns.channels)
+        for _, o, cut in self._sink.steps(
+            source.column_tiles(1, length(tile[1]), limit, bias=False)
+        ):
             channels = _shift(o, tile[1])
             span = slice(channels.start if halved else 0, columns.channels)
             values = twin_squares(curvature[o, span], left[cut], right)[None, :, :, None]

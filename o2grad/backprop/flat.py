@@ -16,6 +16,7 @@ from o2grad.backprop.sites import Site, Window, covered_once, find_sites
 from o2grad.backprop.sweep import Reach, Sweep, Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, total
+from o2grad.linalg.limits import scaled
 from o2grad.linalg.tiles import length, spans
 from o2grad.rules.step import Slot
 
@@ -49,7 +50,8 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
     back = Sweep(tape, Reach(wires, (), [last.output]), (), [site.output for site in chosen])
     shape, dtype, device = tape.types[last.output]
     # With all seeds at hand, Λ can be applied at each layer instead of being swept back too.
-    for span in spans(0, outputs, outputs if outputs <= 8 * back.chunk() else back.chunk()):
+    chunk = outputs if outputs <= 8 * back.chunk() else back.chunk()
+    for span in sink.steps(spans(0, outputs, chunk)):
         units = torch.zeros(length(span), 1, outputs, dtype=dtype, device=device)
         units[:, 0].diagonal(span.start).fill_(1)
         seeds = {last.output: units.expand(-1, count, -1).reshape(-1, *shape)}
@@ -108,6 +110,6 @@ def _entries(
             yield site.weight, torch.bmm(units.permute(1, 2, 0), patches * patches)
     if site.weight and not one_slot:
         per_channel = samples.number * len(left) * site.grid.groups * site.fan_in
-        for channels in spans(0, site.grid.channels, GRADIENT_ENTRIES // per_channel):
+        for channels in spans(0, site.grid.channels, scaled(GRADIENT_ENTRIES) // per_channel):
             rows = [site.rows(site.weight, side, None, samples, channels) for side in sides]
             yield site.weight.cut(1, channels), paired(rows).sum(0)

@@ -1,12 +1,10 @@
 """The Hessian by the outputs of a layer's calls."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
-from torch import Tensor
 
-from o2grad.backprop.assemble import require_finite
-from o2grad.backprop.sweep import Reach, Sweep, wire
+from o2grad.backprop.sweep import Reach, Sweep, Values, wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.tiles import length, spans
 from o2grad.modules.signatures import Signature
@@ -27,19 +25,13 @@ def find_calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
     }
 
 
-def add_output_block(tape: Tape, places: dict[Slot, int], result: Tensor, scale: float) -> None:
-    """Add the Hessian by the slots in `places`, whose rows and columns start there."""
-    wires = wire(tape.instructions, places)
-    for source, start in places.items():
-        sweep = Sweep(tape, Reach(wires, [source]), (), places)
-        shape, dtype, device = tape.types[source]
-        for span in spans(0, tape.sizes[source], sweep.chunk()):
-            seeds = torch.zeros(length(span), tape.sizes[source], dtype=dtype, device=device)
-            seeds.diagonal(span.start).fill_(scale)
-            cotangents = sweep.run({source: seeds.view(length(span), *shape)})[1]
-            rows = result[start + span.start : start + span.stop]
-            for target, column in places.items():
-                if (found := cotangents.get(target)) is not None:
-                    require_finite(found.sum())
-                    block = rows[:, column : column + tape.sizes[target]]
-                    block.add_(found.reshape(block.shape).to(block))
+def output_rows(
+    tape: Tape, slots: Collection[Slot], source: Slot
+) -> Iterator[tuple[slice, Values]]:
+    """The rows of `source` in chunks, with their columns for each of the `slots`."""
+    sweep = Sweep(tape, Reach(wire(tape.instructions, slots), [source]), (), slots)
+    shape, dtype, device = tape.types[source]
+    for span in spans(0, tape.sizes[source], sweep.chunk()):
+        seeds = torch.zeros(length(span), tape.sizes[source], dtype=dtype, device=device)
+        seeds.diagonal(span.start).fill_(1)
+        yield span, sweep.run({source: seeds.view(length(span), *shape)})[1]

@@ -12,6 +12,7 @@ from o2grad.backprop.sites import Site, Window
 from o2grad.backprop.sweep import Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, contract
+from o2grad.linalg.limits import scaled
 from o2grad.linalg.tiles import length, spans
 from o2grad.modules.convolution import Convolution
 from o2grad.modules.operation import Operation
@@ -60,7 +61,7 @@ class PooledSite(Site):
         """One column of the weight is seeded in all channels at once, since they stay apart."""
         layer = self.origin.layer
         patches = layer.delta.new_empty(self.grid.groups, *self.grid[:2], self.width)
-        for span in spans(0, self.width, 2**20 // math.prod(layer.output_shape)):
+        for span in spans(0, self.width, scaled(2**20) // math.prod(layer.output_shape)):
             rows = layer.blank_rows(length(span))
             rows.copy_(self.origin.seed_values(slice(None), span))
             tangent: Tensor | None = layer.from_rows(rows)
@@ -85,7 +86,7 @@ def after_pooling(tape: Tape, readers: dict[Slot, list[Wire]], site: Site) -> Si
         if shape[:2] != site.layer.output_shape[:2]:
             break
         chain.append(step.operation)
-        if 2 * size <= tape.sizes[site.output] and size * site.width <= PATCH_LIMIT:
+        if 2 * size <= tape.sizes[site.output] and size * site.width <= scaled(PATCH_LIMIT):
             best = PooledSite(site, chain.copy(), slot, shape)
     return best
 

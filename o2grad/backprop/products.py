@@ -24,9 +24,12 @@ class Products:
         }
         self._wires = wire(tape.instructions, self._spans)
         self._sweep = Sweep(tape, Reach(self._wires, self._spans), (), self._spans)
-        self.chunk = self._sweep.chunk()
-        """How many vectors one sweep takes."""
         self.cost = self._sweep.cost
+
+    @property
+    def chunk(self) -> int:
+        """How many vectors one sweep takes."""
+        return self._sweep.chunk()
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
         roots = self._tape.root_deltas

@@ -1,18 +1,26 @@
 """Where the tiles of a read go: a matrix, one matrix per layer, or a diagonal."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from o2grad.backprop.sites import Window
 
+T = TypeVar("T")
+
 Offsets = Mapping[int, int]
 """For each parameter in a result, the index of its first entry."""
 
 
 class Sink(ABC):
+    def steps(self, loop: Iterable[T]) -> Iterable[T]:
+        """The steps to take of a loop over tiles."""
+        return loop
+
     @abstractmethod
     def begin(self, overwritten: bool) -> None:
         """Set the result to zero, unless all of it is about to be `overwritten`."""
@@ -108,7 +116,7 @@ class Diagonal(Sink):
         self.vector, self._offsets = vector, offsets
 
     def begin(self, overwritten: bool) -> None:
-        self.vector.zero_()
+        """The vector starts at zero, and each tape adds to it."""
 
     @property
     def parameters(self) -> set[int]:
@@ -118,7 +126,7 @@ class Diagonal(Sink):
         return row == column and row in self._offsets
 
     def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
-        rows, columns = self._indices(row), self._indices(column)
+        rows, columns = (indices(w, self._offsets, self.vector.device) for w in (row, column))
         ordered, order = columns.sort()
         match = order[torch.searchsorted(ordered, rows).clamp_(max=len(order) - 1)]
         entries = values.reshape(len(rows), len(columns)).to(self.vector).gather(1, match[:, None])
@@ -130,9 +138,43 @@ class Diagonal(Sink):
         box = self.vector.as_strided(window.shape, window.strides, offset)
         box.add_(values.reshape(window.shape).to(box.device))
 
-    def _indices(self, window: Window) -> Tensor:
-        device = self.vector.device
-        indices = torch.tensor(self._offsets[window.parameter] + window.offset, device=device)
-        for size, stride in zip(window.shape, window.strides, strict=True):
-            indices = indices.unsqueeze(-1) + torch.arange(size, device=device) * stride
-        return indices.flatten()
+
+class Rehearsal(Sink):
+    """Wants what another sink wants, keeps nothing, and ends each loop once its memory is known."""
+
+    def __init__(self, parameters: set[int], wants: Callable[[int, int], bool]) -> None:
+        self._parameters, self._wants = parameters, wants
+
+    def steps(self, loop: Iterable[T]) -> Iterable[T]:
+        return first_steps(loop)
+
+    def begin(self, overwritten: bool) -> None:
+        pass
+
+    @property
+    def parameters(self) -> set[int]:
+        return self._parameters
+
+    def wants(self, row: int, column: int) -> bool:
+        return self._wants(row, column)
+
+    def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
+        pass
+
+
+class DiagonalRehearsal(Diagonal):
+    def steps(self, loop: Iterable[T]) -> Iterable[T]:
+        return first_steps(loop)
+
+
+def first_steps(loop: Iterable[T]) -> Iterable[T]:
+    """Two, since the first one's results are still alive during the second."""
+    return itertools.islice(loop, 2)
+
+
+def indices(window: Window, offsets: Offsets, device: torch.device) -> Tensor:
+    """Where the window's entries lie in a flat result."""
+    found = torch.tensor(offsets[window.parameter] + window.offset, device=device)
+    for size, stride in zip(window.shape, window.strides, strict=True):
+        found = found.unsqueeze(-1) + torch.arange(size, device=device) * stride
+    return found.flatten()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
+from o2grad.linalg.limits import scaled
 from o2grad.modules.layer import INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, add
 from o2grad.rules.step import Instruction, Slot
@@ -119,7 +120,12 @@ class Sweep:
     def chunk(self, other_bytes: int = 0) -> int:
         """How many seeds to take at once, if each also makes a tensor of `other_bytes`."""
         largest = max(self._largest, other_bytes, 1)
-        return max(1, min(TENSOR_BYTES // largest, TOTAL_BYTES // max(self.bytes_per_seed, 1)))
+        return max(
+            1,
+            min(
+                scaled(TENSOR_BYTES) // largest, scaled(TOTAL_BYTES) // max(self.bytes_per_seed, 1)
+            ),
+        )
 
     def run(
         self, seeds: Mapping[Slot, Tensor], root_cotangents: Mapping[Slot, Tensor] | None = None

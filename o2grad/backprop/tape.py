@@ -43,10 +43,16 @@ class Tape:
     """The loss at the moment of this object's creation. Nothing that happens later changes it."""
 
     def __init__(
-        self, roots: Sequence[Root], parameters: dict[str, Tensor], batch: Hashable = None
+        self,
+        roots: Sequence[Root],
+        parameters: dict[str, Tensor],
+        batch: Hashable = None,
+        graph_bytes: int = 0,
     ) -> None:
         self.batch = batch
         """Which batch of which loader this is, if it is made anew for each read."""
+        self.graph_bytes = graph_bytes
+        """What its forward pass took, if a read made that pass."""
         self.instructions: list[Instruction] = []
         self.types: list[ValueType] = []
         self.parameter_slots: dict[int, Slot] = {}

@@ -4,7 +4,7 @@ from collections import Counter
 
 from o2grad.backprop.plan import Job, Plan
 from o2grad.backprop.tape import Tape
-from o2grad.curvature.operator import Operator
+from o2grad.curvature.operator import Operator, dense_work
 from o2grad.linalg.memory import format_bytes
 
 
@@ -14,14 +14,17 @@ def describe(operator: Operator) -> str:
     paths: dict[str, dict[str, None]] = {layer: {} for layer in layers.values()}
     seeds: Counter[str | None] = Counter()
 
+    work, peaks = dense_work(set(layers), lambda row, column: True), []
+
     def add(tape: Tape, _: float) -> None:
+        peaks.append(operator.budget.forecast(tape, work))
         for job in Plan(tape, layout.offsets, lambda row, column: True).jobs:
             seeds[None] += job.seeds
             for layer in {layers[window.parameter] for window in job.source.windows}:
                 paths[layer][_path(job)] = None
                 seeds[layer] += job.seeds
 
-    operator.visit(add)
+    operator.visit(add, work)
     width = layout.dtype.itemsize
     table = [("layer", "parameters", "path", "seeds", "bytes")]
     for layer, owned in layout.by_layer().items():
@@ -31,12 +34,13 @@ def describe(operator: Operator) -> str:
     total = format_bytes(layout.size**2 * width)
     table.append(("total", f"{layout.size:,}", "", f"{seeds[None]:,}", total))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join(
+    lines = "\n".join(
         "  ".join(
             f"{cell:{side}{size}}" for cell, side, size in zip(row, "<><>>", widths, strict=True)
         )
         for row in table
     )
+    return f"{lines}\npeak memory besides the result: {format_bytes(max(peaks))}"
 
 
 def _path(job: Job) -> str:

@@ -12,6 +12,7 @@ from o2grad.backprop.assemble import require_finite
 from o2grad.backprop.derived import projected
 from o2grad.backprop.span import Span
 from o2grad.backprop.tape import Tape, exact_arithmetic
+from o2grad.curvature.budget import LOOK
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
@@ -43,12 +44,14 @@ class Factors(NamedTuple):
 def find_rank(operator: Operator) -> int:
     """The size of the core, from shapes alone."""
     span = _empty_span(operator.layout)
-    operator.visit(lambda tape, _: span.count(tape, keep=False))
+    operator.visit(lambda tape, _: span.count(tape, keep=False), LOOK)
     return span.rank
 
 
-def has_room(rank: int, layout: Layout) -> bool:
-    return rank <= LARGEST_CORE and memory.fits(_eigh_bytes(rank, layout), layout.device)
+def has_room(rank: int, operator: Operator) -> bool:
+    """Whether the eigenvectors fit, and take at most half of a budget."""
+    layout = operator.layout
+    return _fits(rank, layout) and 2 * _eigh_bytes(rank, layout) <= operator.budget.spare
 
 
 def factorise(operator: Operator) -> Factors:
@@ -57,11 +60,13 @@ def factorise(operator: Operator) -> Factors:
 
     def add(tape: Tape, _: float) -> None:
         span.count(tape, keep=True)
-        if not has_room(span.rank, operator.layout):
+        if not _fits(span.rank, operator.layout):
             raise _too_large(span.rank, operator.layout)
         span.collect()
 
-    operator.visit(add)
+    operator.visit(add, LOOK)
+    count = _eigh_bytes(span.rank, operator.layout)
+    operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):
         basis = span.basis(operator.layout.dtype, device)
         operator, rest = _narrowed(operator, basis)
@@ -103,7 +108,8 @@ def _suits_dense(operator: Operator, basis: Basis) -> bool:
         return False
     count = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
     gains = DENSE_GAIN * basis.rank > layout.size
-    return basis.is_identity or (gains and memory.fits(2 * count, layout.device))
+    fits = operator.budget.limit is None and memory.fits(2 * count, layout.device)
+    return basis.is_identity or (gains and fits)
 
 
 def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,6 +143,10 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
 
 def _empty_span(layout: Layout) -> Span:
     return Span({entry.number: place for entry, place in layout.spans.items()})
+
+
+def _fits(rank: int, layout: Layout) -> bool:
+    return rank <= LARGEST_CORE and memory.fits(_eigh_bytes(rank, layout), layout.device)
 
 
 def _eigh_bytes(rank: int, layout: Layout) -> int:

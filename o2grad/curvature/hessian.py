@@ -1,9 +1,9 @@
 """The lazy Hessian."""
 
 import math
-from collections.abc import Iterable, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from o2grad.curvature.vectors import (
 from o2grad.errors import O2Error
 from o2grad.linalg.krylov import NotConverged
 
+T = TypeVar("T")
+
 # Past this size of the core, an iterative solve is tried before its eigenvectors are.
 DIRECT_RANK = 3000
 
@@ -42,6 +44,7 @@ class Hessian:
 
     def __init__(self, operator: Operator) -> None:
         self._operator, self._layout = operator, operator.layout
+        self._kept: dict[str, Any] = {}
 
     @property
     def shape(self) -> torch.Size:
@@ -78,9 +81,9 @@ class Hessian:
 
     def block(self, a: str, b: str | None = None) -> Tensor:
         """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
-        return self._operator.block(
-            self._layout.select([a]), self._layout.select([a if b is None else b])
-        )
+        rows, columns = self._layout.select([a]), self._layout.select([a if b is None else b])
+        compute = partial(self._operator.block, rows, columns)
+        return self._operator.budget.cached((rows.entries, columns.entries), compute)
 
     def restrict(self, *names: str) -> "Hessian":
         """The Hessian by the named parameters alone, which keep their order."""
@@ -105,7 +108,7 @@ class Hessian:
         if not self._gains_from_factors(columns.shape[1]):
             return self._operator.times(columns).reshape(v.shape)
         with exact_arithmetic(self._layout.device):
-            return self._factors.times(columns.to(self._factors.core))
+            return self._factors.times(columns.to(self._layout.device, self._layout.dtype))
 
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
@@ -157,8 +160,8 @@ class Hessian:
         max_steps = whole_number(max_steps, "max_steps")
         if not damping and (nullity := self._layout.size - self._rank):
             raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
-        may_be_exact = method == "auto" and has_room(self._rank, self._layout)
-        cheap = may_be_exact and (self._rank <= DIRECT_RANK or "_eigenpairs" in vars(self))
+        may_be_exact = method == "auto" and has_room(self._rank, self._operator)
+        cheap = may_be_exact and (self._rank <= DIRECT_RANK or "eigenpairs" in self._kept)
         if method != "exact" and not cheap:
             try:
                 found = iterative.solve(self._operator, columns, damping, tol, max_steps)
@@ -199,7 +202,7 @@ class Hessian:
                 f"Cannot add {self} and {other}: their parameters differ in name, shape, dtype or "
                 "device. Take both from one model, and restrict them alike."
             )
-        return Hessian(self._operator.but(self._operator.terms + other._operator.terms))
+        return Hessian(self._operator.but([*self._operator.terms, *other._operator.terms]))
 
     def __radd__(self, other: int) -> "Hessian":
         """Lets `sum` start from its zero."""
@@ -260,29 +263,36 @@ class Hessian:
         return {entry.name: v[span].reshape(entry.shape + v.shape[1:]) for entry, span in spans}
 
     def explain(self) -> str:
-        """A table of each layer's path, seeds and bytes in a dense read."""
+        """A table of each layer's path, seeds and bytes in a dense read, and that read's peak."""
         return explain.describe(self._operator)
 
     def _gains_from_factors(self, columns: int) -> bool:
         """The core costs a product for each of its rows, and then makes all others cheap."""
         few = min(columns // 2, self._layout.size // 8)
-        return few >= 64 and self._rank <= few and has_room(self._rank, self._layout)
+        return few >= 64 and self._rank <= few and has_room(self._rank, self._operator)
 
     @cached_property
     def _rank(self) -> int:
         return find_rank(self._operator)
 
-    @cached_property
+    @property
     def _factors(self) -> Factors:
-        return factorise(self._operator)
+        return self._remember("factors", lambda: factorise(self._operator))
+
+    @property
+    def _eigenpairs(self) -> Spectrum:
+        return self._remember("eigenpairs", lambda: spectrum.decompose(self._factors))
 
     @cached_property
     def _eigenvalues(self) -> tuple[Tensor, float]:
         """Those of the core with their noise, and the tolerance."""
-        known = vars(self).get("_eigenpairs")
-        values = known.values if known else spectrum.eigenvalues(self._factors)
-        return values, spectrum.tolerance_of(self._factors, values)
+        if known := self._kept.get("eigenpairs"):
+            return known.values, known.tolerance
+        values = spectrum.eigenvalues(factors := self._factors)
+        return values, spectrum.tolerance_of(factors, values)
 
-    @cached_property
-    def _eigenpairs(self) -> Spectrum:
-        return spectrum.decompose(self._factors)
+    def _remember(self, name: str, compute: Callable[[], T]) -> T:
+        found: T = self._kept[name] if name in self._kept else compute()
+        if not self._operator.budget.frugal:
+            self._kept[name] = found
+        return found

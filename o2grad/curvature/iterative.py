@@ -11,7 +11,7 @@ from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature import inverse
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.vectors import as_columns, finite, one_of, whole_number
-from o2grad.linalg import lanczos, memory
+from o2grad.linalg import lanczos
 from o2grad.linalg.krylov import Times
 from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
@@ -25,6 +25,7 @@ KEYS: dict[str, lanczos.Key] = {
 # work, in the units of `Sweep.cost`.
 STEP_OVERHEAD = 10**7
 WIDEST = 10
+VECTORS_IN_MINRES = 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +59,20 @@ def top(
         KEYS[one_of(which, "which", KEYS)],
         default if tol is None else finite(tol, "tol", least=0),
         whole_number(max_steps, "max_steps"),
+        operator.budget.limit is None and not operator.budget.frugal,
     )
     generator = _generator(operator, seed)
+
+    def provide(count: int) -> Times:
+        remedy = "Ask for fewer, or restrict the Hessian to fewer layers."
+        return _by_rows(operator.reserving(count, f"The search for {k:,} eigenvectors", remedy))
+
     with exact_arithmetic(operator.layout.device):
         rows = operator.zeros(0, size)
         if start is not None:
             rows = as_columns(start, size, "top(start=...)").T.to(rows)
         width = 2 if len(rows) else min(_width(operator), goal.k)
-        values, vectors = lanczos.extreme_pairs(_by_rows(operator), goal, rows, width, generator)
+        values, vectors = lanczos.extreme_pairs(provide, goal, rows, width, generator)
     return values, vectors.T
 
 
@@ -75,7 +82,7 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
     generator = _generator(operator, seed)
     steps = min(steps, layout.size)
     count = probes * (4 * layout.size * layout.dtype.itemsize + 32 * steps**2)
-    memory.require(count, layout.device, "This density", "Take fewer probes or steps.")
+    operator = operator.reserving(count, "This density", "Take fewer probes or steps.")
     with exact_arithmetic(layout.device):
         signs = operator.zeros(probes, layout.size).bernoulli_(0.5, generator=generator).sub_(0.5)
         nodes, weights = gauss_rules(_by_rows(operator), signs, steps)
@@ -85,7 +92,8 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
 def solve(
     operator: Operator, b: Tensor, damping: float, tol: float | None, max_steps: int
 ) -> Tensor:
-    times = _by_rows(operator)
+    count = VECTORS_IN_MINRES * (b.shape[1] + 1) * len(b) * operator.layout.dtype.itemsize
+    times = _by_rows(operator.reserving(count, "This solve", "Pass fewer columns at a time."))
     with exact_arithmetic(operator.layout.device):
         # A gradient often lies in the range of a singular Hessian. A random vector does not.
         probe = operator.zeros(0 if damping else 1, len(b))

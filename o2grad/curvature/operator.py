@@ -1,6 +1,8 @@
 """A weighted sum of tapes, as the linear operator behind every read."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,29 +11,35 @@ from torch import Tensor
 from o2grad.backprop import sinks
 from o2grad.backprop.assemble import assemble
 from o2grad.backprop.flat import add_flat_layers
-from o2grad.backprop.plan import Plan
+from o2grad.backprop.plan import Plan, Wants
 from o2grad.backprop.products import Products
+from o2grad.backprop.squares import WAITING_BYTES, Squares
 from o2grad.backprop.tape import Tape, exact_arithmetic
+from o2grad.curvature.budget import Budget, Work
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
 from o2grad.linalg import memory
+from o2grad.linalg.limits import scaled_by
 
 Action = Callable[[Tape, float], object]
 """What a read does with one tape and its weight."""
 
 
 class Replay(Protocol):
-    """Tapes that are too many to keep, and are made anew for each read."""
+    """Tapes that are too many to keep. Each read makes them anew, in sizes that suit its work."""
 
-    def visit(self, action: Action, scale: float) -> None: ...
+    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None: ...
 
 
 class _Derived(NamedTuple):
     replay: Replay
     change: Callable[[Tape], Tape]
 
-    def visit(self, action: Action, scale: float) -> None:
-        self.replay.visit(lambda tape, weight: action(self.change(tape), weight), scale)
+    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
+        changed = work._replace(
+            key=(work.key, self.change), rehearse=lambda tape: work.rehearse(self.change(tape))
+        )
+        self.replay.visit(lambda tape, s: action(self.change(tape), s), scale, budget, changed)
 
 
 class Term(NamedTuple):
@@ -39,13 +47,17 @@ class Term(NamedTuple):
     source: Tape | Replay
 
 
+@dataclass(frozen=True, eq=False)
 class Operator:
-    def __init__(self, terms: Sequence[Term], layout: Layout, progress: bool = False) -> None:
-        self.terms, self.layout, self.progress = tuple(terms), layout, progress
-        self._kept: dict[Tape, Products] = {}
+    terms: Sequence[Term]
+    layout: Layout
+    budget: Budget
+    progress: bool = False
+    _kept: dict[Tape, Products] = field(default_factory=dict, init=False)
 
     def but(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
-        return Operator(terms or self.terms, layout or self.layout, self.progress)
+        budget = Budget(self.budget.limit, self.budget.frugal, self.budget.reserved)
+        return Operator(terms or self.terms, layout or self.layout, budget, self.progress)
 
     def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
         """The same sum over changed tapes."""
@@ -58,18 +70,32 @@ class Operator:
             ]
         return self.but(terms, layout)
 
+    def reserving(self, count: int, what: str, remedy: str) -> "Operator":
+        """This one, for a read that keeps `count` bytes of its own besides its result."""
+        memory.require(count, self.layout.device, what, remedy)
+        if self.budget.limit is None:
+            return self
+        return replace(self, budget=self.budget.reserving(count))
+
     @property
     def replays(self) -> bool:
         """Whether each read is a pass over a dataset."""
         return not all(isinstance(term.source, Tape) for term in self.terms)
 
-    def visit(self, action: Action) -> None:
+    def visit(self, action: Action, work: Work | None = None) -> None:
+        """Run `action` on each tape, in chunks with which `work`, by default products, fits."""
+        kind = work or Work("products", self._rehearse_products)
+
+        def within_budget(tape: Tape, scale: float) -> None:
+            with scaled_by(self.budget.share(tape, kind)):
+                action(tape, scale)
+
         with exact_arithmetic(self.layout.device):
             for scale, source in self.terms:
                 if isinstance(source, Tape):
-                    action(source, scale)
+                    within_budget(source, scale)
                 else:
-                    source.visit(action, scale)
+                    source.visit(within_budget, scale, self.budget, kind)
 
     def products(self, tape: Tape) -> Products:
         if (products := self._kept.get(tape)) is None:
@@ -100,36 +126,65 @@ class Operator:
         return sink.matrix
 
     def diagonal(self) -> Tensor:
-        memory.keep_temporaries_mapped()
-        sink = sinks.Diagonal(self.zeros(self.layout.size), self.layout.offsets)
+        size, offsets = self.layout.size, self.layout.offsets
+        sink = sinks.Diagonal(self.zeros(size), offsets)
 
-        def add(tape: Tape, scale: float) -> None:
-            if rest := sink.parameters - add_flat_layers(tape, sink, scale):
-                _assemble(Plan(tape, rest, sink.either), sink, scale, False, bar)
+        def rehearse(tape: Tape) -> None:
+            _add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
 
-        with progress_bar(self.progress and not self.replays) as bar:
-            self.visit(add)
+        with self._reading() as bar:
+            self.visit(
+                lambda tape, s: _add_diagonal(tape, sink, s, bar), Work("diagonal", rehearse)
+            )
         return sink.vector
 
     def fill(self, sink: sinks.Sink, also: Action | None = None) -> None:
         """Write the Hessian to `sink`. `also` shares this pass over the tapes."""
-        memory.keep_temporaries_mapped()
-        first = True
+        squares: Squares | None = None
 
         def add(tape: Tape, scale: float) -> None:
-            nonlocal first
-            _assemble(Plan(tape, sink.parameters, sink.either), sink, scale, first, bar)
-            first = False
+            nonlocal squares
+            _assemble(Plan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
+            squares = squares or Squares(sink)
+            squares.room = min(WAITING_BYTES, self.budget.latest_slack / 16)
             if also:
                 also(tape, scale)
 
-        with progress_bar(self.progress and not self.replays) as bar:
-            self.visit(add)
+        with self._reading() as bar:
+            self.visit(add, dense_work(sink.parameters, sink.wants))
+            if squares:
+                with exact_arithmetic(self.layout.device), scaled_by(self.budget.latest_share):
+                    squares.flush()
+
+    def _reading(self) -> AbstractContextManager[Progress]:
+        memory.keep_temporaries_mapped()
+        return progress_bar(self.progress and not self.replays)
+
+    def _rehearse_products(self, tape: Tape) -> None:
+        products = self.products(tape)
+        vectors = self.zeros(self.layout.size, min(products.chunk, self.layout.size))
+        products.add_product(torch.zeros_like(vectors), vectors, 1)
 
 
-def _assemble(plan: Plan, sink: sinks.Sink, scale: float, first: bool, bar: Progress) -> None:
+def dense_work(parameters: set[int], wants: Wants) -> Work:
+    sink = sinks.Rehearsal(parameters, wants)
+
+    def rehearse(tape: Tape) -> None:
+        _assemble(Plan(tape, parameters, sink.either), sink, 1, None, Progress())
+
+    return Work(sink, rehearse)
+
+
+def _add_diagonal(tape: Tape, sink: sinks.Diagonal, scale: float, bar: Progress) -> None:
+    if rest := sink.parameters - add_flat_layers(tape, sink, scale):
+        _assemble(Plan(tape, rest, sink.either), sink, scale, None, bar)
+
+
+def _assemble(
+    plan: Plan, sink: sinks.Sink, scale: float, squares: Squares | None, bar: Progress
+) -> None:
     bar.extend(sum(job.seeds for job in plan.jobs))
-    assemble(plan, sink, scale, first, bar.advance)
+    assemble(plan, sink, scale, squares, bar.advance)
 
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:

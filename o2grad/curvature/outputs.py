@@ -4,8 +4,11 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from o2grad.backprop.outputs import add_output_block, find_calls
+from o2grad.backprop.assemble import require_finite
+from o2grad.backprop.outputs import find_calls, output_rows
+from o2grad.backprop.sinks import first_steps
 from o2grad.backprop.tape import Tape
+from o2grad.curvature.budget import Work
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error
 from o2grad.linalg import memory
@@ -34,11 +37,24 @@ def output_block(operator: Operator, name: str) -> Tensor:
 
     def add(tape: Tape, scale: float) -> None:
         places = {slot: starts[call] for slot, call in find_calls(tape, signature).items()}
-        add_output_block(tape, places, result, scale)
+        for source, start in places.items():
+            for span, cotangents in output_rows(tape, places, source):
+                rows = result[start + span.start : start + span.stop]
+                for target, column in places.items():
+                    if (found := cotangents.get(target)) is not None:
+                        block = rows[:, column : column + tape.sizes[target]]
+                        block.add_(found.reshape(block.shape).to(block), alpha=scale)
 
-    operator.visit(place)
+    def rehearse(tape: Tape) -> None:
+        for source in (slots := find_calls(tape, signature)):
+            list(first_steps(output_rows(tape, slots, source)))
+
+    # With the same work, both passes cut a loader's batches into the same pieces.
+    work = Work(("outputs", name), rehearse)
+    operator.visit(place, work)
     if not starts:
         raise O2Error(f"The loss does not depend on a call of {name!r}. Name a layer that it uses.")
     result = operator.zeros(size, size)
-    operator.visit(add)
+    operator.visit(add, work)
+    require_finite(result.sum())
     return result

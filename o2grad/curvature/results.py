@@ -1,15 +1,22 @@
 """The forms in which the `get_hessian` methods return a Hessian."""
 
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from o2grad.backprop import sinks
+from o2grad.backprop.file_sink import FileMatrix
 from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import spectrum
 from o2grad.curvature.hessian import Hessian
-from o2grad.curvature.operator import empty_block
+from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
+from o2grad.files import as_path, replacing
 from o2grad.linalg import memory
+from o2grad.linalg.limits import scaled_by
 
 
 def is_sparse(as_type: str) -> bool:
@@ -18,7 +25,22 @@ def is_sparse(as_type: str) -> bool:
     return as_type == "sparse"
 
 
-def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
+def file_path(as_file: Any, sparse: bool) -> Path | None:
+    if as_file is False or as_file is None:
+        return None
+    if as_file is True or sparse:
+        raise O2Error(
+            "as_file takes the path of a .npy file, for a dense result. Pass as_file='hessian.npy' "
+            "and as_type='dense'; pass diagonal_blocks by keyword."
+        )
+    return as_path(as_file)
+
+
+def as_matrix(hessian: Hessian, sparse: bool, path: Path | None, diagonal_blocks: bool) -> Tensor:
+    if path is not None:
+        return _in_file(hessian._operator, path, diagonal_blocks)
+    if sparse:
+        hessian = _counting_dense(hessian, diagonal_blocks)
     layout = hessian._layout
     if not diagonal_blocks:
         dense = hessian.to_dense()
@@ -50,6 +72,8 @@ def as_matrix(hessian: Hessian, sparse: bool, diagonal_blocks: bool) -> Tensor:
 def as_dict(
     hessian: Hessian, sparse: bool, diagonal_blocks: bool, device: torch.device | str | None
 ) -> dict[str, dict[str, Tensor]]:
+    if sparse:
+        hessian = _counting_dense(hessian, diagonal_blocks)
     layout = hessian._layout
     if diagonal_blocks:
         blocks = {name: {name: b.to(device)} for name, b in _diagonal_blocks(hessian).items()}
@@ -82,6 +106,31 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
             spectrum.write_vectors(raw, block.matrix)
             whole.matrix[span].index_copy_(1, places[span], block.matrix)
         return values, whole.matrix
+
+
+def _in_file(operator: Operator, path: Path, diagonal_blocks: bool) -> Tensor:
+    layout = operator.layout
+    layers = {entry.number: entry.layer for entry in layout.entries}
+
+    def wants(row: int, column: int) -> bool:
+        return not diagonal_blocks or layers[row] == layers[column]
+
+    with replacing(path) as draft, draft.open("rb+") as file:
+        sink = FileMatrix(file, layout.size, layout.dtype, layout.offsets, wants)
+        operator.fill(sink)
+        with scaled_by(operator.budget.latest_share):
+            sink.finish()
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.load(path, mmap_mode="r+"))
+
+
+def _counting_dense(hessian: Hessian, diagonal_blocks: bool) -> Hessian:
+    """A sparse result is made from a dense one, which then counts against a budget."""
+    layout, operator = hessian._layout, hessian._operator
+    parts = layout.by_layer().values() if diagonal_blocks else [layout]
+    count = sum(part.size**2 for part in parts) * layout.dtype.itemsize
+    what = "The dense result, from which a sparse one is made,"
+    return Hessian(operator.reserving(count, what, memory.READ_LESS))
 
 
 def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.linalg import eigen, memory
+from o2grad.linalg import eigen
 from o2grad.linalg.krylov import NotConverged, Times, inverse, norms
 from o2grad.linalg.tiles import spans
 
 Key = Callable[[Tensor], Tensor]
 """Larger for the eigenvalues that are wanted more."""
+Provide = Callable[[int], Times]
+"""Gives the product, once it has checked that this many bytes are free for the search."""
 
 # A larger basis needs fewer restarts. It grows to this many vectors while it has this few entries.
 ROOMY_VECTORS = 256
@@ -25,19 +27,21 @@ class Goal(NamedTuple):
     key: Key
     tol: float
     max_steps: int
+    roomy: bool
+    """Whether the basis may be larger than it has to be."""
 
 
 def extreme_pairs(
-    times: Times, goal: Goal, start: Tensor, width: int, generator: torch.Generator
+    provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Values and rows of vectors, from the rows of `start` and `width` random ones."""
-    search = _Search(times, goal, start, width, generator)
+    search = _Search(provide, goal, start, width, generator)
     values, vectors = search.run()
     # Each random vector finds one copy of a repeated eigenvalue, so there may be more.
     equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
     if width < goal.k and ((equal.sum(1) >= width) & ~equal[-1]).any():
         del search, vectors
-        return extreme_pairs(times, goal, start[:0], goal.k, generator)
+        return extreme_pairs(provide, goal, start[:0], goal.k, generator)
     return values, vectors
 
 
@@ -45,18 +49,15 @@ class _Search:
     """Rows ``:done`` of the basis have been multiplied, and ``done:end`` are next."""
 
     def __init__(
-        self, times: Times, goal: Goal, start: Tensor, width: int, generator: torch.Generator
+        self, provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
     ) -> None:
-        self._times, self._goal, self._generator = times, goal, generator
+        self._goal, self._generator = goal, generator
         size, block = start.shape[1], len(start) + width
         needed = max(2 * goal.k + 8 * width, goal.k + 3 * block)
-        capacity = min(max(needed, min(ROOMY_VECTORS, ROOMY_ENTRIES // size)), size + block)
-        memory.require(
-            (capacity + goal.k + 3 * block) * size * start.element_size(),
-            start.device,
-            f"The search for {goal.k:,} eigenvectors",
-            "Ask for fewer, or restrict the Hessian to fewer layers.",
-        )
+        row_bytes = size * start.element_size()
+        roomy = min(ROOMY_VECTORS, ROOMY_ENTRIES // size) if goal.roomy else 0
+        capacity = min(max(needed, roomy), size + block)
+        self._times = provide((capacity + 4 * block) * row_bytes + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
         """The matrix in that basis. Only its lower triangle is kept."""
@@ -72,7 +73,7 @@ class _Search:
         self._faint = RISK ** (1 / width) / size**0.5
 
     def run(self) -> tuple[Tensor, Tensor]:
-        k, _, tol, max_steps = self._goal
+        k, _, tol, max_steps, _ = self._goal
         steps = due = 0
         while True:
             self._step()
@@ -107,7 +108,7 @@ class _Search:
         An eigenvector `u` of value `λ` overlaps a Ritz vector by ``uᵀ residual / (λ - θ)``. A
         random vector overlaps `u` by about ``1 / √P``, so a far smaller leak rules `u` out.
         """
-        done, end, (k, key, tol, _) = self._done, self._end, self._goal
+        done, end, (k, key, tol, *_) = self._done, self._end, self._goal
         threshold = key(values[k - 1]) + max(2 * tol * self.norm, torch.finfo(values.dtype).tiny)
         gaps = values.new_tensor(self._edges)[:, None] * threshold - values[first:]
         others = vectors[:, first:]

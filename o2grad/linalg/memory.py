@@ -2,8 +2,10 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +14,10 @@ from o2grad.linalg import pages
 
 # Smaller blocks come from the heap, where they are cheap and always fit.
 _SMALL = 30 * 2**20
-_READ_LESS = (
+READ_LESS = (
     "Take h = model.hessian() and read less of it: h.block(name), h.restrict(*names), "
     "h.diagonal(), h.trace(), h.eigh() or h @ v. get_hessian_as_dict(diagonal_blocks=True) stores "
-    "only each layer's own block."
+    "only each layer's own block, and get_hessian(as_file=path) writes to disk."
 )
 # The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
 _CGROUPS = [
@@ -51,7 +53,7 @@ def fits(count: int, device: torch.device) -> bool:
     return count <= _SMALL or count <= free_bytes(device)
 
 
-def require(count: int, device: torch.device, what: str, remedy: str = _READ_LESS) -> None:
+def require(count: int, device: torch.device, what: str, remedy: str = READ_LESS) -> None:
     """Raise unless `count` bytes fit on `device`."""
     if not fits(count, device):
         reason = f"only {format_bytes(free_bytes(device))} is free on {device}"
@@ -76,16 +78,17 @@ def allocate(
         raise _too_large(what, count, f"{device} refused to allocate it") from error
 
 
+@cache
 def keep_temporaries_mapped() -> None:
     """Stop glibc from returning each temporary to the system, to be page-faulted in again.
 
     It raises its thresholds for doing so to the size of the largest block freed, up to 32 MiB.
     This block is never touched, so it takes no memory.
     """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    np.empty(31 * 2**20, np.uint8)
 
 
-def _too_large(what: str, count: int, reason: str, remedy: str = _READ_LESS) -> O2Error:
+def _too_large(what: str, count: int, reason: str, remedy: str = READ_LESS) -> O2Error:
     return O2Error(f"{what} needs {format_bytes(count)}, but {reason}. {remedy}")
 
 

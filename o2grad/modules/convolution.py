@@ -11,6 +11,7 @@ from torch.nn import grad
 
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, contract
+from o2grad.linalg.limits import scaled
 from o2grad.modules.layer import Grid, Layer
 from o2grad.modules.operation import Shape, map_as_batch
 
@@ -78,13 +79,13 @@ class Convolution(Layer):
         return patches[..., columns.start - first * taps : columns.stop - first * taps]
 
     def output_term(self, rows: Tensor, samples: Samples) -> Tensor:
-        if samples.number > 1 or self.input.numel() * self._expansion <= UNFOLD_LIMIT:
+        if samples.number > 1 or self.input.numel() * self._expansion <= scaled(UNFOLD_LIMIT):
             return contract(rows, self.patches, samples)
         return self._correlate(rows, self.input, narrow=not self.transposed).flatten(4)
 
     def input_term(self, rows: Tensor, samples: Samples, channels: slice) -> Tensor:
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
-        if samples.number > 1 or self.delta.numel() * self._expansion <= UNFOLD_LIMIT:
+        if samples.number > 1 or self.delta.numel() * self._expansion <= scaled(UNFOLD_LIMIT):
             patches = self._delta_patches[..., channels, :]
             product = contract(rows, patches.flatten(3), samples).unflatten(4, patches.shape[3:])
         else:

@@ -79,7 +79,7 @@ def spectrum(
         ax.set_xlabel(f"rank among the non-zero eigenvalues ({nullity:,} more are zero)")
     sizes = abs(np.concatenate([ordered for ordered, _ in values.values()]))
     # A few stray small ones should not stretch the axis.
-    ax.set_yscale("symlog", linthresh=_decade(np.quantile(sizes, 0.02)) if len(sizes) else 1)
+    ax.set_yscale("symlog", linthresh=_decade(float(np.quantile(sizes, 0.02))) if len(sizes) else 1)
     ax.axhline(0, color="grey", linewidth=0.5)
     ax.autoscale(axis="y")
     ax.set_ylabel("eigenvalue")
@@ -100,8 +100,7 @@ def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
     peak = 1 / (width * math.sqrt(2 * math.pi))
     curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
     ax.plot(grid, curve)
-    # An outlier is one eigenvalue of P, and the outermost node's weight is about that share.
-    floor = 0.01 * peak * max(weights[abs(nodes - nodes.mean()).argmax()], 1e-12)
+    floor = 0.01 * peak * max(np.quantile(weights, 0.05), 1e-12)
     ax.set(yscale="log", ylim=(floor, 3 * curve.max()))
     ax.set(xlabel="eigenvalue", ylabel="estimated density")
     return ax

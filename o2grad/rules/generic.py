@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,13 +34,15 @@ class Generic(Operation):
         self._node = step.node
         self._varies = [slot is not None for slot in step.inputs]
         self._vectorises = True
+        self._saved: list[Tensor] = []
+        """What the small graphs hold, listed so that a budget can count it."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         node = self._node
         self._deltas = [None if d is None else d[0].clone().requires_grad_() for d in deltas]
         with (
             torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
+            torch.autograd.graph.saved_tensors_hooks(partial(_keep, self._saved), lambda t: t),
         ):
             # A custom backward may work in place, which a leaf would not allow.
             gradients = backward_through(
@@ -141,6 +144,11 @@ class Generic(Operation):
             stacked = [torch.stack(results) for results in zip(*looped, strict=True)]
         results = iter(stacked)
         return [next(results) if hit else None for hit in reached]
+
+
+def _keep(saved: list[Tensor], tensor: Tensor) -> Tensor:
+    saved.append(tensor.detach().clone())
+    return saved[-1]
 
 
 def _transpose(outputs: Seeded, leaves: Seeded, weights: Seeded) -> list[Tensor | None]:

@@ -4,9 +4,9 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,15 @@ from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Root
 from o2grad.capture.snapshot import Snapshot
+from o2grad.curvature.budget import LOOK, Budget, Work
+from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.chance import Chance
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.curvature.dataset.weights import Weights
 from o2grad.curvature.operator import Action
 from o2grad.curvature.progress import batch_bar
 from o2grad.errors import O2Error
+from o2grad.linalg.meter import Meter, bytes_held
 
 _CHANGED = (
     "This pass over the batches gave another loss than the first ({:.7g} from {:,} batches, then "
@@ -31,45 +34,54 @@ _CHANGED = (
 )
 
 
-class Batches:
+class Run(NamedTuple):
     """`forward` takes a batch's arguments and runs `net`, whose `parameters` the tapes follow."""
+
+    net: nn.Module
+    forward: Callable[..., Any]
+    criterion: Criterion
+    parameters: dict[str, Tensor]
+
+
+class Batches:
+    """With a `largest` piece, even an infinite one, it splits batches to that and to the budget."""
 
     def __init__(
         self,
         loader: Iterable[Any],
-        net: nn.Module,
-        forward: Callable[..., Any],
-        criterion: Criterion,
-        parameters: dict[str, Tensor],
+        run: Run,
+        budget: Budget,
         progress: bool | None,
+        largest: float | None = None,
     ) -> None:
-        _check_loader(loader)
-        if any(map(nn.parameter.is_lazy, net.parameters())):
+        if any(map(nn.parameter.is_lazy, run.net.parameters())):
             raise O2Error("The model has lazy layers without a size. Run one forward pass first.")
-        self._loader, self._net, self._forward, self._criterion = loader, net, forward, criterion
-        self._parameters, self._progress = parameters, progress
-        self._device = next(iter(parameters.values())).device
+        self._loader, self._progress, self._largest = loader, progress, largest
+        self._net, self._forward, self._criterion, self._parameters = run
+        self._metered = budget.limit is not None
+        self._sizes: dict[Hashable, float] = {}
+        self._device = next(iter(run.parameters.values())).device
         self._chance = Chance(loader, self._device)
         self._snapshot = Snapshot()
-        for module in net.modules():
+        for module in run.net.modules():
             self._snapshot.add_module(module)
         with exact_arithmetic(self._device):
             self._weights = self._calibrate()
-            self._first = self._pass(None)
+            self._first = self._pass(None, budget, LOOK)
         if not self._first.weight:
             raise O2Error(
                 "No sample of these batches counts in the loss: every target is ignored or has "
                 "weight zero. Check the targets."
             )
 
-    def visit(self, action: Action, scale: float) -> None:
+    @property
+    def is_random(self) -> bool:
+        return self._chance.drawn
+
+    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
         first = self._first
         unit = scale / first.weight if self._weights and self._weights.averages else scale
-
-        def use(root: Root, weight: float, number: int) -> None:
-            action(Tape([root], self._parameters, batch=(id(self), number)), unit * weight)
-
-        again = self._pass(use)
+        again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, work)
         if not first.matches(again):
             raise O2Error(_CHANGED.format(first.mean, first.count, again.mean, again.count))
 
@@ -79,55 +91,77 @@ class Batches:
             count = sum(1 for _ in itertools.islice(self._loader, 2))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
-        if count == 1:
+        if count == 1 and self._largest is None:
             return None
         weights = Weights(self._criterion)
+        size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
-            if any(weights.calibrate(self._run(batch)) for batch in self._loader):
-                return weights
+            for batch in map(as_pair, self._loader):
+                if any(weights.calibrate(self._run(p)) for p in splitting.pieces(batch, size)):
+                    return weights
         raise O2Error(
             "No batch has a finite loss with a gradient, so the batches cannot be weighted. Check "
             "for NaN and for ignored targets, or use a criterion from torch.nn."
         )
 
-    def _pass(self, use: Callable[[Root, float, int], None] | None) -> "_Totals":
+    def _pass(self, action: Action | None, budget: Budget, work: Work) -> "_Totals":
         totals = _Totals()
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
-            for batch in self._loader:
-                self._take(batch, totals, use)
-                del batch
+            for batch in map(as_pair, self._loader):
+                totals.count += 1
+                pieces = splitting.pieces(batch, self._piece_size(batch, budget, work))
+                for number, piece in enumerate(pieces):
+                    self._take(piece, (id(self), totals.count, number), totals, action)
+                del batch, pieces, piece
                 bar.advance(1)
         return totals
 
-    def _take(
-        self, batch: Any, totals: "_Totals", use: Callable[[Root, float, int], None] | None
-    ) -> None:
-        pair = self._run(batch)
-        totals.count += 1
-        weight = self._weights(pair) if self._weights else 1
-        if not weight:
-            return
-        call = CriterionCall(pair)
-        loss = self._criterion(*pair)
-        check_loss(loss)
-        with internals.plain_tensors():
-            call.mark(loss)
-            check_root(root := Root.of(loss))
-        totals.add(root.value, weight)
-        if use:
-            with torch.no_grad():
-                use(root, weight, totals.count)
+    def _take(self, piece: Pair, key: Hashable, totals: "_Totals", action: Action | None) -> None:
+        root, weight, count = self._loss(piece)
+        if root:
+            totals.add(root.value, weight)
+            if action:
+                tape = Tape([root], self._parameters, key, count)
+                del root
+                with torch.no_grad():
+                    action(tape, weight)
 
-    def _run(self, batch: Any) -> Pair:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            kind = type(batch).__name__
-            found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
-            raise O2Error(
-                f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
-                "a tuple, and pass a single batch as [(inputs, target)]."
-            )
-        inputs, target = internals.tree_map(self._usable, tuple(batch), is_leaf=_is_packed)
+    def _loss(self, piece: Pair) -> tuple[Root | None, float, int]:
+        """The loss, unless its weight is zero; that weight; and the bytes that it took."""
+        with Meter() if self._metered else nullcontext() as meter:
+            pair = self._run(piece)
+            root = None
+            if weight := self._weights(pair) if self._weights else 1:
+                call = CriterionCall(pair)
+                check_loss(loss := self._criterion(*pair))
+                with internals.plain_tensors():
+                    call.mark(loss)
+                    check_root(root := Root.of(loss))
+        # The snapshot, and the present values that it displaces.
+        return root, weight, meter.peak + 2 * bytes_held([self._snapshot]) if meter else 0
+
+    def _piece_size(self, batch: Pair, budget: Budget, work: Work) -> float:
+        if self._largest is None or not self._metered:
+            return self._largest or math.inf
+
+        def need(size: int) -> int:
+            root, _, count = self._loss(splitting.some_of(batch, size))
+            if root is None:
+                return 4 * count
+            with torch.no_grad():
+                return budget.least(Tape([root], self._parameters, None, count), work)
+
+        most = int(min(max(splitting.count_samples(batch), 1), self._largest))
+        key = work.key, budget.spare, most, splitting.sample_bytes(batch)
+        if key not in self._sizes:
+            size, least = splitting.largest_piece(need, most, budget.spare)
+            budget.require(least, work)
+            self._sizes[key] = size
+        return self._sizes[key]
+
+    def _run(self, batch: Pair) -> Pair:
+        inputs, target = internals.tree_map(self._usable, batch, is_leaf=_is_packed)
         spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self._net))
         return self._forward(*(inputs if spread else [inputs])), target
 
@@ -162,7 +196,18 @@ class _Totals:
         return self.count == other.count and abs(self._loss - other._loss) <= self._rounding
 
 
-def _check_loader(loader: Any) -> None:
+def as_pair(batch: Any) -> Pair:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        kind = type(batch).__name__
+        found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
+        raise O2Error(
+            f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
+            "a tuple, and pass a single batch as [(inputs, target)]."
+        )
+    return batch[0], batch[1]
+
+
+def check_loader(loader: Any) -> None:
     if isinstance(loader, Iterator):
         raise O2Error(
             "hessian_over() goes through the batches again for each read, but an iterator or a "

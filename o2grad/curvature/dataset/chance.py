@@ -17,17 +17,20 @@ class Chance:
     """The global generators, and those that `loader`, its samplers or its dataset hold."""
 
     def __init__(self, loader: Any, device: torch.device) -> None:
+        self._torch: list[Source] = [(torch.get_rng_state, torch.set_rng_state)]
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)
+            get, put = backend.get_rng_state, backend.set_rng_state
+            self._torch.append((partial(get, device), partial(put, device=device)))
         self._sources: list[Source] = [
-            (torch.get_rng_state, torch.set_rng_state),
+            *self._torch,
             (random.getstate, random.setstate),
             (np.random.get_state, np.random.set_state),
             *_held_by(loader, depth=3),
         ]
-        if device.type != "cpu":
-            backend = torch.get_device_module(device)
-            get, put = backend.get_rng_state, backend.set_rng_state
-            self._sources.append((partial(get, device), partial(put, device=device)))
         self._states = self._get()
+        self.drawn = False
+        """Whether a rewound block has drawn from PyTorch's global generators."""
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -35,6 +38,8 @@ class Chance:
         try:
             self._set(self._states)
             yield
+            pairs = zip(self._torch, self._states, strict=False)
+            self.drawn |= not all(torch.equal(get(), state) for (get, _), state in pairs)
         finally:
             self._set(present)
 

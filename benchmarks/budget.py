@@ -1,0 +1,116 @@
+"""Measure real peaks under a memory budget, each in a fresh process. Needs Linux."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks.common import in_fresh_process, print_hardware, status
+from benchmarks.workloads import WORKLOADS, lenet, mlp, workload
+from o2grad import O2Model
+from o2grad.linalg.sizes import parse_bytes
+
+CASES = WORKLOADS | {
+    "lenet-b256": workload(lenet, 256, 1, 28, 28),
+    "lenet-b1024": workload(lenet, 1024, 1, 28, 28),
+    "usps-mlp-b50000": workload(lambda: mlp(256, 20, 10), 50_000, 256),
+}
+RUNS = [
+    ("lenet-b256", {}),
+    ("lenet-b256", {"memory_budget": "256MB"}),
+    ("lenet-b256", {"memory_budget": "64MB"}),
+    ("lenet-b1024", {}),
+    ("lenet-b1024", {"memory_budget": "256MB"}),
+    ("usps-mlp-b50000", {}),
+    ("usps-mlp-b50000", {"memory_budget": "128MB"}),
+    ("transformer-b16", {}),
+    ("transformer-b16", {"memopt": True}),
+]
+
+
+def warm_up(net, inputs, labels):
+    """Load the kernels' code, which is part of the process but not of a read."""
+    model = O2Model(net, nn.CrossEntropyLoss(), memopt=True)
+    model.hessian(model.criterion(model(inputs[:2]), labels[:2])).explain()
+
+
+def peak_of(read):
+    before, start = status("VmRSS"), time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")
+    result = read()
+    return result, status("VmHWM") - before, time.perf_counter() - start
+
+
+def from_input(name, options):
+    net, inputs, labels = CASES[name]()
+    warm_up(net, inputs, labels)
+    model = O2Model(net, nn.CrossEntropyLoss(), **options)
+    result, peak, seconds = peak_of(lambda: model.get_hessian_from_input(inputs, labels))
+    return peak - result.nbytes, seconds
+
+
+def after_backward(name, options):
+    net, inputs, labels = CASES[name]()
+    warm_up(net, inputs, labels)
+    model = O2Model(net, nn.CrossEntropyLoss(), **options)
+    model.criterion(model(inputs), labels).backward()
+    result, peak, _ = peak_of(model.get_hessian)
+    return parse_bytes(model.hessian().explain().rpartition(": ")[2], "peak"), peak - result.nbytes
+
+
+def to_file(folder):
+    net, inputs, labels = workload(lambda: mlp(784, 40, 10), 32, 784)()
+    model = O2Model(net, nn.CrossEntropyLoss())
+    model.criterion(model(inputs), labels).backward()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        start = time.perf_counter()
+        matrix = model.get_hessian(as_file=Path(scratch) / "hessian.npy")
+        peak, seconds = status("VmHWM"), time.perf_counter() - start
+        rows = torch.arange(0, len(matrix), 997)
+        expected = model.hessian() @ nn.functional.one_hot(rows, len(matrix)).T
+        error = (matrix[rows] - expected.T).abs().max() / expected.abs().max()
+        return matrix.nbytes, peak, seconds, error.item()
+
+
+def budgets(_):
+    print(f"{'from the input':18}{'setting':26}{'peak':>11}{'time':>9}")
+    for name, options in RUNS:
+        peak, seconds = in_fresh_process(from_input, name, options)
+        print(f"{name:18}{_text(options):26}{peak / 1e6:8.0f} MB{seconds:7.1f} s", flush=True)
+
+
+def forecasts(_):
+    print(f"{'after backward':18}{'explain()':>11}{'peak':>11}")
+    for name in [*WORKLOADS, "lenet-b256", "usps-mlp-b50000"]:
+        sizes = in_fresh_process(after_backward, name, {})
+        print(f"{name:18}" + "".join(f"{size / 1e6:8.0f} MB" for size in sizes), flush=True)
+
+
+def file(arguments):
+    size, peak, seconds, error = in_fresh_process(to_file, arguments.folder)
+    print(f"{size / 1e9:.2f} GB to a file in {seconds:.0f} s, error {error:.0e}")
+    print(f"  the whole process peaks at {peak / 1e6:.0f} MB")
+
+
+def _text(options):
+    return ", ".join(f"{name}={value}" for name, value in options.items()) or "none"
+
+
+def main():
+    parts = {part.__name__: part for part in (budgets, forecasts, file)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts, help="run only this one")
+    parser.add_argument(
+        "--folder", help="where to put the 4 GB file; by default, the temporary one"
+    )
+    arguments = parser.parse_args()
+    print_hardware()
+    for name in [arguments.part] if arguments.part else parts:
+        parts[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Keeping a read within a number of bytes, by rehearsing its first steps under a meter."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape
+from o2grad.errors import O2Error
+from o2grad.linalg.limits import scaled_by
+from o2grad.linalg.memory import format_bytes
+from o2grad.linalg.meter import Meter, bytes_held
+
+# The smallest share of the limits on chunks and tiles, and the one that `memopt` takes.
+LEAST_SHARE = 1 / 64
+FRUGAL_SHARE = 1 / 16
+# At their full limits, chunks and tiles rarely add more than this to a read's least.
+FULL_CHUNKS = 160 * 2**20
+# Chunks grow into this much of the spare budget. The rest is for what no meter sees: the scratch
+# space of kernels, and gaps in the heap.
+FILL = 0.6
+
+
+class Work(NamedTuple):
+    """A kind of read. `rehearse` does as little of it as reaches its peak, and keeps no result."""
+
+    key: Hashable
+    rehearse: Callable[[Tape], object]
+    binding: bool = True
+
+
+LOOK = Work("look", lambda tape: None, binding=False)
+"""A pass that prepares a read. It leaves a refusal to the read, which knows the least budget."""
+
+
+class Budget:
+    """`limit` is in bytes, and `reserved` of them are in use outside the pass over the tapes."""
+
+    def __init__(self, limit: int | None = None, frugal: bool = False, reserved: int = 0) -> None:
+        self.limit, self.frugal, self.reserved = limit, frugal, reserved
+        self._rehearsed: dict[Hashable, int] = {}
+        self._blocks: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self._highest = 0
+        self.latest_share = FRUGAL_SHARE if frugal else 1.0
+        self.latest_slack = 0 if frugal else math.inf
+        """What was left of the budget at the latest tape's peak."""
+
+    def reserving(self, count: int) -> "Budget":
+        other = Budget(self.limit, self.frugal, self.reserved + count)
+        other._rehearsed, other._blocks = self._rehearsed, self._blocks
+        return other
+
+    @property
+    def spare(self) -> float:
+        return math.inf if self.limit is None else self.limit - self.reserved
+
+    def least(self, tape: Tape, work: Work) -> int:
+        return self._peak(tape, work, LEAST_SHARE)
+
+    def require(self, least: int, work: Work) -> None:
+        if least <= self.spare or not work.binding:
+            return
+        # A little more, and a round number, since the same read may be planned a little otherwise.
+        count = 1.05 * (least + self.reserved)
+        unit = 10 ** max(int(math.log10(count)) - 1, 0)
+        count = math.ceil(count / unit) * unit
+        raise O2Error(
+            f"This read needs a memory_budget of at least {format_bytes(count)} ({count} bytes). "
+            "Raise the budget to that, or take fewer samples or layers. The *_from_input methods "
+            "and hessian_over() split a batch themselves, where its samples do not interact."
+        )
+
+    def share(self, tape: Tape, work: Work) -> float:
+        """The largest share of the limits with which `work` fits. Cached blocks give way to it."""
+        share = FRUGAL_SHARE if self.frugal else 1.0
+        if self.limit is None:
+            return share
+        self.require(least := self.least(tape, work), work)
+        room = FILL * (self.spare - least)
+        peak = least + 2 * FULL_CHUNKS
+        if room < 2 * FULL_CHUNKS:
+            # Powers of two let the batches of a loader share their rehearsals.
+            share = min(share, 2 ** math.floor(math.log2(max(room / FULL_CHUNKS, LEAST_SHARE))))
+            while (peak := self._peak(tape, work, share)) > least + room and share > LEAST_SHARE:
+                share /= 2
+        self._highest = max(self._highest, peak)
+        self._evict(self.spare - peak)
+        self.latest_share, self.latest_slack = share, 0 if self.frugal else self.spare - peak
+        return share
+
+    def forecast(self, tape: Tape, work: Work) -> int:
+        """The peak besides the result."""
+        return self._peak(tape, work, self.share(tape, work))
+
+    def cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """A block, of which a copy stays for as long as the budget has room for it."""
+        if (kept := self._blocks.get(key)) is not None:
+            self._blocks.move_to_end(key)
+            return kept.clone()
+        block = compute()
+        room = FILL * (self.spare - self._highest) - block.nbytes
+        if 0 <= room < math.inf and not self.frugal:
+            self._evict(room)
+            self._blocks[key] = block.clone()
+        return block
+
+    def _evict(self, room: float) -> None:
+        while self._blocks and sum(block.nbytes for block in self._blocks.values()) > room:
+            self._blocks.popitem(last=False)
+
+    def _peak(self, tape: Tape, work: Work, share: float) -> int:
+        key = (work.key, share, tuple(tape.sizes), tape.graph_bytes)
+        if key not in self._rehearsed:
+            held = tape.graph_bytes + bytes_held([tape])
+            with scaled_by(share), Meter() as meter:
+                work.rehearse(tape)
+            self._rehearsed[key] = held + meter.peak
+        return self._rehearsed[key]

@@ -1,0 +1,69 @@
+"""The operator over a loader, with its batches split where that is asked for and sound."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from o2grad.curvature.budget import Budget
+from o2grad.curvature.dataset import splitting
+from o2grad.curvature.dataset.batches import Batches, Run, as_pair, check_loader
+from o2grad.curvature.dataset.chance import Chance
+from o2grad.curvature.dataset.probes import Pair
+from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import Operator, Term
+from o2grad.errors import O2Error
+
+# The most samples in a piece, if `per_batch` asks for pieces.
+PER_BATCH = 32
+
+
+def operator_over(
+    loader: Iterable[Any],
+    run: Run,
+    layout: Layout,
+    budget: Budget,
+    progress: bool | None,
+    per_batch: bool,
+) -> Operator:
+    check_loader(loader)
+
+    largest: float | None = None
+    if per_batch or budget.limit is not None:
+        with Chance(loader, layout.device).rewound():
+            first = next(map(as_pair, loader), None)
+        if first and (count := splitting.count_samples(first)) > 1:
+            if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
+                largest = min(PER_BATCH, -(-count // 2)) if per_batch else math.inf
+            elif per_batch:
+                raise O2Error(
+                    f"per_batch=True cannot split this batch: {reason}. Pieces are exact only if "
+                    "samples do not interact, as they do in BatchNorm, and if nothing is random. "
+                    "Call net.eval(), or leave per_batch out."
+                )
+        del first
+    return Operator([Term(1, Batches(loader, run, budget, progress, largest))], layout, budget)
+
+
+def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
+    """Why these samples cannot be split, from a product over them together and in halves."""
+    frugal = Budget(frugal=True)
+
+    def product(batches: Batches) -> Tensor:
+        operator = Operator([Term(1, batches)], layout, frugal)
+        generator = torch.Generator(layout.device).manual_seed(0)
+        return operator.times(operator.zeros(layout.size, 1).normal_(generator=generator))
+
+    halves = splitting.pieces(few, -(-splitting.count_samples(few) // 2))
+    try:
+        together = Batches([few], run, frugal, progress=False)
+        if together.is_random:
+            return "the model draws random numbers, as dropout does"
+        expected, found = product(together), product(Batches(halves, run, frugal, progress=False))
+    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        return f"part of it fails with: {str(error).rstrip('.')}"
+    if (found - expected).norm() > torch.finfo(found.dtype).eps ** 0.5 * expected.norm():
+        return "the Hessian of a few samples is not the weighted sum over their halves"
+    return None
