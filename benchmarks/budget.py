@@ -38,10 +38,11 @@ def warm_up(net, inputs, labels):
 
 
 def peak_of(read):
-    before, start = status("VmRSS"), time.perf_counter()
+    """Its result; how far it raised the resident set, less the code it loaded; its seconds."""
+    before, start = status("VmRSS") - status("RssFile"), time.perf_counter()
     Path("/proc/self/clear_refs").write_text("5")
     result = read()
-    return result, status("VmHWM") - before, time.perf_counter() - start
+    return result, status("VmHWM") - status("RssFile") - before, time.perf_counter() - start
 
 
 def from_input(name, options):

@@ -1,5 +1,6 @@
 """`hessian_over`: a loader as if it were one batch."""
 
+import gc
 import random
 import weakref
 
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
+from o2grad.linalg.meter import Meter
 
 CE, MSE = nn.CrossEntropyLoss(), nn.MSELoss()
 WEIGHT = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
@@ -128,19 +130,48 @@ def test_several_inputs_from_a_data_loader():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["dice", "root", "contrastive", "sum and penalty", "mixed means"])
+@pytest.mark.parametrize(
+    "name", ["dice", "root", "contrastive", "penalty", "anchor", "mixed means", "time first"]
+)
 def test_a_criterion_that_does_not_split_is_refused(name, dtype):
-    net = zoo.mlp(out=3).to(dtype)
+    net = zoo.Net(
+        lambda m, x: (m.body(x), m.t.exp()), body=zoo.mlp(out=3), t=nn.Parameter(torch.zeros(()))
+    )
+    weight = net.to(dtype).body[0].weight
+    anchor = weight.detach().clone()
     criterion = {
-        "dice": lambda o, y: 1 - (o.sigmoid() * y).sum() / (o.sigmoid() + y).sum(),
-        "root": lambda o, y: MSE(o, y).sqrt(),
-        "contrastive": lambda o, y: CE(o @ y.T, torch.arange(len(y))),
-        "sum and penalty": lambda o, y: (o - y).square().sum() + 1e-3 * net[0].weight.norm(),
-        "mixed means": lambda o, y: MSE(o, y) + o[y > 0.5].square().mean(),
+        "dice": lambda o, _, y: 1 - (o.sigmoid() * y).sum() / (o.sigmoid() + y).sum(),
+        "root": lambda o, _, y: MSE(o, y).sqrt(),
+        "contrastive": lambda o, scale, y: CE(scale * o @ y.T, torch.arange(len(y))),
+        "penalty": lambda o, _, y: (o - y).square().sum() + 1e-9 * weight.norm(),
+        "anchor": lambda o, _, y: (o - y).square().sum() + (weight - anchor).square().sum(),
+        "mixed means": lambda o, _, y: MSE(o, y) + o[y > 0.5].square().mean(),
+        "time first": lambda o, _, y: (o - y).square().sum(0).mean(),
     }[name]
     batches = split(torch.randn(11, 3, dtype=dtype), torch.rand(11, 3, dtype=dtype))
     with pytest.raises(O2Error, match="sum or a mean over the samples"):
-        O2Model(net, criterion).hessian_over(batches)
+        O2Model(net, lambda out, y: criterion(*out, y)).hessian_over(batches)
+
+
+def test_an_output_that_all_samples_share():
+    def criterion(out, y):
+        return ((out[0] - y).square() * (-out[1]).exp() + out[1]).mean()
+
+    net = zoo.Net(lambda m, x: (m.body(x), m.s), body=zoo.mlp(), s=nn.Parameter(torch.randn(2)))
+    x, y = torch.randn(10, 3), torch.randn(10, 2)
+    expected = loop_hessian(lambda: criterion(net(x), y), net)
+    assert_exact(O2Model(net, criterion).hessian_over(split(x, y)).to_dense(), expected)
+    with pytest.raises(O2Error, match="needs a scalar"):
+        O2Model(net.body, nn.MSELoss(reduction="none")).hessian_over(split(x, y))
+
+
+def test_changed_data_is_noticed_behind_a_zero_layer():
+    net, x, y = zoo.mlp(), torch.randn(7, 3), torch.randn(7, 2)
+    net[2].weight.data.zero_()
+    hessian = O2Model(net, MSE).hessian_over(split(x, y))
+    x[0] += 1
+    with pytest.raises(O2Error, match="not one fixed dataset"):
+        hessian.trace()
 
 
 def test_batch_norm_gives_the_weighted_sum_and_keeps_its_statistics():
@@ -226,6 +257,20 @@ def test_it_holds_one_batch_at_a_time():
     hessian = O2Model(net, MSE).hessian_over(Stream())
     assert hessian.eigvalsh().any() and hessian.to_dense().any()
     assert len(alive) > 15 and not any(reference() is not None for reference in alive)
+
+
+@pytest.mark.parametrize("name", ["conv_uneven_padding", "multihead_attention", "bce_sum"])
+def test_no_batch_waits_for_the_garbage_collector(name):
+    net, criterion, inputs, target = zoo.CASES[name]()
+    hessian = O2Model(net, criterion).hessian_over([(inputs, target)] * 3)
+    hessian.to_dense()
+    gc.disable()
+    try:
+        with Meter() as meter:
+            hessian.to_dense(), hessian.trace(), hessian @ hessian.gradient
+    finally:
+        gc.enable()
+    assert meter.live <= 8 < meter.peak / 100
 
 
 def test_progress_bar(capsys, monkeypatch):

@@ -82,6 +82,21 @@ def test_a_criterion_that_overwrites_a_view():
     assert_exact(found.to_dense(), reference(net, lambda o: MSE(o, y), net(x)))
 
 
+def test_arguments_that_are_parameters_or_lie_inside_objects():
+    def predict(m, x):
+        return torch.distributions.Normal(m.body(x), 1.0), m.spread
+
+    def loss_of(mean, spread):
+        return ((mean - y).square() * (-spread).exp() + spread).mean()
+
+    net = zoo.Net(predict, body=zoo.mlp(), spread=nn.Parameter(torch.randn(2)))
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    model = O2Model(net, lambda out, _: loss_of(out[0].loc, out[1]))
+    joint = torch.cat([net.body(x), net.spread[None]])
+    expected = reference(net, lambda o: loss_of(o[:-1], o[-1]), joint)
+    assert_exact(model.hessian(model.criterion(model(x), y)).gauss_newton().to_dense(), expected)
+
+
 def test_it_needs_a_loss_from_the_criterion():
     model, x = O2Model(zoo.mlp(), lambda out, _: out), torch.randn(4, 3)
     output = model(x)
@@ -129,6 +144,13 @@ def test_output_blocks_of_sequences_and_sums(bias):
         both = by_outputs(net, layer, lambda: MSE(out := net(x), y) + 2 * MSE(out, -y))
         assert_exact((first + 2 * second).output_block(layer), both)
         assert_exact(over.output_block(layer), by_outputs(net, layer, lambda: MSE(net(x), y)))
+
+
+def test_a_tied_decoder_is_no_call_of_the_encoder():
+    net = zoo.Net(lambda m, x: m.f(x).tanh() @ m.f.weight, f=nn.Linear(3, 2, bias=False))
+    x, model = torch.randn(4, 3), O2Model(net, MSE)
+    found = model.hessian(MSE(net(x), x)).output_block("f")
+    assert_exact(found, by_outputs(net, "f", lambda: MSE(net(x), x)))
 
 
 @pytest.mark.parametrize(

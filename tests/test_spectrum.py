@@ -226,10 +226,12 @@ def test_functions_of_the_matrix(singular):
 def test_singular_systems(singular):
     hessian, expected = singular
     b = torch.randn(len(expected))
-    for damping in (0, 1e-20, -hessian.eigh().values[-1]):
+    for damping in (0, -hessian.eigh().values[-1]):
         with pytest.raises(O2Error, match=r"singular.*damping"):
             hessian.solve(b, damping)
         assert hessian.slogdet(damping) == (0, -torch.inf)
+    with pytest.raises(O2Error, match="below the eigenvalues' rounding"):
+        hessian.slogdet(1e-20)
 
 
 def test_an_invertible_hessian_needs_no_damping():
@@ -265,6 +267,7 @@ def test_nan_raises(singular):
         lambda: hessian.solve(hessian.gradient, torch.nan),
         lambda: hessian.slogdet(torch.nan),
         lambda: hessian.top(1, start=bad),
+        lambda: hessian.density(9).mean(torch.log),
         lambda: hessian.eigh().apply(torch.exp, bad),
         lambda: hessian.eigh().diagonal(torch.sqrt),
     ):

@@ -13,7 +13,7 @@ from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.backprop.squares import Squares
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import Samples, mix_seeds
-from o2grad.linalg.limits import scaled
+from o2grad.linalg.limits import scaled, settle
 from o2grad.linalg.tiles import length, spans, tiles
 from o2grad.linalg.twin import twin_squares, twin_squares_into
 
@@ -199,6 +199,7 @@ class BlockAssembly:
 
         `flipped` is the same tile in the memory order that suits its mirror image.
         """
+        settle()
         source, window = self._source, columns.window
         is_own, column = columns.sites[0] is source, window.cut(1, span)
         for row, start, is_weight in source.parts(tile):

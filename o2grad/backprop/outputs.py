@@ -7,6 +7,8 @@ import torch
 from o2grad.backprop.sweep import Reach, Sweep, Values, wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.tiles import length, spans
+from o2grad.modules.layer import WEIGHT
+from o2grad.modules.linear import Linear
 from o2grad.modules.signatures import Signature
 from o2grad.rules.step import Slot
 
@@ -18,7 +20,10 @@ def find_calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
         if isinstance(operation, signature.families) and outputs[0] is not None:
             view = None if (slot := inputs[signature.role]) is None else tape.views.get(slot)
             if view and view.parameter == signature.parameter:
-                found.append(outputs[0])
+                # A tied decoder multiplies by the same weight, but the other way round.
+                by_weight = isinstance(operation, Linear) and signature.role == WEIGHT
+                if not by_weight or operation.arrange(view.strides).is_contiguous():
+                    found.append(outputs[0])
     found.sort(key=tape.births.__getitem__)
     return {
         slot: (tape.batch, n) if tape.batch else tape.births[slot] for n, slot in enumerate(found)

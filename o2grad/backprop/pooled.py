@@ -34,8 +34,12 @@ class PooledSite(Site):
         layer.delta = origin.layer.delta.new_empty(0)
         weight, bias = (window and _as_groups(window) for window in (origin.weight, origin.bias))
         super().__init__(layer, output, weight, bias, generic=False)
-        self.origin, self._chain = origin, chain
+        self._origin, self._chain = origin, chain
         self._patches: Tensor | None = None
+
+    @property
+    def origin(self) -> Site:
+        return self._origin
 
     def columns(self, span: slice) -> Tensor:
         if self._patches is None:

@@ -62,8 +62,6 @@ class Site:
     ) -> None:
         self.layer, self.grid, self.generic = layer, layer.grid, generic
         self.output, self.weight, self.bias = output, weight, bias
-        self.origin = self
-        """The site that earlier sources have as a target."""
         self.input: Slot | None = None
         """The call's input, if it varies and there is a weight for it to meet."""
         self.axes: Shape = (self.grid.rows,)
@@ -75,6 +73,11 @@ class Site:
         """Columns can only be cut at multiples of this."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
+
+    @property
+    def origin(self) -> "Site":
+        """The site that earlier sources have as a target."""
+        return self
 
     def slots(self, samples: Samples) -> int:
         return samples.slots(self.grid.positions)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
-from o2grad.linalg.limits import scaled
+from o2grad.linalg.limits import scaled, settle
 from o2grad.modules.layer import INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, add
 from o2grad.rules.step import Instruction, Slot
@@ -131,6 +131,7 @@ class Sweep:
         self, seeds: Mapping[Slot, Tensor], root_cotangents: Mapping[Slot, Tensor] | None = None
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
+        settle()
         tangents: Values = dict(seeds.items())
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]

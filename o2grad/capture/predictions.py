@@ -1,11 +1,15 @@
 """Noting which tensors a criterion was given: there the network ends and the loss begins."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from o2grad import internals
 from o2grad.capture import marks
-from o2grad.capture.graph import Edge, tensors_in
+from o2grad.capture.graph import Edge, edge_of, tensors_in
 from o2grad.internals import Node
 
 
@@ -13,10 +17,12 @@ class CriterionCall:
     """Made before the call, since a criterion may overwrite its arguments."""
 
     def __init__(self, arguments: Any) -> None:
+        tensors = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
+        self._leaves = [edge_of(t) for t in tensors if t.is_leaf and torch.is_grad_enabled()]
         self._given = [
             (t, internals.version(t), _edge(t), _edge(internals.view_base(t)))
-            for t in tensors_in(arguments)
-            if t.grad_fn is not None
+            for t in tensors
+            if not t.is_leaf
         ]
 
     def mark(self, result: Any) -> None:
@@ -31,19 +37,34 @@ class CriterionCall:
             marks.notes(node).setdefault(marks.PREDICTIONS, []).append((token, number))
         for loss in tensors_in(result):
             if (end := _edge(loss)) is not None and end not in edges:
-                marks.notes(end[0]).setdefault(marks.CRITERIA, []).append(token)
+                marks.notes(end[0]).setdefault(marks.CRITERIA, {})[token] = self._leaves
 
 
 def predictions(nodes: Iterable[Node]) -> list[Edge]:
     """The arguments, among `nodes`, of the criterion calls whose results are among them."""
     noted = [(node, notes) for node in nodes if (notes := node.metadata)]
-    calls = {token for _, notes in noted for token in notes.get(marks.CRITERIA, ())}
-    return [
+    calls = {token: leaves for _, n in noted for token, leaves in n.get(marks.CRITERIA, {}).items()}
+    marked = [
         (node, number)
         for node, notes in noted
         for token, number in notes.get(marks.PREDICTIONS, ())
         if token in calls
     ]
+    return [*marked, *itertools.chain(*calls.values())]
+
+
+def _tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
+    """Also those in the attributes of an object, such as a distribution."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not callable(value):
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        elif not isinstance(value, list | tuple):
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            value = [getattr(value, name, None) for name in names]
+        for item in value:
+            yield from _tensors(item, depth - 1)
 
 
 def _edge(tensor: Any) -> Edge | None:

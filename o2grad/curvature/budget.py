@@ -9,7 +9,8 @@ from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.errors import O2Error
-from o2grad.linalg.limits import scaled_by
+from o2grad.linalg.heap import Trimmer
+from o2grad.linalg.limits import Limits, applying
 from o2grad.linalg.memory import format_bytes
 from o2grad.linalg.meter import Meter, bytes_held
 
@@ -18,9 +19,9 @@ LEAST_SHARE = 1 / 64
 FRUGAL_SHARE = 1 / 16
 # At their full limits, chunks and tiles rarely add more than this to a read's least.
 FULL_CHUNKS = 160 * 2**20
-# Chunks grow into this much of the spare budget. The rest is for what no meter sees: the scratch
-# space of kernels, and gaps in the heap.
-FILL = 0.6
+# Pieces, chunks and cached blocks grow until tensors take this much of the budget. The rest is for
+# what no meter sees: the scratch space of kernels, and gaps in the heap.
+FILL = 0.5
 
 
 class Work(NamedTuple):
@@ -43,7 +44,10 @@ class Budget:
         self._rehearsed: dict[Hashable, int] = {}
         self._blocks: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._highest = 0
-        self.latest_share = FRUGAL_SHARE if frugal else 1.0
+        self._most = Limits(FRUGAL_SHARE if frugal else 1.0)
+        if limit is not None or frugal:
+            self._most = self._most._replace(settle=Trimmer(max((limit or 0) / 16, 2**22)))
+        self.latest = self._most
         self.latest_slack = 0 if frugal else math.inf
         """What was left of the budget at the latest tape's peak."""
 
@@ -72,27 +76,24 @@ class Budget:
             "and hessian_over() split a batch themselves, where its samples do not interact."
         )
 
-    def share(self, tape: Tape, work: Work) -> float:
-        """The largest share of the limits with which `work` fits. Cached blocks give way to it."""
-        share = FRUGAL_SHARE if self.frugal else 1.0
+    def limits(self, tape: Tape, work: Work) -> Limits:
+        """The largest with which `work` fits. Cached blocks give way to it."""
         if self.limit is None:
-            return share
+            return self._most
+        share = self._most.share
         self.require(least := self.least(tape, work), work)
-        room = FILL * (self.spare - least)
-        peak = least + 2 * FULL_CHUNKS
-        if room < 2 * FULL_CHUNKS:
-            # Powers of two let the batches of a loader share their rehearsals.
-            share = min(share, 2 ** math.floor(math.log2(max(room / FULL_CHUNKS, LEAST_SHARE))))
-            while (peak := self._peak(tape, work, share)) > least + room and share > LEAST_SHARE:
-                share /= 2
+        goal, peak = FILL * self.spare, least + FULL_CHUNKS
+        if peak > goal:
+            share, peak = self._grow(tape, work, share, goal)
         self._highest = max(self._highest, peak)
-        self._evict(self.spare - peak)
-        self.latest_share, self.latest_slack = share, 0 if self.frugal else self.spare - peak
-        return share
+        self._evict(goal - peak)
+        self.latest = self._most._replace(share=share)
+        self.latest_slack = 0 if self.frugal else self.spare - peak
+        return self.latest
 
     def forecast(self, tape: Tape, work: Work) -> int:
         """The peak besides the result."""
-        return self._peak(tape, work, self.share(tape, work))
+        return self._peak(tape, work, self.limits(tape, work).share)
 
     def cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """A block, of which a copy stays for as long as the budget has room for it."""
@@ -100,21 +101,32 @@ class Budget:
             self._blocks.move_to_end(key)
             return kept.clone()
         block = compute()
-        room = FILL * (self.spare - self._highest) - block.nbytes
+        room = FILL * self.spare - self._highest - block.nbytes
         if 0 <= room < math.inf and not self.frugal:
             self._evict(room)
             self._blocks[key] = block.clone()
         return block
+
+    def _grow(self, tape: Tape, work: Work, most: float, goal: float) -> tuple[float, int]:
+        """Double the share while its peak is expected, and then found, to stay within `goal`."""
+        share, peak = LEAST_SHARE, self.least(tape, work)
+        growth = share * FULL_CHUNKS / 2
+        while share < most and peak + 2 * growth <= goal:
+            if (higher := self._peak(tape, work, 2 * share)) > goal:
+                break
+            share, peak, growth = 2 * share, higher, max(higher - peak, share * FULL_CHUNKS / 8)
+        return share, peak
 
     def _evict(self, room: float) -> None:
         while self._blocks and sum(block.nbytes for block in self._blocks.values()) > room:
             self._blocks.popitem(last=False)
 
     def _peak(self, tape: Tape, work: Work, share: float) -> int:
+        self._most.settle()
         key = (work.key, share, tuple(tape.sizes), tape.graph_bytes)
         if key not in self._rehearsed:
             held = tape.graph_bytes + bytes_held([tape])
-            with scaled_by(share), Meter() as meter:
+            with applying(self._most._replace(share=share)), Meter() as meter:
                 work.rehearse(tape)
             self._rehearsed[key] = held + meter.peak
         return self._rehearsed[key]

@@ -16,7 +16,7 @@ from o2grad.curvature.budget import LOOK
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
-from o2grad.linalg import memory
+from o2grad.linalg import heap, memory
 from o2grad.linalg.basis import Basis, Kronecker, Whole
 from o2grad.linalg.tiles import length, spans
 
@@ -122,7 +122,7 @@ def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tens
 
 
 def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tensor, Tensor]:
-    memory.keep_temporaries_mapped()
+    heap.keep_temporaries_mapped()
     rank = basis.rank
     result = operator.zeros(rank, rank + PROBES)
 

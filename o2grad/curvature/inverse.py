@@ -31,6 +31,11 @@ def solve(raw: Spectrum, b: Tensor, damping: float) -> Tensor:
 
 def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> SignedLog:
     if _vanishing(values, nullity, tolerance, damping):
+        if 0 < abs(damping) <= tolerance:
+            raise O2Error(
+                f"damping={damping:g} is below the eigenvalues' rounding error of {tolerance:.1e}, "
+                "which would decide the determinant. Use a larger damping, or float64."
+            )
         return SignedLog(values.new_zeros(()), values.new_full((), -math.inf))
     shifted = values.to(torch.float64) + damping
     negative = int((shifted < 0).sum()) + nullity * (damping < 0)

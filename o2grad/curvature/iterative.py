@@ -11,7 +11,9 @@ from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature import inverse
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.vectors import as_columns, finite, one_of, whole_number
+from o2grad.errors import O2Error
 from o2grad.linalg import lanczos
+from o2grad.linalg.eigen import all_finite
 from o2grad.linalg.krylov import Times
 from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
@@ -46,6 +48,10 @@ class Density:
         count = len(self.nodes)
         terms = torch.where(self.weights > 0, self.weights * f(self.nodes), 0)
         each = terms.sum(1) * count
+        if not all_finite(each):
+            raise O2Error(
+                "f is not finite at some nodes. Define it from nodes.min() to nodes.max()."
+            )
         return each.mean(), each.std() / count**0.5
 
 

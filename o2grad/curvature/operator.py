@@ -18,8 +18,8 @@ from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature.budget import Budget, Work
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
-from o2grad.linalg import memory
-from o2grad.linalg.limits import scaled_by
+from o2grad.linalg import heap, memory
+from o2grad.linalg.limits import applying
 
 Action = Callable[[Tape, float], object]
 """What a read does with one tape and its weight."""
@@ -51,7 +51,7 @@ class Term(NamedTuple):
 class Operator:
     terms: Sequence[Term]
     layout: Layout
-    budget: Budget
+    budget: Budget = field(default_factory=Budget)
     progress: bool = False
     _kept: dict[Tape, Products] = field(default_factory=dict, init=False)
 
@@ -87,7 +87,7 @@ class Operator:
         kind = work or Work("products", self._rehearse_products)
 
         def within_budget(tape: Tape, scale: float) -> None:
-            with scaled_by(self.budget.share(tape, kind)):
+            with applying(self.budget.limits(tape, kind)):
                 action(tape, scale)
 
         with exact_arithmetic(self.layout.device):
@@ -153,11 +153,11 @@ class Operator:
         with self._reading() as bar:
             self.visit(add, dense_work(sink.parameters, sink.wants))
             if squares:
-                with exact_arithmetic(self.layout.device), scaled_by(self.budget.latest_share):
+                with exact_arithmetic(self.layout.device), applying(self.budget.latest):
                     squares.flush()
 
     def _reading(self) -> AbstractContextManager[Progress]:
-        memory.keep_temporaries_mapped()
+        heap.keep_temporaries_mapped()
         return progress_bar(self.progress and not self.replays)
 
     def _rehearse_products(self, tape: Tape) -> None:

@@ -16,7 +16,7 @@ from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
 from o2grad.files import as_path, replacing
 from o2grad.linalg import memory
-from o2grad.linalg.limits import scaled_by
+from o2grad.linalg.limits import applying
 
 
 def is_sparse(as_type: str) -> bool:
@@ -118,7 +118,7 @@ def _in_file(operator: Operator, path: Path, diagonal_blocks: bool) -> Tensor:
     with replacing(path) as draft, draft.open("rb+") as file:
         sink = FileMatrix(file, layout.size, layout.dtype, layout.offsets, wants)
         operator.fill(sink)
-        with scaled_by(operator.budget.latest_share):
+        with applying(operator.budget.latest):
             sink.finish()
     with torch.inference_mode(False):
         return torch.from_numpy(np.load(path, mmap_mode="r+"))

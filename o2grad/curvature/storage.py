@@ -5,6 +5,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def load(path: Any, device: torch.device) -> Contents:
             _expect(header["format"] == FORMAT, "its header names another format")
             known = header["version"] == VERSION
             contents = _read(header, archive) if known else None
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except (*_DAMAGE, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         raise O2Error(
             f"{name} is not a whole file from Spectrum.save: it is cut off, damaged or of another "
             f"kind ({error}). Copy it again, or save the spectrum anew."

@@ -1,20 +1,33 @@
 """One dial for all the limits on chunks and tiles, which a memory budget turns down."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
-_share = ContextVar("share", default=1.0)
+
+class Limits(NamedTuple):
+    share: float = 1.0
+    settle: Callable[[], None] = lambda: None
+    """Runs between two chunks."""
+
+
+_USUAL = Limits()
+_limits = ContextVar("limits", default=_USUAL)
 
 
 def scaled(limit: int) -> int:
-    return int(limit * _share.get())
+    return int(limit * _limits.get().share)
+
+
+def settle() -> None:
+    _limits.get().settle()
 
 
 @contextmanager
-def scaled_by(share: float) -> Iterator[None]:
-    token = _share.set(share)
+def applying(limits: Limits) -> Iterator[None]:
+    token = _limits.set(limits)
     try:
         yield
     finally:
-        _share.reset(token)
+        _limits.reset(token)

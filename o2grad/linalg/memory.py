@@ -2,10 +2,8 @@
 
 import math
 import os
-from functools import cache
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,16 +74,6 @@ def allocate(
         return torch.empty(rows, columns, dtype=dtype, device=device), False
     except (OSError, RuntimeError) as error:
         raise _too_large(what, count, f"{device} refused to allocate it") from error
-
-
-@cache
-def keep_temporaries_mapped() -> None:
-    """Stop glibc from returning each temporary to the system, to be page-faulted in again.
-
-    It raises its thresholds for doing so to the size of the largest block freed, up to 32 MiB.
-    This block is never touched, so it takes no memory.
-    """
-    np.empty(31 * 2**20, np.uint8)
 
 
 def _too_large(what: str, count: int, reason: str, remedy: str = READ_LESS) -> O2Error:

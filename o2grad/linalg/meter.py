@@ -19,8 +19,8 @@ class Meter(internals.OperatorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = _storages(internals.tree_flatten((args, kwargs))[0])
-        for storage in _storages(internals.tree_flatten(result)[0]) - given:
+        given = _storages([*args, *(kwargs or {}).values()])
+        for storage in _storages([result]) - given:
             self.live += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes()).atexit = False
         self.peak = max(self.peak, self.live)
@@ -46,5 +46,10 @@ def bytes_held(holders: Iterable[Any]) -> int:
 
 
 def _storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
-    plain = (v for v in values if type(v) in (Tensor, torch.nn.Parameter))
-    return {v.untyped_storage() for v in plain if v.layout == torch.strided and not v.is_nested}
+    found: set[torch.UntypedStorage] = set()
+    for value in values:
+        if isinstance(value, list | tuple):
+            found |= _storages(value)
+        elif isinstance(value, Tensor) and value.layout == torch.strided:
+            found.add(value.untyped_storage())
+    return found

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
+from o2grad.capture.graph import tensors_in
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Root
@@ -28,9 +29,9 @@ from o2grad.errors import O2Error
 from o2grad.linalg.meter import Meter, bytes_held
 
 _CHANGED = (
-    "This pass over the batches gave another loss than the first ({:.7g} from {:,} batches, then "
-    "{:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up or draw from "
-    "randomness of its own, or the data or the model's code may have changed. Pass list(batches)."
+    "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
+    "batches, then {:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up "
+    "or have randomness of its own, or the data or the model's code changed. Pass list(batches)."
 )
 
 
@@ -93,7 +94,7 @@ class Batches:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
         if count == 1 and self._largest is None:
             return None
-        weights = Weights(self._criterion)
+        weights = Weights(self._criterion, self._parameters.values())
         size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
             for batch in map(as_pair, self._loader):
@@ -109,9 +110,10 @@ class Batches:
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
             for batch in map(as_pair, self._loader):
-                totals.count += 1
+                totals.note(batch)
                 pieces = splitting.pieces(batch, self._piece_size(batch, budget, work))
                 for number, piece in enumerate(pieces):
+                    budget.latest.settle()
                     self._take(piece, (id(self), totals.count, number), totals, action)
                 del batch, pieces, piece
                 bar.advance(1)
@@ -181,11 +183,18 @@ class _Totals:
 
     def __init__(self) -> None:
         self.count = 0
-        self.weight = self._loss = self._rounding = 0.0
+        self.weight = self._loss = self._rounding = self._data = 0.0
 
     @property
     def mean(self) -> float:
         return self._loss / self.weight if self.weight else math.nan
+
+    def note(self, batch: Pair) -> None:
+        """The loss alone may not show a change, as behind a last layer that is still zero."""
+        self.count += 1
+        for tensor in tensors_in(batch):
+            if tensor.is_floating_point() and tensor.layout == torch.strided:
+                self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
 
     def add(self, loss: Tensor, weight: float) -> None:
         self.weight += weight
@@ -193,7 +202,8 @@ class _Totals:
         self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
 
     def matches(self, other: "_Totals") -> bool:
-        return self.count == other.count and abs(self._loss - other._loss) <= self._rounding
+        same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
+        return same and abs(self._loss - other._loss) <= self._rounding
 
 
 def as_pair(batch: Any) -> Pair:

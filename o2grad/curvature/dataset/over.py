@@ -11,7 +11,7 @@ from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.batches import Batches, Run, as_pair, check_loader
 from o2grad.curvature.dataset.chance import Chance
-from o2grad.curvature.dataset.probes import Pair
+from o2grad.curvature.dataset.probes import FAILURES, Pair
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
 from o2grad.errors import O2Error
@@ -56,13 +56,13 @@ def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
         generator = torch.Generator(layout.device).manual_seed(0)
         return operator.times(operator.zeros(layout.size, 1).normal_(generator=generator))
 
-    halves = splitting.pieces(few, -(-splitting.count_samples(few) // 2))
+    halves = list(splitting.pieces(few, -(-splitting.count_samples(few) // 2)))
     try:
         together = Batches([few], run, frugal, progress=False)
         if together.is_random:
             return "the model draws random numbers, as dropout does"
         expected, found = product(together), product(Batches(halves, run, frugal, progress=False))
-    except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+    except FAILURES as error:
         return f"part of it fails with: {str(error).rstrip('.')}"
     if (found - expected).norm() > torch.finfo(found.dtype).eps ** 0.5 * expected.norm():
         return "the Hessian of a few samples is not the weighted sum over their halves"

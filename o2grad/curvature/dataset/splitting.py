@@ -1,7 +1,6 @@
 """Cutting a batch into pieces, where that changes nothing."""
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from o2grad import internals
 # The fewest samples that a piece is cut down to. Half as many show whether they interact.
 SMALLEST = 4
 # A piece's least may take this much of the budget, which leaves room for chunks of a useful size.
-PIECE_SHARE = 0.5
+PIECE_SHARE = 0.3
 
 
 def count_samples(batch: Any) -> int:
@@ -35,13 +34,14 @@ def take(batch: Any, samples: slice) -> Any:
     return internals.tree_map(cut, batch)
 
 
-def pieces(batch: Any, size: float) -> list[Any]:
+def pieces(batch: Any, size: float) -> Iterator[Any]:
     """The fewest pieces of at most `size` samples, as equal as can be."""
     if (count := count_samples(batch)) <= size:
-        return [batch]
+        yield batch
+        return
     number = -(-count // int(size))
-    ends = [count * index // number for index in range(number + 1)]
-    return [take(batch, slice(*pair)) for pair in itertools.pairwise(ends)]
+    for index in range(number):
+        yield take(batch, slice(count * index // number, count * (index + 1) // number))
 
 
 def some_of(batch: Any, size: int) -> Any:
@@ -55,10 +55,10 @@ def largest_piece(need: Callable[[int], int], most: int, spare: float) -> tuple[
     size = min(SMALLEST, most)
     cost = need(size)
     slope = cost / size
+    # Where most of a small piece's cost is fixed, larger ones take little more and are far faster.
+    goal = max(PIECE_SHARE * spare, min(2 * cost, spare))
     while size < most:
-        # The first step knows no slope, and its bound holds even if the fixed part is all of it.
-        room = (spare if size == SMALLEST else PIECE_SHARE * spare) - cost
-        larger = min(most, 4 * size, size + int(room / slope))
+        larger = min(most, 4 * size, size + int((goal - cost) / slope))
         if larger < min(most, 1.2 * size):
             break
         if (higher := need(larger)) > spare:

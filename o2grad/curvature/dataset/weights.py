@@ -5,13 +5,14 @@ weights. Nothing here knows which: the criterion is asked.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from o2grad.capture.loss import check_loss
 from o2grad.curvature.dataset.probes import Criterion, Pair, Probe, unsplittable
 
 
@@ -22,8 +23,8 @@ class Weights:
     joined to the reference, and taken at its word only where their shapes do not allow that.
     """
 
-    def __init__(self, criterion: Criterion) -> None:
-        self._criterion = criterion
+    def __init__(self, criterion: Criterion, parameters: Collection[Tensor]) -> None:
+        self._criterion, self._parameters = criterion, parameters
         self._trusted = type(criterion).__module__ == torch.nn.MSELoss.__module__
         self._reference: Probe | None = None
         self._denominator = 0.0
@@ -33,17 +34,25 @@ class Weights:
         """Take this batch as the reference, unless its loss is too degenerate to tell anything."""
         declared = _declared(self._criterion, pair)
         self._denominator = declared.denominator if declared else 0
-        probe = None if self._trusted else Probe.of(self._criterion, pair, shrink=0.9)
+        if self._trusted and declared:
+            self.averages = declared.averages
+            return declared.denominator > 0
+        probe = Probe.of(self._criterion, pair, shrink=0.9)
         if probe and not probe.is_telling:
             return False
-        if probe and (doubled := probe.joined(probe)):
-            self._reference, self.averages = probe, doubled.halves(probe)
-            doubled.weight(probe, probe, self.averages)
-            return True
-        if declared is None:
+        if not (probe and (doubled := probe.joined(probe))):
             raise unsplittable("This one cannot be tried on two batches joined into one.")
-        self.averages = declared.averages
-        return declared.denominator > 0
+        self._reference, self.averages = probe, doubled.halves(probe)
+        doubled.weight(probe, probe, self.averages)
+        self(pair)
+        if not self.averages:
+            if probe.reads(self._parameters):
+                raise unsplittable(
+                    "This sum has a term in the parameters, which each batch repeats."
+                )
+            if (wider := probe.joined(probe, axis=1)) and wider.halves(probe):
+                raise unsplittable("This one sums over that axis, but averages over the second.")
+        return True
 
     def __call__(self, pair: Pair) -> float:
         if reference := self._reference:
@@ -78,7 +87,7 @@ class _LossCalls(TorchFunctionMode):
 def _declared(criterion: Criterion, pair: Pair) -> _Declared | None:
     """The reduction, if the criterion returns the result of one of PyTorch's loss functions."""
     with _LossCalls() as calls:
-        loss = criterion(*pair)
+        check_loss(loss := criterion(*pair))
     if calls.last is None or calls.last[3] is not loss:
         return None
     function, (input, *others), options, _ = calls.last
