@@ -95,6 +95,11 @@ def set_version(tensor: Tensor, number: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
+def running_data_parallel() -> torch.nn.Module | None:
+    """The `DistributedDataParallel` whose forward is running, if there is one."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape
 from o2grad.capture import marks
 from o2grad.capture.backward import readable_attention
+from o2grad.capture.cuda import full_precision, plain_recurrences
 from o2grad.capture.custom import CustomLayers, recording_calls
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
@@ -23,6 +25,7 @@ from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.team import Team
 from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.linalg import pages
 from o2grad.linalg.sizes import parse_bytes
@@ -94,13 +97,21 @@ class O2Model(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._watcher.enabled and torch.is_grad_enabled()):
             return self.module(*args, **kwargs)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._watcher.replicated_by = internals.running_data_parallel()
+        return self._readably(self.module, *args, **kwargs)
+
+    def _readably(self, net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if torch.accelerator.is_available():
-                stack.enter_context(readable_attention(self._device()))
+                for device in {p.device.type: p.device for p in net.parameters()}.values():
+                    stack.enter_context(readable_attention(device))
+                    stack.enter_context(full_precision(device))
+                    stack.enter_context(plain_recurrences(net, device))
             if self._custom_layers:
-                stack.enter_context(recording_calls(self.module, self._custom_layers))
-            output = self.module(*args, **kwargs)
-        marks.expose(output, (args, kwargs), self.module.parameters())
+                stack.enter_context(recording_calls(net, self._custom_layers))
+            output = net(*args, **kwargs)
+        marks.expose(output, (args, kwargs), net.parameters())
         return output
 
     def watch(self, loss: Tensor) -> Tensor:
@@ -122,12 +133,15 @@ class O2Model(nn.Module):
         terms = [Term(1, Tape(roots, parameters))]
         return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
 
-    def hessian_over(self, batches: Iterable[Any]) -> Hessian:
+    def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
 
-        Each read goes through the loader again, with the model and the random state of now.
+        Each read goes through the loader again, with the model and the random state of now. With
+        a process `group`, each rank passes its shard, and all get the Hessian of the whole.
         """
-        return self._over(batches, self._progress, per_batch=False)
+        team = Team(group)
+        with team.together():
+            return self._over(batches, self._progress, False, team)
 
     def get_hessian(
         self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
@@ -218,28 +232,44 @@ class O2Model(nn.Module):
     def _budget(self) -> Budget:
         return Budget(self._memory_budget, self._memopt)
 
-    def _over(self, batches: Iterable[Any], progress: bool | None, per_batch: bool) -> Hessian:
-        run = Run(self.module, self._run, self.criterion._require(), trainable(self.module))
+    def _over(
+        self, batches: Iterable[Any], progress: bool | None, per_batch: bool, team: Team
+    ) -> Hessian:
+        run = Run(self._local(), self._run, self.criterion._require(), trainable(self.module))
         layout = self._layout(run.parameters)
-        return Hessian(operator_over(batches, run, layout, self._budget(), progress, per_batch))
+        return Hessian(
+            operator_over(batches, run, layout, self._budget(), progress, per_batch, team)
+        )
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
         if per_batch or self._memory_budget is not None:
             batch = input if type(input) is tuple else (input,), target
-            return self._over([batch], bool(self._progress), per_batch)
+            return self._over([batch], bool(self._progress), per_batch, Team())
         arguments = list(input) if type(input) is tuple else [input]
-        with (
-            self._watching(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            leaving_no_trace(self._device(), self.module.parameters()),
-        ):
+        with ExitStack() as stack:
+            for context in (self._watching(), torch.inference_mode(False), torch.enable_grad()):
+                stack.enter_context(context)
+            for device in {parameter.device for parameter in self.module.parameters()}:
+                own = [p for p in self.module.parameters() if p.device == device]
+                stack.enter_context(leaving_no_trace(device, own))
             *arguments, target = map(_usable_by_autograd, (*arguments, target))
-            return self.hessian(self.criterion(self(*arguments), target))
+            return self.hessian(self.criterion(self._run(*arguments), target))
 
     def _run(self, *arguments: Any) -> Any:
         with self._watching():
-            return self(*arguments)
+            local = self._local()
+            return self(*arguments) if local is self.module else self._readably(local, *arguments)
+
+    def _local(self) -> nn.Module:
+        """The net without a wrapper whose forward would wait for other ranks."""
+        net = self.module
+        return net.module if isinstance(net, DistributedDataParallel) else net
+
+    def _team(self) -> Team:
+        """The ranks over which this model's gradients are averaged."""
+        modules = (self._watcher.replicated_by, *self.module.modules())
+        wrappers = (module for module in modules if isinstance(module, DistributedDataParallel))
+        return Team(next((wrapper.process_group for wrapper in wrappers), None))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -248,9 +278,6 @@ class O2Model(nn.Module):
             yield
         finally:
             self._watcher.enabled = enabled
-
-    def _device(self) -> torch.device:
-        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
 
 
 def _usable_by_autograd(value: Any) -> Any:

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,11 +8,25 @@ from o2grad.modules import convolution
 from o2grad.rules import normalise
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the default device of the tests, as cuda")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: keeps its tensors on the CPU whatever --device is")
+    if config.getoption("device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(autouse=True)
-def seeded_float64():
+def seeded_float64(request):
+    device = request.config.getoption("device")
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
+    if device != "cpu" and not request.node.get_closest_marker("cpu"):
+        torch.set_default_device(device)
     yield
+    torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)
 
 

@@ -16,7 +16,10 @@ def flat(tensors, parameters):
 def loop_hessian(compute_loss, net):
     """The Hessian of `compute_loss()` by the net's trainable parameters. The random state stays."""
     parameters = [p for p in net.parameters() if p.requires_grad]
-    with torch.random.fork_rng(devices=[]), sdpa_kernel(SDPBackend.MATH):
+    with (
+        torch.random.fork_rng(devices=range(min(torch.cuda.device_count(), 1))),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
         loss = compute_loss()
     gradient = flat(
         torch.autograd.grad(loss, parameters, create_graph=True, allow_unused=True), parameters

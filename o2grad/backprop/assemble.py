@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from o2grad.backprop.blocks import BlockAssembly
@@ -26,6 +27,7 @@ def assemble(
     """Add `scale` times the Hessian to `sink`. Only the first to do so has no `squares`."""
     if first := squares is None:
         sink.begin(overwritten=plan.fills_everything)
+    checksums = []
     for job in plan.jobs:
         if not job.targets:
             continue
@@ -40,5 +42,7 @@ def assemble(
             assembly.add(tile, found)
             found.clear()
             advance(math.prod(map(length, tile)))
-        require_finite(assembly.checksum)
+        checksums.append(assembly.checksum)
         job.finish()
+    if checksums:
+        require_finite(torch.stack([part.to(checksums[0]) for part in checksums]).sum())

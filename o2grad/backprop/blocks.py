@@ -11,7 +11,7 @@ from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.backprop.squares import Squares
-from o2grad.linalg import kernels
+from o2grad.linalg import fused, kernels
 from o2grad.linalg.contract import Samples, mix_seeds
 from o2grad.linalg.limits import scaled, settle
 from o2grad.linalg.tiles import length, spans, tiles
@@ -84,7 +84,7 @@ class BlockAssembly:
         halved = self._halves(columns)
         span = slice(tile[1].start if halved else 0, columns.channels)
         rows = columns.rows(responses, self._whole_batch, span)
-        self.checksum += rows.sum()
+        self.checksum += rows.sum().to(self.checksum.device)
         values = rows[0].transpose(0, 1).unflatten(0, [*map(length, tile)])
         self._emit(tile, columns, span, values, values, halved)
 
@@ -151,6 +151,11 @@ class BlockAssembly:
         curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
         right = self._patches[:, 0, 0, : source.fan_in].contiguous()
         self.checksum += curvature.sum()
+        kernel, square = fused.kernel_for(right), self._sink.view(weight, weight)
+        if kernel and square is not None and source.step == 1 and _alike(square, right):
+            add = weight.parameter not in self._untouched
+            kernel(square[0, :, :, 0, 0, :, :, 0], curvature, right, tile[1].start, add)
+            return
         if self._squares and self._squares.defer(weight, curvature, right):
             return
         left = right.T.contiguous()
@@ -226,6 +231,10 @@ class BlockAssembly:
         if self._sink.wants(row.parameter, column.parameter):
             untouched = row.parameter in self._untouched and column.parameter in self._untouched
             self._sink.add(row, column, values, untouched and self._first_slots)
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.device, first.dtype) == (second.device, second.dtype)
 
 
 def _shift(inner: slice, outer: slice) -> slice:

@@ -41,35 +41,45 @@ def probe(
     ):
         return in_order
     codes = _codes(count, next(iter(sources)).layer.delta.device)
-    generator = torch.Generator(codes.device).manual_seed(0)
     options = {
         site: [sources[site]] if site in sources else site.layouts(count) for site in targets
     }
+    devices = {site.layer.delta.device for site in sources}
+    generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
+    pairs = [(site, samples) for site, layouts in options.items() for samples in layouts]
+    leaks = codes.new_zeros(len(pairs))
     for span in spans(0, len(codes), sweep.chunk()):
         seeds = {}
         for site, samples in sources.items():
             rows = site.layer.blank_rows(length(span))
-            noise = rows.new_empty(rows.shape[1:]).uniform_(-1, 1, generator=generator)
-            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1)
+            noise = rows.new_empty(rows.shape[1:]).uniform_(
+                -1, 1, generator=generators[rows.device]
+            )
+            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1).to(rows.device)
             torch.mul(noise.unflatten(0, samples), seeded, out=rows.unflatten(1, samples))
             seeds[site.output] = site.layer.from_rows(rows)
         tangents, cotangents = sweep.run(seeds)
         unseeded = ~codes[span].view(-1, 1, count, 1)
+        touched = {}
         for site in targets:
-            responses = [
-                r for r in (tangents.get(site.input), cotangents.get(site.output)) if r is not None
-            ]
-            sizes = [site.layer.to_rows(response).abs().sum((2, 3, 4)) for response in responses]
+            responses = (tangents.get(site.input), cotangents.get(site.output))
+            sizes = [site.layer.to_rows(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
             if sizes:
-                touched = sum(sizes[1:], sizes[0]) != 0
-                options[site] = [
-                    samples
-                    for samples in options[site]
-                    if not (touched.unflatten(1, samples) & unseeded).any()
-                ]
-            if not options[site]:
-                return None
-    return {site: layouts[0] for site, layouts in options.items()}
+                touched[site] = (sum(sizes[1:], sizes[0]) != 0).to(codes.device)
+        for index, (site, samples) in enumerate(pairs):
+            if site in touched:
+                leaks[index] |= (touched[site].unflatten(1, samples) & unseeded).any()
+        # Asking an accelerator after each chunk would cost more than finishing the test.
+        if codes.is_cpu and span.stop < len(codes) and len(_sound(pairs, leaks)) < len(options):
+            return None
+    found = _sound(pairs, leaks)
+    return found if len(found) == len(options) else None
+
+
+def _sound(pairs: list[tuple[Site, Samples]], leaks: Tensor) -> dict[Site, Samples]:
+    """For each site that has one, the first layout without a leak."""
+    sound = [pair for pair, leak in zip(pairs, leaks.tolist(), strict=True) if not leak]
+    return dict(reversed(sound))
 
 
 @lru_cache(maxsize=16)

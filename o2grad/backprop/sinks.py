@@ -86,6 +86,40 @@ class Matrix(Sink):
             tile.add_(values.to(tile.device))
 
 
+class Band(Sink):
+    """The rows from `start` of a square result, into zeros. What lies outside them is dropped."""
+
+    def __init__(self, matrix: Tensor, start: int, offsets: Offsets) -> None:
+        self.matrix, self._start, self._offsets = matrix, start, offsets
+        rows = {parameter: offset - start for parameter, offset in offsets.items()}
+        self._inside = Matrix(matrix, rows, offsets, is_zero=True)
+
+    def begin(self, overwritten: bool) -> None:
+        pass
+
+    @property
+    def parameters(self) -> set[int]:
+        return set(self._offsets)
+
+    def wants(self, row: int, column: int) -> bool:
+        return self._inside.wants(row, column)
+
+    def add(self, row: Window, column: Window, values: Tensor, untouched: bool) -> None:
+        first = self._offsets[row.parameter] + row.offset - self._start
+        last = first + sum((n - 1) * step for n, step in zip(row.shape, row.strides, strict=True))
+        if last < 0 or first >= len(self.matrix) or not len(self.matrix):
+            return
+        if first >= 0 and last < len(self.matrix):
+            self._inside.add(row, column, values, untouched)
+            return
+        rows, columns = (indices(w, self._offsets, self.matrix.device) for w in (row, column))
+        nearest = (rows - self._start).clamp_(0, len(self.matrix) - 1).unsqueeze(1)
+        tile = values.reshape(len(rows), -1).to(self.matrix) * (
+            nearest + self._start == rows[:, None]
+        )
+        self.matrix.index_put_((nearest, columns), tile, accumulate=True)
+
+
 class Blocks(Sink):
     """Square matrices over disjoint sets of parameters."""
 

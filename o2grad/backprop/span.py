@@ -59,9 +59,9 @@ class _Weight:
 class Span:
     """Grows with each tape. `places` gives each parameter's entries in a flat vector."""
 
-    def __init__(self, places: Mapping[int, slice]) -> None:
+    def __init__(self, places: Mapping[int, slice], whole: bool) -> None:
         self._places = places
-        self._whole: set[int] = set()
+        self._whole = set(places if whole else ())
         self._weights: dict[int, _Weight] = {}
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.capture import cell, marks
 from o2grad.capture.backward import not_scalar, readable_attention
+from o2grad.capture.cuda import full_precision
 from o2grad.capture.graph import Edge
 from o2grad.capture.readable import ReadableGraph
 from o2grad.capture.record import Root
@@ -35,7 +36,12 @@ class ParameterView(NamedTuple):
 @contextmanager
 def exact_arithmetic(device: torch.device) -> Iterator[None]:
     """Undo the modes that the caller may be in."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        full_precision(device),
+    ):
         yield
 
 

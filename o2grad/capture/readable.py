@@ -30,6 +30,10 @@ _REFUSED = {
         "The loss passed through torch.compile, which has no second derivative. Run the steps "
         "that you read under torch.compiler.set_stance('force_eager')."
     ),
+    "CudnnRnnBackward0": (
+        "An RNN ran in cuDNN, which has no second derivative. Run that module inside an O2Model, "
+        "or under torch.backends.cudnn.flags(enabled=False)."
+    ),
     "NativeLayerNormBackwardBackward0": _THIRD_ORDER.format("LayerNorm"),
     "NativeBatchNormBackwardBackward0": _THIRD_ORDER.format("BatchNorm"),
     "CudnnBatchNormBackwardBackward0": _THIRD_ORDER.format("BatchNorm"),

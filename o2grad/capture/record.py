@@ -78,6 +78,8 @@ class Watcher:
     def __init__(self, module: nn.Module, enabled: bool = True) -> None:
         self.module = module
         self.enabled = enabled
+        self.replicated_by: nn.Module | None = None
+        """The `DistributedDataParallel` that the model's last forward ran in."""
         self._record: Record | None = None
         self._absence = _NO_BACKWARD
         self._accumulators: list[Node] = []

@@ -5,23 +5,27 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.errors import O2Error
 from o2grad.linalg.heap import Trimmer
 from o2grad.linalg.limits import Limits, applying
-from o2grad.linalg.memory import format_bytes
+from o2grad.linalg.memory import format_bytes, free_bytes
 from o2grad.linalg.meter import Meter, bytes_held
 
-# The smallest share of the limits on chunks and tiles, and the one that `memopt` takes.
+# Shares of the limits on chunks and tiles: the smallest, that of `memopt`, the largest on a GPU.
 LEAST_SHARE = 1 / 64
 FRUGAL_SHARE = 1 / 16
+GPU_SHARE = 32
 # At their full limits, chunks and tiles rarely add more than this to a read's least.
 FULL_CHUNKS = 160 * 2**20
 # Pieces, chunks and cached blocks grow until tensors take this much of the budget. The rest is for
 # what no meter sees: the scratch space of kernels, and gaps in the heap.
 FILL = 0.5
+# From this budget on, the rest also has room for the caches of oneDNN's faster products.
+ROOMY = 2**29
 
 
 class Work(NamedTuple):
@@ -46,7 +50,8 @@ class Budget:
         self._highest = 0
         self._most = Limits(FRUGAL_SHARE if frugal else 1.0)
         if limit is not None or frugal:
-            self._most = self._most._replace(settle=Trimmer(max((limit or 0) / 16, 2**22)))
+            settle = Trimmer(max((limit or 0) / 16, 2**22))
+            self._most = Limits(self._most.share, settle, frugal or (limit or 0) < ROOMY)
         self.latest = self._most
         self.latest_slack = 0 if frugal else math.inf
         """What was left of the budget at the latest tape's peak."""
@@ -78,11 +83,12 @@ class Budget:
 
     def limits(self, tape: Tape, work: Work) -> Limits:
         """The largest with which `work` fits. Cached blocks give way to it."""
+        share = self._most.share * _device_share(tape.types[0].device)
         if self.limit is None:
-            return self._most
-        share = self._most.share
+            self.latest = self._most._replace(share=share)
+            return self.latest
         self.require(least := self.least(tape, work), work)
-        goal, peak = FILL * self.spare, least + FULL_CHUNKS
+        goal, peak = FILL * self.spare, least + int(share * FULL_CHUNKS)
         if peak > goal:
             share, peak = self._grow(tape, work, share, goal)
         self._highest = max(self._highest, peak)
@@ -130,3 +136,11 @@ class Budget:
                 work.rehearse(tape)
             self._rehearsed[key] = held + meter.peak
         return self._rehearsed[key]
+
+
+def _device_share(device: torch.device) -> float:
+    """A CPU is fastest on chunks that stay in its cache, and a GPU on few and large ones."""
+    if device.type != "cuda":
+        return 1
+    share = max(free_bytes(device) / (4 * FULL_CHUNKS), LEAST_SHARE)
+    return min(2.0 ** math.floor(math.log2(share)), GPU_SHARE)

@@ -40,7 +40,7 @@ def describe(operator: Operator) -> str:
         )
         for row in table
     )
-    return f"{lines}\npeak memory besides the result: {format_bytes(max(peaks))}"
+    return f"{lines}\npeak memory besides the result: {format_bytes(max(peaks, default=0))}"
 
 
 def _path(job: Job) -> str:

@@ -43,8 +43,9 @@ class Factors(NamedTuple):
 
 def find_rank(operator: Operator) -> int:
     """The size of the core, from shapes alone."""
-    span = _empty_span(operator.layout)
-    operator.visit(lambda tape, _: span.count(tape, keep=False), LOOK)
+    span = _first_span(operator)
+    if not span.rank:
+        operator.visit(lambda tape, _: span.count(tape, keep=False), LOOK)
     return span.rank
 
 
@@ -56,15 +57,17 @@ def has_room(rank: int, operator: Operator) -> bool:
 
 def factorise(operator: Operator) -> Factors:
     """Refused as soon as the core is seen to be too large."""
-    device, span = operator.layout.device, _empty_span(operator.layout)
+    device, span = operator.layout.device, _first_span(operator)
 
     def add(tape: Tape, _: float) -> None:
         span.count(tape, keep=True)
-        if not _fits(span.rank, operator.layout):
-            raise _too_large(span.rank, operator.layout)
+        _require_room(span.rank, operator.layout)
         span.collect()
 
-    operator.visit(add, LOOK)
+    if span.rank:
+        _require_room(span.rank, operator.layout)
+    else:
+        operator.visit(add, LOOK)
     count = _eigh_bytes(span.rank, operator.layout)
     operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):
@@ -116,7 +119,7 @@ def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tens
     sink = empty_block(operator.layout, operator.layout)
     vectors = basis.expand(probes)
     images = torch.zeros_like(vectors)
-    operator.fill(sink, lambda tape, s: operator.products(tape).add_product(images, vectors, s))
+    operator.fill(sink, (images, vectors))
     core = sink.matrix if basis.is_identity else basis.project(basis.project(sink.matrix).T)
     return core, basis.project(images)
 
@@ -137,12 +140,14 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
             products.add_product(images, basis.expand(units), scale)
             result[:, columns] += basis.project(images)
 
-    operator.visit(add)
+    operator.visit(add, results=lambda: [result])
     return result[:, :rank], result[:, rank:]
 
 
-def _empty_span(layout: Layout) -> Span:
-    return Span({entry.number: place for entry, place in layout.spans.items()})
+def _first_span(operator: Operator) -> Span:
+    """No rank sees the others' inputs, so a shared Hessian keeps every layer whole."""
+    places = {entry.number: place for entry, place in operator.layout.spans.items()}
+    return Span(places, whole=operator.team.size > 1)
 
 
 def _fits(rank: int, layout: Layout) -> bool:
@@ -153,11 +158,13 @@ def _eigh_bytes(rank: int, layout: Layout) -> int:
     return CORES_IN_EIGH * rank**2 * layout.dtype.itemsize
 
 
-def _too_large(rank: int, layout: Layout) -> O2Error:
+def _require_room(rank: int, layout: Layout) -> None:
+    if _fits(rank, layout):
+        return
     limit = f"more than is free on {layout.device}"
     if memory.fits(_eigh_bytes(rank, layout), layout.device):
         limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
-    return O2Error(
+    raise O2Error(
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
         f"takes {memory.format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use h.top(k) "
         "or h.density(), restrict the Hessian to fewer layers, or take a smaller batch."

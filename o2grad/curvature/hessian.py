@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from o2grad.backprop import derived, sinks
 from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import explain, export, inverse, iterative, outputs, spectrum
 from o2grad.curvature.factors import Factors, factorise, find_rank, has_room
-from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.operator import Operator
+from o2grad.curvature.sharded import by_rows
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.curvature.vectors import (
     as_columns,
@@ -59,9 +61,13 @@ class Hessian:
         layout = self._layout
         return f"Hessian({layout.size} × {layout.size}, {len(self.layers)} layers, {layout.dtype})"
 
-    def to_dense(self, out: Tensor | None = None) -> Tensor:
-        """The P × P matrix, written into `out` if that is given."""
+    def to_dense(self, out: Tensor | None = None, *, sharded: bool = False) -> Tensor:
+        """The P × P matrix, written into `out` if that is given, or as a `DTensor` if `sharded`."""
         layout = self._layout
+        if sharded:
+            if out is not None:
+                raise O2Error("A sharded result cannot be written into `out`. Leave `out` out.")
+            return by_rows(self._operator)
         if out is None:
             return self._operator.block(layout, layout)
         expected = (self.shape, layout.dtype, layout.device)
@@ -202,7 +208,11 @@ class Hessian:
                 f"Cannot add {self} and {other}: their parameters differ in name, shape, dtype or "
                 "device. Take both from one model, and restrict them alike."
             )
-        return Hessian(self._operator.but([*self._operator.terms, *other._operator.terms]))
+        first, second = self._operator, other._operator
+        if len({first.team.group, second.team.group} - {None}) > 1:
+            raise O2Error("Cannot add Hessians over two process groups. Use one for both.")
+        team = second.team if first.team.group is None else first.team
+        return Hessian(replace(first.but([*first.terms, *second.terms]), team=team))
 
     def __radd__(self, other: int) -> "Hessian":
         """Lets `sum` start from its zero."""
@@ -216,7 +226,7 @@ class Hessian:
             return NotImplemented
         if not math.isfinite(scale):
             raise O2Error(f"Cannot scale a Hessian by {scale}. Use a finite factor.")
-        terms = [Term(scale * term.scale, term.source) for term in self._operator.terms]
+        terms = [term._replace(scale=scale * term.scale) for term in self._operator.terms]
         return Hessian(self._operator.but(terms))
 
     __rmul__ = __mul__

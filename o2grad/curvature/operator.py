@@ -18,6 +18,7 @@ from o2grad.backprop.tape import Tape, exact_arithmetic
 from o2grad.curvature.budget import Budget, Work
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
+from o2grad.curvature.team import Team
 from o2grad.linalg import heap, memory
 from o2grad.linalg.limits import applying
 
@@ -45,6 +46,8 @@ class _Derived(NamedTuple):
 class Term(NamedTuple):
     scale: float
     source: Tape | Replay
+    shared: bool = False
+    """Whether it stands for the sum of this term over the ranks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,21 +56,19 @@ class Operator:
     layout: Layout
     budget: Budget = field(default_factory=Budget)
     progress: bool = False
+    team: Team = field(default_factory=Team)
     _kept: dict[Tape, Products] = field(default_factory=dict, init=False)
 
     def but(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
         budget = Budget(self.budget.limit, self.budget.frugal, self.budget.reserved)
-        return Operator(terms or self.terms, layout or self.layout, budget, self.progress)
+        return Operator(
+            terms or self.terms, layout or self.layout, budget, self.progress, self.team
+        )
 
     def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
         """The same sum over changed tapes."""
         with exact_arithmetic(self.layout.device):
-            terms = [
-                Term(
-                    scale, change(source) if isinstance(source, Tape) else _Derived(source, change)
-                )
-                for scale, source in self.terms
-            ]
+            terms = [term._replace(source=_changed(term.source, change)) for term in self.terms]
         return self.but(terms, layout)
 
     def reserving(self, count: int, what: str, remedy: str) -> "Operator":
@@ -79,23 +80,44 @@ class Operator:
 
     @property
     def replays(self) -> bool:
-        """Whether each read is a pass over a dataset."""
-        return not all(isinstance(term.source, Tape) for term in self.terms)
+        """Whether each read is a pass over a dataset, or waits for other ranks."""
+        return any(term.shared or not isinstance(term.source, Tape) for term in self.terms)
 
-    def visit(self, action: Action, work: Work | None = None) -> None:
-        """Run `action` on each tape, in chunks with which `work`, by default products, fits."""
+    def visit(
+        self,
+        action: Action,
+        work: Work | None = None,
+        results: Callable[[], Sequence[Tensor]] = tuple,
+        given: Tensor | None = None,
+    ) -> None:
+        """Run `action` on each tape, in chunks with which `work`, by default products, fits.
+
+        After the shared terms, the `results` so far are summed over the ranks.
+        """
         kind = work or Work("products", self._rehearse_products)
 
         def within_budget(tape: Tape, scale: float) -> None:
             with applying(self.budget.limits(tape, kind)):
                 action(tape, scale)
 
-        with exact_arithmetic(self.layout.device):
-            for scale, source in self.terms:
+        def run(shared: bool) -> None:
+            for scale, source, _ in (term for term in self.terms if term.shared == shared):
                 if isinstance(source, Tape):
                     within_budget(source, scale)
                 else:
                     source.visit(within_budget, scale, self.budget, kind)
+
+        with exact_arithmetic(self.layout.device):
+            if self.team.size > 1:
+                with self.team.together():
+                    run(shared=True)
+                    sums = results()
+                scales = [term.scale for term in self.terms if term.shared]
+                numbers = [entry.number for entry in self.layout.entries]
+                self.team.add_up((scales, hash(tuple(numbers))), sums, given)
+            else:
+                run(shared=True)
+            run(shared=False)
 
     def products(self, tape: Tape) -> Products:
         if (products := self._kept.get(tape)) is None:
@@ -110,14 +132,22 @@ class Operator:
 
     def gradient(self) -> Tensor:
         result = self.zeros(self.layout.size)
-        self.visit(lambda tape, scale: self.products(tape.origin).add_gradient(result, scale))
+
+        def add(tape: Tape, scale: float) -> None:
+            self.products(tape.origin).add_gradient(result, scale)
+
+        self.visit(add, results=lambda: [result])
         return result
 
     def times(self, vectors: Tensor) -> Tensor:
         """The product with P × k vectors, in their memory order."""
         size, count = vectors.shape
         result = self.zeros(count, size).T if vectors.T.is_contiguous() else self.zeros(size, count)
-        self.visit(lambda tape, scale: self.products(tape).add_product(result, vectors, scale))
+
+        def add(tape: Tape, scale: float) -> None:
+            self.products(tape).add_product(result, vectors, scale)
+
+        self.visit(add, results=lambda: [result], given=vectors)
         return result
 
     def block(self, rows: Layout, columns: Layout) -> Tensor:
@@ -133,13 +163,12 @@ class Operator:
             _add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
 
         with self._reading() as bar:
-            self.visit(
-                lambda tape, s: _add_diagonal(tape, sink, s, bar), Work("diagonal", rehearse)
-            )
+            work = Work("diagonal", rehearse)
+            self.visit(lambda t, s: _add_diagonal(t, sink, s, bar), work, lambda: [sink.vector])
         return sink.vector
 
-    def fill(self, sink: sinks.Sink, also: Action | None = None) -> None:
-        """Write the Hessian to `sink`. `also` shares this pass over the tapes."""
+    def fill(self, sink: sinks.Sink, product: tuple[Tensor, Tensor] | None = None) -> None:
+        """Write the Hessian to `sink`. In the same pass, add to ``product = (result, vectors)``."""
         squares: Squares | None = None
 
         def add(tape: Tape, scale: float) -> None:
@@ -147,14 +176,25 @@ class Operator:
             _assemble(Plan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
             squares = squares or Squares(sink)
             squares.room = min(WAITING_BYTES, self.budget.latest_slack / 16)
-            if also:
-                also(tape, scale)
+            if product:
+                self.products(tape).add_product(*product, scale)
+
+        def flush() -> None:
+            nonlocal squares
+            if squares is None:
+                sink.begin(overwritten=False)
+                squares = Squares(sink)
+            with exact_arithmetic(self.layout.device), applying(self.budget.latest):
+                squares.flush()
+
+        def results() -> list[Tensor]:
+            assert isinstance(sink, sinks.Matrix | sinks.Band)
+            flush()
+            return [sink.matrix, *(product or ())[:1]]
 
         with self._reading() as bar:
-            self.visit(add, dense_work(sink.parameters, sink.wants))
-            if squares:
-                with exact_arithmetic(self.layout.device), applying(self.budget.latest):
-                    squares.flush()
+            self.visit(add, dense_work(sink.parameters, sink.wants), results)
+            flush()
 
     def _reading(self) -> AbstractContextManager[Progress]:
         heap.keep_temporaries_mapped()
@@ -164,6 +204,10 @@ class Operator:
         products = self.products(tape)
         vectors = self.zeros(self.layout.size, min(products.chunk, self.layout.size))
         products.add_product(torch.zeros_like(vectors), vectors, 1)
+
+
+def _changed(source: Tape | Replay, change: Callable[[Tape], Tape]) -> Tape | Replay:
+    return change(source) if isinstance(source, Tape) else _Derived(source, change)
 
 
 def dense_work(parameters: set[int], wants: Wants) -> Work:

@@ -16,6 +16,8 @@ from o2grad.linalg import memory
 
 def output_block(operator: Operator, name: str) -> Tensor:
     layout = operator.layout
+    if operator.team.size > 1:
+        raise O2Error("Each rank has outputs of its own. Take output_block() without a group.")
     if not isinstance(name, str) or (signature := layout.signatures.get(name)) is None:
         known = ", ".join(map(repr, list(layout.signatures)[:12])) or "none"
         raise O2Error(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.linalg.limits import is_lean
 
 # Below these sizes, the cost of calling the faster kernel outweighs what it saves.
 ONEDNN_MULTIPLICATIONS = 2**21
@@ -24,6 +25,7 @@ def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor
         and left.dtype == torch.float32
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
+        and not is_lean()
     )
     return _onednn if onednn else torch.mm
 

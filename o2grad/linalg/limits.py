@@ -10,6 +10,8 @@ class Limits(NamedTuple):
     share: float = 1.0
     settle: Callable[[], None] = lambda: None
     """Runs between two chunks."""
+    lean: bool = False
+    """Whether to avoid kernels that keep memory of their own for each shape."""
 
 
 _USUAL = Limits()
@@ -18,6 +20,10 @@ _limits = ContextVar("limits", default=_USUAL)
 
 def scaled(limit: int) -> int:
     return int(limit * _limits.get().share)
+
+
+def is_lean() -> bool:
+    return _limits.get().lean
 
 
 def settle() -> None:

@@ -37,7 +37,7 @@ def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signatur
     own: dict[nn.Module, Signature] = {}
     owners: Counter[Signature] = Counter()
     for name, module in modules.items():
-        if families := _FAMILIES.get(type(module).forward):
+        if families := _FAMILIES.get(_forward_of(type(module))):
             for part, role in (("weight", WEIGHT), ("bias", BIAS)):
                 if (number := numbers.get(f"{name}.{part}" if name else part)) is not None:
                     signature = own[module] = Signature(families, number, role)
@@ -49,6 +49,11 @@ def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signatur
         if module in own and owners[own[module]] == 1:
             found[name] = own[module]
     return found
+
+
+def _forward_of(family: type) -> object:
+    """Without running descriptors, as TorchScript's raises when it is read from the class."""
+    return next(vars(base)["forward"] for base in family.__mro__ if "forward" in vars(base))
 
 
 def _is_plain(chain: nn.Sequential) -> bool:

@@ -34,7 +34,7 @@ class Generic(Operation):
         self._node = step.node
         self._varies = [slot is not None for slot in step.inputs]
         self._vectorises = True
-        self._saved: list[Tensor] = []
+        self._copies: list[Tensor] = []
         """What the small graphs hold, listed so that a budget can count it."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
@@ -42,7 +42,7 @@ class Generic(Operation):
         self._deltas = [None if d is None else d[0].clone().requires_grad_() for d in deltas]
         with (
             torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(partial(_keep, self._saved), lambda t: t),
+            torch.autograd.graph.saved_tensors_hooks(partial(_keep, self._copies), lambda t: t),
         ):
             # A custom backward may work in place, which a leaf would not allow.
             gradients = backward_through(

@@ -22,17 +22,13 @@ from o2grad.curvature.budget import LOOK, Budget, Work
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.chance import Chance
 from o2grad.curvature.dataset.probes import Criterion, Pair
+from o2grad.curvature.dataset.totals import Totals
 from o2grad.curvature.dataset.weights import Weights
 from o2grad.curvature.operator import Action
 from o2grad.curvature.progress import batch_bar
+from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
 from o2grad.linalg.meter import Meter, bytes_held
-
-_CHANGED = (
-    "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
-    "batches, then {:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up "
-    "or have randomness of its own, or the data or the model's code changed. Pass list(batches)."
-)
 
 
 class Run(NamedTuple):
@@ -42,6 +38,10 @@ class Run(NamedTuple):
     forward: Callable[..., Any]
     criterion: Criterion
     parameters: dict[str, Tensor]
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {parameter.device for parameter in self.net.parameters()}
 
 
 class Batches:
@@ -54,6 +54,7 @@ class Batches:
         budget: Budget,
         progress: bool | None,
         largest: float | None = None,
+        team: Team | None = None,
     ) -> None:
         if any(map(nn.parameter.is_lazy, run.net.parameters())):
             raise O2Error("The model has lazy layers without a size. Run one forward pass first.")
@@ -62,14 +63,15 @@ class Batches:
         self._metered = budget.limit is not None
         self._sizes: dict[Hashable, float] = {}
         self._device = next(iter(run.parameters.values())).device
-        self._chance = Chance(loader, self._device)
+        self._chance = Chance(loader, run.devices)
         self._snapshot = Snapshot()
         for module in run.net.modules():
             self._snapshot.add_module(module)
         with exact_arithmetic(self._device):
-            self._weights = self._calibrate()
+            self._weights = self._calibrate(team := team or Team())
             self._first = self._pass(None, budget, LOOK)
-        if not self._first.weight:
+        self._total = sum(team.gather("adding the weights", self._first.weight))
+        if not self._total:
             raise O2Error(
                 "No sample of these batches counts in the loss: every target is ignored or has "
                 "weight zero. Check the targets."
@@ -80,33 +82,40 @@ class Batches:
         return self._chance.drawn
 
     def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
-        first = self._first
-        unit = scale / first.weight if self._weights and self._weights.averages else scale
+        unit = scale / self._total if self._weights and self._weights.averages else scale
         again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, work)
-        if not first.matches(again):
-            raise O2Error(_CHANGED.format(first.mean, first.count, again.mean, again.count))
+        self._first.require_same(again)
 
-    def _calibrate(self) -> Weights | None:
+    def _calibrate(self, team: Team) -> Weights | None:
         """`None` for a single batch, which is the whole set whatever the criterion."""
         with self._as_it_was():
-            count = sum(1 for _ in itertools.islice(self._loader, 2))
+            own = sum(1 for _ in itertools.islice(self._loader, 2))
+        count = sum(team.gather("counting batches", own if self._largest is None else 2 * own))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
-        if count == 1 and self._largest is None:
+        if count == 1:
             return None
         weights = Weights(self._criterion, self._parameters.values())
         size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
-            for batch in map(as_pair, self._loader):
-                if any(weights.calibrate(self._run(p)) for p in splitting.pieces(batch, size)):
-                    return weights
-        raise O2Error(
-            "No batch has a finite loss with a gradient, so the batches cannot be weighted. Check "
-            "for NaN and for ignored targets, or use a criterion from torch.nn."
-        )
+            pieces = (p for b in self._loader for p in splitting.pieces(as_pair(b), size))
+            reference = next(filter(weights.calibrate, map(self._run, pieces)), None)
+            found = team.gather("calibrating", reference is not None)
+            if not any(found):
+                raise O2Error(
+                    "No batch has a finite loss with a gradient, so none can be weighted. Check "
+                    "for NaN and for ignored targets, or use a criterion from torch.nn."
+                )
+            if team.size > 1:
+                # Weights are relative to a reference, so all ranks need the same one.
+                first = found.index(True)
+                offer = _moved(reference, torch.device("cpu")) if team.rank == first else None
+                device = list(self._parameters.values())[-1].device
+                weights.calibrate(_moved(team.gather("sharing a batch", offer)[first], device))
+        return weights
 
-    def _pass(self, action: Action | None, budget: Budget, work: Work) -> "_Totals":
-        totals = _Totals()
+    def _pass(self, action: Action | None, budget: Budget, work: Work) -> Totals:
+        totals = Totals()
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
             for batch in map(as_pair, self._loader):
@@ -119,7 +128,7 @@ class Batches:
                 bar.advance(1)
         return totals
 
-    def _take(self, piece: Pair, key: Hashable, totals: "_Totals", action: Action | None) -> None:
+    def _take(self, piece: Pair, key: Hashable, totals: Totals, action: Action | None) -> None:
         root, weight, count = self._loss(piece)
         if root:
             totals.add(root.value, weight)
@@ -165,7 +174,12 @@ class Batches:
     def _run(self, batch: Pair) -> Pair:
         inputs, target = internals.tree_map(self._usable, batch, is_leaf=_is_packed)
         spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self._net))
-        return self._forward(*(inputs if spread else [inputs])), target
+        output = self._forward(*(inputs if spread else [inputs]))
+        # The last layer may sit on another device than the first.
+        device = next((tensor.device for tensor in tensors_in(output)), self._device)
+        return output, internals.tree_map(
+            lambda t: t.to(device) if isinstance(t, Tensor) else t, target, is_leaf=_is_packed
+        )
 
     def _usable(self, leaf: Any) -> Any:
         """A copy, since a net that works in place would change the data for the next pass."""
@@ -176,34 +190,6 @@ class Batches:
     def _as_it_was(self) -> Iterator[None]:
         with self._snapshot.replaying(), self._chance.rewound(), torch.enable_grad():
             yield
-
-
-class _Totals:
-    """What a pass must repeat. It does not depend on how independent samples are batched."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.weight = self._loss = self._rounding = self._data = 0.0
-
-    @property
-    def mean(self) -> float:
-        return self._loss / self.weight if self.weight else math.nan
-
-    def note(self, batch: Pair) -> None:
-        """The loss alone may not show a change, as behind a last layer that is still zero."""
-        self.count += 1
-        for tensor in tensors_in(batch):
-            if tensor.is_floating_point() and tensor.layout == torch.strided:
-                self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
-
-    def add(self, loss: Tensor, weight: float) -> None:
-        self.weight += weight
-        self._loss += weight * loss.item()
-        self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
-
-    def matches(self, other: "_Totals") -> bool:
-        same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
-        return same and abs(self._loss - other._loss) <= self._rounding
 
 
 def as_pair(batch: Any) -> Pair:
@@ -228,6 +214,19 @@ def check_loader(loader: Any) -> None:
             f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
             "Pass a DataLoader, or a list of such pairs."
         )
+
+
+def _moved(pair: Any, device: torch.device) -> Any:
+    """A copy without its graph."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        copy = leaf.detach().to(device, copy=True)
+        is_parameter = isinstance(leaf, nn.Parameter)
+        return (nn.Parameter(copy) if is_parameter else copy).requires_grad_(leaf.requires_grad)
+
+    return internals.tree_map(move, pair)
 
 
 def _is_packed(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The random state that a loader and a model draw from, so that a pass can be repeated."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,9 +16,9 @@ Source = tuple[Callable[[], Any], Callable[[Any], object]]
 class Chance:
     """The global generators, and those that `loader`, its samplers or its dataset hold."""
 
-    def __init__(self, loader: Any, device: torch.device) -> None:
+    def __init__(self, loader: Any, devices: Iterable[torch.device]) -> None:
         self._torch: list[Source] = [(torch.get_rng_state, torch.set_rng_state)]
-        if device.type != "cpu":
+        for device in (device for device in devices if device.type != "cpu"):
             backend = torch.get_device_module(device)
             get, put = backend.get_rng_state, backend.set_rng_state
             self._torch.append((partial(get, device), partial(put, device=device)))

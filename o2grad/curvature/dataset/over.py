@@ -14,6 +14,7 @@ from o2grad.curvature.dataset.chance import Chance
 from o2grad.curvature.dataset.probes import FAILURES, Pair
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
 
 # The most samples in a piece, if `per_batch` asks for pieces.
@@ -27,12 +28,14 @@ def operator_over(
     budget: Budget,
     progress: bool | None,
     per_batch: bool,
+    team: Team,
 ) -> Operator:
     check_loader(loader)
+    team.check_same(run.net, run.criterion)
 
     largest: float | None = None
     if per_batch or budget.limit is not None:
-        with Chance(loader, layout.device).rewound():
+        with Chance(loader, run.devices).rewound():
             first = next(map(as_pair, loader), None)
         if first and (count := splitting.count_samples(first)) > 1:
             if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
@@ -44,7 +47,8 @@ def operator_over(
                     "Call net.eval(), or leave per_batch out."
                 )
         del first
-    return Operator([Term(1, Batches(loader, run, budget, progress, largest))], layout, budget)
+    batches = Batches(loader, run, budget, progress, largest, team)
+    return Operator([Term(1, batches, shared=team.group is not None)], layout, budget, team=team)
 
 
 def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
