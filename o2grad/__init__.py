@@ -5,6 +5,7 @@ The public interface is what this package and its subpackages list in `__all__`.
 
 from o2grad import _aliases, plot
 from o2grad.capture.loss import O2Loss
+from o2grad.checkpointing.module import recompute
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
@@ -24,6 +25,7 @@ __all__ = [
     "Residual",
     "Spectrum",
     "plot",
+    "recompute",
     "twin_matmul",
 ]
 

@@ -1,13 +1,15 @@
 """Every private PyTorch name that o2grad uses. `tests/test_internals.py` pins each one."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, flop_counter
+
+T = TypeVar("T")
 
 Node = Any
 """A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
@@ -173,3 +175,160 @@ def free_checkpoint(frame: Any, spent: int) -> None:
     """Drop a checkpoint's inputs, if its `spent` tensors are all that it has left to recompute."""
     if sum(holder() is not None for holder in getattr(frame, "weak_holders", ())) == spent:
         vars(frame).clear()
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def output_type(node: Node, number: int) -> ValueType:
+    kind = node._input_metadata[number]
+    return ValueType(tuple(kind.shape), kind.dtype, kind.device)
+
+
+def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
+    """Sum and cast a gradient to the type of the node's output, as the engine would."""
+    shape, dtype, device = output_type(node, number)
+    if gradient.shape != shape:
+        gradient = gradient.sum_to_size(shape)
+    return gradient.to(device, dtype)
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered as their thread creates them. Those of leaves have the highest number."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def in_own_backward(function: Callable[[], T], device: torch.device) -> T:
+    """Call `function` in a backward that wants every gradient.
+
+    Within `torch.autograd.grad`, a node skips the gradients that its caller has not asked for.
+    """
+    results = []
+    leaf = torch.nn.Parameter(torch.zeros((), device=device))
+    leaf.register_hook(lambda _: results.append(function()))
+    torch.autograd.graph._engine_run_backward(
+        (leaf,), (leaf.detach(),), True, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+    return results.pop()
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or a compiler is following this code."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Sees each operator below autograd and autocast, in `__torch_dispatch__`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would import the compiler, which takes seconds.
+
+
+def mode_is_on(family: type[OperatorMode]) -> bool:
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, family) for mode in stack)
+
+
+class Operator(NamedTuple):
+    """What an operator's schema and tags say about it."""
+
+    function: Any
+    replayable: bool
+    """False for extensions, which may communicate or keep state."""
+    only_views: bool = False
+    allocates: bool = True
+    blank: bool = False
+    """Whether its result is uninitialised."""
+    random: bool = False
+    writes: tuple[tuple[int, str], ...] = ()
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments that it may overwrite."""
+        if not self.replayable:
+            return [*args, *kwargs.values()]
+        return [args[i] if i < len(args) else kwargs.get(name) for i, name in self.writes]
+
+    def flops(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+        """PyTorch's count, where it has one that suits these arguments."""
+        try:
+            formula = flop_counter.flop_registry[self.function.overloadpacket]
+            return int(formula(*args, **kwargs, out_val=result))
+        except Exception:
+            return 0
+
+
+# Normalisation and cuDNN's recurrent kernels update these, although no schema says so.
+_STATE_ARGUMENTS = ("running_mean", "running_var", "dropout_state")
+
+
+@cache
+def describe(function: Any) -> Operator:
+    if not isinstance(function, torch._ops.OpOverload) or function.namespace != "aten":
+        return Operator(function, replayable=False)
+    schema = function._schema
+    return Operator(
+        function,
+        replayable=True,
+        only_views=function.is_view or torch.Tag.inplace_view in function.tags,
+        allocates=any(result.alias_info is None for result in schema.returns),
+        blank="empty" in schema.name,
+        random=torch.Tag.nondeterministic_seeded in function.tags,
+        writes=tuple(
+            (index, argument.name)
+            for index, argument in enumerate(schema.arguments)
+            if argument.is_write or argument.name in _STATE_ARGUMENTS
+        ),
+    )
+
+
+@contextmanager
+def bare_operators() -> Iterator[None]:
+    """Run operators as an `OperatorMode` saw them: without autocast, on any device, or `vmap`."""
+    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether the tensor is a strided view of one storage, which its operators work on."""
+    return (
+        tensor.layout == torch.strided
+        and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and torch._C._has_storage(tensor)
+    )
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """`detach`, which shares the version counter even if an `OperatorMode` calls it."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        if not has_own_memory(tensor):
+            return tensor.detach()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return tensor.detach()
+
+
+def set_memory(tensor: Tensor, source: Tensor | None) -> None:
+    """Point `tensor` at the memory of `source`, or at none, and keep its version counter."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        tensor.data = tensor.new_empty(0) if source is None else source

@@ -13,6 +13,9 @@ from o2grad.capture import marks
 from o2grad.capture.cell import Cell
 from o2grad.capture.graph import LEAF, kind
 from o2grad.capture.opaque import OpaqueNodes, is_opaque
+from o2grad.capture.recomputed import RecipeCell
+from o2grad.checkpointing.pieces import PIECE
+from o2grad.checkpointing.replay import Packed, Store
 from o2grad.internals import Node
 
 COMPILED = "CompiledFunctionBackward"
@@ -56,10 +59,11 @@ class Survey:
         """Collect the notes, and return the further edges that they lead to."""
         self.watchers.update(dict.fromkeys(_alive(notes.get(marks.WATCHERS, ()))))
         self._exposed += notes.get(marks.EXPOSED, ())
+        edges = list(notes[PIECE].roots) if PIECE in notes else []
         if call := notes.get(marks.CUSTOM):
             self.cells += call.cells
-            return [edge for edge in call.edges if edge]
-        return []
+            edges += [edge for edge in call.edges if edge]
+        return edges
 
 
 class Seal:
@@ -74,8 +78,9 @@ class Seal:
         for cell in survey.cells:
             self._hold(cell)
         copies: dict[Hashable, Tensor] = {}
+        isolated: set[Store] = set()
         for node in survey.holders:
-            opaque = is_opaque(node.__class__)
+            opaque = is_opaque(node.__class__) and PIECE not in node.metadata
             for slot, value in internals.saved_slots(node):
                 if value is not None:
                     # For a result of this very node, `data` spares the cell a reference cycle.
@@ -87,6 +92,8 @@ class Seal:
                         self._uncopied.append(cell)
                 elif isinstance(slot.data, Cell):
                     self._hold(slot.data)
+                elif isinstance(slot.data, Packed):
+                    self._hold(RecipeCell.of(slot.data, isolated))
                 else:
                     opaque = True
             if opaque:

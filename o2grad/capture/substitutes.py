@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from o2grad.capture import marks
 from o2grad.capture.graph import Edge, edge_of, kind
+from o2grad.capture.recomputed import opened
+from o2grad.checkpointing.pieces import PIECE
 from o2grad.errors import O2Error
 from o2grad.internals import Node, saved
 
@@ -29,11 +31,13 @@ class Substitute(NamedTuple):
 
 
 def has_substitute(node: Node) -> bool:
-    return kind(node) in _SUBSTITUTES or marks.CUSTOM in node.metadata
+    return kind(node) in _SUBSTITUTES or marks.CUSTOM in node.metadata or PIECE in node.metadata
 
 
 def redirections(node: Node) -> dict[Edge, Edge]:
     """The edges that lead to the output of the node's stand-in, and on from its leaves."""
+    if PIECE in node.metadata:
+        return opened(node)
     if call := node.metadata.get(marks.CUSTOM):
         substitute = Substitute(call.output_number, call.restate, call.operands(), call.edges)
     else:

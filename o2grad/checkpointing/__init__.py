@@ -1,0 +1,1 @@
+"""`recompute`: measuring a module, planning its segments, and recomputing them."""

@@ -1,0 +1,140 @@
+"""Putting a chain of pieces in place of a forward pass's graph, where nothing can tell."""
+
+import bisect
+import sys
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.checkpointing.nested import find, replace
+from o2grad.checkpointing.pieces import PIECE, Edge, Piece, Recomputed, latest_first
+from o2grad.checkpointing.recorder import Recorder, alive
+from o2grad.internals import Node
+
+
+def chained(box: list[Any], recorder: Recorder) -> Any:
+    """The output in `box`, with one node for each segment behind it; `None` if that would show.
+
+    Any other tensor of the pass that is still in use keeps its history, which stays outside.
+    """
+    outputs = _unshared(box)
+    others = _others(recorder, outputs)
+    first, end = recorder.cuts[0], internals.next_node_number()
+
+    def is_new(edge: Edge) -> bool:
+        return edge[0] is not None and first <= internals.node_number(edge[0]) < end
+
+    outside = set(latest_first([edge[0] for edge in others if is_new(edge)], is_new))
+
+    def is_inside(edge: Edge) -> bool:
+        return is_new(edge) and edge[0] not in outside
+
+    outputs = {edge: tensor for edge, tensor in outputs.items() if is_inside(edge)}
+    nodes = list(latest_first([node for node, _ in outputs], is_inside))[::-1]
+    if not nodes or any(map(internals.is_python, nodes)):
+        return None
+    places = _places(nodes, recorder.cuts, outputs)
+    roots: dict[tuple[int, int], dict[Edge, None]] = {place: {} for place in places.values()}
+    ends: dict[tuple[int, int], dict[Edge, None]] = {place: {} for place in roots}
+    anchors: dict[Edge, Tensor] = {}
+    for node, place in places.items():
+        for edge in node.next_functions:
+            if edge[0] is None or places.get(edge[0]) == place:
+                continue
+            ends[place][edge] = None
+            if edge[0] in places:
+                roots[places[edge[0]]][edge] = None
+            elif hasattr(edge[0], "variable"):
+                anchors[edge] = edge[0].variable
+            elif edge not in others:
+                return None
+            elif edge not in anchors:
+                anchors[edge] = Anchor.apply(others[edge])
+    for edge in outputs:
+        roots[places[edge[0]]][edge] = None
+
+    replaced = {}
+    for place in sorted(roots):
+        piece = Piece([*roots[place]], [*ends[place]], [anchors[edge] for edge in ends[place]])
+        values = [outputs[edge] if edge in outputs else _hollow(edge) for edge in roots[place]]
+        results = Recomputed.apply(piece, values, *piece.anchors)
+        for edge, value, result in zip(roots[place], values, results, strict=True):
+            replaced[id(value)] = result
+            anchors[edge] = Anchor.apply(result) if edge in outputs else result
+    originals = {id(tensor) for tensor in outputs.values()}
+    return replace(Tensor, lambda t: replaced[id(t)] if id(t) in originals else t, box[0])
+
+
+def _edge(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def _unshared(box: list[Any]) -> dict[Edge, Tensor]:
+    """The tensors in `box` that nothing else refers to, such as a hook or another of them."""
+    control = [torch.empty(0, device="cpu")]
+    tensors = find(Tensor, [box, control])
+    # Each appearance is one reference from its container and one from `tensors`.
+    appearances = Counter(map(id, tensors))
+    spare = [sys.getrefcount(tensor) - 2 * appearances[id(tensor)] for tensor in tensors]
+    bases = {id(internals.view_base(tensor)) for tensor in tensors}
+    return {
+        _edge(tensor): tensor
+        for tensor, count in zip(tensors, spare, strict=True)
+        if count <= spare[-1] and not (id(tensor) in bases or tensor.retains_grad)
+    }
+
+
+def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
+    """The other tensors with a history that the pass met and that are still alive."""
+    own = {id(t) for output in outputs.values() for t in (output, internals.view_base(output))}
+    others = {}
+    for key, tensor in {id(tensor): tensor for tensor in alive(recorder.tensors)}.items():
+        # A view that was overwritten in a way that autograd forbids has no history to ask for.
+        with suppress(RuntimeError):
+            if (key not in own or _is_older(tensor, recorder)) and tensor.grad_fn is not None:
+                others[_edge(tensor)] = tensor
+    return others
+
+
+def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
+    return tensor.grad_fn is not None and internals.node_number(tensor.grad_fn) < recorder.cuts[0]
+
+
+def _places(
+    nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]
+) -> dict[Node, tuple[int, int]]:
+    """Each node's segment, and how many outputs lie before it: gradients must pass through them."""
+    places: dict[Node, tuple[int, int]] = {}
+    results = {node for node, _ in outputs}
+    for node in nodes:
+        segment, depth = bisect.bisect(cuts, internals.node_number(node)), 0
+        for child, _ in node.next_functions:
+            if child in places:
+                segment = max(segment, places[child][0])
+                depth = max(depth, places[child][1] + (child in results))
+        places[node] = segment, depth
+    return places
+
+
+def _hollow(edge: Edge) -> Tensor:
+    """A tensor of the edge's type that takes no memory."""
+    shape, dtype, device = internals.output_type(*edge)
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+class Anchor(torch.autograd.Function):
+    """A hollow tensor whose gradient goes to the input as it is now, whatever overwrites it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.metadata[PIECE] = Piece([_edge(tensor)], [], [])
+        return _hollow(_edge(tensor)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient

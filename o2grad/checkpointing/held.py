@@ -1,0 +1,92 @@
+"""Tensors that a recomputation starts from, and where tensors lie in their memory."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from o2grad import internals
+from o2grad.errors import O2Error
+
+_ALIGNMENT = 64
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return blank.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload]
+
+    def span(self) -> tuple[int, int]:
+        """The first byte, and the one past the last."""
+        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its layout and its memory say all there is to say about a tensor."""
+    return internals.has_own_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
+
+
+class Held:
+    """A tensor without its history, and a check that nothing has overwritten it."""
+
+    __slots__ = ("__weakref__", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.take(tensor)
+
+    def take(self, tensor: Tensor) -> None:
+        self.tensor = internals.alias(tensor)
+        self.version = self._version()
+
+    def is_intact(self) -> bool:
+        return self._version() == self.version
+
+    def get(self) -> Tensor:
+        if not self.is_intact():
+            raise O2Error(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation. A recomputed module needs its inputs, parameters and saved "
+                "activations unchanged until backward(). Change a clone(), or do so afterwards."
+            )
+        return self.tensor
+
+    def _version(self) -> int:
+        return 0 if self.tensor.is_inference() else internals.version(self.tensor)
+
+
+def by_storage(holders: Iterable[Held]) -> dict[UntypedStorage | None, list[Held]]:
+    """The intact holders, under `None` where their tensor is empty or not plain."""
+    groups: dict[UntypedStorage | None, list[Held]] = {}
+    for held in holders:
+        if held.is_intact():
+            plain = is_plain(held.tensor) and held.tensor.numel()
+            groups.setdefault(held.tensor.untyped_storage() if plain else None, []).append(held)
+    return groups
+
+
+def make_private(holders: Iterable[Held]) -> None:
+    """Move the holders to copies with the same strides. Those that shared memory still do."""
+    for storage, group in by_storage(holders).items():
+        if storage is None:
+            for held in group:
+                held.take(held.tensor.clone())
+            continue
+        layouts = [Layout.of(held.tensor) for held in group]
+        starts, stops = zip(*(layout.span() for layout in layouts), strict=True)
+        start = min(starts) // _ALIGNMENT * _ALIGNMENT
+        used = Layout(torch.uint8, start, torch.Size([max(stops) - start]), (1,))
+        copy = used.on(storage).clone().untyped_storage()
+        for held, layout in zip(group, layouts, strict=True):
+            offset = layout.offset - start // layout.dtype.itemsize
+            held.take(layout._replace(offset=offset).on(copy))

@@ -1,0 +1,187 @@
+"""`recompute`, and the module that it returns."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.hooks import RemovableHandle
+
+from o2grad import internals
+from o2grad.checkpointing.chain import chained
+from o2grad.checkpointing.measure import Rehearsal, Tracer
+from o2grad.checkpointing.nested import replace
+from o2grad.checkpointing.plan import Plan
+from o2grad.checkpointing.recorder import Recorder
+from o2grad.checkpointing.recurrent import AlongTime
+from o2grad.checkpointing.replay import Packed
+from o2grad.errors import O2Error
+from o2grad.linalg.memory import format_bytes
+from o2grad.linalg.sizes import parse_bytes
+
+_SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_PLANS = 8
+
+
+def recompute(
+    module: nn.Module, /, *example_inputs: Any, budget: int | str | None = None, **keywords: Any
+) -> "RecomputedModule":
+    """A module with the same results and parameters as `module` that stores fewer activations.
+
+    It runs ``module(*example_inputs, **keywords)`` once, leaving no trace, and plans the least
+    recomputation that keeps a training step's activations within `budget`: bytes, or text such
+    as ``"2GB"``. With no budget it plans the least memory for at most one extra forward pass.
+
+    >>> net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(16)))
+    >>> lean = recompute(net, x := torch.randn(32, 8))
+    >>> torch.equal(lean(x), net(x)), list(lean.state_dict()) == list(net.state_dict())
+    (True, True)
+    """
+    if isinstance(module, RecomputedModule):
+        module = module._original
+    if not isinstance(module, nn.Module):
+        raise O2Error(
+            f"recompute takes an nn.Module instance, not {module!r}. Put the parameters and the "
+            "forward computation in one."
+        )
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        raise O2Error("The module has lazy parameters. Run it once before recompute().")
+    limit = None if budget is None else parse_bytes(budget, "budget")
+    with torch.inference_mode(False), torch.enable_grad():
+        plan = _rehearse(module, example_inputs, keywords, limit)
+    if limit is not None and plan.peak > limit:
+        raise O2Error(
+            f"A budget of {format_bytes(limit)} is too small for this example. The least that "
+            f"would do is {plan.peak} bytes ({format_bytes(plan.peak)}). Raise the budget, or "
+            "use a smaller batch."
+        )
+    if not plan.can_save:
+        warnings.warn(plan.describe(), stacklevel=2)
+    return RecomputedModule(module, plan, limit)
+
+
+class RecomputedModule(nn.Module):
+    """Shares the original's parameters, buffers, children and attributes, under the same names."""
+
+    _original: nn.Module
+    _budget: int | None
+    _plans: dict[int, Plan]
+
+    def __init__(self, original: nn.Module, plan: Plan, budget: int | None) -> None:
+        own = vars(self)
+        own.update(vars(nn.Module()), _original=original, _budget=budget)
+        own.update({name: vars(original)[name] for name in _SHARED}, _plans={_mode(original): plan})
+        del own["training"]
+
+    def explain(self) -> str:
+        """The plan: its segments, its predicted peak and its extra work."""
+        return self._plans.get(_mode(self._original), next(iter(self._plans.values()))).describe()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._original
+        if (
+            not torch.is_grad_enabled()
+            or internals.is_transformed()
+            or internals.mode_is_on(Recorder)
+        ):
+            return module(*args, **kwargs)
+        plan = self._plans.get(mode := _mode(module))
+        if plan is not None and not plan.segments:
+            return module(*args, **kwargs)
+        recorder = Tracer() if plan is None else Recorder(plan.segments)
+        box, hooked = _record(module, recorder, args, kwargs)
+        if isinstance(recorder, Tracer):
+            if len(self._plans) == _PLANS:
+                self._plans.popitem()
+            self._plans[mode] = Plan.of(recorder.trace(box), recorder.layers, self._budget)
+        # Only autograd's engine calls hooks, and a piece runs its nodes without it.
+        output = None if hooked or not recorder.all_plain else chained(box, recorder)
+        return box[0] if output is None else output
+
+    def train(self, mode: bool = True) -> Self:
+        self._original.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._original._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._original._apply(fn, *(() if recurse else (False,)))
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_original" not in vars(self):
+            raise AttributeError(name)
+        if name == "module":
+            return getattr(self._original, name, self._original)
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or (name != "training" and hasattr(type(self), name)):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._original, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._original, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._original[key]  # type: ignore[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in _SHARED}
+        return state | {"_plans": dict([next(iter(self._plans.items()))])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: vars(state["_original"])[name] for name in _SHARED})
+
+
+def _mode(module: nn.Module) -> int:
+    """A digest of the settings that change which operators run."""
+    parameters = [(p.dtype, p.device.type, p.requires_grad) for p in module.parameters()]
+    devices = sorted(
+        {device for _, device, _ in parameters if torch.amp.is_autocast_available(device)}
+    )
+    casts = [torch.is_autocast_enabled(device) for device in devices]
+    return zlib.crc32(repr((parameters, casts, [m.training for m in module.modules()])).encode())
+
+
+def _record(
+    module: nn.Module, recorder: Recorder, args: Any, kwargs: Any
+) -> tuple[list[Any], bool]:
+    """The output, as the only item of a list, and whether the pass registered any hook."""
+    with ExitStack() as stack:
+        if isinstance(recorder, Tracer):
+            stack.enter_context(recorder.naming(module))
+        if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+            stack.enter_context(AlongTime())
+        stack.enter_context(saved_tensors_hooks(recorder.pack, Packed.unpack))
+        stack.enter_context(recorder)
+        hooks = RemovableHandle.next_id
+        box = [module(*args, **kwargs)]
+    # Another forward pass may update the buffers before this one's backward.
+    recorder.protect(module.buffers())
+    return box, RemovableHandle.next_id != hooks
+
+
+def _rehearse(module: nn.Module, args: Any, kwargs: Any, budget: int | None) -> Plan:
+    rehearsal = Rehearsal()
+    with rehearsal.undone(module):
+        try:
+            box, _ = _record(module, rehearsal, *replace(Tensor, torch.clone, (args, kwargs)))
+        except Exception as error:
+            raise O2Error(
+                f"The module fails on the example, with {type(error).__name__}: {error}\n"
+                "Pass the arguments of one call, as in recompute(net, x, mask=mask)."
+            ) from error
+    return Plan.of(rehearsal.trace(box), rehearsal.layers, budget)

@@ -1,0 +1,158 @@
+"""A piece of a graph as one node, whose derivatives of every order are such nodes again.
+
+A backward with `create_graph` then builds no graph inside a piece. The next backward builds it,
+uses it and drops it, one piece at a time.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from o2grad import internals
+from o2grad.errors import O2Error
+from o2grad.internals import Node
+
+Edge = tuple[Node, int]
+Gradients = Sequence[Tensor | None]
+
+PIECE = "o2grad.piece"
+"""The key of `node.metadata` under which a `Recomputed` node has its `Piece`, until it is freed."""
+
+
+class Piece(NamedTuple):
+    """The graph from `roots` down to `ends`, differentiated once for each count of `seeds`.
+
+    The `anchors` are tensors whose gradients stand for those at the ends.
+    """
+
+    roots: list[Edge | None]
+    ends: list[Edge]
+    anchors: list[Tensor]
+    seeds: tuple[int, ...] = ()
+
+
+class Recomputed(torch.autograd.Function):
+    """Maps a piece's anchors and seeds to `results`, which are already known."""
+
+    @staticmethod
+    def forward(ctx: Any, piece: Piece, results: Gradients, *inputs: Tensor | None) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[len(piece.anchors) :])
+        ctx.metadata[PIECE] = piece
+        return tuple(None if result is None else result.detach() for result in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if PIECE not in ctx.metadata:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its saved tensors "
+                "have been freed. Specify retain_graph=True in the first backward()."
+            )
+        # In a list, so that `pull` can let go of the graph, which is then freed as it is used.
+        seeds, pieces = ctx.saved_tensors, [ctx.metadata[PIECE]]
+        if not internals.backward_keeps_graph():
+            del ctx.metadata[PIECE]
+        given = [gradient for gradient in gradients if gradient is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        differentiable = torch.is_grad_enabled()
+
+        def pull() -> list[Tensor | None]:
+            roots, ends = expand(pieces[0], [leaf_like(seed) for seed in seeds])
+            if not differentiable:
+                pieces.clear()
+            return _propagate(roots, gradients, ends)
+
+        results = internals.in_own_backward(pull, given[0].device)
+        if differentiable:
+            piece = pieces[0]._replace(seeds=(*pieces[0].seeds, len(gradients)))
+            results = Recomputed.apply(piece, results, *piece.anchors, *seeds, *gradients)
+        return None, None, *results
+
+
+def leaf_like(seed: Tensor | None) -> Tensor | None:
+    return None if seed is None else nn.Parameter(seed.detach())
+
+
+def edge_to(tensor: Tensor | None) -> Edge | None:
+    return get_gradient_edge(tensor)[:2] if tensor is not None and tensor.requires_grad else None
+
+
+def expand(piece: Piece, seeds: Gradients) -> tuple[list[Edge | None], list[Edge | None]]:
+    """The graph that a node stands for: the edges of its results, and those of its inputs."""
+    roots: list[Edge | None] = list(piece.roots)
+    ends: list[Edge | None] = list(piece.ends)
+    for count in piece.seeds:
+        level, seeds = seeds[:count], seeds[count:]
+        with torch.enable_grad():
+            roots = [edge_to(result) for result in _propagate(roots, level, ends)]
+        ends += map(edge_to, level)
+    return roots, ends
+
+
+def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator[Node]:
+    """The nodes from `roots` on, in the engine's order. It holds none that it has given out."""
+    users = Counter(dict.fromkeys(roots, 0))
+    roots[:] = users
+    while roots:
+        for edge in filter(follows, roots.pop().next_functions):
+            if edge[0] not in users:
+                roots.append(edge[0])
+            users[edge[0]] += 1
+    ready = [_ranked(node) for node, count in users.items() if not count]
+    heapq.heapify(ready)
+    while ready:
+        node = heapq.heappop(ready)[-1]
+        del users[node]
+        for child, _ in filter(follows, node.next_functions):
+            users[child] -= 1
+            if not users[child]:
+                heapq.heappush(ready, _ranked(child))
+        yield node
+
+
+def _ranked(node: Node) -> tuple[int, int, Node]:
+    return -internals.node_number(node), id(node), node
+
+
+def _propagate(
+    roots: list[Edge | None], gradients: Gradients, ends: list[Edge | None]
+) -> list[Tensor | None]:
+    """Backpropagate to `ends`. The engine would go on from one end to reach another.
+
+    `roots` is emptied, so that a graph which nothing else holds is freed on the way.
+    """
+    pending: dict[Edge, Tensor] = {}
+    stops = set(ends)
+
+    def deposit(edges: Sequence[Edge | None], values: Gradients) -> None:
+        for edge, value in zip(edges, values, strict=True):
+            if edge is not None and edge[0] is not None and value is not None:
+                value = internals.fit_gradient(value, *edge)
+                pending[edge] = _sum(pending[edge], value) if edge in pending else value
+
+    def follows(edge: Edge) -> bool:
+        return edge[0] is not None and edge not in stops
+
+    deposit(roots, gradients)
+    roots.clear()
+    for node in latest_first([edge[0] for edge in pending if follows(edge)], follows):
+        if not node.next_functions:
+            raise O2Error(
+                "A derivative of the recomputed module depends on a tensor that its forward did "
+                "not use. Differentiate the plain module instead."
+            )
+        edges = [(node, number) for number in range(internals.output_count(node))]
+        given = [None if edge in stops else pending.pop(edge, None) for edge in edges]
+        if any(gradient is not None for gradient in given):
+            deposit(node.next_functions, internals.run_node(node, given))
+    return [None if edge is None else pending.get(edge) for edge in ends]
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    return second + first if first.is_sparse else first + second

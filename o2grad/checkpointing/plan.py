@@ -1,0 +1,56 @@
+"""A module's plan, and its description."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from o2grad.checkpointing.planner import Planner, Segment, Trace
+from o2grad.linalg.memory import format_bytes
+
+
+class Plan(NamedTuple):
+    segments: tuple[Segment, ...] = ()
+    layers: tuple[str, ...] = ()
+    """The module in which each segment starts."""
+    plain_peak: int = 0
+    peak: int = 0
+    repeated: float = 0
+    """The share of the forward pass's work that is done twice."""
+    can_save: bool = False
+
+    @staticmethod
+    def of(trace: Trace, layers: Sequence[str], budget: int | None) -> "Plan":
+        """The cheapest plan within `budget`, or else the smallest."""
+        if not trace.costs:
+            return Plan()
+        planner = Planner(trace)
+        plain, can_save = planner.plain_peak, planner.least_peak < planner.plain_peak
+        if (limit := max(budget or 0, planner.least_peak)) >= plain:
+            return Plan(plain_peak=plain, peak=plain, can_save=can_save)
+        segments = tuple(planner.segments(limit))
+        twice = sum(sum(trace.costs[s.start : s.stop]) for s in segments if s.recomputed)
+        names = tuple(layers[segment.start] for segment in segments)
+        peak = max(segment.peak for segment in segments)
+        return Plan(segments, names, plain, peak, twice / max(sum(trace.costs), 1), can_save)
+
+    def describe(self) -> str:
+        plain = format_bytes(self.plain_peak)
+        if not self.can_save:
+            return (
+                "Recomputation can save nothing on this example, so the module runs unchanged. "
+                f"Its peak, about {plain}, is what single operators need."
+            )
+        if not self.segments:
+            return f"The plain peak, about {plain}, is within the budget. Nothing is recomputed."
+        width = max(map(len, ["starts in", *self.layers]))
+        lines = [f"segment  {'starts in':{width}}  operators  {'mode':10}{'keeps':>10}{'peak':>10}"]
+        for number, (segment, layer) in enumerate(zip(self.segments, self.layers, strict=True), 1):
+            lines.append(
+                f"{number:7}  {layer:{width}}  {segment.stop - segment.start:9}  "
+                f"{'recomputed' if segment.recomputed else 'stored':10}"
+                f"{format_bytes(segment.kept):>10}{format_bytes(segment.peak):>10}"
+            )
+        lines.append(
+            f"Activations peak at about {format_bytes(self.peak)} instead of {plain}, for "
+            f"{self.repeated:.0%} of an extra forward pass."
+        )
+        return "\n".join(lines)

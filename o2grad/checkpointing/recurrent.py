@@ -1,0 +1,94 @@
+"""Running PyTorch's recurrent kernels a stretch of time at a time, so that cuts fit in between."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+SHORTEST = 4
+
+State = list[Tensor]
+"""``[h]`` or ``[h, c]``, each layers × batch × features."""
+
+
+class AlongTime(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in KERNELS and not kwargs and torch.is_grad_enabled():
+            return _in_stretches(func, args)
+        return func(*args, **(kwargs or {}))
+
+
+def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
+    packed = not isinstance(args[3], bool)
+    if packed:
+        data, sizes, initial, weights, biased, layers, dropout, train, both_ways = args
+        batch_first, batches = False, sizes.tolist()
+    else:
+        data, initial, weights, biased, layers, dropout, train, both_ways, batch_first = args
+        data = data.transpose(0, 1) if batch_first else data
+        batches = [data.shape[1]] * len(data)
+    drops = bool(train and dropout and layers > 1)
+    # An accelerator's kernel draws masks of its own, which no other call reproduces.
+    if len(batches) < 2 * SHORTEST or not data.numel() or (drops and data.device.type != "cpu"):
+        return kernel(*args)
+    shapes = _stretches(batches)
+
+    def split(sequence: Tensor) -> list[Tensor]:
+        parts = sequence.split([steps * (batch if packed else 1) for steps, batch in shapes])
+        return [p.unflatten(0, s) if packed else p for p, s in zip(parts, shapes, strict=True)]
+
+    def join(parts: list[Tensor]) -> Tensor:
+        return torch.cat([part.flatten(0, 1) if packed else part for part in parts])
+
+    def sweep(parts: list[Tensor], cells: slice, backwards: bool) -> tuple[list[Tensor], State]:
+        each = len(weights) // (layers * (1 + both_ways))
+        own = weights[cells.start * each : cells.stop * each]
+        options = (own, biased, cells.stop - cells.start, 0.0, train, False, False)
+        state = [tensor[cells] for tensor in (initial if kernel is torch.lstm else [initial])]
+        outputs = []
+        for part in parts[::-1] if backwards else parts:
+            active = [tensor[:, : part.shape[1]].contiguous() for tensor in state]
+            given = active if kernel is torch.lstm else active[0]
+            output, *reached = kernel(part.flip(0) if backwards else part, given, *options)
+            outputs.append(output.flip(0) if backwards else output)
+            state = [_updated(old, new) for old, new in zip(state, reached, strict=True)]
+        return outputs[::-1] if backwards else outputs, state
+
+    # Where it can, each stretch passes through all layers, so no layer's whole output exists.
+    depth = 1 if both_ways or drops else layers
+    parts, finals = split(data), []
+    for layer in range(0, layers, depth):
+        if drops and layer:
+            parts = split(torch.dropout(join(parts), dropout, True))
+        cell = layer * (1 + both_ways)
+        inputs, (parts, final) = parts, sweep(parts, slice(cell, cell + depth), False)
+        finals.append(final)
+        if both_ways:
+            others, final = sweep(inputs, slice(cell + 1, cell + 2), True)
+            finals.append(final)
+            parts = [torch.cat(pair, -1) for pair in zip(parts, others, strict=True)]
+    output = join(parts)
+    states = (torch.cat(tensors) for tensors in zip(*finals, strict=True))
+    return output.transpose(0, 1) if batch_first else output, *states
+
+
+def _stretches(batches: list[int]) -> list[tuple[int, int]]:
+    """The steps and the batch size of each stretch. No packed sequence ends inside one."""
+    longest = max(SHORTEST, math.isqrt(len(batches)) // 2)
+    runs = [(len(list(run)), batch) for batch, run in itertools.groupby(batches)]
+    return [
+        (min(longest, steps - done), batch)
+        for steps, batch in runs
+        for done in range(0, steps, longest)
+    ]
+
+
+def _updated(old: Tensor, new: Tensor) -> Tensor:
+    """The new state, with the old one for the sequences that did not run."""
+    active = new.shape[1]
+    return new if active == old.shape[1] else torch.cat([new, old[:, active:].to(new.dtype)], 1)
