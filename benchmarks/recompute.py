@@ -27,15 +27,16 @@ VARIANTS = ("plain", "checkpoint", "recompute")
 M_MMAP_THRESHOLD = -3
 
 
-class Tagger(nn.Module):
-    """An LSTM with a prediction at every step."""
+class Reader(nn.Module):
+    """An LSTM with a prediction from each of its last `steps` outputs."""
 
-    def __init__(self):
+    def __init__(self, steps):
         super().__init__()
+        self.steps = steps
         self.lstm, self.head = nn.LSTM(64, 256), nn.Linear(256, 10)
 
     def forward(self, x):
-        return self.head(self.lstm(x)[0]).flatten(0, 1)
+        return self.head(self.lstm(x)[0][-self.steps :]).flatten(0, 1)
 
     def checkpointed(self, x):
         """The loop that a user of `checkpoint` has to write."""
@@ -43,7 +44,7 @@ class Tagger(nn.Module):
         for part in x.split(math.isqrt(len(x))):
             output, state = checkpoint(self.lstm, part, state, use_reentrant=False)
             outputs.append(output)
-        return self.head(torch.cat(outputs)).flatten(0, 1)
+        return self.head(torch.cat(outputs)[-self.steps :]).flatten(0, 1)
 
 
 def train(net, run, x, labels):
@@ -60,8 +61,8 @@ def images(depth):
     return resnet(depth), torch.randn(16, 3, 224, 224), torch.randint(1000, (16,)), train
 
 
-def sequences():
-    return Tagger(), torch.randn(1000, 64, 64), torch.randint(10, (64_000,)), train
+def sequences(steps):
+    return Reader(steps), torch.randn(1000, 64, 64), torch.randint(10, (64 * steps,)), train
 
 
 def deep_mlp():
@@ -72,7 +73,8 @@ def deep_mlp():
 WORKLOADS = {
     "resnet50": partial(images, 50),
     "resnet152": partial(images, 152),
-    "lstm": sequences,
+    "lstm": partial(sequences, 1),
+    "lstm_every_step": partial(sequences, 1000),
     "hessian_product": deep_mlp,
 }
 
@@ -89,7 +91,7 @@ def prepare(name, variants):
             return net
         if variant == "recompute":
             return recompute(net, x)
-        if isinstance(net, Tagger):
+        if isinstance(net, Reader):
             return net.checkpointed
         segments = round(math.sqrt(len(net)))
         return partial(checkpoint_sequential, net, segments, use_reentrant=False)

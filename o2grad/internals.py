@@ -312,10 +312,9 @@ def bare_operators() -> Iterator[None]:
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether the tensor is a strided view of one storage, which its operators work on."""
     return (
-        tensor.layout == torch.strided
+        torch._C._has_storage(tensor)
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and torch._C._has_storage(tensor)
     )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.checkpointing.nested import find, replace
 from o2grad.checkpointing.pieces import PIECE, Edge, Piece, Recomputed, latest_first
-from o2grad.checkpointing.recorder import Recorder, alive
+from o2grad.checkpointing.recorder import Recorder
 from o2grad.internals import Node
 
 
@@ -92,7 +92,7 @@ def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tenso
     """The other tensors with a history that the pass met and that are still alive."""
     own = {id(t) for output in outputs.values() for t in (output, internals.view_base(output))}
     others = {}
-    for key, tensor in {id(tensor): tensor for tensor in alive(recorder.tensors)}.items():
+    for key, tensor in list(recorder.tensors.items()):
         # A view that was overwritten in a way that autograd forbids has no history to ask for.
         with suppress(RuntimeError):
             if (key not in own or _is_older(tensor, recorder)) and tensor.grad_fn is not None:

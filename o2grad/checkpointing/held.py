@@ -37,7 +37,13 @@ def is_plain(tensor: Tensor) -> bool:
     return internals.has_own_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
-class Held:
+class Operand:
+    """Stands for a tensor among the arguments of a recorded call."""
+
+    __slots__ = ()
+
+
+class Held(Operand):
     """A tensor without its history, and a check that nothing has overwritten it."""
 
     __slots__ = ("__weakref__", "tensor", "version")

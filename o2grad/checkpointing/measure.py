@@ -14,6 +14,7 @@ from o2grad import internals
 from o2grad.checkpointing import randomness
 from o2grad.checkpointing.held import Held, make_private
 from o2grad.checkpointing.nested import find
+from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Activation, Trace
 from o2grad.checkpointing.recorder import Block, Recorder
 from o2grad.checkpointing.replay import Packed
@@ -26,6 +27,8 @@ class _Step(NamedTuple):
     read: list[Block]
     made: list[Block]
     cost: int
+    scratch: int
+    """A kernel may copy its operands, and a gradient may be added to another."""
     joins: bool
     """Whether it takes a list of tensors, whose gradients are then views of its own."""
 
@@ -34,12 +37,12 @@ class Tracer(Recorder):
     """A recorder without a plan, which notes what a plan needs."""
 
     def __init__(self) -> None:
-        super().__init__(())
+        super().__init__(Plan())
         self.layers: list[str] = []
         """For each call, the name of the module that was entered last."""
         self._layer = ""
         self._steps: list[_Step] = []
-        self._saved_at: dict[Block, int] = {}
+        self._saved_at: dict[Block, list[int]] = {}
 
     @contextmanager
     def naming(self, module: nn.Module) -> Iterator[None]:
@@ -52,7 +55,8 @@ class Tracer(Recorder):
             yield
 
     def pack(self, tensor: Tensor) -> Packed:
-        self._saved_at.update(dict.fromkeys(self._own_blocks(tensor), self.position - 1))
+        for block in self._own_blocks(tensor):
+            self._saved_at.setdefault(block, []).append(max(self.position - 1, 0))
         return super().pack(tensor)
 
     def run(
@@ -63,16 +67,17 @@ class Tracer(Recorder):
             read = self._own_blocks(inputs)
             made = [block for block in self._own_blocks(result) if block not in read]
             made += self._own_blocks(operator.written(args, kwargs))
-            touched = (t.numel() * t.element_size() for t in find(Tensor, (inputs, result)))
-            cost = operator.flops(args, kwargs, result) + FLOPS_PER_BYTE * sum(touched)
+            sizes = {t: t.numel() * t.element_size() for t in find(Tensor, (inputs, result))}
+            cost = operator.flops(args, kwargs, result) + FLOPS_PER_BYTE * sum(sizes.values())
+            scratch = sum(size for t, size in sizes.items() if self._own_blocks(t))
             joins = any(isinstance(item, list) and find(Tensor, item) for item in args)
-            self._steps.append(_Step(read, made, cost if made else 0, joins))
+            self._steps.append(_Step(read, made, cost, scratch, joins))
             self.layers.append(self._layer)
         return result
 
     def trace(self, output: Any) -> Trace:
         steps, end = self._steps, len(self._steps) - 1
-        needed = dict(self._saved_at)
+        needed = {block: list(positions) for block, positions in self._saved_at.items()}
         last_read: dict[Block, int] = {}
         costs = [0] * len(steps)
         for position, step in reversed(list(enumerate(steps))):
@@ -81,12 +86,12 @@ class Tracer(Recorder):
             for block in step.read:
                 last_read.setdefault(block, position)
                 if useful or block in self._saved_at:
-                    needed[block] = max(needed.get(block, 0), position)
+                    needed.setdefault(block, []).append(position)
         activations = [
-            Activation(block.size, _birth(block), max(last, _birth(block)), block in self._saved_at)
+            Activation(block.size, _birth(block), max(positions), block in self._saved_at)
             if block.replayable
-            else Activation(block.size, _birth(block), end, True)
-            for block, last in needed.items()
+            else Activation(block.size, min(positions), end, True)
+            for block, positions in needed.items()
         ]
         return Trace(activations, costs, self._working(last_read, self._own_blocks(output)))
 
@@ -109,11 +114,7 @@ class Tracer(Recorder):
             occupy(block, joined.get(last, _birth(block)), last)
         for block in outputs:
             occupy(block, 0, end)
-        # A kernel may copy its operands, and a gradient may be added to another.
-        for position, step in enumerate(self._steps):
-            for block in {*step.read, *step.made}:
-                occupy(block, position, position)
-        return changes.cumsum()[:-1].tolist()
+        return (changes.cumsum()[:-1] + [step.scratch for step in self._steps]).tolist()
 
     def _own_blocks(self, value: Any) -> list[Block]:
         blocks = dict.fromkeys(map(self._block, find(Tensor, value)))

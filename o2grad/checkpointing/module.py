@@ -1,5 +1,7 @@
 """`recompute`, and the module that it returns."""
 
+import gc
+import sys
 import warnings
 import zlib
 from collections.abc import Callable
@@ -92,14 +94,14 @@ class RecomputedModule(nn.Module):
         plan = self._plans.get(mode := _mode(module))
         if plan is not None and not plan.segments:
             return module(*args, **kwargs)
-        recorder = Tracer() if plan is None else Recorder(plan.segments)
+        recorder = Tracer() if plan is None else Recorder(plan)
         box, hooked = _record(module, recorder, args, kwargs)
         if isinstance(recorder, Tracer):
             if len(self._plans) == _PLANS:
                 self._plans.popitem()
             self._plans[mode] = Plan.of(recorder.trace(box), recorder.layers, self._budget)
         # Only autograd's engine calls hooks, and a piece runs its nodes without it.
-        output = None if hooked or not recorder.all_plain else chained(box, recorder)
+        output = None if hooked or not recorder.all_strided else chained(box, recorder)
         return box[0] if output is None else output
 
     def train(self, mode: bool = True) -> Self:
@@ -167,8 +169,10 @@ def _record(
             stack.enter_context(AlongTime())
         stack.enter_context(saved_tensors_hooks(recorder.pack, Packed.unpack))
         stack.enter_context(recorder)
-        hooks = RemovableHandle.next_id
+        hooks, imports = RemovableHandle.next_id, len(sys.modules)
         box = [module(*args, **kwargs)]
+    if len(sys.modules) != imports:
+        gc.collect()  # An import can leave a cycle that holds its callers' tensors.
     # Another forward pass may update the buffers before this one's backward.
     recorder.protect(module.buffers())
     return box, RemovableHandle.next_id != hooks

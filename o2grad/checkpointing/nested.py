@@ -7,21 +7,31 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_SCALARS = {int, float, bool, type(None)}
+# A container may hold itself.
+_DEPTH = 8
 
-def find(kind: type[T], value: Any) -> list[T]:
+
+def find(kind: type[T], value: Any, depth: int = _DEPTH) -> list[T]:
     if isinstance(value, kind):
         return [value]
-    return [found for _, item in _items(value) for found in find(kind, item)]
+    found = []
+    for _, item in _items(value):
+        if isinstance(item, kind):
+            found.append(item)
+        elif depth and type(item) not in _SCALARS:
+            found += find(kind, item, depth - 1)
+    return found
 
 
-def replace(kind: type[T], function: Callable[[T], Any], value: Any) -> Any:
+def replace(kind: type[T], function: Callable[[T], Any], value: Any, depth: int = _DEPTH) -> Any:
     """`value` with `function` applied to each `kind`. Containers that change are copied."""
     if isinstance(value, kind):
         return function(value)
     changes = [
         (key, new)
         for key, item in _items(value)
-        if (new := replace(kind, function, item)) is not item
+        if depth and type(item) not in _SCALARS and (new := replace(kind, function, item, depth - 1)) is not item
     ]
     if not changes:
         return value
@@ -34,11 +44,8 @@ def replace(kind: type[T], function: Callable[[T], Any], value: Any) -> Any:
     return getattr(value, "_make", type(value))(result) if isinstance(value, tuple) else result
 
 
-_CONTAINERS = (tuple, list)
-
-
 def _items(value: Any) -> Any:
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, tuple | list):
         return enumerate(value)
     if isinstance(value, dict):
         return value.items()

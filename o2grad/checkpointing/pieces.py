@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from o2grad import internals
+from o2grad.checkpointing.replay import keeping_segments
 from o2grad.errors import O2Error
 from o2grad.internals import Node
 
@@ -66,7 +67,9 @@ class Recomputed(torch.autograd.Function):
             roots, ends = expand(pieces[0], [leaf_like(seed) for seed in seeds])
             if not differentiable:
                 pieces.clear()
-            return _propagate(roots, gradients, ends)
+            # A higher derivative visits a segment's pieces earliest first.
+            with keeping_segments(bool(seeds)):
+                return _propagate(roots, gradients, ends)
 
         results = internals.in_own_backward(pull, given[0].device)
         if differentiable:
@@ -97,13 +100,8 @@ def expand(piece: Piece, seeds: Gradients) -> tuple[list[Edge | None], list[Edge
 
 def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator[Node]:
     """The nodes from `roots` on, in the engine's order. It holds none that it has given out."""
-    users = Counter(dict.fromkeys(roots, 0))
-    roots[:] = users
-    while roots:
-        for edge in filter(follows, roots.pop().next_functions):
-            if edge[0] not in users:
-                roots.append(edge[0])
-            users[edge[0]] += 1
+    users = _count_users(roots, follows)
+    del roots
     ready = [_ranked(node) for node, count in users.items() if not count]
     heapq.heapify(ready)
     while ready:
@@ -114,6 +112,17 @@ def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator
             if not users[child]:
                 heapq.heappush(ready, _ranked(child))
         yield node
+
+
+def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> Counter[Node]:
+    users = Counter(dict.fromkeys(roots, 0))
+    nodes = list(users)
+    for node in nodes:
+        for child, _ in filter(follows, node.next_functions):
+            if child not in users:
+                nodes.append(child)
+            users[child] += 1
+    return users
 
 
 def _ranked(node: Node) -> tuple[int, int, Node]:

@@ -11,6 +11,7 @@ class Plan(NamedTuple):
     segments: tuple[Segment, ...] = ()
     layers: tuple[str, ...] = ()
     """The module in which each segment starts."""
+    seams: frozenset[int] = frozenset()
     plain_peak: int = 0
     peak: int = 0
     repeated: float = 0
@@ -24,13 +25,17 @@ class Plan(NamedTuple):
             return Plan()
         planner = Planner(trace)
         plain, can_save = planner.plain_peak, planner.least_peak < planner.plain_peak
-        if (limit := max(budget or 0, planner.least_peak)) >= plain:
+        if not can_save or (budget or 0) >= plain:
             return Plan(plain_peak=plain, peak=plain, can_save=can_save)
-        segments = tuple(planner.segments(limit))
+        if budget is None or budget < planner.least_peak:
+            segments = tuple(planner.smallest())
+        else:
+            segments = tuple(planner.cheapest(budget))
         twice = sum(sum(trace.costs[s.start : s.stop]) for s in segments if s.recomputed)
         names = tuple(layers[segment.start] for segment in segments)
         peak = max(segment.peak for segment in segments)
-        return Plan(segments, names, plain, peak, twice / max(sum(trace.costs), 1), can_save)
+        repeated = twice / max(sum(trace.costs), 1)
+        return Plan(segments, names, planner.seams(segments), plain, peak, repeated, can_save)
 
     def describe(self) -> str:
         plain = format_bytes(self.plain_peak)

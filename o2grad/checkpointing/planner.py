@@ -53,42 +53,64 @@ class Planner:
         stored = _running_sum(birth + 1, size * saved, count)
         crossing = _running_sum(birth + 1, size, count) - _running_sum(last + 1, size, count)
         self._cuts = cuts = _candidates(stored, crossing)
+        self._stored, self._crossing = stored, crossing
         self._costs = np.cumsum([0, *trace.costs], dtype=np.int64)[cuts]
         first, final = (np.searchsorted(cuts, calls, side="right") - 1 for calls in (birth, last))
         self._kept_if_recomputed = _outliving(first, final, size, len(cuts))
         self._kept_if_stored = _outliving(first, final, size * (1 - saved), len(cuts))
         self._kept_if_stored += stored[cuts] - stored[cuts, None]
-        tops = np.maximum.reduceat(stored[1:] + np.array(trace.working, np.int64), cuts[:-1])
-        self._peaks = np.zeros_like(self._kept_if_stored)
-        for start in range(len(tops)):
-            self._peaks[start, start + 1 :] = np.maximum.accumulate(tops[start:])
+        self._peaks = _maxima(stored[1:] + np.array(trace.working, np.int64), cuts)
         self._peaks -= stored[cuts, None]
         self.plain_peak = int(self._peaks[0, -1])
+        self.least_peak = -int(self._spare(-self._peaks)[0])
 
-        self._rest = np.zeros(len(cuts), np.int64)
-        """The least peak of all that follows each cut."""
-        for start in reversed(range(len(tops))):
-            later = slice(start + 1, None)
-            after = self._kept_if_recomputed[start, later] + self._rest[later]
-            after[-1] = 0
-            self._rest[start] = np.maximum(self._peaks[start, later], after).min()
-        self.least_peak = int(self._rest[0])
+    def cheapest(self, budget: int) -> list[Segment]:
+        """The plan with the least recomputation within `budget`, which is at least `least_peak`."""
+        return self._search(budget - self._peaks)
 
-    def segments(self, budget: int) -> list[Segment]:
-        """The cheapest plan within `budget`, which is at least `least_peak`."""
-        # A row for each way to reach a cut: cut, bytes kept, cost, the row before, recomputed.
+    def smallest(self) -> list[Segment]:
+        """A plan with the least peak, and then the fewest saved bytes at a time, within 2%.
+
+        The second aim counts where one call sets the peak, whose estimate may be too high. So it
+        leaves out each segment's largest call.
+        """
+        sizes = self._stored[self._cuts] - self._stored[self._cuts, None]
+        sizes -= _maxima(np.diff(self._stored), self._cuts)
+        room = self.least_peak - self._peaks
+        too_low, enough = -1, self.least_peak
+        while enough - too_low > max(enough // 50, 1):
+            middle = (too_low + enough) // 2
+            if self._spare(np.minimum(room, middle - sizes))[0] >= 0:
+                enough = middle
+            else:
+                too_low = middle
+        return self._search(np.minimum(room, enough - sizes))
+
+    def _spare(self, room: Array) -> Array:
+        """The most that may be held at each cut, if each segment allows its `room` to be held."""
+        spare = np.full(len(room), 2**62)
+        for start in reversed(range(len(room) - 1)):
+            after = spare - self._kept_if_recomputed[start]
+            spare[start] = np.minimum(room[start], after)[start + 1 :].max()
+        return spare
+
+    def _search(self, room: Array) -> list[Segment]:
+        spare, tables = self._spare(room), (self._kept_if_stored, self._kept_if_recomputed)
+        # A row for each way to reach a cut: cut, bytes held, cost, the row before, recomputed.
         rows = np.array([[0, 0, 0, -1, 0]], np.int64)
-        end = len(self._cuts) - 1
-        for stop in range(1, end + 1):
-            before = np.flatnonzero(rows[:, 1] + self._peaks[rows[:, 0], stop] <= budget)
+        for stop in range(1, len(room)):
+            before = np.flatnonzero(rows[:, 1] <= room[rows[:, 0], stop])
             start, held, cost = rows[before, :3].T
-            held = np.concatenate([held + kept[start, stop] for kept in self._kept_tables()])
+            held = np.concatenate([held + kept[start, stop] for kept in tables])
             cost = np.concatenate([cost, cost + self._costs[stop] - self._costs[start]])
-            viable = np.flatnonzero((held + self._rest[stop] <= budget) | (stop == end))
+            viable = np.flatnonzero(held <= spare[stop])
             best = viable[_front(held[viable], cost[viable])]
             recomputed, origin = np.divmod(best, max(len(before), 1))
             reached = [np.full(len(best), stop), held[best], cost[best], before[origin], recomputed]
             rows = np.concatenate([rows, np.stack(reached, 1)])
+        return self._segments_to_last(rows)
+
+    def _segments_to_last(self, rows: Array) -> list[Segment]:
         segments: list[Segment] = []
         stop, held, _, row, recomputed = rows[-1].tolist()
         while row >= 0:
@@ -99,8 +121,16 @@ class Planner:
             stop, held, _, row, recomputed = rows[row].tolist()
         return segments[::-1]
 
-    def _kept_tables(self) -> tuple[Array, Array]:
-        return self._kept_if_stored, self._kept_if_recomputed
+    def seams(self, segments: Sequence[Segment]) -> frozenset[int]:
+        """Where to halve the largest segments at second order, which triples their memory."""
+        sizes = [self._stored[s.stop] - self._stored[s.start] for s in segments]
+        seams = set()
+        for (start, stop, *_), size in zip(segments, sizes, strict=True):
+            if 3 * size > 2 * max(sizes):
+                before = self._stored[start:stop] - self._stored[start]
+                needs = 2 * np.maximum(before, size - before) + self._crossing[start:stop]
+                seams.add(start + int(needs.argmin()))
+        return frozenset(seams)
 
 
 def _running_sum(positions: Array, sizes: Array, count: int) -> Array:
@@ -127,6 +157,15 @@ def _outliving(first: Array, final: Array, sizes: Array, cuts: int) -> Array:
     np.add.at(table, (first, final), sizes)
     needed_after = np.triu(table[:, ::-1].cumsum(1)[:, ::-1], 1)
     return needed_after[::-1].cumsum(0)[::-1]
+
+
+def _maxima(values: Array, cuts: Array) -> Array:
+    """For each segment, the largest value of its calls."""
+    tops = np.maximum.reduceat(values, cuts[:-1])
+    table = np.zeros((len(cuts), len(cuts)), np.int64)
+    for start in range(len(tops)):
+        table[start, start + 1 :] = np.maximum.accumulate(tops[start:])
+    return table
 
 
 def _front(held: Array, cost: Array) -> NDArray[np.intp]:

@@ -5,19 +5,21 @@ so a plan decides only how much is saved.
 """
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from o2grad import internals
 from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, is_plain, make_private
+from o2grad.checkpointing.held import Held, Layout, Operand, is_plain, make_private
 from o2grad.checkpointing.nested import find, replace
-from o2grad.checkpointing.planner import Segment
-from o2grad.checkpointing.replay import Call, Operand, Packed, Recipe, Saved, Store, Value
+from o2grad.checkpointing.plan import Plan
+from o2grad.checkpointing.replay import Call, Packed, Recipe, Saved, Store, Value
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +36,7 @@ class Block:
     blank: bool = False
     """Whether no operator has yet filled it."""
     saved: list[weakref.ref[Saved]] = field(default_factory=list)
-    readers: list[weakref.ref[Held]] = field(default_factory=list)
+    readers: dict[Hashable, weakref.ref[Held]] = field(default_factory=dict)
 
 
 def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
@@ -42,49 +44,55 @@ def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
 
 
 class Recorder(internals.OperatorMode):
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.store = Store()
         self.position = 0
         """The number of replayable calls so far."""
         self.cuts = [internals.next_node_number()]
-        """The number of the first graph node of each segment."""
-        self.tensors: list[weakref.ref[Tensor]] = []
-        self.all_plain = True
+        """The number of the first graph node after each cut or seam."""
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """All that the pass has met."""
+        self.all_strided = True
+        """Whether every tensor that may have a gradient has memory of its own."""
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
-        self._planned = iter(segments)
+        self._layouts: dict[Any, Any] = {}
+        self._planned, self._seams = iter(plan.segments), plan.seams
         self._held_bytes = 0
+        self._dropped: list[tuple[weakref.ref[UntypedStorage], Block]] = []
         self._begin_segment()
 
     def pack(self, tensor: Tensor) -> Packed:
-        saved = Saved(tensor, self.store)
-        self.store.held.add(saved)
+        saved = Saved(tensor, self.store, self._members)
         if block := self._read(tensor):
             if block.value is not None:
-                saved.drop(block.value, self._members)
-                self._dropped_bytes += 0 if block.saved else block.size
+                saved.drop(Recipe(block.value, self._shared(Layout.of(tensor))))
+                if not block.saved:
+                    self._dropped.append((weakref.ref(tensor.untyped_storage()), block))
+                    self._dropped_bytes += block.size
             block.saved.append(weakref.ref(saved))
         return Packed(saved)
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
         """Give the calls that read this memory copies of their own."""
-        for block in filter(None, map(self._block, tensors)):
-            make_private(alive(block.readers))
-            block.readers.clear()
+        for block in map(self._block, tensors):
+            if block and block.readers:
+                make_private(alive(block.readers.values()))
+                block.readers.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.store.replaying:
             return func(*args, **kwargs)
         operator = internals.describe(func)
-        inputs = find(Tensor, (args, kwargs))
+        inputs = find(Tensor, (args, kwargs) if kwargs else args)
         if operator.only_views:
             result = func(*args, **kwargs)
         else:
             result = self.run(operator, inputs, args, kwargs)
-        outputs = find(Tensor, result)
-        self.all_plain = self.all_plain and all(map(is_plain, outputs))
-        self.tensors += map(weakref.ref, inputs + outputs)
+        for tensor in inputs + find(Tensor, result):
+            if id(tensor) not in self.tensors:
+                self.tensors[id(tensor)] = tensor
         return result
 
     def run(
@@ -95,40 +103,47 @@ class Recorder(internals.OperatorMode):
         replayable = operator.replayable and torch.is_grad_enabled() and all(map(is_plain, written))
         if replayable:
             self._advance()
-            for tensor in inputs:
-                self._read(tensor, overwritten=any(tensor is other for other in written))
-        else:
-            for tensor in inputs:
-                self._block(tensor)
-        targets = [self._block(tensor) for tensor in written]
+        blocks = {id(t): self._read(t, filling=any(t is w for w in written)) for t in inputs}
+        targets = [blocks[id(tensor)] for tensor in written]
         call = None
         if not replayable:
             for block, tensor in zip(targets, written, strict=True):
-                self._hold(block, tensor, for_good=True)
+                _hold(block, tensor, for_good=True)
         elif self._recomputed and (operator.allocates or any(b and b.value for b in targets)):
-            arguments = replace(Tensor, self._operand, (args, kwargs))
-            states = randomness.states_for((args, kwargs)) if operator.random else {}
-            call = Call(operator, self.position, arguments, find(Operand, arguments), states, {})
+            operands = replace(Tensor, lambda t: self._operand(t, blocks[id(t)]), (args, kwargs))
+            states = randomness.states_for((args, kwargs)) if operator.random else None
+            call = Call(operator, self.position, operands[0], operands[1] or None, states)
         self.protect(written)
 
         result = operator.function(*args, **kwargs)
 
-        outputs = find(Tensor, result)
-        for number, tensor in enumerate(outputs):
-            if is_plain(tensor) and (storage := tensor.untyped_storage()) not in self._blocks:
-                value = call and (call, number)
-                birth = max(self.position - 1, 0)
-                self._blocks[storage] = Block(
-                    storage.nbytes(), birth, value, replayable, operator.blank
-                )
-                if call:
-                    call.layouts[number] = Layout.of(tensor)
-        for number, block in enumerate(targets, len(outputs)):
-            if call and block and block.value:
-                block.value, block.blank = (call, number), False
-                for saved in alive(block.saved):
-                    saved.recipe.value = block.value
+        layouts = [
+            self._add_block(tensor, operator.blank, call and (call, number), replayable)
+            for number, tensor in enumerate(find(Tensor, result))
+        ]
+        if call:
+            call.layouts = self._shared(tuple(layouts))
+            for number, block in enumerate(targets, len(layouts)):
+                if block and block.value:
+                    block.value = call, number
+                    for saved in alive(block.saved):
+                        saved.recipe.value = block.value
         return result
+
+    def _add_block(
+        self, result: Tensor, blank: bool, value: Value | None, replayable: bool
+    ) -> Layout | None:
+        """The layout of a result that has new memory."""
+        if not is_plain(result):
+            self.all_strided = self.all_strided and internals.has_own_memory(result)
+        elif (storage := result.untyped_storage()) not in self._blocks:
+            birth = max(self.position - 1, 0)
+            self._blocks[storage] = Block(storage.nbytes(), birth, value, replayable, blank)
+            return Layout.of(result)
+        return None
+
+    def _shared(self, layout: T) -> T:
+        return self._layouts.setdefault(layout, layout)
 
     def _advance(self) -> None:
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
@@ -136,6 +151,8 @@ class Recorder(internals.OperatorMode):
         if self._dropped_bytes > self._held_bytes if stop is None else self.position >= stop:
             self.cuts.append(internals.next_node_number())
             self._begin_segment()
+        elif self.position in self._seams:
+            self.cuts.append(internals.next_node_number())
         self.position += 1
 
     def _begin_segment(self) -> None:
@@ -144,43 +161,51 @@ class Recorder(internals.OperatorMode):
         self._recomputed = planned is None or planned.recomputed
         self._start = self.position
         self._members: list[weakref.ref[Saved]] = []
-        self._dropped_bytes = 0
+        for storage, block in self._dropped:
+            for saved in alive(block.saved) if storage() is None else ():
+                saved.settle()
+        self._dropped, self._dropped_bytes = [], 0
 
     def _block(self, tensor: Tensor) -> Block | None:
         if not internals.has_own_memory(tensor):
+            self.all_strided = self.all_strided and not tensor.requires_grad
             return None
         storage = tensor.untyped_storage()
         if (block := self._blocks.get(storage)) is None:
             block = self._blocks[storage] = Block(storage.nbytes())
         return block
 
-    def _read(self, tensor: Tensor, overwritten: bool = False) -> Block | None:
+    def _read(self, tensor: Tensor, filling: bool = False) -> Block | None:
         """The tensor's block, held from now on unless this segment can recompute it."""
         block = self._block(tensor)
         if block and block.replayable:
-            if (block.blank and not overwritten) or _escaped(block, tensor):
-                self._hold(block, tensor, for_good=True)
+            if (block.blank and not filling) or _escaped(block, tensor):
+                _hold(block, tensor, for_good=True)
             elif block.value and block.value[0].position <= self._start:
-                self._hold(block, tensor, for_good=False)
+                _hold(block, tensor, for_good=False)
                 self._held_bytes += block.size
             block.blank = False
         return block
 
-    def _hold(self, block: Block | None, tensor: Tensor, *, for_good: bool) -> None:
-        if block:
-            block.value, block.replayable = None, block.replayable and not for_good
+    def _operand(self, tensor: Tensor, block: Block | None) -> Operand:
+        layout = self._shared(Layout.of(tensor)) if block else None
+        if block and block.value and layout:
+            return Recipe(block.value, layout)
+        key = layout, tensor.is_conj(), tensor.is_neg()
+        held = block.readers[key]() if block and key in block.readers else None
+        if held is None or not held.is_intact():
+            self.store.held.add(held := Held(tensor))
+            if block:
+                block.readers[key] = weakref.ref(held)
+        return held
+
+
+def _hold(block: Block | None, tensor: Tensor, *, for_good: bool) -> None:
+    if block:
+        if block.value:
             for saved in alive(block.saved):
                 saved.keep(tensor.untyped_storage())
-
-    def _operand(self, tensor: Tensor) -> Operand:
-        block = self._block(tensor)
-        if block and block.value:
-            return Operand(Recipe(block.value, Layout.of(tensor)))
-        held = Held(tensor)
-        self.store.held.add(held)
-        if block:
-            block.readers.append(weakref.ref(held))
-        return Operand(held)
+        block.value, block.replayable = None, block.replayable and not for_good
 
 
 def _escaped(block: Block, tensor: Tensor) -> bool:

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from o2grad import internals
 
 KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 SHORTEST = 4
@@ -42,44 +44,74 @@ def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
         parts = sequence.split([steps * (batch if packed else 1) for steps, batch in shapes])
         return [p.unflatten(0, s) if packed else p for p, s in zip(parts, shapes, strict=True)]
 
-    def join(parts: list[Tensor]) -> Tensor:
-        return torch.cat([part.flatten(0, 1) if packed else part for part in parts])
+    def flat(parts: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (part.flatten(0, 1) if packed else part for part in parts)
 
-    def sweep(parts: list[Tensor], cells: slice, backwards: bool) -> tuple[list[Tensor], State]:
+    def sweep(parts: list[Tensor], cells: slice, backwards: bool) -> Iterator[Tensor]:
+        """The outputs in the order of their computation. The last state goes to `finals`."""
         each = len(weights) // (layers * (1 + both_ways))
         own = weights[cells.start * each : cells.stop * each]
         options = (own, biased, cells.stop - cells.start, 0.0, train, False, False)
         state = [tensor[cells] for tensor in (initial if kernel is torch.lstm else [initial])]
-        outputs = []
         for part in parts[::-1] if backwards else parts:
             active = [tensor[:, : part.shape[1]].contiguous() for tensor in state]
             given = active if kernel is torch.lstm else active[0]
             output, *reached = kernel(part.flip(0) if backwards else part, given, *options)
-            outputs.append(output.flip(0) if backwards else output)
+            yield output.flip(0) if backwards else output
             state = [_updated(old, new) for old, new in zip(state, reached, strict=True)]
-        return outputs[::-1] if backwards else outputs, state
+        finals.append(state)
 
     # Where it can, each stretch passes through all layers, so no layer's whole output exists.
     depth = 1 if both_ways or drops else layers
-    parts, finals = split(data), []
+    parts: Iterable[Tensor] = split(data)
+    finals: list[State] = []
     for layer in range(0, layers, depth):
         if drops and layer:
-            parts = split(torch.dropout(join(parts), dropout, True))
-        cell = layer * (1 + both_ways)
-        inputs, (parts, final) = parts, sweep(parts, slice(cell, cell + depth), False)
-        finals.append(final)
+            parts = split(torch.dropout(torch.cat([*flat(parts)]), dropout, True))
+        inputs, cell = list(parts), layer * (1 + both_ways)
+        parts = sweep(inputs, slice(cell, cell + depth), False)
         if both_ways:
-            others, final = sweep(inputs, slice(cell + 1, cell + 2), True)
-            finals.append(final)
-            parts = [torch.cat(pair, -1) for pair in zip(parts, others, strict=True)]
-    output = join(parts)
+            onward, back = list(parts), list(sweep(inputs, slice(cell + 1, cell + 2), True))
+            parts = _side_by_side(onward, back)
+    output = _gather(flat(parts), len(data))
     states = (torch.cat(tensors) for tensors in zip(*finals, strict=True))
     return output.transpose(0, 1) if batch_first else output, *states
 
 
+def _side_by_side(onward: list[Tensor], back: list[Tensor]) -> Iterator[Tensor]:
+    while back:
+        yield torch.cat([onward.pop(0), back.pop()], -1)
+
+
+class _Known(internals.OperatorMode):
+    """Lets autograd record a call of `operator` whose result is already there."""
+
+    def __init__(self, operator: Any, result: Tensor) -> None:
+        super().__init__()
+        self._operator, self._result = operator, result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._result if func is self._operator else func(*args, **(kwargs or {}))
+
+
+def _gather(parts: Iterator[Tensor], rows: int) -> Tensor:
+    """`torch.cat`, which frees each part before the next is computed."""
+    hollows: list[Tensor] = []
+    for part in parts:
+        with torch.no_grad():
+            if not hollows:
+                whole, done = part.new_empty(rows, *part.shape[1:]), 0
+            whole[done : (done := done + len(part))] = part
+            hollow = part.new_empty_strided(part.shape, [0] * part.dim())
+        with _Known(torch.ops.aten.clone.default, hollow):
+            hollows.append(part.clone())
+    with _Known(torch.ops.aten.cat.default, whole):
+        return torch.cat(hollows)
+
+
 def _stretches(batches: list[int]) -> list[tuple[int, int]]:
     """The steps and the batch size of each stretch. No packed sequence ends inside one."""
-    longest = max(SHORTEST, math.isqrt(len(batches)) // 2)
+    longest = max(SHORTEST, math.isqrt(len(batches)) // 3)
     runs = [(len(list(run)), batch) for batch, run in itertools.groupby(batches)]
     return [
         (min(longest, steps - done), batch)

@@ -1,8 +1,10 @@
 """Saved tensors that are recipes: the operators that made them, run again on demand."""
 
 import weakref
-from collections.abc import Collection, Iterable
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,9 +13,12 @@ from torch import Tensor, UntypedStorage
 
 from o2grad import internals
 from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, by_storage, make_private
+from o2grad.checkpointing.held import Held, Layout, Operand, by_storage, make_private
 from o2grad.checkpointing.nested import find, replace
 from o2grad.errors import O2Error
+
+
+_NO_MEMORY = torch.empty(0, device="cpu")
 
 
 @dataclass(eq=False, slots=True)
@@ -22,10 +27,10 @@ class Call:
 
     operator: internals.Operator
     position: int
-    arguments: Any
-    operands: list["Operand"]
-    states: randomness.States
-    layouts: dict[int, Layout]
+    args: Any
+    kwargs: dict[str, Any] | None
+    states: randomness.States | None
+    layouts: tuple[Layout | None, ...] = ()
     """Those of the results that have memory of their own."""
 
 
@@ -34,14 +39,9 @@ Value = tuple[Call, int]
 
 
 @dataclass(eq=False, slots=True)
-class Recipe:
+class Recipe(Operand):
     value: Value
     layout: Layout
-
-
-@dataclass(eq=False, slots=True)
-class Operand:
-    source: Recipe | Held
 
 
 class Saved(Held):
@@ -49,22 +49,28 @@ class Saved(Held):
 
     __slots__ = ("recipe", "segment", "stamp", "store")
 
-    def __init__(self, tensor: Tensor, store: "Store") -> None:
+    def __init__(self, tensor: Tensor, store: "Store", segment: list[weakref.ref["Saved"]]) -> None:
         super().__init__(tensor)
-        self.store = store
+        self.store, self.segment = store, segment
         self.recipe: Recipe | None = None
-        self.segment: list[weakref.ref[Saved]] = []
         self.stamp = internals.next_node_number()
+        store.held.add(self)
 
-    def drop(self, value: Value, segment: list[weakref.ref["Saved"]]) -> None:
-        self.recipe, self.segment = Recipe(value, Layout.of(self.tensor)), segment
-        segment.append(weakref.ref(self))
+    def drop(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.segment.append(weakref.ref(self))
         internals.set_memory(self.tensor, None)
 
     def keep(self, storage: UntypedStorage) -> None:
         if self.recipe is not None:
             internals.set_memory(self.tensor, self.recipe.layout.on(storage))
             self.recipe = None
+
+    def settle(self) -> None:
+        """Let go of the version counter too, now that the memory is gone. A long loop has many."""
+        if self.recipe is not None and self.is_intact():
+            self.tensor, self.version = _NO_MEMORY, 0
+            self.store.held.discard(self)
 
     def unpack(self) -> Tensor:
         self.get()
@@ -85,6 +91,19 @@ class Packed:
         return self.source.unpack()
 
 
+_keeping = ContextVar("keeping", default=False)
+
+
+@contextmanager
+def keeping_segments(keep: bool) -> Iterator[None]:
+    """Whether a recomputed segment stays whole until the next, although a backward passes it."""
+    token = _keeping.set(keep)
+    try:
+        yield
+    finally:
+        _keeping.reset(token)
+
+
 class Store:
     """What one forward pass holds, and the one segment that is recomputed at a time."""
 
@@ -96,7 +115,7 @@ class Store:
 
     def fetch(self, saved: Saved) -> Tensor:
         # A plain backward meets the nodes latest first, and never returns to one.
-        sweeping = internals.in_backward() and not torch.is_grad_enabled()
+        sweeping = internals.in_backward() and not (torch.is_grad_enabled() or _keeping.get())
         while sweeping and self._stamps and self._stamps[-1][0] > saved.stamp:
             del self._cache[self._stamps.pop()[1]]
         if (recipe := saved.recipe) is None:
@@ -133,51 +152,49 @@ class Store:
 
 def _replay(targets: Collection[Value]) -> dict[Value, UntypedStorage]:
     """Run what the targets depend on in its first order, so that in-place calls stay in place."""
-    readers = dict.fromkeys(targets, 1)
-    calls = list({call for call, _ in targets})
-    seen = set(calls)
+    readers = Counter(iter(targets))
+    reads: dict[Call, list[Value]] = {}
+    calls = [call for call, _ in targets]
     for call in calls:
-        for value in _values_read(call):
-            readers[value] = readers.get(value, 0) + 1
-            if value[0] not in seen:
-                seen.add(value[0])
-                calls.append(value[0])
+        if call not in reads:
+            operands = find(Operand, (call.args, call.kwargs))
+            reads[call] = [operand.value for operand in operands if isinstance(operand, Recipe)]
+            readers.update(reads[call])
+            calls += [source for source, _ in reads[call]]
     memory: dict[Value, UntypedStorage] = {}
-    for call in sorted(calls, key=lambda call: call.position):
+    for call in sorted(reads, key=lambda call: call.position):
         _run(call, memory, readers)
-        for value in _values_read(call):
+        for value in reads[call]:
             readers[value] -= 1
             if not readers[value]:
                 del memory[value]
     return memory
 
 
-def _values_read(call: Call) -> list[Value]:
-    return [op.source.value for op in call.operands if isinstance(op.source, Recipe)]
-
-
 def _run(call: Call, memory: dict[Value, UntypedStorage], wanted: Collection[Value]) -> None:
-    overwritten = find(Operand, call.operator.written(*call.arguments))
+    operator, arguments = call.operator, (call.args, call.kwargs or {})
+    overwritten = find(Operand, operator.written(*arguments))
 
-    def tensor_for(operand: Operand) -> Tensor:
-        source = operand.source
-        if isinstance(source, Recipe):
-            return source.layout.on(memory[source.value])
+    def tensor_for(operand: Any) -> Tensor:
+        if isinstance(operand, Recipe):
+            return operand.layout.on(memory[operand.value])
         if operand in overwritten:
-            source = Held(source.get())
-            make_private([source])
-        return source.get()
+            operand = Held(operand.get())
+            make_private([operand])
+        return operand.get()
 
-    args, kwargs = replace(Operand, tensor_for, call.arguments)
+    args, kwargs = replace(Operand, tensor_for, arguments)
     # Some kernels leave out what only their backward needs unless gradients are on.
     with torch.enable_grad(), randomness.rewound(call.states) if call.states else nullcontext():
-        results = find(Tensor, call.operator.function(*args, **kwargs))
-    results += find(Tensor, call.operator.written(args, kwargs))
-    for number, result in enumerate(results):
+        results = find(Tensor, operator.function(*args, **kwargs))
+    if len(results) != len(call.layouts) or any(
+        layout and layout != Layout.of(result)
+        for layout, result in zip(call.layouts, results, strict=True)
+    ):
+        raise O2Error(
+            f"{operator.function} gave a result of another layout when it was recomputed. Leave "
+            "torch.backends and the default dtype unchanged until backward()."
+        )
+    for number, result in enumerate(results + find(Tensor, operator.written(args, kwargs))):
         if (call, number) in wanted:
-            if number in call.layouts and call.layouts[number] != Layout.of(result):
-                raise O2Error(
-                    f"{call.operator.function} gave a result of another layout when recomputed. "
-                    "Leave torch.backends and the default dtype unchanged until backward()."
-                )
             memory[call, number] = result.untyped_storage()
