@@ -219,10 +219,17 @@ def in_own_backward(function: Callable[[], T], device: torch.device) -> T:
     results = []
     leaf = torch.nn.Parameter(torch.zeros((), device=device))
     leaf.register_hook(lambda _: results.append(function()))
-    torch.autograd.graph._engine_run_backward(
-        (leaf,), (leaf.detach(),), True, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    with _outside_older_vmap():
+        torch.autograd.graph._engine_run_backward(
+            (leaf,), (leaf.detach(),), True, False, (), allow_unreachable=True, accumulate_grad=True
+        )
     return results.pop()
+
+
+def pack_hook() -> Any:
+    """That of the innermost `saved_tensors_hooks`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
 
 
 def is_transformed() -> bool:
@@ -305,8 +312,26 @@ def describe(function: Any) -> Operator:
 @contextmanager
 def bare_operators() -> Iterator[None]:
     """Run operators as an `OperatorMode` saw them: without autocast, on any device, or `vmap`."""
-    with torch._C._DisableAutocast(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+    with (
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+        _outside_older_vmap(),
+    ):
         yield
+
+
+@contextmanager
+def _outside_older_vmap() -> Iterator[None]:
+    """The vmap behind `is_grads_batched` forbids random operators and `backward`."""
+    depth = torch._C._vmapmode_increment_nesting()
+    for _ in range(depth):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth - 1):
+            torch._C._vmapmode_increment_nesting()
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -318,16 +343,23 @@ def has_own_memory(tensor: Tensor) -> bool:
     )
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide operators on plain tensors from every mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
 def alias(tensor: Tensor) -> Tensor:
     """`detach`, which shares the version counter even if an `OperatorMode` calls it."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         if not has_own_memory(tensor):
             return tensor.detach()
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with unobserved():
             return tensor.detach()
 
 
 def set_memory(tensor: Tensor, source: Tensor | None) -> None:
     """Point `tensor` at the memory of `source`, or at none, and keep its version counter."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unobserved():
         tensor.data = tensor.new_empty(0) if source is None else source

@@ -95,6 +95,90 @@ def test_onednn_matmul():
         torch.testing.assert_close(product, (left @ right).float())
 
 
+def test_node_numbers(x):
+    first = internals.next_node_number()
+    node = x.sin().grad_fn
+    assert internals.node_number(node) == first == internals.next_node_number() - 1
+    assert internals.node_number(node.next_functions[0][0]) > 2**62
+
+
+def test_gradients_are_fitted(x):
+    node = x.float().split(2, 1)[0].grad_fn
+    fitted = internals.fit_gradient(torch.ones(4, 2, 5), node, 1)
+    assert internals.output_count(node) == 2
+    torch.testing.assert_close(fitted, torch.full((2, 1), 20.0).float())
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_backward_of_ones_own(x, retain):
+    node, seen = x.sin().grad_fn, []
+
+    def run():
+        return internals.run_node(node, [torch.ones(2, 3)])[0]
+
+    def hook(_):
+        seen.extend([internals.in_backward(), internals.backward_keeps_graph(), run()])
+        seen.append(internals.in_own_backward(run, x.device))
+
+    (y := (other := torch.ones((), requires_grad=True)).exp()).register_hook(hook)
+    torch.autograd.grad(y, other, retain_graph=retain)
+    assert seen[:3] == [True, retain, None]
+    assert torch.equal(seen[3], x.cos())
+    assert not internals.in_backward()
+
+
+def test_pack_hook():
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        assert internals.pack_hook() is torch.neg
+    assert not internals.pack_hook()
+
+
+def test_is_transformed(x):
+    assert not internals.is_transformed()
+    assert torch.vmap(lambda row: row * internals.is_transformed())(x).all()
+    with torch.autograd.forward_ad.dual_level():
+        assert internals.is_transformed()
+
+
+def test_operators_describe_themselves(x):
+    aten = torch.ops.aten
+    assert internals.describe(aten.t.default).only_views
+    assert internals.describe(aten.empty_like.default).blank
+    assert internals.describe(aten.mm.default).flops((x, x.T), {}, x @ x.T) == 24
+    bernoulli = internals.describe(aten.bernoulli_.float)
+    assert (bernoulli.random, bernoulli.allocates) == (True, False)
+    assert internals.describe(aten.add.out).written("ab", {"out": "c"}) == ["c"]
+    assert internals.describe(aten.native_batch_norm.default).written("xwbmv", {}) == ["m", "v"]
+    assert not internals.describe(torch.ops.prims.sin.default).replayable
+
+
+def test_an_alias_made_in_a_mode_keeps_the_version_counter_without_the_memory():
+    class Mode(internals.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            aliases.append(internals.alias(args[0]))
+            return func(*args)
+
+    tensor, aliases = torch.ones(3), []
+    with Mode():
+        assert internals.mode_is_on(Mode)
+        tensor.sin()
+        internals.set_memory(aliases[0], None)
+    tensor.add_(1)
+    assert [(alias.numel(), internals.version(alias)) for alias in aliases] == [(0, 1)]
+    assert not internals.mode_is_on(Mode)
+
+
+def test_bare_operators(x):
+    with torch.autocast("cpu"), internals.bare_operators():
+        assert (x.float() @ x.float().T).dtype == torch.float32
+
+
+def test_own_memory(x):
+    assert internals.has_own_memory(x[0])
+    assert not internals.has_own_memory(x.to_sparse())
+    assert not internals.has_own_memory(torch.nested.as_nested_tensor([x], layout=torch.jagged))
+
+
 def test_private_names_stay_in_one_module():
     private = re.compile(
         r"torch(\.\w+)*\._[a-zA-Z]|\._(saved|raw_saved|version|base|input_metadata)\b"

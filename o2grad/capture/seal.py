@@ -155,6 +155,10 @@ def _copy(tensor: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:
     """A copy of `tensor`, shared between the calls of a layer that runs many times."""
     if tensor.layout != torch.strided:
         return tensor.detach().clone()
+    if not tensor.dim() and type(tensor) is Tensor:
+        # It may stand for a Python number, which a dispatch mode would turn back into one.
+        with internals.unobserved():
+            return tensor.detach().clone()
     key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     if key not in copies:
         copies[key] = tensor.detach().clone()

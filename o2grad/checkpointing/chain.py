@@ -4,7 +4,7 @@ import bisect
 import sys
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,14 @@ from o2grad.checkpointing.nested import find, replace
 from o2grad.checkpointing.pieces import PIECE, Edge, Piece, Recomputed, latest_first
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.internals import Node
+
+
+class Place(NamedTuple):
+    """What the nodes of one piece have in common."""
+
+    segment: int
+    outputs: int
+    """A bit for each output that they serve, so that one output's backward frees no other's."""
 
 
 def chained(box: list[Any], recorder: Recorder) -> Any:
@@ -38,8 +46,8 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
     if not nodes or any(map(internals.is_python, nodes)):
         return None
     places = _places(nodes, recorder.cuts, outputs)
-    roots: dict[tuple[int, int], dict[Edge, None]] = {place: {} for place in places.values()}
-    ends: dict[tuple[int, int], dict[Edge, None]] = {place: {} for place in roots}
+    roots: dict[Place, dict[Edge, None]] = {place: {} for place in places.values()}
+    ends: dict[Place, dict[Edge, None]] = {place: {} for place in roots}
     anchors: dict[Edge, Tensor] = {}
     for node, place in places.items():
         for edge in node.next_functions:
@@ -58,7 +66,7 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
         roots[places[edge[0]]][edge] = None
 
     replaced = {}
-    for place in sorted(roots):
+    for place in sorted(roots, key=lambda place: (place.segment, -place.outputs.bit_count())):
         piece = Piece([*roots[place]], [*ends[place]], [anchors[edge] for edge in ends[place]])
         values = [outputs[edge] if edge in outputs else _hollow(edge) for edge in roots[place]]
         results = Recomputed.apply(piece, values, *piece.anchors)
@@ -104,19 +112,18 @@ def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
     return tensor.grad_fn is not None and internals.node_number(tensor.grad_fn) < recorder.cuts[0]
 
 
-def _places(
-    nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]
-) -> dict[Node, tuple[int, int]]:
-    """Each node's segment, and how many outputs lie before it: gradients must pass through them."""
-    places: dict[Node, tuple[int, int]] = {}
-    results = {node for node, _ in outputs}
-    for node in nodes:
-        segment, depth = bisect.bisect(cuts, internals.node_number(node)), 0
+def _places(nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]) -> dict[Node, Place]:
+    """Where each node goes. `nodes` has each after its inputs, and so has the result."""
+    served = dict.fromkeys(nodes, 0) | {node: 1 << bit for bit, (node, _) in enumerate(outputs)}
+    for node in reversed(nodes):
         for child, _ in node.next_functions:
-            if child in places:
-                segment = max(segment, places[child][0])
-                depth = max(depth, places[child][1] + (child in results))
-        places[node] = segment, depth
+            if child in served:
+                served[child] |= served[node]
+    places: dict[Node, Place] = {}
+    for node in nodes:
+        earlier = [places[child].segment for child, _ in node.next_functions if child in places]
+        segment = max([bisect.bisect(cuts, internals.node_number(node)), *earlier])
+        places[node] = Place(segment, served[node])
     return places
 
 

@@ -1,6 +1,7 @@
 """Measuring a forward pass for the planner, and running an example without a trace."""
 
 import random
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -26,9 +27,11 @@ FLOPS_PER_BYTE = 8
 class _Step(NamedTuple):
     read: list[Block]
     made: list[Block]
+    glimpsed: set[Block]
+    """The blocks of which it reads a small part, whose gradient is then small as well."""
     cost: int
     scratch: int
-    """A kernel may copy its operands, and a gradient may be added to another."""
+    """A kernel that multiplies may repack its operands, and a gradient is added to another."""
     joins: bool
     """Whether it takes a list of tensors, whose gradients are then views of its own."""
 
@@ -68,10 +71,13 @@ class Tracer(Recorder):
             made = [block for block in self._own_blocks(result) if block not in read]
             made += self._own_blocks(operator.written(args, kwargs))
             sizes = {t: t.numel() * t.element_size() for t in find(Tensor, (inputs, result))}
-            cost = operator.flops(args, kwargs, result) + FLOPS_PER_BYTE * sum(sizes.values())
-            scratch = sum(size for t, size in sizes.items() if self._own_blocks(t))
+            flops = operator.flops(args, kwargs, result)
+            cost = flops + FLOPS_PER_BYTE * sum(sizes.values())
+            own = [size for tensor, size in sizes.items() if self._own_blocks(tensor)]
+            scratch = sum(own) if flops else max(own, default=0)
+            glimpsed = {b for t in inputs for b in self._own_blocks(t) if 2 * sizes[t] < b.size}
             joins = any(isinstance(item, list) and find(Tensor, item) for item in args)
-            self._steps.append(_Step(read, made, cost, scratch, joins))
+            self._steps.append(_Step(read, made, glimpsed, cost, scratch, joins))
             self.layers.append(self._layer)
         return result
 
@@ -90,7 +96,7 @@ class Tracer(Recorder):
         activations = [
             Activation(block.size, _birth(block), max(positions), block in self._saved_at)
             if block.replayable
-            else Activation(block.size, min(positions), end, True)
+            else Activation(block.size, min(min(positions) + 1, end), end, True)
             for block, positions in needed.items()
         ]
         return Trace(activations, costs, self._working(last_read, self._own_blocks(output)))
@@ -111,7 +117,9 @@ class Tracer(Recorder):
         }
         for block in {block for step in self._steps for block in (*step.read, *step.made)}:
             last = end if block in outputs else last_read.get(block, _birth(block))
-            occupy(block, joined.get(last, _birth(block)), last)
+            occupy(
+                block, joined.get(last, _birth(block)), last - (block in self._steps[last].glimpsed)
+            )
         for block in outputs:
             occupy(block, 0, end)
         return (changes.cumsum()[:-1] + [step.scratch for step in self._steps]).tolist()
@@ -139,10 +147,10 @@ class Rehearsal(Tracer):
             undo.callback(np.random.set_state, np.random.get_state())
             for part in module.modules():
                 for state in (vars(part), *vars(part).values()):
-                    if isinstance(state, dict):
+                    if type(state) in (dict, OrderedDict, defaultdict):
                         undo.callback(state.update, dict(state))
                         undo.callback(state.clear)
-                    elif isinstance(state, list):
+                    elif type(state) is list:
                         undo.callback(state.__setitem__, slice(None), list(state))
             yield
 

@@ -101,7 +101,7 @@ class RecomputedModule(nn.Module):
                 self._plans.popitem()
             self._plans[mode] = Plan.of(recorder.trace(box), recorder.layers, self._budget)
         # Only autograd's engine calls hooks, and a piece runs its nodes without it.
-        output = None if hooked or not recorder.all_strided else chained(box, recorder)
+        output = None if hooked or not recorder.ordinary else chained(box, recorder)
         return box[0] if output is None else output
 
     def train(self, mode: bool = True) -> Self:
@@ -120,6 +120,9 @@ class RecomputedModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._original._apply(fn, *(() if recurse else (False,)))
         return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise O2Error("DataParallel cannot copy a recomputed module. Use DistributedDataParallel.")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_original" not in vars(self):

@@ -31,7 +31,9 @@ def replace(kind: type[T], function: Callable[[T], Any], value: Any, depth: int 
     changes = [
         (key, new)
         for key, item in _items(value)
-        if depth and type(item) not in _SCALARS and (new := replace(kind, function, item, depth - 1)) is not item
+        if depth
+        and type(item) not in _SCALARS
+        and (new := replace(kind, function, item, depth - 1)) is not item
     ]
     if not changes:
         return value

@@ -30,7 +30,8 @@ class Plan(NamedTuple):
         if budget is None or budget < planner.least_peak:
             segments = tuple(planner.smallest())
         else:
-            segments = tuple(planner.cheapest(budget))
+            # A twentieth is left for what the estimate misses.
+            segments = tuple(planner.cheapest(max(budget - budget // 20, planner.least_peak)))
         twice = sum(sum(trace.costs[s.start : s.stop]) for s in segments if s.recomputed)
         names = tuple(layers[segment.start] for segment in segments)
         peak = max(segment.peak for segment in segments)

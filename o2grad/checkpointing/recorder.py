@@ -53,8 +53,8 @@ class Recorder(internals.OperatorMode):
         """The number of the first graph node after each cut or seam."""
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """All that the pass has met."""
-        self.all_strided = True
-        """Whether every tensor that may have a gradient has memory of its own."""
+        self.ordinary = True
+        """Whether each tensor with a gradient is strided, and no other hooks save tensors."""
         self._blocks: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
         self._layouts: dict[Any, Any] = {}
         self._planned, self._seams = iter(plan.segments), plan.seams
@@ -103,7 +103,9 @@ class Recorder(internals.OperatorMode):
         replayable = operator.replayable and torch.is_grad_enabled() and all(map(is_plain, written))
         if replayable:
             self._advance()
-        blocks = {id(t): self._read(t, filling=any(t is w for w in written)) for t in inputs}
+            blocks = {id(t): self._read(t, filling=any(t is w for w in written)) for t in inputs}
+        else:
+            blocks = {id(tensor): self._block(tensor) for tensor in inputs}
         targets = [blocks[id(tensor)] for tensor in written]
         call = None
         if not replayable:
@@ -135,7 +137,7 @@ class Recorder(internals.OperatorMode):
     ) -> Layout | None:
         """The layout of a result that has new memory."""
         if not is_plain(result):
-            self.all_strided = self.all_strided and internals.has_own_memory(result)
+            self.ordinary &= internals.has_own_memory(result)
         elif (storage := result.untyped_storage()) not in self._blocks:
             birth = max(self.position - 1, 0)
             self._blocks[storage] = Block(storage.nbytes(), birth, value, replayable, blank)
@@ -154,6 +156,7 @@ class Recorder(internals.OperatorMode):
         elif self.position in self._seams:
             self.cuts.append(internals.next_node_number())
         self.position += 1
+        self.ordinary &= internals.pack_hook() == self.pack
 
     def _begin_segment(self) -> None:
         planned = next(self._planned, None)
@@ -168,7 +171,7 @@ class Recorder(internals.OperatorMode):
 
     def _block(self, tensor: Tensor) -> Block | None:
         if not internals.has_own_memory(tensor):
-            self.all_strided = self.all_strided and not tensor.requires_grad
+            self.ordinary &= not tensor.requires_grad
             return None
         storage = tensor.untyped_storage()
         if (block := self._blocks.get(storage)) is None:

@@ -1,5 +1,6 @@
 """Saved tensors that are recipes: the operators that made them, run again on demand."""
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -110,10 +111,16 @@ class Store:
     def __init__(self) -> None:
         self.held: weakref.WeakSet[Held] = weakref.WeakSet()
         self.replaying = False
+        self._lock = threading.Lock()
         self._cache: dict[Value, UntypedStorage] = {}
         self._stamps: list[tuple[int, Value]] = []
 
     def fetch(self, saved: Saved) -> Tensor:
+        # The engine has a thread for each device.
+        with self._lock:
+            return self._fetch(saved)
+
+    def _fetch(self, saved: Saved) -> Tensor:
         # A plain backward meets the nodes latest first, and never returns to one.
         sweeping = internals.in_backward() and not (torch.is_grad_enabled() or _keeping.get())
         while sweeping and self._stamps and self._stamps[-1][0] > saved.stamp:
