@@ -1,7 +1,8 @@
 """Every private PyTorch name that o2grad uses. `tests/test_internals.py` pins each one."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -208,7 +209,7 @@ def in_backward() -> bool:
 
 
 def backward_keeps_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def in_own_backward(function: Callable[[], T], device: torch.device) -> T:
@@ -250,6 +251,12 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or the first call would import the compiler, which takes seconds.
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Run compiled functions eagerly, so that the compiler does not trace an `OperatorMode`."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
 
 
 def mode_is_on(family: type[OperatorMode]) -> bool:

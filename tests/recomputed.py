@@ -89,8 +89,11 @@ class Scale(TorchDispatchMode):
 
 
 def _storages(value):
-    items = [v.untyped_storage() if torch.is_tensor(v) else v for v in tree_leaves(value)]
-    return [item for item in items if isinstance(item, torch.UntypedStorage)]
+    if isinstance(value, tuple | list):
+        return [storage for item in value for storage in _storages(item)]
+    if isinstance(value, torch.Tensor):
+        return [value.untyped_storage()]
+    return [value] if isinstance(value, torch.UntypedStorage) else []
 
 
 def peak_of(step):

@@ -6,7 +6,18 @@ import itertools
 import pytest
 import torch
 from oracle import assert_every_read_exact, assert_exact, loop_hessian, paths
-from recomputed import MODELS, Net, Scale, cut_at_random, floats, linears, loss_of, peak_of, stack
+from recomputed import (
+    MODELS,
+    Net,
+    Scale,
+    cut_at_random,
+    floats,
+    linears,
+    loss_of,
+    peak_of,
+    repeated,
+    stack,
+)
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_sequence
@@ -247,8 +258,30 @@ def test_function_transforms_and_nesting():
     assert_same(recompute(nn.Sequential(lean, lean), x), nn.Sequential(net, net), (x,), 2)
 
 
-def test_each_operator_runs_at_most_twice():
-    lean = recompute(stack(30, 4), x := torch.randn(50, 4))
+def test_compiled_parts_run_eagerly():
+    graphs = []
+    net = stack(6, 4)
+    compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_same(recompute(nn.Sequential(compiled), x := torch.randn(9, 4)), net, (x,), 2)
+    assert not graphs
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[1], gradient * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "step", [torch.tanh, lambda h: h.mul_(h.sigmoid()), lambda h: Twice.apply(h, h.cos())]
+)
+def test_each_operator_runs_at_most_twice(step):
+    lean = recompute(repeated(step, 30), x := torch.randn(50, 4))
     with Scale() as scale:
         lean(x).sum().backward()
     assert 30 < scale.calls.count("addmm.default") <= 60

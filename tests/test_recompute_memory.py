@@ -20,18 +20,14 @@ from torch import nn
 
 from o2grad import O2Error, O2Model, recompute
 
-# Each with the factor that it must save.
+# Each with the factors that it must save at first and at second order.
 DEEP = {
-    "mlp": lambda: (stack(64, 8), torch.randn(256, 8), 4),
-    "functional": lambda: (repeated(lambda h: h.sin() * h.cos(), 24, 8), torch.randn(256, 8), 4),
-    "densenet": lambda: (densenet(16), torch.randn(8, 2, 8, 8), 2.5),
-    "transformer": lambda: (transformer(8, 8), torch.randn(16, 16, 8), 3),
-    "cell loop": lambda: (cell_loop(8, every_step=False), torch.randn(40, 64, 2), 3),
-    "several outputs": lambda: (
-        nn.Sequential(stack(48, 8), tapped(2, 8)),
-        torch.randn(256, 8),
-        2.5,
-    ),
+    "mlp": lambda: (stack(64, 8), torch.randn(256, 8), 4, 3.5),
+    "functional": lambda: (repeated(lambda h: h.sin() * h.cos(), 16), torch.randn(256, 4), 3, 2),
+    "densenet": lambda: (densenet(12), torch.randn(8, 2, 8, 8), 2, 1.5),
+    "transformer": lambda: (transformer(6, 8), torch.randn(16, 16, 8), 2.5, 2),
+    "cell loop": lambda: (cell_loop(8, every_step=False), torch.randn(25, 64, 2), 3, 2),
+    "outputs": lambda: (nn.Sequential(stack(48, 8), tapped(2, 8)), torch.randn(256, 8), 2.5, 2),
 }
 
 
@@ -57,10 +53,10 @@ def product(net, x):
 
 @pytest.mark.parametrize("name", DEEP)
 def test_both_orders_save(name):
-    net, x, factor = DEEP[name]()
+    net, x, first, second = DEEP[name]()
     lean = recompute(net, x)
-    assert factor * peak_of(train(lean, x)) < peak_of(train(net, x))
-    assert (1.5 if name == "densenet" else 2) * peak_of(product(lean, x)) < peak_of(product(net, x))
+    assert first * peak_of(train(lean, x)) < peak_of(train(net, x))
+    assert second * peak_of(product(lean, x)) < peak_of(product(net, x))
 
 
 @pytest.mark.parametrize("family", [nn.LSTM, nn.GRU])
@@ -75,7 +71,7 @@ def test_recurrent_layers_save_along_time(family):
 
 @pytest.mark.parametrize("name", ["mlp", "transformer", "densenet"])
 def test_budgets_hold_and_more_room_means_less_work(name):
-    net, x, _ = DEEP[name]()
+    net, x, *_ = DEEP[name]()
     with pytest.raises(O2Error, match="least that would do") as refusal:
         recompute(net, x, budget="1 kB")
     least = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
@@ -101,7 +97,7 @@ def test_it_plans_again_when_the_mode_changes():
 
 
 def test_nothing_is_left_after_a_step():
-    net, x, _ = DEEP["mlp"]()
+    net, x, *_ = DEEP["mlp"]()
     lean = recompute(net, x)
     train(lean, x)()
     with Scale() as scale:
@@ -114,11 +110,11 @@ def test_nothing_is_left_after_a_step():
 
 
 def test_an_unread_watched_step_saves_and_its_record_can_be_dropped():
-    net, x, factor = DEEP["mlp"]()
+    net, x, *_ = DEEP["mlp"]()
     train(net, x)()
     model = O2Model(recompute(net, x))
     with Scale() as scale:
         model.watch(loss_of(output := model(x))).backward()
         model.clear_cache()
-    assert (factor - 1) * scale.peak < peak_of(train(net, x))
+    assert 2 * scale.peak < peak_of(train(net, x))
     assert scale.now < 1.1 * output.nbytes

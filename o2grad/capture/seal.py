@@ -1,6 +1,5 @@
 """Sealing a graph: keeping the values of one backward readable, whatever changes afterwards."""
 
-import weakref
 from collections.abc import Hashable, Iterable
 from functools import cache
 from typing import Any
@@ -14,6 +13,7 @@ from o2grad.capture.cell import Cell
 from o2grad.capture.graph import LEAF, kind
 from o2grad.capture.opaque import OpaqueNodes, is_opaque
 from o2grad.capture.recomputed import RecipeCell
+from o2grad.checkpointing.held import alive
 from o2grad.checkpointing.pieces import PIECE
 from o2grad.checkpointing.replay import Packed, Store
 from o2grad.internals import Node
@@ -53,11 +53,11 @@ class Survey:
         self.compiled = COMPILED in {family.__name__ for family in set(map(type, self.holders))}
 
     def exposed(self) -> list[Tensor]:
-        return [tensor for call in self._exposed for tensor in _alive(call.tensors)]
+        return [tensor for call in self._exposed for tensor in alive(call.tensors)]
 
     def _take(self, notes: dict[str, Any]) -> list[Any]:
         """Collect the notes, and return the further edges that they lead to."""
-        self.watchers.update(dict.fromkeys(_alive(notes.get(marks.WATCHERS, ()))))
+        self.watchers.update(dict.fromkeys(alive(notes.get(marks.WATCHERS, ()))))
         self._exposed += notes.get(marks.EXPOSED, ())
         edges = list(notes[PIECE].roots) if PIECE in notes else []
         if call := notes.get(marks.CUSTOM):
@@ -82,14 +82,12 @@ class Seal:
         for node in survey.holders:
             opaque = is_opaque(node.__class__) and PIECE not in node.metadata
             for slot, value in internals.saved_slots(node):
-                if value is not None:
-                    # For a result of this very node, `data` spares the cell a reference cycle.
-                    live, computed = slot.data, _computed(value)
-                    cell = Cell(live, live.detach() if computed else _copy(live, copies))
-                    slot.register_hooks(cell.pack, Cell.unpack)
-                    self._hold(cell)
-                    if computed:
-                        self._uncopied.append(cell)
+                if type(value) is Tensor and not value.dim():
+                    # It may stand for a Python number, which a dispatch mode would turn it into.
+                    with internals.unobserved():
+                        self._take_over(slot, value, copies)
+                elif value is not None:
+                    self._take_over(slot, value, copies)
                 elif isinstance(slot.data, Cell):
                     self._hold(slot.data)
                 elif isinstance(slot.data, Packed):
@@ -101,6 +99,15 @@ class Seal:
                     leaves = [leaf.variable for leaf in survey.leaves]
                     self.opaque = OpaqueNodes([*leaves, *survey.exposed()])
                 self.opaque.add(node)
+
+    def _take_over(self, slot: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
+        # For a result of this very node, `data` spares the cell a reference cycle.
+        live, computed = slot.data, _computed(value)
+        cell = Cell(live, live.detach() if computed else _copy(live, copies))
+        slot.register_hooks(cell.pack, Cell.unpack)
+        self._hold(cell)
+        if computed:
+            self._uncopied.append(cell)
 
     def _hold(self, cell: Cell) -> None:
         cell.readers += 1
@@ -141,10 +148,6 @@ def _holds_values(family: type) -> bool:
     return is_opaque(family) or bool(internals.saved_names(family))
 
 
-def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
-    return [target for reference in references if (target := reference()) is not None]
-
-
 def _computed(tensor: Tensor) -> bool:
     """Whether the graph made this tensor's memory, so that no optimizer or loader writes to it."""
     base = internals.view_base(tensor)
@@ -155,10 +158,6 @@ def _copy(tensor: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:
     """A copy of `tensor`, shared between the calls of a layer that runs many times."""
     if tensor.layout != torch.strided:
         return tensor.detach().clone()
-    if not tensor.dim() and type(tensor) is Tensor:
-        # It may stand for a Python number, which a dispatch mode would turn back into one.
-        with internals.unobserved():
-            return tensor.detach().clone()
     key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
     if key not in copies:
         copies[key] = tensor.detach().clone()

@@ -1,7 +1,8 @@
 """Tensors that a recomputation starts from, and where tensors lie in their memory."""
 
+import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,7 +25,7 @@ class Layout(NamedTuple):
 
     def on(self, storage: UntypedStorage) -> Tensor:
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return blank.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload]
+        return blank.set_(storage, self.offset, self.shape, self.strides)
 
     def span(self) -> tuple[int, int]:
         """The first byte, and the one past the last."""
@@ -53,10 +54,10 @@ class Held(Operand):
 
     def take(self, tensor: Tensor) -> None:
         self.tensor = internals.alias(tensor)
-        self.version = self._version()
+        self.version = self._writes()
 
     def is_intact(self) -> bool:
-        return self._version() == self.version
+        return self._writes() == self.version
 
     def get(self) -> Tensor:
         if not self.is_intact():
@@ -67,8 +68,12 @@ class Held(Operand):
             )
         return self.tensor
 
-    def _version(self) -> int:
+    def _writes(self) -> int:
         return 0 if self.tensor.is_inference() else internals.version(self.tensor)
+
+
+def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [target for reference in references if (target := reference()) is not None]
 
 
 def by_storage(holders: Iterable[Held]) -> dict[UntypedStorage | None, list[Held]]:

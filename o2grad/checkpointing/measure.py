@@ -4,12 +4,12 @@ import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from o2grad import internals
 from o2grad.checkpointing import randomness
@@ -49,12 +49,13 @@ class Tracer(Recorder):
 
     @contextmanager
     def naming(self, module: nn.Module) -> Iterator[None]:
-        names = {id(part): name for name, part in module.named_modules()}
+        def enter(name: str, *_: Any) -> None:
+            self._layer = name
 
-        def enter(part: nn.Module, _: Any) -> None:
-            self._layer = names.get(id(part), self._layer)
-
-        with register_module_forward_pre_hook(enter):
+        with ExitStack() as hooks:
+            for name, part in module.named_modules():
+                if not isinstance(part, torch.jit.ScriptModule):
+                    hooks.enter_context(part.register_forward_pre_hook(partial(enter, name)))
             yield
 
     def pack(self, tensor: Tensor) -> Packed:

@@ -170,6 +170,7 @@ def _record(
             stack.enter_context(recorder.naming(module))
         if any(isinstance(part, nn.RNNBase) for part in module.modules()):
             stack.enter_context(AlongTime())
+        stack.enter_context(internals.uncompiled())
         stack.enter_context(saved_tensors_hooks(recorder.pack, Packed.unpack))
         stack.enter_context(recorder)
         hooks, imports = RemovableHandle.next_id, len(sys.modules)

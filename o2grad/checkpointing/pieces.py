@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from o2grad import internals
-from o2grad.checkpointing.replay import keeping_segments
 from o2grad.errors import O2Error
 from o2grad.internals import Node
 
@@ -67,9 +66,7 @@ class Recomputed(torch.autograd.Function):
             roots, ends = expand(pieces[0], [leaf_like(seed) for seed in seeds])
             if not differentiable:
                 pieces.clear()
-            # A higher derivative visits a segment's pieces earliest first.
-            with keeping_segments(bool(seeds)):
-                return _propagate(roots, gradients, ends)
+            return _propagate(roots, gradients, ends)
 
         results = internals.in_own_backward(pull, given[0].device)
         if differentiable:

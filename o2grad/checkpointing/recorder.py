@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from o2grad import internals
 from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, Operand, is_plain, make_private
+from o2grad.checkpointing.held import Held, Layout, Operand, alive, is_plain, make_private
 from o2grad.checkpointing.nested import find, replace
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.replay import Call, Packed, Recipe, Saved, Store, Value
@@ -37,10 +37,6 @@ class Block:
     """Whether no operator has yet filled it."""
     saved: list[weakref.ref[Saved]] = field(default_factory=list)
     readers: dict[Hashable, weakref.ref[Held]] = field(default_factory=dict)
-
-
-def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
-    return [target for reference in references if (target := reference()) is not None]
 
 
 class Recorder(internals.OperatorMode):
@@ -120,7 +116,7 @@ class Recorder(internals.OperatorMode):
         result = operator.function(*args, **kwargs)
 
         layouts = [
-            self._add_block(tensor, operator.blank, call and (call, number), replayable)
+            self._add_block(tensor, operator.blank, (call, number) if call else None, replayable)
             for number, tensor in enumerate(find(Tensor, result))
         ]
         if call:

@@ -3,9 +3,8 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,10 +13,9 @@ from torch import Tensor, UntypedStorage
 
 from o2grad import internals
 from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, Operand, by_storage, make_private
+from o2grad.checkpointing.held import Held, Layout, Operand, alive, by_storage, make_private
 from o2grad.checkpointing.nested import find, replace
 from o2grad.errors import O2Error
-
 
 _NO_MEMORY = torch.empty(0, device="cpu")
 
@@ -55,6 +53,7 @@ class Saved(Held):
         self.store, self.segment = store, segment
         self.recipe: Recipe | None = None
         self.stamp = internals.next_node_number()
+        """The same for all that a custom Function saves."""
         store.held.add(self)
 
     def drop(self, recipe: Recipe) -> None:
@@ -92,19 +91,6 @@ class Packed:
         return self.source.unpack()
 
 
-_keeping = ContextVar("keeping", default=False)
-
-
-@contextmanager
-def keeping_segments(keep: bool) -> Iterator[None]:
-    """Whether a recomputed segment stays whole until the next, although a backward passes it."""
-    token = _keeping.set(keep)
-    try:
-        yield
-    finally:
-        _keeping.reset(token)
-
-
 class Store:
     """What one forward pass holds, and the one segment that is recomputed at a time."""
 
@@ -113,38 +99,42 @@ class Store:
         self.replaying = False
         self._lock = threading.Lock()
         self._cache: dict[Value, UntypedStorage] = {}
-        self._stamps: list[tuple[int, Value]] = []
+        self._awaited: dict[Value, set[int]] = {}
+        """For each cached value, the ids of the saved tensors that a backward has yet to use."""
+        self._finished: set[Value] = set()
+        self._stamp = -1
 
     def fetch(self, saved: Saved) -> Tensor:
         # The engine has a thread for each device.
         with self._lock:
-            return self._fetch(saved)
+            # A node may ask twice, so what it has used goes only when the next node asks.
+            if saved.stamp != self._stamp:
+                for value in self._finished:
+                    del self._cache[value], self._awaited[value]
+                self._stamp, self._finished = saved.stamp, set()
+            if (recipe := saved.recipe) is None:
+                return saved.tensor
+            self.replaying = True
+            try:
+                with internals.bare_operators():
+                    if recipe.value not in self._cache:
+                        self._load(alive(saved.segment))
+                    tensor = recipe.layout.on(self._cache[recipe.value])
+            finally:
+                self.replaying = False
+            # A read of the Hessian, or a backward that builds a graph, comes back for more.
+            if internals.in_backward() and not torch.is_grad_enabled():
+                self._awaited[recipe.value].discard(id(saved))
+                if not self._awaited[recipe.value]:
+                    self._finished.add(recipe.value)
+            return tensor
 
-    def _fetch(self, saved: Saved) -> Tensor:
-        # A plain backward meets the nodes latest first, and never returns to one.
-        sweeping = internals.in_backward() and not (torch.is_grad_enabled() or _keeping.get())
-        while sweeping and self._stamps and self._stamps[-1][0] > saved.stamp:
-            del self._cache[self._stamps.pop()[1]]
-        if (recipe := saved.recipe) is None:
-            return saved.tensor
-        self.replaying = True
-        try:
-            with internals.bare_operators():
-                if recipe.value not in self._cache:
-                    members = (member for ref in saved.segment if (member := ref()) is not None)
-                    self._load(m for m in members if not sweeping or m.stamp <= saved.stamp)
-                return recipe.layout.on(self._cache[recipe.value])
-        finally:
-            self.replaying = False
-
-    def _load(self, members: Iterable[Saved]) -> None:
-        self._cache, self._stamps = {}, []
-        first: dict[Value, int] = {}
+    def _load(self, members: list[Saved]) -> None:
+        self._cache, self._awaited, self._finished = {}, {}, set()
         for member in members:
             if member.recipe is not None:
-                first.setdefault(member.recipe.value, member.stamp)
-        self._cache = _replay(first)
-        self._stamps = [(stamp, value) for value, stamp in first.items()]
+                self._awaited.setdefault(member.recipe.value, set()).add(id(member))
+        self._cache = _replay(self._awaited)
 
     def isolate(self) -> None:
         """Copy the held memory that anything else can reach, and so overwrite."""
