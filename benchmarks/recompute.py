@@ -5,11 +5,7 @@ Each peak is the rise of the resident set during one step, in a fresh process. N
 
 import argparse
 import ctypes
-import itertools
 import math
-import multiprocessing
-import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from benchmarks.common import processor
-from benchmarks.memory import MB, status
+from benchmarks.common import in_fresh_process, interleaved_seconds, print_hardware, status
+from benchmarks.memory import MB
 from benchmarks.resnets import resnet
 from o2grad import recompute
 
@@ -113,38 +109,28 @@ def peak(name, variant):
     return status("VmHWM") - before
 
 
-def seconds(name, variants, rounds):
-    """The best of interleaved rounds."""
-    steps, forward = prepare(name, variants)
-    best = {}
-    for _, (label, run) in itertools.product(range(rounds), {**steps, "forward": forward}.items()):
-        start = time.perf_counter()
-        run()
-        best[label] = min(best.get(label, math.inf), time.perf_counter() - start)
-    return best
-
-
-def fresh(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def seconds(name, rounds):
+    steps, forward = prepare(name, VARIANTS)
+    times = interleaved_seconds(*steps.values(), forward, runs=rounds, patience=math.inf)
+    return dict(zip([*steps, "forward"], times, strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(WORKLOADS)}")
     parser.add_argument("--only", choices=["memory", "time"])
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}; see --help for the names")
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print_hardware()
     for name in options.names or WORKLOADS:
         if options.only != "time":
-            for variant in options.variants:
-                print(f"{name:16}{variant:12}{fresh(peak, name, variant) / MB:8.0f} MB", flush=True)
+            for variant in VARIANTS:
+                size = in_fresh_process(peak, name, variant)
+                print(f"{name:16}{variant:12}{size / MB:8.0f} MB", flush=True)
         if options.only != "memory":
-            for label, best in fresh(seconds, name, options.variants, options.rounds).items():
+            for label, best in in_fresh_process(seconds, name, options.rounds).items():
                 print(f"{name:16}{label:12}{best:8.2f} s", flush=True)
 
 

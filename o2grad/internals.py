@@ -195,12 +195,7 @@ def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
     return gradient.to(device, dtype)
 
 
-def node_number(node: Node) -> int:
-    """Nodes are numbered as their thread creates them. Those of leaves have the highest number."""
-    return node._sequence_nr()
-
-
-def next_node_number() -> int:
+def next_birth() -> int:
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
@@ -241,16 +236,6 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
-
-
-class OperatorMode(_python_dispatch.TorchDispatchMode):
-    """Sees each operator below autograd and autocast, in `__torch_dispatch__`."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first call would import the compiler, which takes seconds.
 
 
 def uncompiled() -> AbstractContextManager[Any]:

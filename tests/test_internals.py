@@ -96,10 +96,10 @@ def test_onednn_matmul():
 
 
 def test_node_numbers(x):
-    first = internals.next_node_number()
+    first = internals.next_birth()
     node = x.sin().grad_fn
-    assert internals.node_number(node) == first == internals.next_node_number() - 1
-    assert internals.node_number(node.next_functions[0][0]) > 2**62
+    assert internals.birth(node) == first == internals.next_birth() - 1
+    assert internals.birth(node.next_functions[0][0]) > 2**62
 
 
 def test_gradients_are_fitted(x):

@@ -115,6 +115,22 @@ def test_hessian_of_a_gradient_penalty_through_another_module():
     assert_exact(model.get_hessian(), expected)
 
 
+def test_reads_that_own_their_forward_pass():
+    def run(m, x):
+        return m.body(x) * (2 if m.training else 1)
+
+    net, x, y = Net(run, body=stack(6, 3)), torch.randn(20, 3), torch.randn(20, 3)
+    plain, lean = (O2Model(module, nn.MSELoss()) for module in (net, recompute(net, x)))
+    batches = list(zip(x.split(8), y.split(8), strict=True))
+    expected = loop_hessian(lambda: (net(x) - y).square().mean(), net)
+    assert_exact(lean.get_hessian_from_input(x, y, per_batch=True), expected)
+    parts = [model.hessian_over(batches).gauss_newton().to_dense() for model in (lean, plain)]
+    assert_exact(*parts)
+    hessian = lean.hessian_over(batches)
+    lean.eval()
+    assert_exact(hessian.to_dense(), expected)
+
+
 def test_a_freed_graph_is_not_read():
     model = O2Model(recompute(stack(6, 4), x := torch.randn(9, 4)))
     torch.autograd.grad(loss := loss_of(model(x)), list(model.parameters()))

@@ -31,10 +31,10 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
     """
     outputs = _unshared(box)
     others = _others(recorder, outputs)
-    first, end = recorder.cuts[0], internals.next_node_number()
+    first, end = recorder.cuts[0], internals.next_birth()
 
     def is_new(edge: Edge) -> bool:
-        return edge[0] is not None and first <= internals.node_number(edge[0]) < end
+        return edge[0] is not None and first <= internals.birth(edge[0]) < end
 
     outside = set(latest_first([edge[0] for edge in others if is_new(edge)], is_new))
 
@@ -109,7 +109,7 @@ def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tenso
 
 
 def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
-    return tensor.grad_fn is not None and internals.node_number(tensor.grad_fn) < recorder.cuts[0]
+    return tensor.grad_fn is not None and internals.birth(tensor.grad_fn) < recorder.cuts[0]
 
 
 def _places(nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]) -> dict[Node, Place]:
@@ -122,7 +122,7 @@ def _places(nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]) -> 
     places: dict[Node, Place] = {}
     for node in nodes:
         earlier = [places[child].segment for child, _ in node.next_functions if child in places]
-        segment = max([bisect.bisect(cuts, internals.node_number(node)), *earlier])
+        segment = max([bisect.bisect(cuts, internals.birth(node)), *earlier])
         places[node] = Place(segment, served[node])
     return places
 

@@ -123,7 +123,7 @@ def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> Counter[
 
 
 def _ranked(node: Node) -> tuple[int, int, Node]:
-    return -internals.node_number(node), id(node), node
+    return -internals.birth(node), id(node), node
 
 
 def _propagate(

@@ -45,7 +45,7 @@ class Recorder(internals.OperatorMode):
         self.store = Store()
         self.position = 0
         """The number of replayable calls so far."""
-        self.cuts = [internals.next_node_number()]
+        self.cuts = [internals.next_birth()]
         """The number of the first graph node after each cut or seam."""
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """All that the pass has met."""
@@ -147,10 +147,10 @@ class Recorder(internals.OperatorMode):
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
         stop = self._stop
         if self._dropped_bytes > self._held_bytes if stop is None else self.position >= stop:
-            self.cuts.append(internals.next_node_number())
+            self.cuts.append(internals.next_birth())
             self._begin_segment()
         elif self.position in self._seams:
-            self.cuts.append(internals.next_node_number())
+            self.cuts.append(internals.next_birth())
         self.position += 1
         self.ordinary &= internals.pack_hook() == self.pack
 
