@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
+import zoo
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -17,13 +18,7 @@ from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Segment
 
 
-class Net(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-
+class Net(zoo.Net):
     def forward(self, *args, **kwargs):
         return self.run(self, *args, **kwargs)
 
@@ -200,6 +195,11 @@ def _halves(h):
     return h.sin()
 
 
+def _reshaped_in_place(h):
+    h = h + 1
+    return (h + 1).sin() * h.unsqueeze_(0).cos()[0]
+
+
 def _through_numpy(h):
     mask = torch.zeros_like(h)
     mask.numpy()[:, 1:] = 2
@@ -292,6 +292,7 @@ MODELS = {
     "residual in place": _rows(lambda: Net(_residual_in_place, layers=linears(4, 4))),
     "rows filled in a loop": _rows(lambda: Net(_filled, layers=linears(4, 4))),
     "halves in place": _each(_halves),
+    "reshaped in place": _each(_reshaped_in_place),
     "written through numpy": _each(_through_numpy),
     "written through data": _each(_through_data),
     "written by a kernel": _each(lambda h: Kernel.apply(h).sin()),

@@ -18,10 +18,11 @@ from recomputed import (
     repeated,
     stack,
 )
+from test_zoo import SOUND
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_sequence
-from zoo import CASES, TORCH_FAULTS
+from zoo import CASES
 
 from o2grad import O2Error, O2Model, recompute
 
@@ -65,7 +66,7 @@ def test_third_derivatives(name):
     assert_same(cut_at_random(plain, *inputs, seed=1), plain, inputs, 3)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in TORCH_FAULTS])
+@pytest.mark.parametrize("name", SOUND)
 def test_hessians_of_the_zoo(name):
     net, criterion, inputs, target = CASES[name]()
     expected = loop_hessian(lambda: criterion(net(*inputs), target), net)

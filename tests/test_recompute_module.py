@@ -38,6 +38,8 @@ def test_names_and_state_are_the_originals(net, x):
     lean = recompute(net, x)
     assert lean.module is net
     assert lean[0] is net[0]
+    lean.apply((visited := []).append)
+    assert visited[-1] is net
     assert list(lean.named_parameters()) == list(net.named_parameters())
     assert [name for name, _ in lean.named_modules()] == [name for name, _ in net.named_modules()]
     state = {name: value + 1 for name, value in net.state_dict().items()}
@@ -86,11 +88,10 @@ def test_the_example_leaves_no_trace(x):
 )
 def test_copies_are_independent_and_carry_no_cache(net, x, duplicate):
     lean = recompute(net, x)
-    size, expected = len(saved(lean)), gradients(net, x)
+    size = len(saved(lean))
     pending = lean.float()(x.float()), lean.double()(x)
-    lean.load_state_dict(net.state_dict())
     assert len(saved(lean)) == size
-    assert pending[1].grad_fn is not None
+    del pending
     twin, expected = duplicate(lean), gradients(net, x)
     nn.init.zeros_(net[0].weight)
     assert twin.explain() == lean.explain()

@@ -118,9 +118,8 @@ class Tracer(Recorder):
         }
         for block in {block for step in self._steps for block in (*step.read, *step.made)}:
             last = end if block in outputs else last_read.get(block, _birth(block))
-            occupy(
-                block, joined.get(last, _birth(block)), last - (block in self._steps[last].glimpsed)
-            )
+            start = joined.get(last, _birth(block))
+            occupy(block, start, last - (block in self._steps[last].glimpsed))
         for block in outputs:
             occupy(block, 0, end)
         return (changes.cumsum()[:-1] + [step.scratch for step in self._steps]).tolist()

@@ -27,6 +27,7 @@ from o2grad.linalg.sizes import parse_bytes
 
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _PLANS = 8
+_FORMAT = 1
 
 
 def recompute(
@@ -108,6 +109,10 @@ class RecomputedModule(nn.Module):
         self._original.train(mode)
         return self
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self._original.apply(fn)
+        return self
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._original.state_dict(*args, **kwargs)
 
@@ -145,18 +150,18 @@ class RecomputedModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _SHARED}
-        return state | {"_plans": dict([next(iter(self._plans.items()))])}
+        return state | {"_plans": dict([next(iter(self._plans.items()))]), "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("format") != _FORMAT:
+            raise O2Error("A later release of o2grad saved this module. Upgrade to load it.")
         vars(self).update(state, **{name: vars(state["_original"])[name] for name in _SHARED})
 
 
 def _mode(module: nn.Module) -> int:
     """A digest of the settings that change which operators run."""
     parameters = [(p.dtype, p.device.type, p.requires_grad) for p in module.parameters()]
-    devices = sorted(
-        {device for _, device, _ in parameters if torch.amp.is_autocast_available(device)}
-    )
+    devices = sorted(filter(torch.amp.is_autocast_available, {kind for _, kind, _ in parameters}))
     casts = [torch.is_autocast_enabled(device) for device in devices]
     return zlib.crc32(repr((parameters, casts, [m.training for m in module.modules()])).encode())
 

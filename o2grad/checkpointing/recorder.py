@@ -83,6 +83,8 @@ class Recorder(internals.OperatorMode):
         operator = internals.describe(func)
         inputs = find(Tensor, (args, kwargs) if kwargs else args)
         if operator.only_views:
+            if operator.writes:  # Such as unsqueeze_, which counts as a write.
+                self.protect(inputs[:1])
             result = func(*args, **kwargs)
         else:
             result = self.run(operator, inputs, args, kwargs)
@@ -145,8 +147,8 @@ class Recorder(internals.OperatorMode):
 
     def _advance(self) -> None:
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
-        stop = self._stop
-        if self._dropped_bytes > self._held_bytes if stop is None else self.position >= stop:
+        full = self._dropped_bytes > self._held_bytes
+        if full if self._stop is None else self.position >= self._stop:
             self.cuts.append(internals.next_birth())
             self._begin_segment()
         elif self.position in self._seams:
@@ -210,6 +212,7 @@ def _hold(block: Block | None, tensor: Tensor, *, for_good: bool) -> None:
 def _escaped(block: Block, tensor: Tensor) -> bool:
     """Whether the memory may have changed without an operator: by NumPy, or a custom kernel."""
     storage, base = tensor.untyped_storage(), internals.view_base(tensor)
-    return not (
-        is_plain(tensor) and storage.resizable() and storage.nbytes() == block.size
-    ) or internals.is_python((tensor if base is None else base).grad_fn)
+    if internals.is_python((tensor if base is None else base).grad_fn):
+        return True
+    # Sharing memory with NumPy fixes its size.
+    return not (is_plain(tensor) and storage.resizable() and storage.nbytes() == block.size)
