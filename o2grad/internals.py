@@ -189,10 +189,11 @@ def output_type(node: Node, number: int) -> ValueType:
 
 def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
     """Sum and cast a gradient to the type of the node's output, as the engine would."""
-    shape, dtype, device = output_type(node, number)
-    if gradient.shape != shape:
+    kind = node._input_metadata[number]
+    if list(gradient.shape) != (shape := kind.shape):
         gradient = gradient.sum_to_size(shape)
-    return gradient.to(device, dtype)
+    same = gradient.dtype == kind.dtype and gradient.device == kind.device
+    return gradient if same else gradient.to(kind.device, kind.dtype)
 
 
 def next_birth() -> int:

@@ -149,10 +149,10 @@ class Recorder(internals.OperatorMode):
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
         full = self._dropped_bytes > self._held_bytes
         if full if self._stop is None else self.position >= self._stop:
-            self.cuts.append(internals.next_birth())
             self._begin_segment()
-        elif self.position in self._seams:
-            self.cuts.append(internals.next_birth())
+        if self.position and (self.position == self._start or self.position in self._seams):
+            # Autograd has already made the node of this call.
+            self.cuts.append(max(internals.next_birth() - 1, self.cuts[-1]))
         self.position += 1
         self.ordinary &= internals.pack_hook() == self.pack
 

@@ -116,10 +116,9 @@ class Store:
                 return saved.tensor
             self.replaying = True
             try:
-                with internals.bare_operators():
-                    if recipe.value not in self._cache:
-                        self._load(alive(saved.segment))
-                    tensor = recipe.layout.on(self._cache[recipe.value])
+                if recipe.value not in self._cache:
+                    self._load(alive(saved.segment))
+                tensor = recipe.layout.on(self._cache[recipe.value])
             finally:
                 self.replaying = False
             # A read of the Hessian, or a backward that builds a graph, comes back for more.
@@ -134,7 +133,9 @@ class Store:
         for member in members:
             if member.recipe is not None:
                 self._awaited.setdefault(member.recipe.value, set()).add(id(member))
-        self._cache = _replay(self._awaited)
+        # Some kernels leave out what only their backward needs unless gradients are on.
+        with internals.bare_operators(), torch.enable_grad():
+            self._cache = _replay(self._awaited)
 
     def isolate(self) -> None:
         """Copy the held memory that anything else can reach, and so overwrite."""
@@ -181,8 +182,7 @@ def _run(call: Call, memory: dict[Value, UntypedStorage], wanted: Collection[Val
         return operand.get()
 
     args, kwargs = replace(Operand, tensor_for, arguments)
-    # Some kernels leave out what only their backward needs unless gradients are on.
-    with torch.enable_grad(), randomness.rewound(call.states) if call.states else nullcontext():
+    with randomness.rewound(call.states) if call.states else nullcontext():
         results = find(Tensor, operator.function(*args, **kwargs))
     if len(results) != len(call.layouts) or any(
         layout and layout != Layout.of(result)
