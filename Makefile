@@ -1,13 +1,14 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: test demo bench format
+.PHONY: test demo bench bench-peers bench-gpu format
 
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --device $(DEVICE)
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +17,18 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.spectrum
+	$(BIN)/python -m benchmarks.budget
+	$(BIN)/python -m benchmarks.recompute
+	$(BIN)/python -m benchmarks.dynamics
+	$(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
+
+bench-peers: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
+	$(BIN)/python -m benchmarks.peers
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu
 
 format: .venv/installed
 	$(BIN)/ruff check --fix-only .

@@ -9,23 +9,21 @@ import torch
 from torch import nn
 
 from benchmarks.common import in_fresh_process, print_hardware, status
-from benchmarks.workloads import WORKLOADS, lenet, mlp, workload
+from benchmarks.workloads import WORKLOADS, lenet, mlp, small_cnn, workload
 from o2grad import O2Model
+from o2grad.linalg.meter import Meter
 from o2grad.linalg.sizes import parse_bytes
 
 CASES = WORKLOADS | {
     "lenet-b256": workload(lenet, 256, 1, 28, 28),
-    "lenet-b1024": workload(lenet, 1024, 1, 28, 28),
-    "usps-mlp-b50000": workload(lambda: mlp(256, 20, 10), 50_000, 256),
+    "usps-cnn-b2048": workload(small_cnn, 2048, 1, 16, 16),
 }
 RUNS = [
     ("lenet-b256", {}),
     ("lenet-b256", {"memory_budget": "256MB"}),
-    ("lenet-b256", {"memory_budget": "64MB"}),
-    ("lenet-b1024", {}),
-    ("lenet-b1024", {"memory_budget": "256MB"}),
-    ("usps-mlp-b50000", {}),
-    ("usps-mlp-b50000", {"memory_budget": "128MB"}),
+    ("usps-cnn-b2048", {}),
+    ("usps-cnn-b2048", {"memory_budget": "128MB"}),
+    ("usps-cnn-b2048", {"memory_budget": "64MB"}),
     ("transformer-b16", {}),
     ("transformer-b16", {"memopt": True}),
 ]
@@ -58,8 +56,12 @@ def after_backward(name, options):
     warm_up(net, inputs, labels)
     model = O2Model(net, nn.CrossEntropyLoss(), **options)
     model.criterion(model(inputs), labels).backward()
-    result, peak, _ = peak_of(model.get_hessian)
-    return parse_bytes(model.hessian().explain().rpartition(": ")[2], "peak"), peak - result.nbytes
+    result, resident, _ = peak_of(model.get_hessian)
+    hessian = model.hessian()
+    with Meter() as meter:
+        model.hessian().to_dense(out=result)
+    predicted = parse_bytes(hessian.explain().rpartition(": ")[2], "peak")
+    return predicted, meter.peak, resident - result.nbytes
 
 
 def to_file(folder):
@@ -84,9 +86,9 @@ def budgets(_):
 
 
 def forecasts(_):
-    print(f"{'after backward':18}{'explain()':>11}{'peak':>11}")
-    for name in [*WORKLOADS, "lenet-b256", "usps-mlp-b50000"]:
-        sizes = in_fresh_process(after_backward, name, {})
+    print(f"{'after backward':18}{'explain()':>11}{'tensors':>11}{'resident':>11}")
+    for name in [*WORKLOADS, "usps-cnn-b2048"]:
+        sizes = in_fresh_process(after_backward, name, {"memory_budget": "500MB"})
         print(f"{name:18}" + "".join(f"{size / 1e6:8.0f} MB" for size in sizes), flush=True)
 
 

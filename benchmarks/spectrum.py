@@ -29,11 +29,7 @@ def reader(net, inputs, labels):
     """A function that goes from the input to the lazy Hessian."""
     model = O2Model(net, nn.CrossEntropyLoss())
 
-    def read():
-        model.criterion(model(inputs), labels).backward()
-        return model.hessian()
-
-    return read
+    return lambda: model.hessian(model.criterion(model(inputs), labels))
 
 
 def headline(_):

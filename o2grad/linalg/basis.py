@@ -26,6 +26,9 @@ class Whole:
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float) -> None:
         out.add_(coordinates, alpha=alpha)
 
+    def write_expanded(self, out: Tensor, coordinates: Tensor) -> None:
+        out.copy_(coordinates)
+
     def write_complement(self, out: Tensor) -> None:
         pass
 
@@ -70,13 +73,19 @@ class Kronecker:
             mixed = kernels.bmm(self.outputs.T[None], weights.flatten(1)[None])
             second.copy_(_each(self._rest.T, mixed.reshape(-1, *weights.shape[1:])))
 
-    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float) -> None:
+    def write_expanded(self, out: Tensor, coordinates: Tensor) -> None:
+        if self._box(out).is_contiguous():
+            self.add_expanded(out, coordinates, 1, beta=0)
+        else:
+            self.add_expanded(out.zero_(), coordinates, 1)
+
+    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float, beta: float = 1) -> None:
         box = self._box(out)
         in_place = box.is_contiguous()
         weights = (box if in_place else box.new_zeros(box.shape)).flatten(1, 2)
         first, second = self._parts(coordinates)
         spanned = self.inputs[:, : self.spanned]
-        weights.baddbmm_(spanned.expand(len(first), -1, -1), first, alpha=alpha)
+        weights.baddbmm_(spanned.expand(len(first), -1, -1), first, alpha=alpha, beta=beta)
         if second.numel():
             weights.flatten(1).addmm_(
                 self.outputs, _each(self._rest, second).flatten(1), alpha=alpha
@@ -88,7 +97,10 @@ class Kronecker:
         outputs = complement(self.outputs)
         inputs = complement(self.inputs[:, : self.spanned]).unflatten(0, self.shape[1:])
         box = self._box(out).unflatten(3, (outputs.shape[1], -1))
-        torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=box)
+        if self.is_lone:
+            box.diagonal(0, 0, 3).copy_(inputs.unsqueeze(3))
+        else:
+            torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=box)
 
     def to(self, dtype: torch.dtype, device: torch.device | None) -> "Kronecker":
         inputs, outputs = self.inputs.to(device, dtype), self.outputs.to(device, dtype)
@@ -134,8 +146,13 @@ class Basis:
 
     def expand(self, coordinates: Tensor) -> Tensor:
         """``U coordinates``"""
-        result = coordinates.new_zeros(self.size, coordinates.shape[1])
-        self.add_expanded(result, coordinates)
+        if not coordinates.numel() or sum(block.size for block in self.blocks) < self.size:
+            result = coordinates.new_zeros(self.size, coordinates.shape[1])
+            self.add_expanded(result, coordinates)
+            return result
+        result = coordinates.new_empty(self.size, coordinates.shape[1])
+        for block, rows, columns in self.placed():
+            block.write_expanded(result[rows], coordinates[columns])
         return result
 
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
