@@ -8,7 +8,7 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q --device $(DEVICE)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --device $(DEVICE)
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
