@@ -1,8 +1,9 @@
 """The backward of a watched loss: seal, run, and leave a record with each watcher."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +13,17 @@ from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import cut_loose
 from o2grad.errors import O2Error
+
+
+class Follower(Protocol):
+    def around(
+        self, roots: list[Root], survey: Survey, seal: Seal | None
+    ) -> AbstractContextManager[None]:
+        """A context for one backward, whose graph stays readable for as long as `seal` is held."""
+
+
+followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+"""Those who see every watched backward, whichever model watches it."""
 
 
 def not_scalar(shape: Sequence[int]) -> O2Error:
@@ -56,6 +68,8 @@ def backward(
     seal = None if survey.compiled else Seal(survey)
     with ExitStack() as stack:
         stack.enter_context(watched_backward(survey.leaves))
+        for follower in list(followers):
+            stack.enter_context(follower.around(roots, survey, seal))
         if seal and seal.opaque:
             for module in (module for w in watchers for module in w.module.modules()):
                 seal.opaque.snapshot.add_module(module)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +75,10 @@ def _accumulator(parameter: Tensor) -> Node:
 class Watcher:
     """One model's side of watching. Copies and pickles of it start with no record."""
 
+    alive: ClassVar["weakref.WeakSet[Watcher]"] = weakref.WeakSet()
+
     def __init__(self, module: nn.Module, enabled: bool = True) -> None:
+        self.alive.add(self)
         self.module = module
         self.enabled = enabled
         self._record: Record | None = None
