@@ -95,6 +95,11 @@ def set_version(tensor: Tensor, number: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 
+def sequence_number(node: Node | None = None) -> int:
+    """When `node` was made, by a count of this thread's nodes; by default, the count so far."""
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape
-from o2grad.capture import marks
+from o2grad.capture import marks, origins
 from o2grad.capture.backward import readable_attention
 from o2grad.capture.custom import CustomLayers, recording_calls
 from o2grad.capture.loss import bound_loss, check_loss, watch
@@ -93,7 +93,7 @@ class O2Model(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not (self._watcher.enabled and torch.is_grad_enabled()):
-            return self.module(*args, **kwargs)
+            return origins.note(self.module, self.module(*args, **kwargs), (args, kwargs))
         with ExitStack() as stack:
             if torch.accelerator.is_available():
                 stack.enter_context(readable_attention(self._device()))
@@ -101,7 +101,7 @@ class O2Model(nn.Module):
                 stack.enter_context(recording_calls(self.module, self._custom_layers))
             output = self.module(*args, **kwargs)
         marks.expose(output, (args, kwargs), self.module.parameters())
-        return output
+        return origins.note(self.module, output, (args, kwargs))
 
     def watch(self, loss: Tensor) -> Tensor:
         """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""

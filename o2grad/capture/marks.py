@@ -25,6 +25,8 @@ KEEPERS = "o2grad.keepers"
 """On a node that cannot be sealed: weak references to the `OpaqueNodes` that keep its state."""
 WITNESS = "o2grad.witness"
 """On the same nodes: their `Witness`."""
+DETACHED = "o2grad.detached"
+"""On a model's results: weak references to the modules whose detached results it was given."""
 LISTENERS = "o2grad.listeners"
 """On a parameter's accumulator: its `Listeners`."""
 
