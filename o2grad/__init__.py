@@ -7,6 +7,7 @@ from o2grad import _aliases, plot
 from o2grad.capture.loss import O2Loss
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
+from o2grad.dynamics import CGD, Lyapunov, game_jacobian
 from o2grad.errors import O2Error
 from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
@@ -15,7 +16,9 @@ from o2grad.modules.custom import O2Module
 
 __version__ = "0.1.0"
 __all__ = [
+    "CGD",
     "Hessian",
+    "Lyapunov",
     "O2Error",
     "O2Loss",
     "O2Model",
@@ -23,6 +26,7 @@ __all__ = [
     "Reshape",
     "Residual",
     "Spectrum",
+    "game_jacobian",
     "plot",
     "twin_matmul",
 ]

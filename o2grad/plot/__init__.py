@@ -1,9 +1,23 @@
 """Plots, with matplotlib as an optional extra. Each takes an `Axes` and returns it."""
 
 from o2grad.plot.curvature import density, hessian, spectrum
+from o2grad.plot.dynamics import (
+    distance_fit,
+    exponent_history,
+    exponents,
+    local_exponents,
+    subspace_similarity,
+    twin_distances,
+)
 
 __all__ = [
     "density",
+    "distance_fit",
+    "exponent_history",
+    "exponents",
     "hessian",
+    "local_exponents",
     "spectrum",
+    "subspace_similarity",
+    "twin_distances",
 ]

@@ -1,0 +1,156 @@
+"""Two ways from tangents that a run carries along to its Lyapunov exponents."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.dynamics import graded
+from o2grad.dynamics.optimizers import THETA
+
+
+class Growth(NamedTuple):
+    logs: Tensor
+    """Descending, with NaN for those that are unresolved."""
+    now: Tensor
+    start: Tensor
+
+
+class Estimator(ABC):
+    """Holds the tangents of the parameters and of each optimizer state, as float64 columns."""
+
+    def __init__(self, theta: Tensor, start: Tensor | None, count: int) -> None:
+        self.blocks = {THETA: theta}
+        self.start = start
+        """The first `count` columns of `theta` at the start; `None` stands for the identity."""
+        self.count = count
+        self.scales = theta.new_zeros(count)
+
+    def block(self, name: str) -> Tensor:
+        if name not in self.blocks:
+            self.blocks[name] = torch.zeros_like(self.blocks[THETA])
+        return self.blocks[name]
+
+    @abstractmethod
+    def settle(self, carried: list[Tensor]) -> None:
+        """Recombine the columns if a step has made that due, and those of `carried` alike."""
+
+    @abstractmethod
+    def growth(self) -> Growth: ...
+
+    def logs(self) -> list[float]:
+        """Those of `growth`, just after `settle`."""
+        return self.growth().logs.tolist()
+
+    def _stacked(self) -> Tensor:
+        blocks = [block[:, : self.count] for block in self.blocks.values()]
+        return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+
+    def _replace(self, q: Tensor, r: Tensor, order: Tensor | slice, carried: list[Tensor]) -> None:
+        for block, rows in zip(self.blocks.values(), q.chunk(len(self.blocks)), strict=True):
+            block[:, : self.count] = rows
+        for columns in (matrix[:, : self.count] for matrix in carried):
+            columns.copy_(
+                torch.linalg.solve_triangular(r, columns[:, order], upper=True, left=False)
+            )
+
+
+class Rates(Estimator):
+    """The logs of the diagonal of R in ``Y start = Q R`` (Benettin et al., 1980)."""
+
+    # Products may be in float32, so columns must stay close to orthonormal.
+    _SLACK = 4.0
+    _VANISHED = 1e-14
+
+    def __init__(self, start: Tensor) -> None:
+        # Products take and give each column in one piece.
+        super().__init__(
+            start.T.clone(memory_format=torch.contiguous_format).T, start, len(start.T)
+        )
+        self._pivots: list[float] | None = None
+        """R's diagonal for the parameters' block, where `settle` has found it cheaply."""
+
+    def settle(self, carried: list[Tensor]) -> None:
+        own, *others = (block.T @ block for block in self.blocks.values())
+        pivots, longest = _cholesky(sum(others, own))
+        if min(pivots) > 1 / self._SLACK and longest < self._SLACK:
+            pivots = _cholesky(own)[0] if others else pivots
+            self._pivots = pivots if min(pivots) > 1e-3 else None
+            return
+        q, r = graded.orthonormal(self._stacked())
+        self.scales += self._logs_of(r)
+        r.diagonal().clamp_min_(self._VANISHED)
+        self._replace(q, r, slice(None), carried)
+        self._pivots = None if others else [1.0] * self.count
+
+    def logs(self) -> list[float]:
+        if self._pivots is None or self.scales.isnan().any():
+            return super().logs()
+        pairs = zip(self.scales.tolist(), self._pivots, strict=True)
+        return sorted((scale + math.log(pivot) for scale, pivot in pairs), reverse=True)
+
+    def growth(self) -> Growth:
+        assert self.start is not None
+        q, r = graded.orthonormal(self.blocks[THETA])
+        negated, order = (self.scales + self._logs_of(r)).neg().sort(stable=True)
+        return Growth(-negated, q[:, order], self.start[:, order])
+
+    def _logs_of(self, r: Tensor) -> Tensor:
+        """A column that has vanished makes the later ones meaningless too."""
+        vanished = r.diagonal() < self._VANISHED * r.norm(dim=0).clamp_min(1)
+        return r.diagonal().log().masked_fill(vanished.cumsum(0) > 0, math.nan)
+
+
+def _cholesky(gram: Tensor) -> tuple[list[float], float]:
+    """R's diagonal, far cheaper than by QR, or a zero where that fails; and the longest column."""
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    return [0.0] if failed else factor.diagonal().tolist(), max(gram.diagonal().tolist()) ** 0.5
+
+
+class WholeMap(Estimator):
+    """The singular values of ``Y start``, kept as a graded product.
+
+    A QR costs as much as hundreds of steps, so it waits until the columns may have grown apart by
+    `_SPREAD`. Two further columns measure each step: they are put back after it, and how far they
+    had moved adds to `clock`. The `alarm` follows the spread that the last QR found.
+    """
+
+    _SPREAD = 8.0
+
+    def __init__(self, start: Tensor | None, probes: Tensor) -> None:
+        size = len(probes)
+        count = size if start is None else start.shape[1]
+        theta = probes.new_zeros(size, count + probes.shape[1])
+        theta[:, count:] = self.probes = probes
+        if start is None:
+            theta.diagonal().fill_(1)
+        else:
+            theta[:, :count] = start
+        super().__init__(theta, start, count)
+        self.right = torch.eye(count, dtype=theta.dtype, device=theta.device)
+        self.clock, self.alarm = 0.0, self._SPREAD / 2
+        self.depth = math.inf
+        """How far below the largest log σ the others can be trusted."""
+
+    def settle(self, carried: list[Tensor]) -> None:
+        probes = self.blocks[THETA][:, self.count :]
+        self.clock += (probes - self.probes).norm().item() / self.probes.shape[1] ** 0.5
+        probes.copy_(self.probes)
+        if self.clock < self.alarm:
+            return
+        found = graded.sweep(self._stacked(), self.scales, self.right)
+        self._replace(found.q, found.r, found.order, carried)
+        self.scales, self.right = found.scales, found.right
+        self.depth = min(self.depth, self.scales.max().item() - found.noise)
+        self.alarm = min(2 * self.alarm, self.clock * self._SPREAD / max(found.spread, 1e-3))
+        self.clock = 0.0
+
+    def growth(self) -> Growth:
+        now, logs, right, noise = graded.svd(
+            self.blocks[THETA][:, : self.count], self.scales, self.right
+        )
+        top = max(logs[0].item(), self.scales.max().item())
+        logs = logs.masked_fill(logs <= max(noise, top - self.depth), math.nan)
+        return Growth(logs, now, right if self.start is None else self.start @ right)

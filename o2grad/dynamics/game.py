@@ -1,0 +1,89 @@
+"""The Jacobian of a game's stacked gradients."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.backprop import sinks
+from o2grad.capture.record import Root
+from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import empty_block
+from o2grad.dynamics.players import Players
+from o2grad.errors import O2Error
+
+
+class GameJacobian:
+    """Block ``(i, j)`` is the derivative of player `i`'s gradient by player `j`'s parameters."""
+
+    def __init__(self, layout: Layout, parts: list[tuple[Layout, Hessian]]) -> None:
+        self._layout, self._parts = layout, parts
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._parts[0][1].shape
+
+    def __repr__(self) -> str:
+        size = self._layout.size
+        return f"GameJacobian({size} × {size}, {len(self._parts)} players, {self._layout.dtype})"
+
+    def __matmul__(self, v: Tensor) -> Tensor:
+        return torch.cat([(h @ v)[self._layout.span_of(rows)] for rows, h in self._parts])
+
+    def to_dense(self) -> Tensor:
+        layout = self._layout
+        matrix = empty_block(layout, layout).matrix
+        for rows, hessian in self._parts:
+            band = matrix[layout.span_of(rows)]
+            hessian._operator.fill(sinks.Matrix(band, rows.offsets, layout.offsets, is_zero=False))
+        return matrix
+
+    def eigvals(self) -> Tensor:
+        """All eigenvalues, which are complex, by ascending real part."""
+        values = torch.linalg.eigvals(self.to_dense())
+        return values[values.real.argsort(stable=True)]
+
+
+def game_jacobian(players: Iterable[tuple[nn.Module, Tensor]]) -> GameJacobian:
+    """The Jacobian of the gradients that each model takes of its own loss, stacked in order.
+
+    Each loss is read as by `O2Model.hessian`: before its backward, or after a watched one.
+
+    >>> a, b = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    >>> value = (a.weight * b.weight).sum()
+    >>> game_jacobian([(a, value), (b, -value)]).to_dense().int().tolist()
+    [[0, 1], [-1, 0]]
+    """
+    pairs = list(players) if isinstance(players, Iterable) else []
+    if not pairs or not all(map(_is_player, pairs)):
+        raise O2Error(
+            "game_jacobian needs a pair of a model and its loss for each player, as in "
+            "[(G, loss_g), (D, loss_d)]. A loss is a tensor that requires grad."
+        )
+    joint = Players([model for model, _ in pairs])
+    with internals.plain_tensors(), torch.inference_mode(False):
+        roots = [Root.of(loss) for _, loss in pairs]
+    sights = [joint.look_at([root]) for root in roots]
+    for player, sight in enumerate(sights):
+        joint.check_whole(sight)
+        if player not in sight.players:
+            raise O2Error(
+                f"The loss of player {player} reaches none of that player's parameters. Pair "
+                "each model with the loss that it descends, computed without detach()."
+            )
+    joint.check_coupled({player: sight.players for player, sight in enumerate(sights)})
+    layout, parts = joint.layout, []
+    for player, root in enumerate(roots):
+        own = tuple(entry for entry in layout.entries if joint.owners[entry.number] == player)
+        parts.append((replace(layout, entries=own), joint.hessian([root])))
+    return GameJacobian(layout, parts)
+
+
+def _is_player(pair: object) -> bool:
+    match pair:
+        case (nn.Module(), Tensor(requires_grad=True)):
+            return True
+    return False

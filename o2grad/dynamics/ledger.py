@@ -1,0 +1,190 @@
+"""Which watched backwards make up each parameter's ``.grad``."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.capture.record import Root
+from o2grad.capture.seal import Seal, Survey
+from o2grad.curvature.hessian import Hessian
+from o2grad.dynamics.players import Players
+from o2grad.errors import O2Error
+
+# A few earlier values are kept, for loops that put a gradient aside and back again.
+_REMEMBERED = 3
+# Steps of other players that a backward outlives. Most such gradients are only ever zeroed.
+_PATIENCE = 8
+_NO_SUM = (
+    "The gradient of {} is not the sum of watched backwards since its last step, so this step "
+    "cannot be followed. Take every loss from model.criterion or model.watch, call zero_grad() "
+    "between steps, and do not clip or rescale .grad, in a hook or otherwise: scale the loss."
+)
+
+
+class Backward:
+    """One watched backward, readable for as long as this object lives."""
+
+    def __init__(
+        self, players: Players, roots: list[Root], seal: Seal | None, stepped: Mapping[int, int]
+    ) -> None:
+        self._players, self._roots, self._seal = players, roots, seal
+        self.sight = players.look_at(roots)
+        self.stale = [n for n, time in self.sight.first_use.items() if time < stepped.get(n, 0)]
+        """The parameters that have been stepped since the forward pass read them."""
+        self.age = 0
+        self.product: Tensor | None = None
+        """The change of its gradient along the tangents, once a step has moved those on."""
+
+    @cached_property
+    def hessian(self) -> Hessian:
+        return self._players.hessian(self._roots)
+
+    def rounding(self) -> float:
+        """How much of its gradient is rounding: scaling the loss changes nothing else."""
+        differences = []
+        for factor in (0.7, 1.3, 3.1):
+            roots = [
+                Root(edge, value, factor * (torch.ones_like(value) if weight is None else weight))
+                for edge, value, weight in self._roots
+            ]
+            scaled = self._players.hessian(roots).gradient
+            differences.append((scaled / factor - self.hessian.gradient).norm().item())
+        return max(differences)
+
+
+class _Entry(NamedTuple):
+    value: Tensor
+    backwards: tuple[Backward, ...]
+    stamp: tuple[int, int] | None
+
+
+Sources = dict[Backward, list[int]]
+"""The backwards behind a step, each with the parameters whose ``.grad`` it went into."""
+
+
+class Ledger:
+    def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
+        self._players, self._optimized = players, optimized
+        self._entries = [deque[_Entry](maxlen=_REMEMBERED) for _ in players.parameters]
+        self._stepped: dict[int, int] = {}
+        self._epsilon = max(torch.finfo(p.dtype).eps for p in players.parameters)
+        self._rounding = 0.0
+
+    @contextmanager
+    def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
+        numbers, parameters = self._players.numbers, self._players.parameters
+        reached = [numbers[key] for leaf in survey.leaves if (key := id(leaf.variable)) in numbers]
+        if not (reached := reached and list(set(reached).intersection(self._optimized()))):
+            yield
+            return
+        backward = Backward(self._players, roots, seal, self._stepped)
+        # Holding the old tensor keeps its id from going to a new one.
+        before = [(n, parameters[n].grad, _stamp(parameters[n]), self._start(n)) for n in reached]
+        yield
+        for number, _, stamp, earlier in before:
+            gradient, now = parameters[number].grad, _stamp(parameters[number])
+            if gradient is not None and now != stamp and earlier is not None:
+                value = gradient.detach().to_dense().clone()
+                self._entries[number].appendleft(_Entry(value, (*earlier, backward), now))
+
+    def _start(self, number: int) -> tuple[Backward, ...] | None:
+        """What a new backward adds to. A gradient of zeros may be a result, or have been reset."""
+        parameter, entries = self._players.parameters[number], self._entries[number]
+        untouched = entries and entries[0].stamp == _stamp(parameter)
+        if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
+            return ()
+        return self._held(number)
+
+    def _held(self, number: int) -> tuple[Backward, ...] | None:
+        """The backwards that add up to this ``.grad``, or `None` if none do."""
+        if (gradient := self._players.parameters[number].grad) is None:
+            return ()
+        gradient = gradient.to_dense()
+        for entry in self._entries[number]:
+            if torch.equal(entry.value, gradient):
+                return entry.backwards
+        return None if gradient.any() else ()
+
+    def sources(self, numbers: list[int]) -> Sources:
+        """The backwards behind these parameters' gradients. Raises unless all can be followed."""
+        players = self._players
+        sources: Sources = {}
+        for number in numbers:
+            if (backwards := self._held(number)) is None:
+                raise self._no_sum(number)
+            for backward in backwards:
+                sources.setdefault(backward, []).append(number)
+        if numbers and not sources:
+            raise self._no_sum(numbers[0])
+        for backward in sources:
+            players.check_whole(backward.sight)
+            if backward.stale:
+                raise O2Error(
+                    f"{players.names[backward.stale[0]]!r} was stepped between a loss's forward "
+                    "pass and its backward(). Repeat the forward pass after that step, or call "
+                    "every backward() before the first step."
+                )
+        if sources:
+            self._check_sum(sources)
+        return sources
+
+    def _no_sum(self, number: int) -> O2Error:
+        name, gradient = self._players.names[number], self._players.parameters[number].grad
+        if gradient is not None and not gradient.to_dense().isfinite().all():
+            return O2Error(
+                f"The gradient of {name!r} is not finite. Check the inputs for NaN, or lower the "
+                "learning rate if training has diverged."
+            )
+        return O2Error(_NO_SUM.format(repr(name)))
+
+    def _check_sum(self, sources: Sources) -> None:
+        """Hooks change gradients within a backward, so compare with the losses' own."""
+        spans, parameters = self._players.spans, self._players.parameters
+        excess: dict[int, Tensor] = {}
+        scale = 0.0
+        for backward, reached in sources.items():
+            gradient = backward.hessian.gradient
+            for number in reached:
+                own, held = gradient[spans[number]], parameters[number].grad
+                assert held is not None
+                excess[number] = excess.get(number, held.to_dense().flatten()) - own
+                scale += own.norm().item()
+        errors = {number: difference.norm().item() for number, difference in excess.items()}
+        error = math.hypot(*errors.values()) - math.sqrt(self._epsilon) * scale
+        if error > self._rounding:
+            self._rounding = 100 * sum(backward.rounding() for backward in sources)
+        if not error <= self._rounding:
+            raise self._no_sum(max(errors, key=errors.__getitem__))
+
+    def spend(self, numbers: list[int]) -> None:
+        """Note a step of the optimizer that has these parameters."""
+        for number in numbers:
+            self._entries[number].clear()
+            if self._players.parameters[number].grad is not None:
+                self._stepped[number] = internals.sequence_number()
+        for backward in self.pending():
+            backward.age += 1
+        for entries in self._entries:
+            while entries and entries[-1].backwards[0].age > _PATIENCE:
+                entries.pop()
+
+    def pending(self, spent: Collection[int] = ()) -> set[Backward]:
+        """The backwards that may yet be behind a step of the other parameters."""
+        others = (entries for n, entries in enumerate(self._entries) if n not in spent)
+        return {b for entries in others for entry in entries for b in entry.backwards}
+
+    def clear(self) -> None:
+        for entries in self._entries:
+            entries.clear()
+
+
+def _stamp(parameter: Tensor) -> tuple[int, int] | None:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), internals.version(gradient))

@@ -1,0 +1,121 @@
+"""The joint parameters of one or several models, and what a loss's graph shows of them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.backprop.tape import Tape
+from o2grad.capture import marks
+from o2grad.capture.graph import LEAF, forward_order, kind
+from o2grad.capture.record import Root, trainable
+from o2grad.capture.spent import behind
+from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import Operator, Term
+from o2grad.errors import O2Error
+from o2grad.internals import Node
+from o2grad.model import O2Model
+
+_REMEDY = (
+    "Remove the detach(), torch.no_grad() or requires_grad_(False), and call "
+    "loss.backward(inputs=list(player.parameters())), which trains the same."
+)
+
+
+class Sight(NamedTuple):
+    """What one graph shows. Parameters and players go by their numbers."""
+
+    first_use: dict[int, int]
+    """For each parameter in the graph, the sequence number of the first node that reads it."""
+    players: set[int]
+    hidden: str | None
+    """What the loss is known to depend on, although its graph lacks that."""
+
+
+class Players:
+    """Rows follow the models in order, and within each its trainable parameters."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self.modules = [m.module if isinstance(m, O2Model) else m for m in models]
+        self.owners: list[int] = []
+        for player, module in enumerate(self.modules):
+            if not (count := len(trainable(module))):
+                raise O2Error(
+                    f"Model {player} has no trainable parameter. Unfreeze it, or run its first "
+                    "forward if its layers are lazy."
+                )
+            self.owners += [player] * count
+        joint = nn.ModuleList(self.modules) if len(models) > 1 else self.modules[0]
+        self._named = trainable(joint)
+        if len(self._named) != len(self.owners):
+            raise O2Error(
+                "Two players share a parameter. Give each parameter to one of them, by wrapping "
+                "a shared part as a model of its own."
+            )
+        self.names, self.parameters = list(self._named), list(self._named.values())
+        self.numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+        self.layout = Layout.of(joint, self._named)
+        self.spans = list(self.layout.spans.values())
+
+    def hessian(self, roots: Sequence[Root]) -> Hessian:
+        """The Hessian of a loss by the parameters of all players."""
+        return Hessian(Operator([Term(1, Tape(roots, self._named))], self.layout))
+
+    def look_at(self, roots: Iterable[Root]) -> Sight:
+        first_use: dict[int, int] = {}
+        frozen: list[Tensor] = [p for p in self.parameters if not p.requires_grad]
+        detached: list[nn.Module | None] = []
+
+        def inputs(node: Node) -> list[Node]:
+            edges = [behind(edge) or edge for edge in node.next_functions]
+            children = [child for child, _ in edges if child is not None]
+            for leaf in (child for child in children if kind(child) == LEAF):
+                if (number := self.numbers.get(id(leaf.variable))) is not None:
+                    time = internals.sequence_number(node)
+                    first_use[number] = min(time, first_use.get(number, time))
+            if notes := node.metadata:
+                frozen.extend(p for call in notes.get(marks.EXPOSED, ()) for p in call.frozen)
+                detached.extend(maker() for maker in notes.get(marks.DETACHED, ()))
+            return children
+
+        forward_order([(behind(root.edge[:2]) or root.edge)[0] for root in roots], inputs)
+        hidden = [f"{self.names[self.numbers[id(p)]]!r} was frozen" for p in frozen if self._has(p)]
+        hidden += [
+            f"a result of model {self.owners[self.numbers[id(p)]]} was detached"
+            for maker in detached
+            if maker is not None and len(self.modules) > 1
+            for p in maker.parameters()
+            if self._has(p)
+        ]
+        return Sight(first_use, {self.owners[n] for n in first_use}, hidden[0] if hidden else None)
+
+    def _has(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.numbers
+
+    def check_whole(self, sight: Sight) -> None:
+        if sight.hidden:
+            raise O2Error(
+                f"The graph of a loss lacks part of what it depends on: {sight.hidden} in the "
+                f"forward pass. {_REMEDY}"
+            )
+
+    def check_coupled(self, seen: Mapping[int, Collection[int]]) -> None:
+        """`seen` has, for some players, those that their losses reach.
+
+        A missing edge looks the same as independence, so only that of two players who ignore each
+        other within a larger game is believed.
+        """
+        for player, reached in seen.items():
+            others = [other for other in range(len(self.modules)) if other != player]
+            missing = [other for other in others if other not in reached]
+            if missing != others:
+                missing = [other for other in missing if player in seen.get(other, ())]
+            if missing:
+                raise O2Error(
+                    f"The loss of player {player} does not reach the parameters of player "
+                    f"{missing[0]}, so their coupling would be taken as zero. {_REMEDY} If it "
+                    "really is zero, add 0 * p.sum() to the loss, for a parameter p of player "
+                    f"{missing[0]}."
+                )

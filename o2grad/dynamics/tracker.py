@@ -1,0 +1,143 @@
+"""Hooks that carry tangents through each step of some optimizers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from o2grad.backprop.tape import exact_arithmetic
+from o2grad.capture.backward import followers
+from o2grad.dynamics.cgd import CGD
+from o2grad.dynamics.estimators import Estimator
+from o2grad.dynamics.ledger import Ledger
+from o2grad.dynamics.optimizers import rule_for
+from o2grad.dynamics.players import Players
+from o2grad.dynamics.step import Product, Step
+from o2grad.errors import O2Error
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Tracker:
+    """Everything that can refuse a step runs before it, so a refused step changes nothing."""
+
+    def __init__(
+        self,
+        players: Players,
+        optimizers: Sequence[Optimizer],
+        estimator: Estimator,
+        stepped: Callable[[int], None],
+    ) -> None:
+        self._players, self._optimizers = players, list(optimizers)
+        self._estimator, self._stepped = estimator, stepped
+        self._rules = [rule_for(optimizer) for optimizer in optimizers]
+        self._check_optimizers()
+        self._ledger = Ledger(players, self._optimized)
+        self._step: Step | None = None
+        self._left: list[Tensor] = []
+        """The parameters as the last step left them."""
+        self._seen: dict[int, set[int]] = {}
+        followers.add(self._ledger)
+        self._hooks = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
+        self._hooks += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
+
+    def restart(self) -> None:
+        """Forget what was seen of the parameters, as when a checkpoint replaces them."""
+        self._ledger.clear()
+        self._step, self._left = None, []
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        followers.discard(self._ledger)
+        self.restart()
+
+    def _numbers(self, optimizer: Optimizer) -> list[int]:
+        known = self._players.numbers
+        return [known[id(p)] for g in optimizer.param_groups for p in g["params"] if id(p) in known]
+
+    def _optimized(self) -> list[int]:
+        return [number for optimizer in self._optimizers for number in self._numbers(optimizer)]
+
+    def _check_optimizers(self) -> None:
+        if not all(map(self._numbers, self._optimizers)):
+            raise O2Error(
+                "An optimizer has none of the models' trainable parameters. Pass the optimizer "
+                "that was made from model.parameters()."
+            )
+        if len(optimized := self._optimized()) > len(set(optimized)):
+            raise O2Error("A parameter is listed twice in the optimizers. List each once.")
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Call | None:
+        self._step = None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._prepare(optimizer)
+            return None
+
+        def observed() -> Any:
+            loss = closure()
+            self._prepare(optimizer)
+            return loss
+
+        return (args[0],), kwargs | {"closure": observed}
+
+    def _prepare(self, optimizer: Optimizer) -> None:
+        players, estimator = self._players, self._estimator
+        with exact_arithmetic(players.layout.device):
+            self._check_unmoved()
+            groups = {
+                self._number(parameter): group
+                for group in optimizer.param_groups
+                for parameter in group["params"]
+                if parameter.grad is not None
+            }
+            sources = self._ledger.sources(list(groups))
+            seen: dict[int, set[int]] = {}
+            for backward, numbers in sources.items():
+                for player in {players.owners[number] for number in numbers}:
+                    seen.setdefault(player, set()).update(backward.sight.players)
+            players.check_coupled(self._seen | seen)
+            self._seen |= seen
+
+            for backward in self._ledger.pending(set(self._numbers(optimizer))):
+                if backward.product is None:
+                    backward.product = Product(backward.hessian, estimator).dense()
+            rule, updates = self._rules[self._optimizers.index(optimizer)], {}
+            for number, group in groups.items():
+                parameter = players.parameters[number]
+                updates[number] = rule(parameter, group, optimizer.state.get(parameter, {}))
+            self._step = Step(players, estimator, sources, updates)
+
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        step, self._step = self._step, None
+        if step is None:
+            return
+        with exact_arithmetic(self._players.layout.device):
+            step.take(optimizer._pruning if isinstance(optimizer, CGD) else None)
+            self._ledger.spend(self._numbers(optimizer))
+            carried = (backward.product for backward in self._ledger.pending())
+            self._estimator.settle([product for product in carried if product is not None])
+            self._left = [parameter.clone() for parameter in self._players.parameters]
+            self._stepped(self._optimizers.index(optimizer))
+
+    def _number(self, parameter: Tensor) -> int:
+        if (number := self._players.numbers.get(id(parameter))) is None:
+            raise O2Error(
+                f"The optimizer moves a parameter of shape {tuple(parameter.shape)} that was not "
+                "a trainable one of the models when the Lyapunov was made. Put it in a model, or "
+                "make a new Lyapunov after unfreezing it."
+            )
+        return number
+
+    def _check_unmoved(self) -> None:
+        players = self._players
+        for name, now, left in zip(players.names, players.parameters, self._left, strict=False):
+            if now.device != left.device or not torch.equal(now, left):
+                raise O2Error(
+                    f"{name!r} has changed outside the steps that were followed, as by weight "
+                    "clipping or another optimizer, and the tangent of that is unknown. Pass every "
+                    "optimizer to Lyapunov; after loading a checkpoint, load its state too."
+                )

@@ -1,0 +1,121 @@
+"""Plots of exponents, perturbations, subspaces and the distance between twins."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from o2grad import dynamics
+from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.spectrum import Spectrum
+from o2grad.dynamics.twins import Series
+from o2grad.errors import O2Error
+from o2grad.plot.axes import axes_or_new, literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def exponents(
+    run: dynamics.Lyapunov | Series, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Lyapunov exponents by rank. The ranks of unresolved ones are shaded."""
+    values = _array(run.exponents() if isinstance(run, dynamics.Lyapunov) else run)
+    ax = _by_rank(values, "Lyapunov exponent per step", label, ax)
+    if unresolved := int(np.isnan(values).sum()):
+        ends = (len(values) - unresolved + 0.5, len(values) + 0.5)
+        ax.axvspan(*ends, color="0.85", zorder=0, label=f"{unresolved:,} unresolved")
+        ax.legend()
+    return ax
+
+
+def local_exponents(
+    hessian: Hessian | Spectrum | Tensor,
+    lr: float,
+    *,
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """``log |1 − lr λ|`` by rank."""
+    return _by_rank(_array(dynamics.local_exponents(hessian, lr)), "local exponent", label, ax)
+
+
+def exponent_history(
+    run: dynamics.Lyapunov | Sequence[tuple[int, Tensor]], top: int = 5, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The `top` largest exponents over a run or its `history`, with any start-up bias shaded."""
+    history = run.history if isinstance(run, dynamics.Lyapunov) else run
+    if not history:
+        raise O2Error("The history is empty. Take some steps before plotting it.")
+    steps = np.array([step for step, _ in history])
+    values = _array(torch.stack([row[:top] for _, row in history]))
+    ax = axes_or_new(ax)
+    ax.axhline(0, color="0.6", linewidth=0.8)
+    ax.plot(steps, values, label=[f"$\\lambda_{{{i + 1}}}$" for i in range(values.shape[1])])
+    if isinstance(run, dynamics.Lyapunov) and run.bias:
+        ax.set_ylim(ax.get_ylim())
+        ax.fill_between(steps, -run.bias * run.steps / steps, color="0.9", label="start-up bias")
+    ax.set(xlabel="step", ylabel="exponent per step", xscale="log")
+    ax.legend()
+    return ax
+
+
+def twin_distances(distances: Mapping[str, Series], *, ax: "Axes | None" = None) -> "Axes":
+    """For each named perturbation, the twins' distance after steps 1, 2 and so on."""
+    ax = axes_or_new(ax)
+    curves = [_array(curve) for curve in distances.values()]
+    lines = [ax.plot(np.arange(1, len(curve) + 1), curve)[0] for curve in curves]
+    ax.set(xlabel="step", ylabel="distance", yscale="log")
+    ax.legend(lines, [literal(str(name)) for name in distances])
+    return ax
+
+
+def distance_fit(
+    steps: Series, distances: Series, fit: dynamics.DistanceFit, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The twins' distances, with the curve from `fit_distance`."""
+    ax, times = axes_or_new(ax), _array(steps)
+    ax.plot(times, _array(distances), label="measured")
+    law = f"$d^2 = \\varepsilon^2 + at + bt^2$, $R^2$ = {fit.r_squared:.3f}"
+    ax.plot(times, _array(fit(steps)), "k--", label=law)
+    ax.set(xlabel="step", ylabel="distance")
+    ax.legend()
+    return ax
+
+
+def subspace_similarity(subspaces: Mapping[str, Tensor], *, ax: "Axes | None" = None) -> "Axes":
+    """The similarity of each pair of named subspaces, with that of random ones in brackets."""
+    if not (spans := list(subspaces.values())):
+        raise O2Error("There are no subspaces to compare. Pass {name: P × k tensor}.")
+    table = np.eye(len(spans))
+    for i, j in zip(*np.triu_indices(len(spans), 1), strict=True):
+        table[i, j] = table[j, i] = dynamics.subspace_similarity(spans[i], spans[j])
+    ax = axes_or_new(ax)
+    ax.imshow(table, vmin=0, vmax=1, cmap="Blues")
+    for (i, j), value in np.ndenumerate(table):
+        chance = max(spans[i].numel(), spans[j].numel()) / len(spans[i]) ** 2
+        text = "1" if i == j else f"{value:.2f}\n({chance:.2g})"
+        ax.text(j, i, text, ha="center", va="center", color="white" if value > 0.6 else "black")
+    names = [literal(str(name)) for name in subspaces]
+    ax.set_xticks(range(len(names)), names, rotation=30, ha="right")
+    ax.set_yticks(range(len(names)), names)
+    ax.set_title("subspace similarity (at random)")
+    return ax
+
+
+def _by_rank(values: NDArray[Any], what: str, label: str | None, ax: "Axes | None") -> "Axes":
+    ax = axes_or_new(ax)
+    ax.axhline(0, color="0.6", linewidth=0.8)
+    ax.plot(np.arange(1, len(values) + 1), values, ".-", ms=3, label=label and literal(label))
+    ax.set(xlabel="rank", ylabel=what)
+    ax.locator_params(axis="x", integer=True)
+    if label:
+        ax.legend()
+    return ax
+
+
+def _array(values: Series) -> NDArray[Any]:
+    return torch.as_tensor(values, dtype=torch.float64).detach().cpu().numpy()
