@@ -1,0 +1,1 @@
+"""The experiments of Herrmann, Granz and Landgraf (NeurIPS 2022): `python -m experiments`."""

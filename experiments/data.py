@@ -1,0 +1,78 @@
+"""The data sets, as 16 × 16 images that are standardised by the training set's scalars."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from experiments import files, formats
+from experiments.files import Remote
+from experiments.formats import SIDE, Pair
+
+NAMES = ("digits", "usps", "fashion-mnist")
+URLS = {
+    "usps": "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/",
+    "fashion-mnist": "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+}
+REMOTES = {
+    "usps": [
+        Remote("usps.bz2", "ec16c51db3855ca6c91edd34d0e9b197"),
+        Remote("usps.t.bz2", "8ea070ee2aca1ac39742fdd1ef5ed118"),
+    ],
+    "fashion-mnist": [
+        Remote("train-images-idx3-ubyte.gz", "8d4fb7e6c68d591d4c3dfef9ec88bf0d"),
+        Remote("train-labels-idx1-ubyte.gz", "25c81989df183df01b3e8a0aad5dffbe"),
+        Remote("t10k-images-idx3-ubyte.gz", "bef4ecab320f06d8554ea6380940ec79"),
+        Remote("t10k-labels-idx1-ubyte.gz", "bb300cfdad3c16e7a12a480ee83cd310"),
+    ],
+}
+
+
+class Split(NamedTuple):
+    images: Tensor
+    labels: Tensor
+
+
+class Data(NamedTuple):
+    train: Split
+    test: Split
+
+
+def load(name: str, folder: Path, mirror: str | None = None) -> Data:
+    """From `folder` or its subfolder `name`. Absent files come from `mirror`, or their home."""
+    pairs = _digits() if name == "digits" else _stored(name, folder, mirror or URLS[name])
+    train, test = (Split(_resized(images), torch.from_numpy(labels)) for images, labels in pairs)
+    deviation, mean = torch.std_mean(train.images)
+    return Data(*(Split((images - mean) / deviation, labels) for images, labels in (train, test)))
+
+
+def _stored(name: str, folder: Path, url: str) -> list[Pair]:
+    folders = [folder / name, folder]
+    found = {remote: files.find(folders, remote) for remote in REMOTES[name]}
+    if name == "usps" and not all(found.values()):
+        for archive in (place / "usps.npz" for place in folders):
+            if archive.is_file():
+                return [formats.npz(archive, split) for split in ("train", "test")]
+    paths = [path or files.download(url, remote, folder) for remote, path in found.items()]
+    if name == "usps":
+        return [formats.libsvm(path) for path in paths]
+    return [formats.idx_pair(*paths[:2]), formats.idx_pair(*paths[2:])]
+
+
+def _digits() -> list[Pair]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images, labels = (digits.images / 16).astype(np.float32), digits.target.astype(np.int64)
+    test = np.arange(len(labels)) % 5 == 4
+    return [(images[part], labels[part]) for part in (~test, test)]
+
+
+def _resized(images: np.ndarray) -> Tensor:
+    batch = torch.from_numpy(images).unsqueeze(1)
+    if batch.shape[2:] == (SIDE, SIDE):
+        return batch
+    return functional.interpolate(batch, (SIDE, SIDE), mode="bilinear", antialias=True)

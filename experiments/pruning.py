@@ -1,0 +1,90 @@
+"""Training with and without pruned curvature: the paper's Figures 1 and 2a."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from experiments.data import Data
+from experiments.runner import Outcome, Run
+from experiments.training import Training
+
+FIGURE_2A_STEPS = 18_240
+# Training accuracy at `_MARKS`, read from the published figure, by the step at which CGD starts.
+_MARKS = (2_000, 5_000, 7_500, 10_000, 15_000, 18_000)
+_PUBLISHED = {
+    None: (0.31, 0.51, 0.63, 0.72, 0.82, 0.86),
+    2_000: (0.35, 0.36, 0.39, 0.41, 0.43, 0.45),
+    5_000: (0.44, 0.53, 0.55, 0.56, 0.61, 0.63),
+    10_000: (0.35, 0.47, 0.62, 0.72, 0.76, 0.78),
+}
+_WINDOW = 100
+
+
+def pruning(run: Run, data: Data) -> None:
+    """SGD against pruning the chaotic, positive and negative sets (Figure 1)."""
+    arms = {"SGD": {}} | {name: {"prune_set": name} for name in ("chaotic", "pos", "neg")}
+    outcomes = _train(run, data, arms)
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for ax, column in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+        _draw(ax, outcomes, column)
+    summary = {}
+    for name, (columns, findings) in outcomes.items():
+        summary[name] = findings | {"final loss": _smooth(columns["loss"])[-1].item()}
+        if "pruned" in columns:
+            summary[name]["mean pruned"] = columns["pruned"].mean().item()
+            summary[name]["top eigenvalue"] = columns["top_eigenvalue"].nan_to_num().max().item()
+    run.report(figure, summary)
+
+
+def figure2a(run: Run, data: Data) -> None:
+    """SGD against CGD from three later starts, which scale with --steps (Figure 2a)."""
+
+    def scaled(step: int) -> int:
+        return step * run.settings.steps // FIGURE_2A_STEPS
+
+    arms = {
+        f"CGD from {scaled(start)}" if start else "SGD": {"prune_start": scaled(start)}
+        if start
+        else {}
+        for start in _PUBLISHED
+    }
+    outcomes = _train(run, data, arms)
+    figure = Figure(figsize=(6.5, 3.8), layout="constrained")
+    _draw(ax := figure.subplots(), outcomes, "accuracy")
+    if (run.settings.data, run.settings.steps) == ("usps", FIGURE_2A_STEPS):
+        for number, accuracies in enumerate(_PUBLISHED.values()):
+            ax.plot(_MARKS, accuracies, "o", color=f"C{number}", markeredgecolor="black")
+        ax.set_title("Lines: measured. Dots: the paper.")
+    summary = {}
+    for name, (columns, findings) in outcomes.items():
+        curve = _smooth(columns["accuracy"])
+        marks = {f"step {scaled(m)}": curve[max(scaled(m) - 1, 0)].item() for m in _MARKS}
+        summary[name] = marks | findings
+    run.report(figure, summary)
+
+
+def _train(run: Run, data: Data, arms: dict[str, dict[str, Any]]) -> dict[str, Outcome]:
+    return {
+        name: run.stage(name, run.settings.steps, partial(Training, run.settings, data, **options))
+        for name, options in arms.items()
+    }
+
+
+def _smooth(values: Tensor) -> Tensor:
+    """The mean over ±100 steps, or fewer in a short run."""
+    reach = min(_WINDOW, len(values) // 10)
+    pool = torch.nn.AvgPool1d(2 * reach + 1, 1, reach, count_include_pad=False)
+    return pool(values[None])[0]
+
+
+def _draw(ax: Axes, outcomes: dict[str, Outcome], column: str) -> None:
+    for name, (columns, _) in outcomes.items():
+        curve = _smooth(columns[column])
+        # Dashed, because it usually lies on the chaotic set's curve.
+        ax.plot(range(1, len(curve) + 1), curve, "--" if name == "neg" else "-", label=name)
+    ax.set(xlabel="step", ylabel=f"minibatch {column}")
+    ax.legend()

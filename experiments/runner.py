@@ -1,0 +1,151 @@
+"""Running an experiment in stages, each of which resumes from its own checkpoint."""
+
+import csv
+import json
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from tqdm import trange
+
+from o2grad import O2Error
+from o2grad.files import replacing
+
+VERSION = 1
+# Seconds between checkpoints, unless writing them would then take over a twentieth of the time.
+CHECKPOINT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a result depends on. An experiment leaves at `None` what it does not use."""
+
+    name: str
+    seed: int
+    steps: int
+    lr: float
+    batch_size: int
+    hidden: int
+    data: str | None = None
+    model: str | None = None
+    activation: str | None = None
+    horizon: int | None = None
+    epsilon: float | None = None
+
+
+class Task(ABC):
+    """A loop whose step depends only on its number and on the states of `parts`."""
+
+    parts: list[Any]
+
+    @abstractmethod
+    def step(self, number: int) -> dict[str, float]:
+        """Take a step, and return its row of the results."""
+
+    def findings(self) -> dict[str, Any]:
+        """What is measured after the last step."""
+        return {}
+
+
+class Outcome(NamedTuple):
+    columns: dict[str, Tensor]
+    findings: dict[str, Any]
+
+
+class Run:
+    """A folder with `settings.json`, checkpoints, and in the end the results."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder, self.settings = folder, settings
+        self._outcomes: dict[str, Outcome] = {}
+        wanted = {"version": VERSION} | {k: v for k, v in asdict(settings).items() if v is not None}
+        path = folder / "settings.json"
+        try:
+            (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                _require_same(dict(json.loads(path.read_bytes())), wanted, folder)
+            elif any((folder / "checkpoints").glob("*.pt")):
+                raise ValueError("it is missing, although there are checkpoints")
+        except (OSError, ValueError, TypeError) as error:
+            raise O2Error(f"Cannot use {path}: {error}. Pass another --out.") from error
+        _write_json(path, wanted)
+
+    def stage(self, name: str, steps: int, build: Callable[[], Task]) -> Outcome:
+        path = self.folder / "checkpoints" / f"{name.replace(' ', '-')}.pt"
+        saved = _load(path) if path.exists() else {"done": 0, "columns": {}}
+        if "findings" not in saved:
+            saved = _finish(build(), saved, path, name, steps)
+        self._outcomes[name] = Outcome(saved["columns"], saved["findings"])
+        return self._outcomes[name]
+
+    def report(self, figure: Figure, summary: dict[str, Any]) -> None:
+        names = dict.fromkeys(c for outcome in self._outcomes.values() for c in outcome.columns)
+        with replacing(self.folder / "results.csv") as draft, draft.open("w", newline="") as file:
+            writer = csv.DictWriter(file, ["run", "step", *names])
+            writer.writeheader()
+            for run, (columns, _) in self._outcomes.items():
+                rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+                for step, row in enumerate(rows, 1):
+                    values = {name: f"{x:.9g}" for name, x in zip(columns, row, strict=True)}
+                    writer.writerow({"run": run, "step": step, **values})
+        with replacing(self.folder / "figure.png") as draft:
+            figure.savefig(draft, format="png", dpi=90)
+        print(_write_json(self.folder / "summary.json", summary))
+        print(f"The results are in {self.folder}")
+
+
+def _finish(task: Task, saved: dict[str, Any], path: Path, name: str, steps: int) -> dict[str, Any]:
+    if saved["done"]:
+        for part, state in zip(task.parts, saved.pop("parts"), strict=True):
+            part.load_state_dict(state)
+    columns = {key: column.tolist() for key, column in saved["columns"].items()}
+
+    def save(done: int, **more: Any) -> dict[str, Any]:
+        tensors = {key: torch.tensor(c, dtype=torch.float64) for key, c in columns.items()}
+        contents = {"done": done, "columns": tensors, **more}
+        with replacing(path) as draft:
+            torch.save(contents, draft)
+        return contents
+
+    due = time.monotonic() + CHECKPOINT_SECONDS
+    done = saved["done"]
+    for number in trange(done, steps, desc=name, initial=done, total=steps, mininterval=0.5):
+        for key, value in task.step(number).items():
+            columns.setdefault(key, []).append(value)
+        if (now := time.monotonic()) >= due or number + 1 == steps:
+            save(number + 1, parts=[part.state_dict() for part in task.parts])
+            due = now + CHECKPOINT_SECONDS * max(1, 4 * (time.monotonic() - now))
+    return save(steps, findings=task.findings())
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, weights_only=True)
+        if not (isinstance(saved, dict) and {"done", "columns"} <= set(saved)):
+            raise ValueError("not a checkpoint")
+    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.PickleError) as error:
+        raise O2Error(f"{path} is damaged. Delete it to repeat that part of the run.") from error
+    return saved
+
+
+def _require_same(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
+    for key in wanted | found:
+        if found.get(key) != wanted.get(key):
+            raise O2Error(
+                f"{folder} holds a run with {key} = {found.get(key)!r}, not {wanted.get(key)!r}. "
+                "Repeat its settings to resume it, or pass another --out."
+            )
+
+
+def _write_json(path: Path, contents: dict[str, Any]) -> str:
+    text = json.dumps(contents, indent=2)
+    with replacing(path) as draft:
+        draft.write_text(text + "\n")
+    return text

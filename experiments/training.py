@@ -1,0 +1,80 @@
+"""The paper's classifiers and their training. Runs with one seed share weights and minibatches."""
+
+import itertools
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from experiments.data import Data, Split
+from experiments.formats import SIDE
+from experiments.runner import Settings, Task
+from o2grad import CGD, O2Model
+
+ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+MODELS = ("mlp", "cnn")
+
+
+def classifier(settings: Settings) -> nn.Module:
+    activation = ACTIVATIONS[str(settings.activation)]
+    torch.manual_seed(settings.seed)
+    if settings.model == "mlp":
+        hidden = nn.Linear(SIDE**2, settings.hidden)
+        return nn.Sequential(nn.Flatten(), hidden, activation(), nn.Linear(settings.hidden, 10))
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in itertools.pairwise([1, 4, 4, 8, 8]):
+        layers += [nn.Conv2d(fan_in, fan_out, 3, padding=1), activation(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 10))
+
+
+@lru_cache(maxsize=1)
+def _shuffled(seed: int, epoch: int, count: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(count))
+
+
+def minibatch(train: Split, settings: Settings, step: int) -> Split:
+    count, size = len(train.labels), settings.batch_size
+    epoch, number = divmod(step, math.ceil(count / size))
+    chosen = _shuffled(settings.seed, epoch, count)[number * size : (number + 1) * size]
+    return Split(train.images[chosen], train.labels[chosen])
+
+
+class Training(Task):
+    """CGD with these `options`, or SGD without any."""
+
+    def __init__(self, settings: Settings, data: Data, **options: Any) -> None:
+        self.settings, self.data = settings, data
+        self.model = O2Model(classifier(settings), nn.CrossEntropyLoss())
+        kind = CGD if options else torch.optim.SGD
+        self.optimizer = kind(self.model.parameters(), lr=settings.lr, **options)
+        self._prune_start = options.get("prune_start", 0)
+        self.parts = [self.model, self.optimizer]
+
+    def step(self, number: int) -> dict[str, float]:
+        images, labels = minibatch(self.data.train, self.settings, number)
+        self.optimizer.zero_grad()
+        logits = self.model(images)
+        loss = self.model.criterion(logits, labels)
+        loss.backward()
+        row = {"loss": loss.item(), "accuracy": _accuracy(logits, labels)}
+        if not isinstance(self.optimizer, CGD):
+            self.optimizer.step()
+            return row
+        spectrum = self.model.hessian().eigh() if number >= self._prune_start else None
+        self.optimizer.step(hessian=spectrum)
+        top = spectrum.values[-1].item() if spectrum and len(spectrum.values) else math.nan
+        return row | {"pruned": self.optimizer.last_pruned, "top_eigenvalue": top}
+
+    @torch.no_grad()
+    def findings(self) -> dict[str, Any]:
+        return {
+            f"{name} accuracy": _accuracy(self.model(images), labels)
+            for name, (images, labels) in self.data._asdict().items()
+        }
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> float:
+    return int((logits.argmax(1) == labels).sum()) / len(labels)
