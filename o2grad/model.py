@@ -92,7 +92,9 @@ class O2Model(nn.Module):
         return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._watcher.enabled and torch.is_grad_enabled()):
+        if not self._watcher.enabled:
+            return self.module(*args, **kwargs)
+        if not torch.is_grad_enabled():
             return origins.note(self.module, self.module(*args, **kwargs), (args, kwargs))
         with ExitStack() as stack:
             if torch.accelerator.is_available():

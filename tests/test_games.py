@@ -50,8 +50,16 @@ def test_a_product_has_imaginary_eigenvalues():
     assert sorted(values.tolist(), key=lambda z: z.imag) == [-1j, 1j]
 
 
+def test_a_generator_may_return_its_parameter():
+    generator, critic = O2Model(Point([1.0])), O2Model(nn.Linear(1, 1, bias=False))
+    generator.module.forward = lambda: generator.module.value
+    value = critic(generator()).sum()
+    jacobian = game_jacobian([(generator, value), (critic, -value)])
+    assert jacobian.to_dense().tolist() == [[0, 1], [-1, 0]]
+
+
 def test_two_of_three_players_may_ignore_each_other():
-    a, b, c = points = [Point(1.0) for _ in range(3)]
+    points = [Point(1.0) for _ in range(3)]
     a, b, c = (point.value for point in points)
     jacobian = game_jacobian(zip(points, [a * (b + c), -a * b, -2 * a * c], strict=True))
     assert jacobian.to_dense().tolist() == [[0, 1, 1], [-1, 0, 0], [-2, 0, 0]]

@@ -25,7 +25,7 @@ def note(module: nn.Module, results: Any, arguments: Any) -> Any:
     detached = [
         _makers[memory]
         for memory, tensor in given.items()
-        if tensor.grad_fn is None and memory in _makers
+        if memory in _makers and tensor.grad_fn is None and not isinstance(tensor, nn.Parameter)
     ]
     for memory, tensor in _with_memory(results):
         if memory not in given:
