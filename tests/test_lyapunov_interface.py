@@ -53,6 +53,7 @@ def test_history_holds_what_reads_gave(k, momentum):
     for step in range(1, 16):
         train(model, optimizer, [step])
         reads[step] = run.exponents()
+        assert run.history[-1].step == step
     assert [step for step, _ in run.history] == [2, 4, 6, 8, 10, 12, 14, 15]
     for step, exponents in run.history:
         torch.testing.assert_close(exponents, reads[step])
@@ -177,6 +178,8 @@ def test_refuses_old_gradients_and_moved_weights():
     model.module[0].weight.data.clamp_(-0.01, 0.01)
     with pytest.raises(O2Error, match="weight clipping"):
         train(model, optimizer)
+    with pytest.raises(O2Error, match="cast or moved"):
+        train(model.float(), optimizer)
 
 
 def test_refuses_a_parameter_from_outside():

@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import zoo
 from dynamics_support import Point, classifier, descend, loss_at, run_jacobian, tangent_map, train
 from oracle import assert_exact
+from test_zoo import SOUND
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
@@ -220,3 +222,17 @@ def test_cgd_follows_the_hessian_without_its_pruned_eigenvalues(prune_set, gamma
         expected = expected - 0.5 * vectors * values @ vectors.T @ expected
         optimizer.step(hessian=model.hessian())
     assert_exact(tangent_map(run), expected)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_step_of_each_model_in_the_zoo(name):
+    hessian = zoo.reference(name)
+    net, criterion, inputs, target = zoo.CASES[name]()
+    model = O2Model(net, criterion)
+    rate = 0.5 / torch.linalg.matrix_norm(hessian).item()
+    optimizer = SGD(model.parameters(), lr=rate)
+    run = Lyapunov(model, optimizer, k="all")
+    torch.manual_seed(0)
+    model.criterion(model(*inputs), target).backward()
+    optimizer.step()
+    assert_exact(torch.eye(len(hessian)) - tangent_map(run), rate * hessian)

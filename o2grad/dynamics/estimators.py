@@ -9,6 +9,7 @@ from torch import Tensor
 
 from o2grad.dynamics import graded
 from o2grad.dynamics.optimizers import THETA
+from o2grad.errors import O2Error
 
 
 class Growth(NamedTuple):
@@ -114,7 +115,8 @@ class WholeMap(Estimator):
 
     A QR costs as much as hundreds of steps, so it waits until the columns may have grown apart by
     `_SPREAD`. Two further columns measure each step: they are put back after it, and how far they
-    had moved adds to `clock`. The `alarm` follows the spread that the last QR found.
+    had moved adds to `clock`. The `alarm` follows the spread that the last QR found. A small map's
+    QR is cheap, so there it starts sooner and never waits long.
     """
 
     _SPREAD = 8.0
@@ -130,7 +132,8 @@ class WholeMap(Estimator):
             theta[:, :count] = start
         super().__init__(theta, start, count)
         self.right = torch.eye(count, dtype=theta.dtype, device=theta.device)
-        self.clock, self.alarm = 0.0, self._SPREAD / 2
+        self.clock, self.waited = 0.0, 0
+        self.alarm = self._SPREAD / 2 * min(1, count / 1000)
         self.depth = math.inf
         """How far below the largest log σ the others can be trusted."""
 
@@ -138,14 +141,18 @@ class WholeMap(Estimator):
         probes = self.blocks[THETA][:, self.count :]
         self.clock += (probes - self.probes).norm().item() / self.probes.shape[1] ** 0.5
         probes.copy_(self.probes)
-        if self.clock < self.alarm:
+        self.waited += 1
+        if not math.isfinite(self.clock):
+            raise O2Error("The tangent of this step is not finite. With Adam, pass an eps above 0.")
+        if self.clock < self.alarm and self.waited < self.count / 2:
             return
         found = graded.sweep(self._stacked(), self.scales, self.right)
         self._replace(found.q, found.r, found.order, carried)
         self.scales, self.right = found.scales, found.right
         self.depth = min(self.depth, self.scales.max().item() - found.noise)
-        self.alarm = min(2 * self.alarm, self.clock * self._SPREAD / max(found.spread, 1e-3))
-        self.clock = 0.0
+        if self.clock:
+            self.alarm = min(2 * self.alarm, self.clock * self._SPREAD / max(found.spread, 1e-9))
+        self.clock, self.waited = 0.0, 0
 
     def growth(self) -> Growth:
         now, logs, right, noise = graded.svd(

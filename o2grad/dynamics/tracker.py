@@ -38,6 +38,7 @@ class Tracker:
         self._step: Step | None = None
         self._left: list[Tensor] = []
         """The parameters as the last step left them."""
+        self._kinds = _kinds(players)
         self._seen: dict[int, set[int]] = {}
         followers.add(self._ledger)
         self._hooks = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
@@ -134,10 +135,18 @@ class Tracker:
 
     def _check_unmoved(self) -> None:
         players = self._players
+        if self._kinds != _kinds(players):
+            raise O2Error(
+                "The model has been cast or moved since the Lyapunov was made. Make it afterwards."
+            )
         for name, now, left in zip(players.names, players.parameters, self._left, strict=False):
-            if now.device != left.device or not torch.equal(now, left):
+            if not torch.equal(now, left):
                 raise O2Error(
                     f"{name!r} has changed outside the steps that were followed, as by weight "
                     "clipping or another optimizer, and the tangent of that is unknown. Pass every "
                     "optimizer to Lyapunov; after loading a checkpoint, load its state too."
                 )
+
+
+def _kinds(players: Players) -> list[tuple[torch.dtype, torch.device]]:
+    return [(parameter.dtype, parameter.device) for parameter in players.parameters]
