@@ -39,7 +39,7 @@ EXPERIMENTS = {
     "twins": Experiment(twins, _PAPER | {"horizon": 4_560, "epsilon": 0.1}),
     "gan": Experiment(gan, {"hidden": 16, "batch_size": 64, "lr": 0.05, "steps": 5_000}),
 }
-_QUICK = {"steps": 30, "horizon": 10, "hidden": 2}
+_QUICK: dict[str, Any] = {"steps": 30, "horizon": 10, "hidden": 2}
 
 
 def _above(kind: type, limit: int) -> Callable[[str], float]:
@@ -73,7 +73,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--quick", action="store_true", help="a tiny run, as a check")
         sub.add_argument("--out", type=Path, help=f"its folder (default: runs/{name}-...)")
         for key, default in defaults.items():
-            option = _OPTIONS[key] | {"help": f"{_OPTIONS[key]['help']} (default: {default})"}
+            option = dict(_OPTIONS[key])
+            option["help"] += f" (default: {default})"
             sub.add_argument("--" + key.replace("_", "-"), **option)
         if "data" in defaults:
             where = "the folder of its files, which are downloaded if absent (default: data)"
@@ -87,14 +88,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     function, defaults = EXPERIMENTS[given.name]
     quick = _QUICK if given.quick else {}
     chosen = {key: getattr(given, key) or quick.get(key, value) for key, value in defaults.items()}
-    settings = Settings(given.name, given.seed, **chosen)
-    parts = (given.name, settings.data, f"seed{given.seed}", given.quick and "quick")
+    parts = (given.name, chosen.get("data"), f"seed{given.seed}", "quick" if quick else None)
     folder = given.out or Path("runs", "-".join(filter(None, parts)))
     try:
         loaded = []
-        if settings.data:
-            loaded.append(data.load(settings.data, given.data_dir.expanduser(), given.mirror))
-        function(Run(folder.expanduser(), settings), *loaded)
+        if "data" in chosen:
+            loaded.append(data.load(chosen["data"], given.data_dir.expanduser(), given.mirror))
+            chosen["training_images"] = len(loaded[0].train.labels)
+        function(Run(folder.expanduser(), Settings(given.name, given.seed, **chosen)), *loaded)
     except O2Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

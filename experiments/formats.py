@@ -24,14 +24,13 @@ def libsvm(path: Path) -> Pair:
     data = read(path)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        lines = data.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a").splitlines()
-        text = "\n".join(" ".join(line.split()) for line in lines).encode()
-        values, labels = load_svmlight_file(io.BytesIO(text), n_features=SIDE**2, zero_based=False)
+        text = data.decode("utf-16" if wide else "utf-8-sig").replace("\r", "\n")
+        file = io.BytesIO(text.encode())
+        values, labels = load_svmlight_file(file, n_features=SIDE**2, zero_based=False)
     except (ValueError, OverflowError) as error:
         raise damaged(path, f"it is not LIBSVM text ({str(error)[:120]})") from error
-    # The format may omit zeros, as here only a rare mid-grey pixel is. A last line that lacks
-    # its last pixel has been cut.
-    if len(labels) and values[-1].indices.max(initial=0) < SIDE**2 - 1:
+    # The format may omit zeros, so a short line is known to be cut only if it has no end.
+    if len(labels) and not text.endswith("\n") and SIDE**2 - 1 not in values[-1].indices:
         raise damaged(path, f"its last image, number {len(labels)}, is cut short")
     return _checked(path, (values.toarray().reshape(-1, SIDE, SIDE) + 1) / 2, labels - 1)
 
@@ -70,6 +69,6 @@ def _checked(path: Path, images: NDArray[np.floating], labels: NDArray[np.generi
         raise damaged(path, f"it has {len(images)} images and {labels.size} labels")
     if (bad := ~np.isin(labels, range(10))).any():
         raise damaged(path, f"the label of image {bad.argmax() + 1} is not one of the ten classes")
-    if (bad := ~(np.abs(images - 0.5) <= 0.501).all((1, 2))).any():
-        raise damaged(path, f"image {bad.argmax() + 1} has a pixel out of range")
+    if (wild := ~(np.abs(images - 0.5) <= 0.501).all((1, 2))).any():
+        raise damaged(path, f"image {wild.argmax() + 1} has a pixel out of range")
     return images.astype(np.float32), labels.astype(np.int64)

@@ -41,10 +41,12 @@ class Gan(Task):
             ).double()
             for n in (2, 1)
         ]
-        make = partial(torch.optim.SGD, lr=settings.lr)
-        if adam:
-            make = partial(torch.optim.Adam, lr=settings.lr / 10, betas=(0.5, 0.999))
-        self.optimizers = [make(player.parameters()) for player in self.players]
+        self.optimizers = [
+            torch.optim.Adam(player.parameters(), settings.lr / 10, betas=(0.5, 0.999))
+            if adam
+            else torch.optim.SGD(player.parameters(), settings.lr)
+            for player in self.players
+        ]
         self.lyapunov = Lyapunov(self.players, self.optimizers, k="all")
         self.parts = [*self.players, *self.optimizers, self.lyapunov]
 

@@ -26,8 +26,8 @@ _WINDOW = 100
 
 def pruning(run: Run, data: Data) -> None:
     """SGD against pruning the chaotic, positive and negative sets (Figure 1)."""
-    arms = {"SGD": {}} | {name: {"prune_set": name} for name in ("chaotic", "pos", "neg")}
-    outcomes = _train(run, data, arms)
+    arms = {name: {"prune_set": name} for name in ("chaotic", "pos", "neg")}
+    outcomes = _train(run, data, {"SGD": {}, **arms})
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for ax, column in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
         _draw(ax, outcomes, column)
@@ -46,13 +46,8 @@ def figure2a(run: Run, data: Data) -> None:
     def scaled(step: int) -> int:
         return step * run.settings.steps // FIGURE_2A_STEPS
 
-    arms = {
-        f"CGD from {scaled(start)}" if start else "SGD": {"prune_start": scaled(start)}
-        if start
-        else {}
-        for start in _PUBLISHED
-    }
-    outcomes = _train(run, data, arms)
+    arms = {f"CGD from {scaled(s)}": {"prune_start": scaled(s)} for s in _PUBLISHED if s}
+    outcomes = _train(run, data, {"SGD": {}, **arms})
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     _draw(ax := figure.subplots(), outcomes, "accuracy")
     if (run.settings.data, run.settings.steps) == ("usps", FIGURE_2A_STEPS):

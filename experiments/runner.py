@@ -25,7 +25,7 @@ CHECKPOINT_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Settings:
-    """All that a result depends on. An experiment leaves at `None` what it does not use."""
+    """All that a result depends on. An experiment leaves empty what it does not use."""
 
     name: str
     seed: int
@@ -33,11 +33,12 @@ class Settings:
     lr: float
     batch_size: int
     hidden: int
-    data: str | None = None
-    model: str | None = None
-    activation: str | None = None
-    horizon: int | None = None
-    epsilon: float | None = None
+    data: str = ""
+    model: str = ""
+    activation: str = ""
+    horizon: int = 0
+    epsilon: float = 0.0
+    training_images: int = 0
 
 
 class Task(ABC):
@@ -65,7 +66,8 @@ class Run:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
         self._outcomes: dict[str, Outcome] = {}
-        wanted = {"version": VERSION} | {k: v for k, v in asdict(settings).items() if v is not None}
+        used = {key: value for key, value in asdict(settings).items() if value or key == "seed"}
+        wanted = {"version": VERSION} | used
         path = folder / "settings.json"
         try:
             (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -79,7 +81,7 @@ class Run:
 
     def stage(self, name: str, steps: int, build: Callable[[], Task]) -> Outcome:
         path = self.folder / "checkpoints" / f"{name.replace(' ', '-')}.pt"
-        saved = _load(path) if path.exists() else {"done": 0, "columns": {}}
+        saved: dict[str, Any] = _load(path) if path.exists() else {"done": 0, "columns": {}}
         if "findings" not in saved:
             saved = _finish(build(), saved, path, name, steps)
         self._outcomes[name] = Outcome(saved["columns"], saved["findings"])

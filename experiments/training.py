@@ -19,7 +19,7 @@ MODELS = ("mlp", "cnn")
 
 
 def classifier(settings: Settings) -> nn.Module:
-    activation = ACTIVATIONS[str(settings.activation)]
+    activation = ACTIVATIONS[settings.activation]
     torch.manual_seed(settings.seed)
     if settings.model == "mlp":
         hidden = nn.Linear(SIDE**2, settings.hidden)
