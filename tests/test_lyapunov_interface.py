@@ -96,6 +96,19 @@ def test_a_large_model_needs_only_products():
     assert (run.exponents() < 0).all()
 
 
+@pytest.mark.parametrize("k", [2, "all"])
+def test_products_keep_to_the_models_budget(k):
+    def exponents(budget):
+        model = O2Model(classifier().module, nn.CrossEntropyLoss(), memory_budget=budget)
+        run = Lyapunov(model, optimizer := SGD(model.parameters(), lr=0.1), k=k)
+        train(model, optimizer, range(2))
+        return run.exponents()
+
+    torch.testing.assert_close(exponents("50MB"), exponents(None))
+    with pytest.raises(O2Error, match="memory_budget"):
+        exponents(10)
+
+
 def test_gradients_that_are_only_rounding_are_followed():
     x, y = torch.randn(40, 3).float(), torch.randn(40, 1).float()
     model = O2Model(nn.Linear(3, 1).float(), nn.MSELoss())

@@ -11,6 +11,7 @@ from o2grad.capture import marks
 from o2grad.capture.graph import LEAF, forward_order, kind
 from o2grad.capture.record import Root, trainable
 from o2grad.capture.spent import behind
+from o2grad.curvature.budget import Budget
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
@@ -39,6 +40,9 @@ class Players:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.modules = [m.module if isinstance(m, O2Model) else m for m in models]
+        budgets = [model._budget() for model in models if isinstance(model, O2Model)]
+        self._limit = min((b.limit for b in budgets if b.limit is not None), default=None)
+        self._frugal = any(budget.frugal for budget in budgets)
         self.owners: list[int] = []
         for player, module in enumerate(self.modules):
             if not (count := len(trainable(module))):
@@ -61,7 +65,8 @@ class Players:
 
     def hessian(self, roots: Sequence[Root]) -> Hessian:
         """The Hessian of a loss by the parameters of all players."""
-        return Hessian(Operator([Term(1, Tape(roots, self._named))], self.layout))
+        budget = Budget(self._limit, self._frugal)
+        return Hessian(Operator([Term(1, Tape(roots, self._named))], self.layout, budget))
 
     def look_at(self, roots: Iterable[Root]) -> Sight:
         first_use: dict[int, int] = {}
