@@ -37,7 +37,7 @@ EXPERIMENTS = {
         figure2a, _PAPER | {"activation": "sigmoid", "batch_size": 16, "steps": FIGURE_2A_STEPS}
     ),
     "twins": Experiment(twins, _PAPER | {"horizon": 4_560, "epsilon": 0.1}),
-    "gan": Experiment(gan, {"hidden": 16, "batch_size": 64, "lr": 0.05, "steps": 5_000}),
+    "gan": Experiment(gan, {"hidden": 16, "batch_size": 64, "lr": 0.05, "steps": 2_000}),
 }
 _QUICK: dict[str, Any] = {"steps": 30, "horizon": 10, "hidden": 2}
 

@@ -85,8 +85,8 @@ def gan(run: Run) -> None:
         exponents = history[-1][1]
         for kind in ("real", "fake"):
             axes[0].scatter(*found[kind].T, s=3, label=kind)
-        axes[0].set(title=name, aspect="equal")
-        axes[0].legend(loc="center", fontsize="small")
+        axes[0].set(title=name, aspect="equal", xlim=(-2.5, 2.5), ylim=(-2.5, 2.5))
+        axes[0].legend(loc="upper left", fontsize="x-small", handletextpad=0)
         # The first rounds' exponents are far larger, and would flatten the rest.
         plot.exponent_history([s for s in history if 20 * s[0] > run.settings.steps], 3, ax=axes[1])
         axes[1].set(xlabel="round", ylabel="exponent per round", xscale="linear")

@@ -1,5 +1,6 @@
 """Twins that share their minibatches and start a small step apart: the paper's Figure 3."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -33,7 +34,7 @@ class TangentMap(Training):
 
 
 class Twins(Task):
-    """A run, a twin for each shift, and what the tangent map makes of the `max_chaos` shift."""
+    """A run, a twin for each shift, and up to the horizon the tangent along `max_chaos`."""
 
     def __init__(
         self, settings: Settings, data: Data, shifts: Mapping[str, Tensor], **options: Any
@@ -42,6 +43,8 @@ class Twins(Task):
         self.twins = {kind: Training(settings, data, **options) for kind in shifts}
         for kind, twin in self.twins.items():
             vector_to_parameters(_position(twin) + shifts[kind], twin.model.parameters())
+            if not options:
+                twin.model.disable_o2backprop()
         self.lyapunov = Lyapunov(
             self.base.model, self.base.optimizer, k=1, directions=shifts["max_chaos"]
         )
@@ -49,13 +52,15 @@ class Twins(Task):
         self.parts = [self.lyapunov, *(part for run in runs for part in run.parts)]
 
     def step(self, number: int) -> dict[str, float]:
+        if beyond := number >= self.base.settings.horizon:
+            self.lyapunov.close()
         row = self.base.step(number)
         base = _position(self.base)
         for kind, twin in self.twins.items():
             twin.step(number)
             row[kind] = (_position(twin) - base).norm().item()
         growth = (self.lyapunov.exponents() * self.lyapunov.steps).exp().item()
-        return row | {"linearised": self.base.settings.epsilon * growth}
+        return row | {"linearised": math.nan if beyond else self.base.settings.epsilon * growth}
 
     def findings(self) -> dict[str, Any]:
         self.lyapunov.close()
@@ -96,7 +101,9 @@ def twins(run: Run, data: Data) -> None:
     summary = {"tangent map": _describe(exponents * horizon)}
     for name, (columns, findings) in (("SGD", sgd), ("CGD", cgd)):
         summary[name] = findings | {
-            kind: {f"step {t}": curve[t - 1].item() for t in marks if t <= len(curve)}
+            kind: {
+                f"step {t}": curve[t - 1].item() for t in marks if curve[t - 1 : t].isfinite().any()
+            }
             for kind, curve in columns.items()
             if kind in (*shifts, "linearised")
         }
