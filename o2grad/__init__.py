@@ -8,6 +8,7 @@ from o2grad.capture.loss import O2Loss
 from o2grad.checkpointing.module import recompute
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
+from o2grad.dynamics import CGD, Lyapunov, game_jacobian
 from o2grad.errors import O2Error
 from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
@@ -16,7 +17,9 @@ from o2grad.modules.custom import O2Module
 
 __version__ = "0.1.0"
 __all__ = [
+    "CGD",
     "Hessian",
+    "Lyapunov",
     "O2Error",
     "O2Loss",
     "O2Model",
@@ -24,6 +27,7 @@ __all__ = [
     "Reshape",
     "Residual",
     "Spectrum",
+    "game_jacobian",
     "plot",
     "recompute",
     "twin_matmul",

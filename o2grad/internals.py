@@ -42,11 +42,6 @@ def output_types(node: Node) -> list[ValueType]:
     return [ValueType(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
 
 
-def birth(node: Node) -> int:
-    """A number that grows with each node that a thread makes."""
-    return int(node._sequence_nr())
-
-
 def saved(node: Node, name: str) -> Any:
     """An argument or result that the forward operation stored for its backward."""
     return _signed(getattr(node, "_saved_" + name))
@@ -101,6 +96,14 @@ def set_version(tensor: Tensor, number: int) -> None:
 def running_data_parallel() -> torch.nn.Module | None:
     """The `DistributedDataParallel` whose forward is running, if there is one."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def sequence_number(node: Node | None = None) -> int:
+    """When `node` was made, by a count of this thread's nodes; by default, the count so far.
+
+    The nodes of leaves have the highest number.
+    """
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

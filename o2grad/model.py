@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape
-from o2grad.capture import marks
+from o2grad.capture import marks, origins
 from o2grad.capture.backward import readable_attention
 from o2grad.capture.cuda import full_precision, plain_recurrences
 from o2grad.capture.custom import CustomLayers, recording_calls
@@ -95,8 +95,10 @@ class O2Model(nn.Module):
         return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self._watcher.enabled and torch.is_grad_enabled()):
+        if not self._watcher.enabled:
             return self.module(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return origins.note(self.module, self.module(*args, **kwargs), (args, kwargs))
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self._watcher.replicated_by = internals.running_data_parallel()
         return self._readably(self.module, *args, **kwargs)
@@ -112,7 +114,7 @@ class O2Model(nn.Module):
                 stack.enter_context(recording_calls(net, self._custom_layers))
             output = net(*args, **kwargs)
         marks.expose(output, (args, kwargs), net.parameters())
-        return output
+        return origins.note(self.module, output, (args, kwargs))
 
     def watch(self, loss: Tensor) -> Tensor:
         """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""

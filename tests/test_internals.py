@@ -98,8 +98,8 @@ def test_onednn_matmul():
 def test_node_numbers(x):
     first = internals.next_birth()
     node = x.sin().grad_fn
-    assert internals.birth(node) == first == internals.next_birth() - 1
-    assert internals.birth(node.next_functions[0][0]) > 2**62
+    assert internals.sequence_number(node) == first == internals.next_birth() - 1
+    assert internals.sequence_number(node.next_functions[0][0]) > 2**62
 
 
 def test_gradients_are_fitted(x):
@@ -189,7 +189,7 @@ def test_private_names_stay_in_one_module():
 
 def test_births_follow_the_forward_pass(x):
     first, second = x.sin(), x.cos()
-    assert internals.birth(first.grad_fn) < internals.birth(second.grad_fn)
+    assert internals.sequence_number(first.grad_fn) < internals.sequence_number(second.grad_fn)
 
 
 def test_trees():

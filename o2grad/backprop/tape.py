@@ -119,7 +119,7 @@ class Tape:
                 if (node, number) in used:
                     _check_precision(kind.dtype)
                     slots[node, number] = len(self.types)
-                    self.births[len(self.types)] = internals.birth(node)
+                    self.births[len(self.types)] = internals.sequence_number(node)
                     self.types.append(kind)
             outputs = [slots.get((node, number)) for number in range(len(kinds))]
             if (parameter := graph.parameter(node)) is not None:
