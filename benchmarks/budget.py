@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.common import in_fresh_process, print_hardware, status
+from benchmarks.common import in_fresh_process, run_parts, status
 from benchmarks.workloads import WORKLOADS, lenet, mlp, small_cnn, workload
 from o2grad import O2Model
 from o2grad.linalg.meter import Meter
@@ -103,16 +103,11 @@ def _text(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (budgets, forecasts, file)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=parts, help="run only this one")
     parser.add_argument(
         "--folder", help="where to put the 4 GB file; by default, the temporary one"
     )
-    arguments = parser.parse_args()
-    print_hardware()
-    for name in [arguments.part] if arguments.part else parts:
-        parts[name](arguments)
+    run_parts(parser, budgets, forecasts, file)
 
 
 if __name__ == "__main__":

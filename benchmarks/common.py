@@ -26,6 +26,16 @@ def chosen_workloads(description):
     return arguments.names or list(SHAPES if arguments.shapes else WORKLOADS)
 
 
+def run_parts(parser, *parts):
+    """Parse the command line, and call all the parts or the chosen one with the result."""
+    named = {part.__name__: part for part in parts}
+    parser.add_argument("--part", choices=named, help="run only this one")
+    arguments = parser.parse_args()
+    print_hardware()
+    for part in [named[arguments.part]] if arguments.part else parts:
+        part(arguments)
+
+
 def print_hardware():
     print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 

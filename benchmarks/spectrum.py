@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.common import in_fresh_process, interleaved_seconds, print_hardware, status
+from benchmarks.common import in_fresh_process, interleaved_seconds, run_parts, status
 from benchmarks.workloads import (
     WORKLOADS,
     autograd_hessian,
@@ -109,15 +109,10 @@ def dataset(arguments):
 
 
 def main():
-    parts = {part.__name__: part for part in (headline, dense, growth, dataset)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=parts, help="run only this one")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="those for `dense`")
     parser.add_argument("--usps", type=Path, help=usps.__doc__)
-    arguments = parser.parse_args()
-    print_hardware()
-    for name in [arguments.part] if arguments.part else parts:
-        parts[name](arguments)
+    run_parts(parser, headline, dense, growth, dataset)
 
 
 if __name__ == "__main__":

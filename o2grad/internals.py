@@ -199,10 +199,6 @@ def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
     return gradient if same else gradient.to(kind.device, kind.dtype)
 
 
-def next_birth() -> int:
-    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

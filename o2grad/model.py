@@ -20,8 +20,8 @@ from o2grad.capture.record import Root, Watcher, trainable
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
 from o2grad.curvature.budget import Budget
-from o2grad.curvature.dataset.batches import Run
 from o2grad.curvature.dataset.over import operator_over
+from o2grad.curvature.dataset.run import Run
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term

@@ -14,7 +14,7 @@ from oracle import assert_exact, loop_hessian
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from o2grad import O2Error, O2Model
+from o2grad import Lyapunov, O2Error, O2Model, internals
 
 CE = nn.CrossEntropyLoss()
 
@@ -81,6 +81,10 @@ def data_parallel():
         model = O2Model(net if inside else DistributedDataParallel(net), CE)
         trained = DistributedDataParallel(model) if inside else model
         optimizer = torch.optim.SGD([*net.parameters(), *plain.parameters()], 0.5)
+        assert (internals.running_data_parallel(), model._team().size) == (
+            None,
+            1 if inside else size,
+        )
         own = x[rank::size], y[rank::size]
         for _ in range(3):
             expected = loop_hessian(lambda n=net, b=own: CE(n(b[0]), b[1]), net)
@@ -94,6 +98,28 @@ def data_parallel():
             assert all(map(torch.equal, net.parameters(), plain.parameters()))
         over = model.hessian_over(shard(x, y, (0, 3, *[23] * size)), group=dist.group.WORLD)
         assert_exact(over.to_dense(), loop_hessian(lambda n=net, x=x, y=y: CE(n(x), y), net))
+
+
+def lyapunov():
+    """Equal shards average to the whole batch, which one process can follow alone."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for k, inside in (("all", True), (2, False)):
+        runs = []
+        for rows in (slice(18), slice(rank, 18, size)):
+            net, x, y = problem()
+            shared = rows.step is not None
+            model = trained = O2Model(
+                DistributedDataParallel(net) if shared and not inside else net, CE
+            )
+            if shared and inside:
+                trained = DistributedDataParallel(model)
+            optimizer = torch.optim.SGD(net.parameters(), 0.3, momentum=0.5)
+            runs.append(Lyapunov(trained, optimizer, k=k))
+            for _ in range(4):
+                optimizer.zero_grad()
+                model.criterion(trained(x[rows]), y[rows]).backward()
+                optimizer.step()
+        assert_exact(runs[1].history[-1].exponents, runs[0].history[-1].exponents, 1e-8)
 
 
 def failures():
@@ -123,8 +149,17 @@ def failures():
     h = model.hessian_over(batches, group=world)
     with pytest.raises(O2Error, match="different vectors"):
         h @ torch.eye(43)[int(odd)]
-    with pytest.raises(O2Error, match="same reads"):
-        h.diagonal() if odd else h.to_dense()
+    for read in (h.diagonal, h.gauss_newton().to_dense):
+        with pytest.raises(O2Error, match="same reads"):
+            read() if odd else h.to_dense()
+    with pytest.raises(O2Error, match="the criterion's state"):
+        O2Model(net, nn.CrossEntropyLoss(label_smoothing=0.1 * odd)).hessian_over(
+            batches, group=world
+        )
+    data = torch.utils.data.TensorDataset(x, y)
+    loader = torch.utils.data.DataLoader(data, 9, sampler=torch.utils.data.DistributedSampler(data))
+    with pytest.warns(UserWarning, match="1 repeated samples"):
+        model.hessian_over(loader, group=world)
     assert_exact(h.to_dense(), loop_hessian(lambda: CE(net(x), y), net))
     x[0, 0] = torch.nan if odd else x[0, 0]
     with pytest.raises(O2Error, match="not finite" if odd else "Rank 1 failed.*not finite"):
@@ -155,7 +190,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), limit, size, rank)
-    for scenario in (whole_set, data_parallel, failures, silence, death):
+    for scenario in (whole_set, data_parallel, lyapunov, failures, silence, death):
         scenario()
         print(scenario.__name__, flush=True)
     # The group is broken by now, and would not shut down cleanly.

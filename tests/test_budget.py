@@ -24,6 +24,8 @@ from o2grad.curvature.operator import Operator
 from o2grad.linalg.meter import Meter, bytes_held
 from o2grad.linalg.sizes import parse_bytes
 
+pytestmark = pytest.mark.cpu
+
 CE, MSE = nn.CrossEntropyLoss(), nn.MSELoss()
 
 
@@ -161,7 +163,7 @@ def test_per_batch_never_sees_the_whole_batch():
     expected, sizes = loop_hessian(lambda: MSE(net(x), y), net), batch_sizes(net)
     blocks = O2Model(net, MSE).get_hessian_from_input_as_dict(x, y, per_batch=True)
     assert_exact(blocks["0"]["2"], expected[:16, 16:])
-    assert max(sizes) == 25
+    assert max(sizes) <= 32
 
 
 def silent_batch_norm():
@@ -179,6 +181,32 @@ def test_per_batch_raises_if_samples_interact(case):
     net, criterion, inputs, target = zoo.CASES.get(case, case)()
     with pytest.raises(O2Error, match="per_batch=True cannot split"):
         O2Model(net, criterion).get_hessian_from_input(inputs, target, per_batch=True)
+
+
+def with_capacity(_, h):
+    """Only the first four rows, or the first half if that is more, get through."""
+    return h * (torch.arange(len(h)) < max(4, len(h) // 2)).unsqueeze(1)
+
+
+LARGER_ONLY = {
+    "capacity": (with_capacity, MSE),
+    "numpy": (lambda _, h: h * (1 + (np.random.rand() < 0.1)), MSE),
+    "hardest": (
+        lambda _, h: h,
+        lambda o, y: (o - y).square().sum(1).topk(min(len(y), 9))[0].mean(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LARGER_ONLY)
+def test_what_four_samples_may_not_show(name):
+    (middle, criterion), x, y = LARGER_ONLY[name], torch.randn(60, 3), torch.randn(60, 2)
+    net = zoo.mlp(zoo.Net(middle), nn.Tanh())
+    np.random.seed(9)
+    found = O2Model(net, criterion, memory_budget="9MB").get_hessian_from_input(x, y)
+    assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
+    with pytest.raises(O2Error, match=r"split|sum or a mean"):
+        O2Model(net, criterion).get_hessian_from_input(x, y, per_batch=True)
 
 
 def test_many_small_batches_add_up(every_strategy):

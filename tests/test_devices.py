@@ -1,5 +1,7 @@
 """What can be checked about devices without a GPU."""
 
+import copy
+
 import pytest
 import torch
 import zoo
@@ -8,7 +10,7 @@ from test_zoo import SOUND, after_backward
 from torch import nn
 
 from benchmarks.workloads import WORKLOADS, mlp
-from o2grad import O2Model, Spectrum, internals
+from o2grad import CGD, Lyapunov, O2Model, Spectrum, dynamics, game_jacobian, internals, recompute
 from o2grad.backprop import sweep
 from o2grad.capture.cuda import full_precision, plain_recurrences
 from o2grad.curvature import budget
@@ -21,8 +23,8 @@ CUDA = torch.device("cuda")
 def test_no_tensor_of_a_read_is_made_without_its_device(name, every_strategy):
     expected, (model, _, _) = zoo.reference(name), after_backward(name)
     torch.set_default_device("meta")
+    hessian = model.hessian()
     for _ in every_strategy():
-        hessian = model.hessian()
         assert_exact(hessian.to_dense(), expected)
         assert_exact(hessian.trace(), expected.trace())
     assert_exact(hessian @ expected, expected @ expected)
@@ -56,6 +58,38 @@ def test_every_feature_follows_the_parameters(options, tmp_path):
     expected = results()
     torch.set_default_device("meta")
     torch.testing.assert_close(results(), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("k", ["all", 2])
+@pytest.mark.parametrize("method", [torch.optim.SGD, CGD])
+def test_dynamics_and_recomputation_follow_the_parameters(method, k):
+    first, x, y = mlp(*[6] * 6, 3, activation=nn.Tanh), torch.randn(40, 6), torch.randint(3, (40,))
+
+    def results(net):
+        model = O2Model(recompute(net, x), nn.CrossEntropyLoss())
+        options = {"noise": True, "k": 2, "prune_k": "rand"} if method is CGD else {}
+        torch.manual_seed(0)
+        optimizer = method(net.parameters(), lr=0.1, momentum=0.5, **options)
+        with Lyapunov(model, optimizer, k=k) as run:
+            for _ in range(2):
+                optimizer.zero_grad()
+                (loss := model.criterion(model(x), y)).backward()
+                optimizer.step(**({"hessian": model.hessian()} if method is CGD else {}))
+            run.load_state_dict(run.state_dict())
+        directions, steps = run.directions("start"), x.new_tensor([1, 2, 3])
+        return [
+            run.history[-1].exponents,
+            game_jacobian([(model, loss)]).to_dense(),
+            dynamics.local_exponents(model.hessian(), 0.1),
+            dynamics.subspace_similarity(directions[:, :2], run.directions()[:, :1]),
+            dynamics.fit_distance(steps, steps, 0.1).b,
+            dynamics.perturbation("randn_chaos", run) if k == "all" else 0,
+        ]
+
+    expected, second = results(copy.deepcopy(first)), copy.deepcopy(first)
+    torch.set_default_device("meta")
+    torch.testing.assert_close(results(second), expected)
 
 
 class Waits(internals.OperatorMode):

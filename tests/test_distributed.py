@@ -11,6 +11,8 @@ from torch import nn
 
 from o2grad import O2Error, O2Model
 
+pytestmark = pytest.mark.cpu
+
 SCRIPT = Path(__file__).with_name("ranks.py")
 
 

@@ -16,6 +16,8 @@ from experiments import data
 from experiments.files import Remote
 from o2grad import O2Error
 
+pytestmark = pytest.mark.cpu
+
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 28, 28), dtype=np.uint8)
 LABELS = np.arange(12, dtype=np.uint8) % 10
 

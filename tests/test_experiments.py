@@ -12,6 +12,8 @@ from matplotlib import pyplot
 from experiments import runner
 from experiments.__main__ import EXPERIMENTS, main
 
+pytestmark = pytest.mark.cpu
+
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 
 

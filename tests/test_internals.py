@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import o2grad
 from o2grad import internals
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def x():
@@ -96,9 +98,9 @@ def test_onednn_matmul():
 
 
 def test_node_numbers(x):
-    first = internals.next_birth()
+    first = internals.sequence_number()
     node = x.sin().grad_fn
-    assert internals.sequence_number(node) == first == internals.next_birth() - 1
+    assert internals.sequence_number(node) == first == internals.sequence_number() - 1
     assert internals.sequence_number(node.next_functions[0][0]) > 2**62
 
 
@@ -185,11 +187,6 @@ def test_private_names_stay_in_one_module():
     )
     files = Path(o2grad.__file__).parent.rglob("*.py")
     assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
-
-
-def test_births_follow_the_forward_pass(x):
-    first, second = x.sin(), x.cos()
-    assert internals.sequence_number(first.grad_fn) < internals.sequence_number(second.grad_fn)
 
 
 def test_trees():

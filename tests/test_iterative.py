@@ -11,6 +11,7 @@ from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
 from o2grad.curvature import factors, iterative
 from o2grad.curvature import hessian as facade
+from o2grad.curvature.operator import Operator
 from o2grad.linalg import lanczos
 
 
@@ -82,9 +83,9 @@ def test_float32_reaches_its_default_tolerance(any_basis):
 
 
 def count_steps(hessian, **options):
-    calls, times = [], hessian._operator.times
+    calls, times = [], Operator.times
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hessian._operator, "times", lambda v: calls.append(0) or times(v))
+        patch.setattr(Operator, "times", lambda *given: calls.append(0) or times(*given))
         hessian.top(3, **options)
     return len(calls)
 

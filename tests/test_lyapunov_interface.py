@@ -11,7 +11,7 @@ from dynamics_support import Point, classifier, descend, loss_at, position, trai
 from torch import nn
 from torch.optim import SGD, Adam
 
-from o2grad import Lyapunov, O2Error, O2Model, internals
+from o2grad import Lyapunov, O2Error, O2Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*start-up bias")
 
@@ -236,10 +236,3 @@ def test_bad_arguments():
     for message, call in calls.items():
         with pytest.raises(O2Error, match=message):
             call()
-
-
-def test_sequence_numbers_order_nodes():
-    x = torch.ones(1, requires_grad=True)
-    earlier, between, later = x.exp(), internals.sequence_number(), x.exp()
-    assert internals.sequence_number(earlier.grad_fn) < between
-    assert between <= internals.sequence_number(later.grad_fn)

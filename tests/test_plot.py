@@ -13,6 +13,8 @@ from torch import nn
 
 from o2grad import O2Error, plot
 
+pytestmark = pytest.mark.cpu
+
 NAMES = [r"costs $\nonsense$", "_head"]
 
 

@@ -20,6 +20,8 @@ from torch import nn
 
 from o2grad import O2Error, O2Model, recompute
 
+pytestmark = pytest.mark.cpu
+
 # Each with the factors that it must save at first and at second order.
 DEEP = {
     "mlp": lambda: (stack(64, 8), torch.randn(256, 8), 4, 3.5),

@@ -164,3 +164,48 @@ def test_the_generator_of_every_device_is_rewound(monkeypatch):
     with randomness.rewound(before):
         assert list(states.values()) == ["a", "b"]
     assert list(states.values()) == ["c", "d"]
+
+
+class Ending(nn.Module):
+    def __init__(self, end):
+        super().__init__()
+        self.body, self.head, self.end = stack(8, 4), nn.Linear(4, 4), end
+        self.average = torch.ones(4)
+
+    def forward(self, x):
+        return self.end(self, self.head(self.body(x)))
+
+
+@pytest.mark.parametrize(
+    "end",
+    [lambda _, h: (h, h[:, :2]), lambda _, h: (h[:, :2], h), lambda _, h: (h[:, :2], h[:, :3])],
+)
+def test_outputs_that_alias_each_other_still_do(end):
+    net, x, found = Ending(end), torch.randn(16, 4), []
+    for module in (net, recompute(net, x)):
+        first, second = module(x)
+        loss = first.mul_(2).sin().sum() + second.sin().sum()
+        found.append(torch.autograd.grad(loss, list(net.parameters())))
+    torch.testing.assert_close(*found)
+
+
+def test_a_hooked_tensor_that_the_output_views_gets_its_gradient():
+    net, x, kept = Ending(lambda _, h: h.flatten()), torch.randn(16, 4), []
+    lean = recompute(net, x)
+    net.head.register_forward_hook(lambda module, inputs, output: kept.append(output))
+    output = lean(x)
+    assert torch.equal(torch.autograd.grad(output.sum(), kept)[0], torch.ones(16, 4))
+
+
+def test_two_passes_that_update_a_plain_attribute():
+    def centre(net, h):
+        net.average.data.mul_(0.5).add_(h.detach().mean(0))
+        return (h - net.average).sin().square().tanh()
+
+    net, x, found = Ending(centre), torch.randn(16, 4), []
+    lean = recompute(net, x)
+    for module in (net, lean):
+        net.average.fill_(1)
+        found.append(torch.autograd.grad((module(x) * module(-x)).sum(), list(net.parameters())))
+    torch.testing.assert_close(*found)
+    assert lean and len(recompute(net.body, x)) == len(net.body)

@@ -250,6 +250,7 @@ def test_results_share_no_memory_with_later_ones(singular):
     assert_spectrum_exact(copy.copy(hessian), expected)
 
 
+@pytest.mark.cpu
 def test_scipy(singular):
     hessian, expected = singular
     operator, v = hessian.to_scipy(), np.arange(len(expected))

@@ -15,6 +15,8 @@ from torch import nn
 from benchmarks.workloads import mlp
 from o2grad import O2Error, Spectrum
 
+pytestmark = pytest.mark.cpu
+
 STORED = Path(__file__).parent / "stored"
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from o2grad.capture.cuda import full_precision
 from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import cut_loose
@@ -68,6 +69,8 @@ def backward(
     seal = None if survey.compiled else Seal(survey)
     with ExitStack() as stack:
         stack.enter_context(watched_backward(survey.leaves))
+        # Recomputed values must be those of the forward pass.
+        stack.enter_context(full_precision(losses[0].device))
         for follower in list(followers):
             stack.enter_context(follower.around(roots, survey, seal))
         if seal and seal.opaque:

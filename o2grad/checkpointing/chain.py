@@ -30,8 +30,11 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
     Any other tensor of the pass that is still in use keeps its history, which stays outside.
     """
     outputs = _unshared(box)
+    # A chained output is a tensor of its own, so autograd would not know what it aliases.
+    users = Counter(map(_memory, (*outputs.values(), *_others(recorder, outputs).values())))
+    outputs = {edge: tensor for edge, tensor in outputs.items() if users[_memory(tensor)] == 1}
     others = _others(recorder, outputs)
-    first, end = recorder.cuts[0], internals.next_birth()
+    first, end = recorder.cuts[0], internals.sequence_number()
 
     def is_new(edge: Edge) -> bool:
         return edge[0] is not None and first <= internals.sequence_number(edge[0]) < end
@@ -83,17 +86,29 @@ def _edge(tensor: Tensor) -> Edge:
 
 def _unshared(box: list[Any]) -> dict[Edge, Tensor]:
     """The tensors in `box` that nothing else refers to, such as a hook or another of them."""
-    control = [torch.empty(0, device="cpu")]
+    control = [torch.empty(0, device="cpu")[:]]
     tensors = find(Tensor, [box, control])
     # Each appearance is one reference from its container and one from `tensors`.
     appearances = Counter(map(id, tensors))
     spare = [sys.getrefcount(tensor) - 2 * appearances[id(tensor)] for tensor in tensors]
+    held = [_base_references(tensor) for tensor in tensors]
     bases = {id(internals.view_base(tensor)) for tensor in tensors}
     return {
         _edge(tensor): tensor
-        for tensor, count in zip(tensors, spare, strict=True)
-        if count <= spare[-1] and not (id(tensor) in bases or tensor.retains_grad)
+        for tensor, own, base in zip(tensors, spare, held, strict=True)
+        if own <= spare[-1]
+        and base <= held[-1]
+        and not (id(tensor) in bases or tensor.retains_grad)
     }
+
+
+def _base_references(tensor: Tensor) -> int:
+    base = internals.view_base(tensor)
+    return 0 if base is None else sys.getrefcount(base)
+
+
+def _memory(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if internals.has_own_memory(tensor) else id(tensor)
 
 
 def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tensor]:
@@ -109,7 +124,9 @@ def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tenso
 
 
 def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
-    return tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) < recorder.cuts[0]
+    return (
+        tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) < recorder.cuts[0]
+    )
 
 
 def _places(nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]) -> dict[Node, Place]:

@@ -148,6 +148,12 @@ class RecomputedModule(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self._original[key]  # type: ignore[index]
 
+    def __len__(self) -> int:
+        return len(self._original)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._original)
+
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _SHARED}
         return state | {"_plans": dict([next(iter(self._plans.items()))]), "format": _FORMAT}
@@ -182,8 +188,7 @@ def _record(
         box = [module(*args, **kwargs)]
     if len(sys.modules) != imports:
         gc.collect()  # An import can leave a cycle that holds its callers' tensors.
-    # Another forward pass may update the buffers before this one's backward.
-    recorder.protect(module.buffers())
+    recorder.finish(module.buffers())
     return box, RemovableHandle.next_id != hooks
 
 

@@ -45,7 +45,7 @@ class Recorder(internals.OperatorMode):
         self.store = Store()
         self.position = 0
         """The number of replayable calls so far."""
-        self.cuts = [internals.next_birth()]
+        self.cuts = [internals.sequence_number()]
         """The number of the first graph node after each cut or seam."""
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """All that the pass has met."""
@@ -55,6 +55,7 @@ class Recorder(internals.OperatorMode):
         self._layouts: dict[Any, Any] = {}
         self._planned, self._seams = iter(plan.segments), plan.seams
         self._held_bytes = 0
+        self._updated: set[Block] = set()
         self._dropped: list[tuple[weakref.ref[UntypedStorage], Block]] = []
         self._begin_segment()
 
@@ -71,10 +72,11 @@ class Recorder(internals.OperatorMode):
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
         """Give the calls that read this memory copies of their own."""
-        for block in map(self._block, tensors):
-            if block and block.readers:
-                make_private(alive(block.readers.values()))
-                block.readers.clear()
+        _make_private(map(self._block, tensors))
+
+    def finish(self, buffers: Iterable[Tensor]) -> None:
+        """Before this pass's backward, another may update the buffers and all that this one did."""
+        _make_private([*map(self._block, buffers), *self._updated])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,6 +107,7 @@ class Recorder(internals.OperatorMode):
         else:
             blocks = {id(tensor): self._block(tensor) for tensor in inputs}
         targets = [blocks[id(tensor)] for tensor in written]
+        self._updated.update(block for block in targets if block and block.birth is None)
         call = None
         if not replayable:
             for block, tensor in zip(targets, written, strict=True):
@@ -152,7 +155,7 @@ class Recorder(internals.OperatorMode):
             self._begin_segment()
         if self.position and (self.position == self._start or self.position in self._seams):
             # Autograd has already made the node of this call.
-            self.cuts.append(max(internals.next_birth() - 1, self.cuts[-1]))
+            self.cuts.append(max(internals.sequence_number() - 1, self.cuts[-1]))
         self.position += 1
         self.ordinary &= internals.pack_hook() == self.pack
 
@@ -199,6 +202,13 @@ class Recorder(internals.OperatorMode):
             if block:
                 block.readers[key] = weakref.ref(held)
         return held
+
+
+def _make_private(blocks: Iterable[Block | None]) -> None:
+    for block in blocks:
+        if block and block.readers:
+            make_private(alive(block.readers.values()))
+            block.readers.clear()
 
 
 def _hold(block: Block | None, tensor: Tensor, *, for_good: bool) -> None:

@@ -52,7 +52,7 @@ class Saved(Held):
         super().__init__(tensor)
         self.store, self.segment = store, segment
         self.recipe: Recipe | None = None
-        self.stamp = internals.next_birth()
+        self.stamp = internals.sequence_number()
         """The same for all that a custom Function saves."""
         store.held.add(self)
 

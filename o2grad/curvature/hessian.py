@@ -89,6 +89,8 @@ class Hessian:
         """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
         rows, columns = self._layout.select([a]), self._layout.select([a if b is None else b])
         compute = partial(self._operator.block, rows, columns)
+        if self._operator.team.size > 1:
+            return compute()  # Each rank has other room to spare, and none may skip a read.
         return self._operator.budget.cached((rows.entries, columns.entries), compute)
 
     def restrict(self, *names: str) -> "Hessian":

@@ -48,6 +48,8 @@ class Term(NamedTuple):
     source: Tape | Replay
     shared: bool = False
     """Whether it stands for the sum of this term over the ranks."""
+    changes: tuple[str, ...] = ()
+    """How it was derived, which the ranks compare."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,11 @@ class Operator:
     def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
         """The same sum over changed tapes."""
         with exact_arithmetic(self.layout.device):
-            terms = [term._replace(source=_changed(term.source, change)) for term in self.terms]
+            name = getattr(change, "func", change).__name__
+            terms = [
+                Term(scale, _changed(source, change), shared, (*changes, name))
+                for scale, source, shared, changes in self.terms
+            ]
         return self.but(terms, layout)
 
     def reserving(self, count: int, what: str, remedy: str) -> "Operator":
@@ -89,10 +95,12 @@ class Operator:
         work: Work | None = None,
         results: Callable[[], Sequence[Tensor]] = tuple,
         given: Tensor | None = None,
+        topic: object = None,
     ) -> None:
         """Run `action` on each tape, in chunks with which `work`, by default products, fits.
 
-        After the shared terms, the `results` so far are summed over the ranks.
+        After the shared terms, the `results` so far are summed over the ranks, which must agree on
+        the `topic` and on the vectors `given`.
         """
         kind = work or Work("products", self._rehearse_products)
 
@@ -101,7 +109,7 @@ class Operator:
                 action(tape, scale)
 
         def run(shared: bool) -> None:
-            for scale, source, _ in (term for term in self.terms if term.shared == shared):
+            for scale, source, *_ in (term for term in self.terms if term.shared == shared):
                 if isinstance(source, Tape):
                     within_budget(source, scale)
                 else:
@@ -112,9 +120,9 @@ class Operator:
                 with self.team.together():
                     run(shared=True)
                     sums = results()
-                scales = [term.scale for term in self.terms if term.shared]
-                numbers = [entry.number for entry in self.layout.entries]
-                self.team.add_up((scales, hash(tuple(numbers))), sums, given)
+                terms = [(term.scale, *term.changes) for term in self.terms if term.shared]
+                numbers = hash(tuple(entry.number for entry in self.layout.entries))
+                self.team.add_up((topic, terms, numbers), sums, given)
             else:
                 run(shared=True)
             run(shared=False)
@@ -136,7 +144,7 @@ class Operator:
         def add(tape: Tape, scale: float) -> None:
             self.products(tape.origin).add_gradient(result, scale)
 
-        self.visit(add, results=lambda: [result])
+        self.visit(add, results=lambda: [result], topic="gradient")
         return result
 
     def times(self, vectors: Tensor) -> Tensor:
@@ -192,8 +200,10 @@ class Operator:
             flush()
             return [sink.matrix, *(product or ())[:1]]
 
+        first = min(sink.parameters)
+        topic = hash(tuple((n, sink.wants(first, n)) for n in sorted(sink.parameters)))
         with self._reading() as bar:
-            self.visit(add, dense_work(sink.parameters, sink.wants), results)
+            self.visit(add, dense_work(sink.parameters, sink.wants), results, topic=topic)
             flush()
 
     def _reading(self) -> AbstractContextManager[Progress]:

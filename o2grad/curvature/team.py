@@ -126,7 +126,7 @@ def _sketch(vectors: Tensor | None) -> tuple[float, float]:
 
 def _fingerprint(net: nn.Module, criterion: Any) -> dict[str, Any]:
     name = getattr(criterion, "__qualname__", type(criterion).__name__)
-    found: dict[str, Any] = {"the criterion": (name, getattr(criterion, "reduction", None))}
+    found: dict[str, Any] = {"the criterion": name}
     modules = list(net.named_modules())
     if isinstance(criterion, nn.Module):
         modules += criterion.named_modules(prefix="the criterion's state")
@@ -135,8 +135,16 @@ def _fingerprint(net: nn.Module, criterion: Any) -> dict[str, Any]:
         idle = module.training and getattr(module, "track_running_stats", False)
         buffers = () if idle else module.buffers(recurse=False)
         state = _checksums([*module.parameters(recurse=False), *buffers])
-        found[path or "the net's own state"] = type(module).__name__, module.training, state
+        found[path or "the net's own state"] = type(module).__name__, _settings(module), state
     return found
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """The options of PyTorch's own layers. Other modules may rightly hold a rank's number."""
+    if not type(module).__module__.startswith("torch.nn.modules"):
+        return {"training": module.training}
+    simple = (bool, int, float, str, tuple)
+    return {k: repr(v) for k, v in vars(module).items() if isinstance(v, simple) and k[0] != "_"}
 
 
 def _checksums(tensors: Iterable[Tensor]) -> list[Any]:

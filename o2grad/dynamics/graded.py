@@ -64,7 +64,7 @@ def svd(z: Tensor, scales: Tensor, right: Tensor) -> Singular:
     """The SVD of the product, with small singular values as accurate as large ones."""
     first = sweep(z, scales, right)
     # A sweep from the other side leaves a nearly diagonal matrix between orthonormal ones.
-    second = sweep(first.right.T, first.scales, torch.eye(len(scales), out=torch.empty_like(right)))
+    second = sweep(first.right.T, first.scales, torch.ones_like(scales).diag())
     left, right, noise = first.q, second.q, max(first.noise, second.noise)
     scales, order = second.scales.sort(descending=True, stable=True)
     middle, right = second.right[order].T, right[:, order]

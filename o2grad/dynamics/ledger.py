@@ -44,7 +44,7 @@ class Backward:
 
     @cached_property
     def hessian(self) -> Hessian:
-        return self._players.hessian(self._roots)
+        return self._players.hessian(self._roots, self._players.team())
 
     def rounding(self) -> float:
         """How much of its gradient is rounding: scaling the loss changes nothing else."""
@@ -54,7 +54,7 @@ class Backward:
                 Root(edge, value, factor * (torch.ones_like(value) if weight is None else weight))
                 for edge, value, weight in self._roots
             ]
-            scaled = self._players.hessian(roots).gradient
+            scaled = self._players.hessian(roots, self._players.team()).gradient
             differences.append((scaled / factor - self.hessian.gradient).norm().item())
         return max(differences)
 
@@ -175,10 +175,10 @@ class Ledger:
             while entries and entries[-1].backwards[0].age > _PATIENCE:
                 entries.pop()
 
-    def pending(self, spent: Collection[int] = ()) -> set[Backward]:
-        """The backwards that may yet be behind a step of the other parameters."""
+    def pending(self, spent: Collection[int] = ()) -> list[Backward]:
+        """Those that may yet be behind a step of other parameters, in one order on all ranks."""
         others = (entries for n, entries in enumerate(self._entries) if n not in spent)
-        return {b for entries in others for entry in entries for b in entry.backwards}
+        return list(dict.fromkeys(b for own in others for entry in own for b in entry.backwards))
 
     def clear(self) -> None:
         for entries in self._entries:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from o2grad.backprop.tape import exact_arithmetic
@@ -183,6 +184,7 @@ class Lyapunov:
 
 def _listed(given: Any, kind: type) -> list[Any]:
     items = list(given) if isinstance(given, list | tuple) else [given]
+    items = [item.module if isinstance(item, DistributedDataParallel) else item for item in items]
     if not items or not all(isinstance(item, kind) for item in items):
         found = ", ".join(type(item).__name__ for item in items) or "an empty list"
         raise O2Error(

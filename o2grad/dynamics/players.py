@@ -15,6 +15,7 @@ from o2grad.curvature.budget import Budget
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
 from o2grad.internals import Node
 from o2grad.model import O2Model
@@ -43,6 +44,7 @@ class Players:
         budgets = [model._budget() for model in models if isinstance(model, O2Model)]
         self._limit = min((b.limit for b in budgets if b.limit is not None), default=None)
         self._frugal = any(budget.frugal for budget in budgets)
+        self._models = [model for model in models if isinstance(model, O2Model)]
         self.owners: list[int] = []
         for player, module in enumerate(self.modules):
             if not (count := len(trainable(module))):
@@ -63,10 +65,23 @@ class Players:
         self.layout = Layout.of(joint, self._named)
         self.spans = list(self.layout.spans.values())
 
-    def hessian(self, roots: Sequence[Root]) -> Hessian:
-        """The Hessian of a loss by the parameters of all players."""
+    def hessian(self, roots: Sequence[Root], team: Team | None = None) -> Hessian:
+        """The Hessian of a loss by the parameters of all players, averaged over the `team`."""
         budget = Budget(self._limit, self._frugal)
-        return Hessian(Operator([Term(1, Tape(roots, self._named))], self.layout, budget))
+        team = team or Team()
+        with team.together():
+            term = Term(1 / team.size, Tape(roots, self._named), shared=team.size > 1)
+        return Hessian(Operator([term], self.layout, budget, team=team))
+
+    def team(self) -> Team:
+        """The ranks over which `DistributedDataParallel` averages the players' gradients."""
+        first, *others = (model._team() for model in self._models)
+        if any(other.group is not first.group for other in others):
+            raise O2Error(
+                "The players' gradients are averaged over different ranks. Wrap all or none of "
+                "them in DistributedDataParallel, with one process group."
+            )
+        return first
 
     def look_at(self, roots: Iterable[Root]) -> Sight:
         first_use: dict[int, int] = {}

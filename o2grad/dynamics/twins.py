@@ -71,7 +71,7 @@ class DistanceFit(NamedTuple):
     """The share of the variance of d² that it explains."""
 
     def __call__(self, steps: Series) -> Tensor:
-        t = torch.as_tensor(steps, dtype=torch.float64)
+        t = torch.as_tensor(steps, dtype=torch.float64, device=getattr(steps, "device", "cpu"))
         return (self.epsilon**2 + self.a * t + self.b * t**2).sqrt()
 
 
@@ -83,7 +83,9 @@ def fit_distance(steps: Series, distances: Series, epsilon: float) -> DistanceFi
     (3.0, 2.0)
     """
     start = finite(epsilon, "epsilon", 0)
-    t, d = (torch.as_tensor(x, dtype=torch.float64).detach().cpu() for x in (steps, distances))
+    t, d = (
+        torch.as_tensor(x, dtype=torch.float64, device="cpu").detach() for x in (steps, distances)
+    )
     if t.ndim != 1 or t.shape != d.shape or len(t[t != 0].unique()) < 2:
         raise O2Error(
             f"fit_distance got steps of shape {tuple(t.shape)} and distances of shape "

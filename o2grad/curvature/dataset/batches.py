@@ -1,19 +1,17 @@
 """A loader and a model as they were at one moment, which give the same tapes on every pass."""
 
-import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
-from o2grad.capture.graph import tensors_in
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Root
@@ -21,7 +19,8 @@ from o2grad.capture.snapshot import Snapshot
 from o2grad.curvature.budget import LOOK, Budget, Work
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.chance import Chance
-from o2grad.curvature.dataset.probes import Criterion, Pair
+from o2grad.curvature.dataset.probes import Pair, Unsplittable
+from o2grad.curvature.dataset.run import Run, as_pair, moved
 from o2grad.curvature.dataset.totals import Totals
 from o2grad.curvature.dataset.weights import Weights
 from o2grad.curvature.operator import Action
@@ -29,19 +28,6 @@ from o2grad.curvature.progress import batch_bar
 from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
 from o2grad.linalg.meter import Meter, bytes_held
-
-
-class Run(NamedTuple):
-    """`forward` takes a batch's arguments and runs `net`, whose `parameters` the tapes follow."""
-
-    net: nn.Module
-    forward: Callable[..., Any]
-    criterion: Criterion
-    parameters: dict[str, Tensor]
-
-    @property
-    def devices(self) -> set[torch.device]:
-        return {parameter.device for parameter in self.net.parameters()}
 
 
 class Batches:
@@ -59,11 +45,11 @@ class Batches:
         if any(map(nn.parameter.is_lazy, run.net.parameters())):
             raise O2Error("The model has lazy layers without a size. Run one forward pass first.")
         self._loader, self._progress, self._largest = loader, progress, largest
-        self._net, self._forward, self._criterion, self._parameters = run
+        self._run, self._criterion, self._parameters = run, run.criterion, run.parameters
         self._metered = budget.limit is not None
         self._sizes: dict[Hashable, float] = {}
-        self._device = next(iter(run.parameters.values())).device
-        self._chance = Chance(loader, run.devices)
+        self._device = next(run.net.parameters()).device
+        self._chance = Chance([loader, *run.net.modules()], run.devices)
         self._snapshot = Snapshot()
         for module in run.net.modules():
             self._snapshot.add_module(module)
@@ -109,9 +95,9 @@ class Batches:
             if team.size > 1:
                 # Weights are relative to a reference, so all ranks need the same one.
                 first = found.index(True)
-                offer = _moved(reference, torch.device("cpu")) if team.rank == first else None
+                offer = moved(reference, torch.device("cpu")) if team.rank == first else None
                 device = list(self._parameters.values())[-1].device
-                weights.calibrate(_moved(team.gather("sharing a batch", offer)[first], device))
+                weights.calibrate(moved(team.gather("sharing a batch", offer)[first], device))
         return weights
 
     def _pass(self, action: Action | None, budget: Budget, work: Work) -> Totals:
@@ -120,13 +106,29 @@ class Batches:
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
             for batch in map(as_pair, self._loader):
                 totals.note(batch)
-                pieces = splitting.pieces(batch, self._piece_size(batch, budget, work))
+                size = self._piece_size(batch, budget, work)
+                if not action and totals.count == 1 and size < splitting.count_samples(batch):
+                    self._check_larger(splitting.some_of(batch, int(size)))
+                pieces = splitting.pieces(batch, size)
                 for number, piece in enumerate(pieces):
                     budget.latest.settle()
                     self._take(piece, (id(self), totals.count, number), totals, action)
                 del batch, pieces, piece
                 bar.advance(1)
         return totals
+
+    def _check_larger(self, piece: Pair) -> None:
+        """Samples may interact only in larger numbers, as at an expert's capacity."""
+        whole, parts = Totals(), Totals()
+        self._take(piece, None, whole, None)
+        size = max(splitting.count_samples(piece) // 3, splitting.SMALLEST)
+        for part in splitting.pieces(piece, size):
+            self._take(part, None, parts, None)
+        if not whole.has_loss_of(parts):
+            raise Unsplittable(
+                "This batch cannot be split: the loss of a piece is not that of its parts, so its "
+                "samples interact. Leave per_batch out, or raise the memory_budget."
+            )
 
     def _take(self, piece: Pair, key: Hashable, totals: Totals, action: Action | None) -> None:
         root, weight, count = self._loss(piece)
@@ -171,73 +173,7 @@ class Batches:
             self._sizes[key] = size
         return self._sizes[key]
 
-    def _run(self, batch: Pair) -> Pair:
-        inputs, target = internals.tree_map(self._usable, batch, is_leaf=_is_packed)
-        spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self._net))
-        output = self._forward(*(inputs if spread else [inputs]))
-        # The last layer may sit on another device than the first.
-        device = next((tensor.device for tensor in tensors_in(output)), self._device)
-        return output, internals.tree_map(
-            lambda t: t.to(device) if isinstance(t, Tensor) else t, target, is_leaf=_is_packed
-        )
-
-    def _usable(self, leaf: Any) -> Any:
-        """A copy, since a net that works in place would change the data for the next pass."""
-        movable = isinstance(leaf, Tensor) or _is_packed(leaf)
-        return leaf.to(self._device, copy=True) if movable else leaf
-
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
         with self._snapshot.replaying(), self._chance.rewound(), torch.enable_grad():
             yield
-
-
-def as_pair(batch: Any) -> Pair:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        kind = type(batch).__name__
-        found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
-        raise O2Error(
-            f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
-            "a tuple, and pass a single batch as [(inputs, target)]."
-        )
-    return batch[0], batch[1]
-
-
-def check_loader(loader: Any) -> None:
-    if isinstance(loader, Iterator):
-        raise O2Error(
-            "hessian_over() goes through the batches again for each read, but an iterator or a "
-            "generator runs only once. Pass the DataLoader itself, or list(batches)."
-        )
-    if isinstance(loader, Tensor | str) or not isinstance(loader, Iterable):
-        raise O2Error(
-            f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
-            "Pass a DataLoader, or a list of such pairs."
-        )
-
-
-def _moved(pair: Any, device: torch.device) -> Any:
-    """A copy without its graph."""
-
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        copy = leaf.detach().to(device, copy=True)
-        is_parameter = isinstance(leaf, nn.Parameter)
-        return (nn.Parameter(copy) if is_parameter else copy).requires_grad_(leaf.requires_grad)
-
-    return internals.tree_map(move, pair)
-
-
-def _is_packed(value: Any) -> bool:
-    """Its batch sizes must stay on the CPU."""
-    return isinstance(value, nn.utils.rnn.PackedSequence)
-
-
-def _takes_one(net: nn.Module) -> bool:
-    """A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell."""
-    try:
-        inspect.signature(net.forward).bind(None)
-    except TypeError:
-        return False
-    return True

@@ -14,23 +14,22 @@ Source = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
 class Chance:
-    """The global generators, and those that `loader`, its samplers or its dataset hold."""
+    """The global generators, and those that the `holders` or the objects in them hold."""
 
-    def __init__(self, loader: Any, devices: Iterable[torch.device]) -> None:
-        self._torch: list[Source] = [(torch.get_rng_state, torch.set_rng_state)]
+    def __init__(self, holders: Iterable[Any], devices: Iterable[torch.device]) -> None:
+        self._sources: list[Source] = [
+            (torch.get_rng_state, torch.set_rng_state),
+            (random.getstate, random.setstate),
+            (np.random.get_state, np.random.set_state),
+            *(source for holder in holders for source in _held_by(holder, depth=3)),
+        ]
         for device in (device for device in devices if device.type != "cpu"):
             backend = torch.get_device_module(device)
             get, put = backend.get_rng_state, backend.set_rng_state
-            self._torch.append((partial(get, device), partial(put, device=device)))
-        self._sources: list[Source] = [
-            *self._torch,
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-            *_held_by(loader, depth=3),
-        ]
+            self._sources.append((partial(get, device), partial(put, device=device)))
         self._states = self._get()
         self.drawn = False
-        """Whether a rewound block has drawn from PyTorch's global generators."""
+        """Whether a rewound block has drawn from any of them."""
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
@@ -38,8 +37,7 @@ class Chance:
         try:
             self._set(self._states)
             yield
-            pairs = zip(self._torch, self._states, strict=False)
-            self.drawn |= not all(torch.equal(get(), state) for (get, _), state in pairs)
+            self.drawn |= _digest(self._get()) != _digest(self._states)
         finally:
             self._set(present)
 
@@ -49,6 +47,17 @@ class Chance:
     def _set(self, states: list[Any]) -> None:
         for (_, put), state in zip(self._sources, states, strict=True):
             put(state)
+
+
+def _digest(state: Any) -> Any:
+    """A state in a form that compares by value."""
+    if isinstance(state, torch.Tensor | np.ndarray):
+        return np.asarray(state).tobytes()
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, list | tuple) and set(map(type, state)) != {int}:
+        return [_digest(part) for part in state]
+    return state
 
 
 def _held_by(holder: Any, depth: int) -> Iterator[Source]:
@@ -61,6 +70,6 @@ def _held_by(holder: Any, depth: int) -> Iterator[Source]:
         yield partial(getattr, bits, "state"), partial(setattr, bits, "state")
     elif isinstance(holder, torch.utils.data.DistributedSampler):
         yield partial(getattr, holder, "epoch"), holder.set_epoch
-    elif depth and not callable(holder):
+    elif depth and (isinstance(holder, torch.nn.Module) or not callable(holder)):
         for value in getattr(holder, "__dict__", {}).values():
             yield from _held_by(value, depth - 1)

@@ -1,6 +1,7 @@
 """The operator over a loader, with its batches split where that is asked for and sound."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.batches import Batches, Run, as_pair, check_loader
+from o2grad.curvature.dataset.batches import Batches
 from o2grad.curvature.dataset.chance import Chance
-from o2grad.curvature.dataset.probes import FAILURES, Pair
+from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
+from o2grad.curvature.dataset.run import Run, as_pair, check_loader
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
 from o2grad.curvature.team import Team
@@ -32,10 +34,16 @@ def operator_over(
 ) -> Operator:
     check_loader(loader)
     team.check_same(run.net, run.criterion)
+    if team.size > 1 and (repeats := _repeats(getattr(loader, "sampler", None))) > 0:
+        warnings.warn(
+            f"This DistributedSampler evens out the shards with {repeats} repeated samples, which "
+            "count twice. Use uneven shards: Subset(data, range(rank, len(data), ranks)).",
+            stacklevel=4,
+        )
 
     largest: float | None = None
     if per_batch or budget.limit is not None:
-        with Chance(loader, run.devices).rewound():
+        with Chance([loader], run.devices).rewound():
             first = next(map(as_pair, loader), None)
         if first and (count := splitting.count_samples(first)) > 1:
             if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
@@ -47,8 +55,19 @@ def operator_over(
                     "Call net.eval(), or leave per_batch out."
                 )
         del first
-    batches = Batches(loader, run, budget, progress, largest, team)
+    try:
+        batches = Batches(loader, run, budget, progress, largest, team)
+    except Unsplittable:
+        # A budget only offers to split. The four samples did not show what the whole batch does.
+        if largest != math.inf or team.size > 1:
+            raise
+        batches = Batches(loader, run, budget, progress, None, team)
     return Operator([Term(1, batches, shared=team.group is not None)], layout, budget, team=team)
+
+
+def _repeats(sampler: Any) -> int:
+    padded = isinstance(sampler, torch.utils.data.DistributedSampler)
+    return int(sampler.total_size - len(sampler.dataset)) if padded else 0
 
 
 def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:

@@ -21,8 +21,12 @@ FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 """What a model or a criterion raises on a batch of a shape that it does not take."""
 
 
-def unsplittable(finding: str) -> O2Error:
-    return O2Error(
+class Unsplittable(O2Error):
+    """The losses of parts do not add up to that of the whole."""
+
+
+def unsplittable(finding: str) -> Unsplittable:
+    return Unsplittable(
         "hessian_over() needs a criterion that is a sum or a mean over the samples, which lie "
         f"along the first axis of the output and the target. {finding} Add a penalty on its own, "
         "as in h + model.hessian(penalty). For any other loss, take model.hessian(loss) of each "

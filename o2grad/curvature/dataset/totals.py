@@ -39,7 +39,10 @@ class Totals:
         self._loss += weight * loss.item()
         self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
 
+    def has_loss_of(self, other: "Totals") -> bool:
+        return abs(self._loss - other._loss) <= self._rounding
+
     def require_same(self, other: "Totals") -> None:
         same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
-        if not (same and abs(self._loss - other._loss) <= self._rounding):
+        if not (same and self.has_loss_of(other)):
             raise O2Error(_CHANGED.format(self.mean, self.count, other.mean, other.count))

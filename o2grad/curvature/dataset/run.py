@@ -1,0 +1,102 @@
+"""Running a model on what a loader yields."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.capture.graph import tensors_in
+from o2grad.checkpointing.module import RecomputedModule
+from o2grad.curvature.dataset.probes import Criterion, Pair
+from o2grad.errors import O2Error
+
+
+class Run(NamedTuple):
+    """`forward` takes a batch's arguments and runs `net`, whose `parameters` the tapes follow."""
+
+    net: nn.Module
+    forward: Callable[..., Any]
+    criterion: Criterion
+    parameters: dict[str, Tensor]
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {parameter.device for parameter in self.net.parameters()}
+
+    def __call__(self, batch: Pair) -> Pair:
+        """The output for a batch, and its target."""
+        first = next(self.net.parameters()).device
+        # Inputs that are partly on the model's device have been placed on purpose.
+        placed = any(tensor.device == first for tensor in tensors_in(batch[0]))
+        copy = partial(_copy, device=None if placed else first)
+        inputs, target = internals.tree_map(copy, batch, is_leaf=_is_packed)
+        spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self.net))
+        output = self.forward(*(inputs if spread else [inputs]))
+        # The last layer may sit on another device than the first.
+        device = next((tensor.device for tensor in tensors_in(output)), first)
+        return output, internals.tree_map(
+            lambda t: t.to(device) if isinstance(t, Tensor) else t, target, is_leaf=_is_packed
+        )
+
+
+def as_pair(batch: Any) -> Pair:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        kind = type(batch).__name__
+        found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
+        raise O2Error(
+            f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
+            "a tuple, and pass a single batch as [(inputs, target)]."
+        )
+    return batch[0], batch[1]
+
+
+def check_loader(loader: Any) -> None:
+    if isinstance(loader, Iterator):
+        raise O2Error(
+            "hessian_over() goes through the batches again for each read, but an iterator or a "
+            "generator runs only once. Pass the DataLoader itself, or list(batches)."
+        )
+    if isinstance(loader, Tensor | str) or not isinstance(loader, Iterable):
+        raise O2Error(
+            f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
+            "Pass a DataLoader, or a list of such pairs."
+        )
+
+
+def _copy(leaf: Any, device: torch.device | None) -> Any:
+    """A net that works in place would otherwise change the data for the next pass."""
+    movable = isinstance(leaf, Tensor) or _is_packed(leaf)
+    return leaf.to(device=device, copy=True) if movable else leaf
+
+
+def moved(pair: Any, device: torch.device) -> Any:
+    """A copy without its graph."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        copy = leaf.detach().to(device, copy=True)
+        is_parameter = isinstance(leaf, nn.Parameter)
+        return (nn.Parameter(copy) if is_parameter else copy).requires_grad_(leaf.requires_grad)
+
+    return internals.tree_map(move, pair)
+
+
+def _is_packed(value: Any) -> bool:
+    """Its batch sizes must stay on the CPU."""
+    return isinstance(value, nn.utils.rnn.PackedSequence)
+
+
+def _takes_one(net: nn.Module) -> bool:
+    """A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell."""
+    if isinstance(net, RecomputedModule):
+        net = net._original
+    try:
+        inspect.signature(net.forward).bind(None)
+    except TypeError:
+        return False
+    return True
