@@ -1,14 +1,18 @@
 """Time CGD, the whole tangent map and ten growth rates on the 256-20-10 MLP, at batch 8."""
 
 import argparse
+import json
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from benchmarks.common import processor
 from benchmarks.workloads import WORKLOADS, autograd_hessian, baseline_seconds, best_seconds
+from experiments import __main__ as experiments
 from o2grad import CGD, Lyapunov, O2Model
 
 WORKLOAD = "usps-mlp-b8"
@@ -43,7 +47,9 @@ def median(step, count):
 
 def cgd():
     workload = WORKLOADS[WORKLOAD]()
-    seconds = median(stepper("cgd"), 100)
+    step = stepper("cgd")
+    # The baseline is a best time too.
+    seconds = min(median(step, 30) for _ in range(5))
     hessian = autograd_hessian(*workload)
     baseline = baseline_seconds(*workload)[0] + best_seconds(lambda: torch.linalg.eigh(hessian))
     return f"{seconds * 1e3:.1f} ms, autograd and eigh {baseline:.1f} s: {baseline / seconds:.0f}×"
@@ -65,6 +71,19 @@ def rates():
     return f"{followed * 1e3:.2f} ms, plain {plain * 1e3:.3f} ms: {followed / plain:.1f} steps"
 
 
+def figure2a(folder):
+    """Runs or resumes the experiment, which takes about half an hour."""
+    out = Path("runs/figure2a-usps-seed0")
+    if experiments.main(["figure2a", "--data", "usps", "--data-dir", folder, "--out", str(out)]):
+        sys.exit(1)
+    summary = json.loads((out / "summary.json").read_text())
+    sgd, pruned = (summary[name]["step 18000"] for name in ("SGD", "CGD from 2000"))
+    print(
+        f"Figure 2a at step 18,000: SGD {sgd:.2f} (target: at least .80), "
+        f"CGD from 2,000 {sgd - pruned:.2f} below (target: at least .25)"
+    )
+
+
 CASES = {
     "cgd": (cgd, "at least 1,000×"),
     "tangent": (tangent, "at least 40×"),
@@ -75,7 +94,11 @@ CASES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=CASES, help="run this case alone")
-    only = parser.parse_args().only
+    parser.add_argument("--figure2a", metavar="DATA_DIR", help="check Figure 2a on USPS instead")
+    arguments = parser.parse_args()
+    if arguments.figure2a:
+        return figure2a(arguments.figure2a)
+    only = arguments.only
     print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in [only] if only else CASES:
         measure, target = CASES[name]
