@@ -43,7 +43,7 @@ def headline(_):
         "eigh().vectors": lambda: read().eigh().vectors,
         "get_hessian_eigs_from_input": lambda: model.get_hessian_eigs_from_input(*case[1:]),
     }.items():
-        seconds = best_seconds(job, runs=30)
+        seconds = best_seconds(job, runs=200)
         print(f"  {name:30}{seconds * 1e3:7.1f} ms{baseline / seconds:7.0f}×", flush=True)
 
 
@@ -62,7 +62,7 @@ def _beside_dense(name, size, read):
         lambda: found.update(dense=torch.linalg.eigh(read().to_dense())[0]),
         lambda: (s := read().eigh(), s.vectors, found.update(values=s.values, nullity=s.nullity)),
     )
-    before, after = interleaved_seconds(*jobs)
+    before, after = interleaved_seconds(*jobs, patience=20)
     values = torch.cat([found["values"], torch.zeros(found["nullity"])]).sort().values
     error = (values - found["dense"]).abs().max() / values.abs().max()
     times = f"{before:10.2f} s{after:9.3f} s{before / after:7.1f}×"
