@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.common import processor
+from benchmarks.common import print_hardware
 from benchmarks.workloads import WORKLOADS, autograd_hessian, baseline_seconds, best_seconds
 from experiments import __main__ as experiments
 from o2grad import CGD, Lyapunov, O2Model
@@ -99,7 +99,7 @@ def main():
     if arguments.figure2a:
         return figure2a(arguments.figure2a)
     only = arguments.only
-    print(f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print_hardware()
     for name in [only] if only else CASES:
         measure, target = CASES[name]
         print(f"{name:8}{measure()} (target: {target})", flush=True)

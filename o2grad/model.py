@@ -99,7 +99,7 @@ class O2Model(nn.Module):
             return self.module(*args, **kwargs)
         if not torch.is_grad_enabled():
             return origins.note(self.module, self.module(*args, **kwargs), (args, kwargs))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if _is_distributed():
             self._watcher.replicated_by = internals.running_data_parallel()
         return self._readably(self.module, *args, **kwargs)
 
@@ -269,6 +269,8 @@ class O2Model(nn.Module):
 
     def _team(self) -> Team:
         """The ranks over which this model's gradients are averaged."""
+        if not _is_distributed():
+            return Team()
         modules = (self._watcher.replicated_by, *self.module.modules())
         wrappers = (module for module in modules if isinstance(module, DistributedDataParallel))
         return Team(next((wrapper.process_group for wrapper in wrappers), None))
@@ -280,6 +282,10 @@ class O2Model(nn.Module):
             yield
         finally:
             self._watcher.enabled = enabled
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _usable_by_autograd(value: Any) -> Any:

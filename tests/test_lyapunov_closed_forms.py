@@ -25,6 +25,17 @@ def test_quadratic_far_beyond_the_range_of_float64():
         torch.testing.assert_close((run.directions(at).T @ vectors).abs(), torch.eye(30))
 
 
+def test_a_training_loop_of_20000_steps():
+    values = torch.linspace(-0.002, 0.1, 8)
+    model, loss, _ = quadratic(values, at_rest=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    whole, rates = (Lyapunov(model, optimizer, k=k) for k in ("all", 2))
+    descend(model, optimizer, loss, 20_000)
+    exact = (1 - 0.5 * values).log()
+    torch.testing.assert_close(whole.exponents(), exact, rtol=0, atol=1e-10)
+    torch.testing.assert_close(rates.exponents(), exact[:2], rtol=0, atol=4 * rates.bias)
+
+
 def test_both_estimators_hold_up_over_20000_steps():
     """Stretching in a frame that turns at every step. The estimators are fed the maps directly."""
     logs = torch.cat([torch.tensor([3e-3, 1e-3, 0, 0, 0]), -torch.logspace(-5, -1, 55)])

@@ -85,7 +85,9 @@ class Batches:
         size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
             pieces = (p for b in self._loader for p in splitting.pieces(as_pair(b), size))
-            reference = next((pair for p in pieces if weights.calibrate(pair := self._run(p))), None)
+            reference = next(
+                (pair for p in pieces if weights.calibrate(pair := self._run(p))), None
+            )
             found = team.gather("calibrating", reference is not None)
             if not any(found):
                 raise O2Error(
