@@ -66,7 +66,7 @@ def diagonal(name):
 
     try:
         expected = backpack_diagonal()
-    except (NotImplementedError, AssertionError):
+    except (RuntimeError, AssertionError):
         print(f"{name:18}BackPACK does not support it")
         return
     model = O2Model(net)

@@ -33,7 +33,9 @@ def test_a_training_loop_of_20000_steps():
     descend(model, optimizer, loss, 20_000)
     exact = (1 - 0.5 * values).log()
     torch.testing.assert_close(whole.exponents(), exact, rtol=0, atol=1e-10)
-    torch.testing.assert_close(rates.exponents(), exact[:2], rtol=0, atol=4 * rates.bias)
+    # The random start only adds a constant to the growth, so the second half is free of it.
+    second_half = 2 * rates.exponents() - dict(rates.history)[10_000]
+    torch.testing.assert_close(second_half, exact[:2], rtol=0, atol=1e-10)
 
 
 def test_both_estimators_hold_up_over_20000_steps():
