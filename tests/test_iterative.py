@@ -184,3 +184,18 @@ def test_solve_chooses_its_method(monkeypatch):
 def test_bad_arguments(call, message):
     with pytest.raises(O2Error, match=message):
         call(quadratic(torch.ones(10))[0])
+
+
+def test_float32_stays_accurate_over_millions_of_entries():
+    """A float32 sum of that many terms alone can be wrong in its fourth digit."""
+    size, dtype = 6_000_000, torch.float32
+    spread = torch.nn.functional.normalize(1 + torch.rand(1, size)).to(dtype)
+
+    def times(rows):
+        return 0.01 * rows + (rows.double() @ spread.double().T).to(dtype) * spread
+
+    goal = lanczos.Goal(1, torch.positive, 2e-6, 20, roomy=False)
+    generator = torch.Generator(spread.device).manual_seed(0)
+    values, rows = lanczos.extreme_pairs(lambda _: times, goal, spread[:0], 2, generator)
+    assert abs(values.item() - 1.01) < 2e-6
+    assert (times(rows) - values * rows).double().norm() < 2e-6

@@ -20,6 +20,8 @@ ROOMY_VECTORS = 256
 ROOMY_ENTRIES = 2**24
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
+# BLAS loses digits in a float32 sum of more terms than this.
+SUMMED = 2**15
 
 
 class Goal(NamedTuple):
@@ -57,7 +59,7 @@ class _Search:
         row_bytes = size * start.element_size()
         roomy = min(ROOMY_VECTORS, ROOMY_ENTRIES // size) if goal.roomy else 0
         capacity = min(max(needed, roomy), size + block)
-        self._times = provide((capacity + 4 * block) * row_bytes + 40 * capacity**2)
+        self._times = provide((capacity + 8 * block) * row_bytes + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
         """The matrix in that basis. Only its lower triangle is kept."""
@@ -120,7 +122,7 @@ class _Search:
         images = self._times(self._basis[done:end])
         # In exact arithmetic, the images have no part along earlier rows than these.
         near = self._basis[self._recent : end]
-        overlaps = images @ near.T
+        overlaps = _inner(images, near)
         self._matrix[self._recent : end, done:end] = overlaps.T
         self.norm = max(self.norm, overlaps.abs().max().item())
         couplings = self._append(images.addmm_(overlaps, near, alpha=-1), self.norm)
@@ -139,11 +141,12 @@ class _Search:
         known = self._basis[: self._end]
         factor = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
         while len(rows):
-            q, r = torch.linalg.qr(rows.T)
+            long = rows.shape[1] > SUMMED
+            q, r = (m.to(rows.dtype) for m in torch.linalg.qr((rows.double() if long else rows).T))
             left, sizes, right = torch.linalg.svd(factor @ r.T, full_matrices=False)
             rank = min(int((sizes > 2 * self._eps * scale).sum()), len(q) - self._end)
             factor, rows = (left * sizes)[:, :rank], right[:rank] @ q.T
-            overlaps = rows @ known.T
+            overlaps = _inner(rows, known)
             rows.addmm_(overlaps, known, alpha=-1)
             if overlaps.square().sum() <= self._eps:
                 break
@@ -176,3 +179,11 @@ class _Search:
         self._matrix.zero_().diagonal()[:keep] = values[:keep]
         self._matrix[keep : keep + block, :keep] = couplings
         self._recent, self._done, self._end = 0, keep, keep + block
+
+
+def _inner(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right.T``, with the sums of long rows taken in parts."""
+    total = left.new_zeros(len(left), len(right), dtype=torch.float64)
+    for part in spans(0, left.shape[1], SUMMED):
+        total += left[:, part] @ right[:, part].T
+    return total.to(left.dtype)
