@@ -1,6 +1,5 @@
 """The exact factorisation ``H = U K Uᵀ``, in which the core `K` is often far smaller than `H`."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -105,9 +104,7 @@ def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
 
 def _suits_dense(operator: Operator, basis: Basis) -> bool:
     layout = operator.layout
-    tapes = [term.source for term in operator.terms if isinstance(term.source, Tape)]
-    work = basis.rank * max((operator.products(tape).cost for tape in tapes), default=math.inf)
-    if work < DENSE_OVERHEAD and not operator.replays:
+    if not operator.replays and basis.rank * operator.product_cost() < DENSE_OVERHEAD:
         return False
     count = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
     gains = DENSE_GAIN * basis.rank > layout.size

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from o2grad.backprop.tape import Tape, exact_arithmetic
+from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import inverse
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.vectors import as_columns, finite, one_of, whole_number
@@ -118,11 +118,9 @@ def _by_rows(operator: Operator) -> Times:
 
 
 def _width(operator: Operator) -> int:
-    tapes = [term.source for term in operator.terms if isinstance(term.source, Tape)]
     if operator.replays:
         return WIDEST // 2
-    cost = max(operator.products(tape).cost for tape in tapes)
-    return min(2 + STEP_OVERHEAD // max(cost, 1), WIDEST)
+    return min(2 + STEP_OVERHEAD // max(operator.product_cost(), 1), WIDEST)
 
 
 def _generator(operator: Operator, seed: Any) -> torch.Generator:

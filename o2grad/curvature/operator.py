@@ -134,6 +134,11 @@ class Operator:
                 self._kept[tape] = products
         return products
 
+    def product_cost(self) -> int:
+        """The work per vector of the dearest kept tape, in the units of `Sweep.cost`."""
+        tapes = (term.source for term in self.terms if isinstance(term.source, Tape))
+        return max(self.products(tape).cost for tape in tapes)
+
     def zeros(self, *shape: int) -> Tensor:
         with torch.inference_mode(False):
             return torch.zeros(shape, dtype=self.layout.dtype, device=self.layout.device)
