@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: test demo bench bench-peers bench-gpu format
+.PHONY: test demo bench bench-peers bench-gpu support format
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -29,6 +29,9 @@ bench-peers: .venv/installed
 
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
+
+support: .venv/installed
+	$(BIN)/python tests/support.py
 
 format: .venv/installed
 	$(BIN)/ruff check --fix-only .

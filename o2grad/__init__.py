@@ -14,6 +14,7 @@ from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
 from o2grad.modules.containers import Reshape, Residual
 from o2grad.modules.custom import O2Module
+from o2grad.verify import check
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Reshape",
     "Residual",
     "Spectrum",
+    "check",
     "game_jacobian",
     "plot",
     "recompute",

@@ -13,3 +13,11 @@ NO_PARAMETER = (
     "The loss reaches no trainable parameter of this model. Compute it from the model's output, "
     "outside torch.no_grad() and without detach(), and check that the parameters require grad."
 )
+
+
+def not_finite_at(places: list[str]) -> O2Error:
+    return O2Error(
+        f"The loss is finite, but its derivatives are not, at {'; or at '.join(places[:3])}. Keep "
+        "that operation away from its singular point with an epsilon, or, if it overflows, use "
+        "float64."
+    )

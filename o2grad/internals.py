@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils import _python_dispatch, _pytree, flop_counter
 
 T = TypeVar("T")
@@ -83,6 +84,13 @@ def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
                 yield from (pair for pair in pairs if pair[1] is not None)
         except RuntimeError:
             continue
+
+
+def saved_values(node: Node) -> list[Tensor]:
+    """The node's stored tensors, unpacked."""
+    found = [getattr(node, name) for _, name in saved_names(node.__class__)]
+    flat = (item for value in found for item in (value if type(value) is tuple else [value]))
+    return [value for value in flat if value is not None]
 
 
 def version(tensor: Tensor) -> int:
@@ -199,6 +207,11 @@ def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
     return gradient if same else gradient.to(kind.device, kind.dtype)
 
 
+def running_node() -> Node:
+    """The node whose hook is calling. A hook that held its node would keep the graph for ever."""
+    return torch._C._current_autograd_node()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -228,14 +241,44 @@ def pack_hook() -> Any:
     return hooks and hooks[0]
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func`, forward-mode differentiation or a compiler is following this code."""
+def has_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is following this code."""
     return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()  # type: ignore[attr-defined]
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def is_transformed() -> bool:
+    """Whether such a transform or a compiler is."""
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return tracing or has_function_transform()
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or isinstance(module, torch.jit.ScriptModule)
+    )
+
+
+def power_iteration(net: torch.nn.Module, parameter: str) -> tuple[int, int] | None:
+    """For a parameter under either form of `spectral_norm`: its steps per call, and its axis."""
+    path, _, name = parameter.rpartition(".")
+    owner = net.get_submodule(path)
+    for part in owner.children():
+        if isinstance(part, torch.nn.utils.parametrizations._SpectralNorm) and name == "original":
+            return getattr(part, "n_power_iterations", 0) * part.training, part.dim
+    for hook in owner._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm) and name == f"{hook.name}_orig":
+            return hook.n_power_iterations * owner.training, hook.dim
+    return None
+
+
+def is_scale_of(holder: object, tensor: Tensor) -> bool:
+    """Whether `holder` is a `GradScaler`, or the dictionary of one, whose factor is `tensor`."""
+    state = vars(holder) if isinstance(holder, torch.amp.GradScaler) else holder
+    return type(state) is dict and state.get("_scale") is tensor and "_growth_tracker" in state
 
 
 def uncompiled() -> AbstractContextManager[Any]:

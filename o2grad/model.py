@@ -11,12 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape
-from o2grad.capture import marks, origins
-from o2grad.capture.backward import readable_attention
-from o2grad.capture.cuda import full_precision, plain_recurrences
-from o2grad.capture.custom import CustomLayers, recording_calls
+from o2grad.capture import origins, scaler
+from o2grad.capture.custom import CustomLayers
+from o2grad.capture.forward import own_pass, run_readably
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
+from o2grad.capture.replacements import spectral
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
 from o2grad.curvature.budget import Budget
@@ -104,22 +104,14 @@ class O2Model(nn.Module):
         return self._readably(self.module, *args, **kwargs)
 
     def _readably(self, net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if torch.accelerator.is_available():
-                for device in {p.device.type: p.device for p in net.parameters()}.values():
-                    stack.enter_context(readable_attention(device))
-                    stack.enter_context(full_precision(device))
-                    stack.enter_context(plain_recurrences(net, device))
-            if self._custom_layers:
-                stack.enter_context(recording_calls(net, self._custom_layers))
-            output = net(*args, **kwargs)
-        marks.expose(output, (args, kwargs), net.parameters())
+        output = run_readably(net, self._custom_layers, args, kwargs)
         return origins.note(self.module, output, (args, kwargs))
 
     def watch(self, loss: Tensor) -> Tensor:
         """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""
         if self._watcher.enabled and torch.is_grad_enabled():
             check_loss(loss)
+            scaler.mark_if_scaled(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
     def hessian(self, loss: Tensor | None = None) -> Hessian:
@@ -131,6 +123,8 @@ class O2Model(nn.Module):
             check_loss(loss)
             with internals.plain_tensors(), torch.inference_mode(False):
                 roots, parameters = [Root.of(loss)], trainable(self.module)
+                scaler.mark_if_scaled(loss)
+                spectral.note(self.module, parameters, [roots[0].edge[0]])
         layout = self._layout(parameters)
         terms = [Term(1, Tape(roots, parameters))]
         return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
@@ -237,20 +231,28 @@ class O2Model(nn.Module):
     def _over(
         self, batches: Iterable[Any], progress: bool | None, per_batch: bool, team: Team
     ) -> Hessian:
-        run = Run(self._local(), self._run, self.criterion._require(), trainable(self.module))
+        run = self._as_run()
         layout = self._layout(run.parameters)
-        return Hessian(
-            operator_over(batches, run, layout, self._budget(), progress, per_batch, team)
-        )
+        with own_pass(self.module):
+            return Hessian(
+                operator_over(batches, run, layout, self._budget(), progress, per_batch, team)
+            )
+
+    def _as_run(self) -> Run:
+        return Run(self._local(), self._run, self.criterion._require(), trainable(self.module))
+
+    def _as_batch(self, input: Any, target: Any) -> tuple[Any, Any]:
+        return input if type(input) is tuple else (input,), target
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
         if per_batch or self._memory_budget is not None:
-            batch = input if type(input) is tuple else (input,), target
+            batch = self._as_batch(input, target)
             return self._over([batch], bool(self._progress), per_batch, Team())
         arguments = list(input) if type(input) is tuple else [input]
         with ExitStack() as stack:
             for context in (self._watching(), torch.inference_mode(False), torch.enable_grad()):
                 stack.enter_context(context)
+            stack.enter_context(own_pass(self.module))
             for device in {parameter.device for parameter in self.module.parameters()}:
                 own = [p for p in self.module.parameters() if p.device == device]
                 stack.enter_context(leaving_no_trace(device, own))
@@ -258,7 +260,7 @@ class O2Model(nn.Module):
             return self.hessian(self.criterion(self._run(*arguments), target))
 
     def _run(self, *arguments: Any) -> Any:
-        with self._watching():
+        with self._watching(), own_pass(self.module):
             local = self._local()
             return self(*arguments) if local is self.module else self._readably(local, *arguments)
 

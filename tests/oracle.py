@@ -91,3 +91,27 @@ def assert_spectrum_exact(hessian, expected, scale=None):
         sign, total = torch.linalg.slogdet(expected + shift * identity)
         assert hessian.slogdet(shift).sign == sign
         close(hessian.slogdet(shift).logabsdet, total, 100)
+
+
+def assert_matches_differences(hessian, compute_loss, net, step=1e-6):
+    """Against central differences of autograd's gradient, along three random directions.
+
+    Each pass starts from the same buffers and from ``manual_seed(0)``.
+    """
+    parameters = [p for p in net.parameters() if p.requires_grad]
+    state = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+
+    def gradient(offset):
+        with torch.no_grad():
+            for p, part in zip(
+                parameters, offset.split([p.numel() for p in parameters]), strict=True
+            ):
+                p += part.view(p.shape)
+        torch.manual_seed(0)
+        found = flat(torch.autograd.grad(compute_loss(), parameters, allow_unused=True), parameters)
+        net.load_state_dict(state)
+        return found
+
+    directions = torch.randn(3, len(hessian))
+    differences = [(gradient(step * v) - gradient(-step * v)) / (2 * step) for v in directions]
+    assert_exact(directions @ hessian, torch.stack(differences), 1e-7)

@@ -1,11 +1,14 @@
 """The awkward models of the zoo."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import zoo
 from oracle import assert_every_read_exact, assert_exact
 
-from o2grad import O2Error, O2Model
+from o2grad import O2Error, O2Model, check
+from o2grad.internals import tree_map
 
 SOUND = [name for name in zoo.CASES if name not in zoo.TORCH_FAULTS]
 if torch.__version__ < "2.13":
@@ -71,25 +74,41 @@ def test_hessian_taken_before_a_plain_backward(name):
     assert_exact(hessian.to_dense(), expected)
 
 
-@pytest.mark.parametrize("name", ["weight_norm_parametrized", "hardsigmoid"])
-def test_faults_of_torch_that_are_repaired(name):
-    # The bound is that of the finite differences.
-    assert_exact(after_backward(name)[0].get_hessian(), zoo.finite_difference(name), 1e-7)
+REFUSED = {
+    "checkpointed_reentrant": "CheckpointFunction.*'a'.*use_reentrant=False",
+    "custom_function_once": "_CubeOnce in the layer '1'.*once_differentiable.*remove",
+}
+FOUND_BY_CHECK = "custom_function_stale"
+REPAIRED = [name for name in zoo.TORCH_FAULTS if name not in (*REFUSED, FOUND_BY_CHECK)]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("checkpointed_reentrant", "use_reentrant=False"),
-        ("embedding_bag", "EmbeddingBag.*bag.weight"),
-        ("input_derivative_layernorm", "third derivative"),
-        ("ctc_loss", "CtcLoss"),
-        ("squared_norm_at_zero", "derivatives are not"),
-        ("logaddexp_far_apart", "derivatives are not"),
-        ("custom_function_once", "once_differentiable"),
-    ],
-)
-def test_faults_of_torch_that_are_refused(name, message):
+@pytest.mark.parametrize("name", REPAIRED)
+def test_faults_of_torch_that_are_repaired(name, every_strategy):
     model, _, _ = after_backward(name)
-    with pytest.raises(O2Error, match=message):
+    for parameter in model.parameters():
+        parameter.data.add_(1)
+    # The bound is that of the finite differences.
+    assert_exact(dense := model.get_hessian(), zoo.finite_difference(name), 1e-7)
+    for _ in every_strategy():
+        assert_every_read_exact(model, dense)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_faults_of_torch_that_are_refused(name):
+    model, inputs, target = after_backward(name)
+    with pytest.raises(O2Error, match=REFUSED[name]):
         model.get_hessian()
+    with pytest.raises(O2Error, match=REFUSED[name]):
+        check(model, inputs, target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", [*SOUND, *REPAIRED, FOUND_BY_CHECK])
+def test_check_finds_the_one_hidden_fault(name, dtype):
+    net, criterion, *batch = zoo.CASES[name]()
+    torch.set_default_dtype(dtype)
+    model = O2Model(net, criterion).to(dtype)
+    x, y = tree_map(lambda t: t.to(dtype) if getattr(t, "dtype", 0) == torch.float64 else t, batch)
+    alarm = pytest.raises(O2Error, match="layer '0'.*_CubeWithStaleFactor in the layer '1'")
+    with alarm if name == FOUND_BY_CHECK else nullcontext():
+        assert check(model, x, y) is None

@@ -25,6 +25,12 @@ from o2grad.rules.shapes import Pieces
 from o2grad.rules.step import Instruction, Slot, Step
 from o2grad.rules.table import translate
 
+_TOO_COARSE = (
+    "It was computed in {}, which is too coarse for an exact Hessian. Keep the model in float32, "
+    "and run the steps that you read outside torch.autocast; get_hessian_from_input() and "
+    "hessian_over() switch it off themselves."
+)
+
 
 class ParameterView(NamedTuple):
     """A slot that only rearranges a parameter. `strides` is a dummy with the matching layout."""
@@ -68,9 +74,11 @@ class Tape:
         """The arguments of the criterion."""
         self.births: dict[Slot, int] = {}
         """When each node's output was computed, which is the same in all tapes of one graph."""
+        self.singularities: list[str] = []
+        """The places whose derivatives are not all finite."""
         self._origin: Tape | None = None
         for root in roots:
-            check_root(root)
+            check_root(root, parameters)
         device = roots[0].value.device
         graph = ReadableGraph([root.edge[:2] for root in roots], parameters)
         with (
@@ -117,7 +125,8 @@ class Tape:
             kinds = internals.output_types(node)
             for number, kind in enumerate(kinds):
                 if (node, number) in used:
-                    _check_precision(kind.dtype)
+                    if kind.dtype.is_floating_point and kind.dtype.itemsize < 4:
+                        raise graph.refusal(node, _TOO_COARSE.format(kind.dtype))
                     slots[node, number] = len(self.types)
                     self.births[len(self.types)] = internals.sequence_number(node)
                     self.types.append(kind)
@@ -193,6 +202,8 @@ class Tape:
                 results = operation.bind(given, wanted)
                 if isinstance(operation, Generic):
                     _check_strays(graph, operation.strays)
+            if operation.singular and all(d is None or d.isfinite().all() for d in given):
+                self.singularities.append(graph.place(node))
             for slot, result, want in zip(inputs, results, wanted, strict=True):
                 if want:
                     deltas[slot] = add(deltas.get(slot), result)
@@ -208,23 +219,19 @@ def shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def check_root(root: Root) -> None:
+def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
     if root.value.numel() != 1:
         raise not_scalar(root.value.shape)
     if root.value.is_complex():
         raise O2Error("The loss is complex, but a Hessian needs a real one. Take .real or .abs().")
     if not math.isfinite(value := root.value.item()):
+        graph = ReadableGraph([root.edge[:2]], parameters)
+        with cell.reading(), closing(graph), leaving_no_trace(root.value.device):
+            place = graph.first_not_finite()
         raise O2Error(
-            f"The loss is {value}, which is not finite, so it has no Hessian. Check the inputs and "
+            f"The loss is {value}, which is not finite, so it has no Hessian. "
+            f"{f'The first such value is at {place}. ' if place else ''}Check the inputs and "
             "targets for NaN, or lower the learning rate if training has diverged."
-        )
-
-
-def _check_precision(dtype: torch.dtype) -> None:
-    if dtype.is_floating_point and dtype.itemsize < 4:
-        raise O2Error(
-            f"Part of this loss was computed in {dtype}, which is too coarse for an exact Hessian. "
-            "Run the steps that you read in float32 or float64, outside torch.autocast."
         )
 
 

@@ -15,6 +15,9 @@ Edge = tuple[Node, int]
 """One output of a forward operation: its node, and the output's number."""
 
 LEAF = "AccumulateGrad"
+_RESHAPES = {
+    f"{name}Backward0" for name in ("View", "UnsafeView", "ReshapeAlias", "Clone", "Alias")
+}
 
 
 def kind(node: Node) -> str:
@@ -26,8 +29,15 @@ def edge_of(tensor: Tensor) -> Edge:
     return node, number
 
 
-def children(node: Node) -> Iterable[Node]:
+def children(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]
+
+
+def before_reshapes(edge: Edge) -> Edge:
+    """Where the entries at `edge` come from, in the same order."""
+    while kind(edge[0]) in _RESHAPES:
+        edge = edge[0].next_functions[0]
+    return edge
 
 
 def forward_order(

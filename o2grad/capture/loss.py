@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.capture import marks, spent
+from o2grad.capture import marks, scaler, spent
 from o2grad.capture.backward import backward, not_scalar
 from o2grad.capture.graph import tensors_in
 from o2grad.capture.predictions import CriterionCall
@@ -37,6 +37,8 @@ class WatchedLoss(Tensor):
                 for item in changed if type(changed) is tuple else (changed,):
                     if type(item) in (Tensor, WatchedLoss):
                         _classify(item)
+            if func is Tensor.mul:
+                scaler.mark_if_scaling(result)
             return result
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -1,43 +1,27 @@
-"""The part of a graph that a Hessian depends on, with stand-ins in place and faults refused."""
+"""The part of a graph that a Hessian depends on, with replacements in place and faults refused."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture import marks
+from o2grad.capture import marks, places
 from o2grad.capture.cell import GONE
 from o2grad.capture.graph import LEAF, Edge, forward_order, kind
 from o2grad.capture.opaque import OpaqueNodes
 from o2grad.capture.predictions import predictions
-from o2grad.capture.seal import COMPILED
+from o2grad.capture.replacements import frozen, table
 from o2grad.capture.spent import behind
-from o2grad.capture.substitutes import has_substitute, redirections
 from o2grad.errors import O2Error
 from o2grad.internals import Node
 
-_REENTRANT = (
-    "The graph has a reentrant checkpoint, which hides what it contains from any second "
-    "derivative. Call torch.utils.checkpoint.checkpoint with use_reentrant=False."
+_FROZEN = (
+    "The loss contains a derivative of this layer that PyTorch took with its statistics held "
+    "constant, which is wrong from there on. Call the O2Model itself instead of the module inside "
+    "it, outside any checkpoint, or write the normalisation out in simpler operations."
 )
-_THIRD_ORDER = (
-    "The loss differentiates the network through {0}, and PyTorch's third derivative of that "
-    "layer is wrong. Write the normalisation out with mean() and var()."
-)
-_REFUSED = {
-    COMPILED: (
-        "The loss passed through torch.compile, which has no second derivative. Run the steps "
-        "that you read under torch.compiler.set_stance('force_eager')."
-    ),
-    "CudnnRnnBackward0": (
-        "An RNN ran in cuDNN, which has no second derivative. Run that module inside an O2Model, "
-        "or under torch.backends.cudnn.flags(enabled=False)."
-    ),
-    "NativeLayerNormBackwardBackward0": _THIRD_ORDER.format("LayerNorm"),
-    "NativeBatchNormBackwardBackward0": _THIRD_ORDER.format("BatchNorm"),
-    "CudnnBatchNormBackwardBackward0": _THIRD_ORDER.format("BatchNorm"),
-}
 
 
 class ReadableGraph:
@@ -52,25 +36,59 @@ class ReadableGraph:
         self._state = ExitStack()
         self._applied: OpaqueNodes | None = None
         self._roots = roots
+        self._replaced: list[tuple[range, Node]] = []
+        """The numbers of the nodes that stand for each of the user's."""
+        self._original: dict[Node, list[Edge | None]] = {}
         self.nodes: dict[Node, list[Edge | None]] = {}
         """Each node's input edges, with `None` for those that depend on no parameter."""
 
     def survey(self) -> None:
-        """Fill `nodes`. A stand-in may lead to nodes that need one too, hence the loop."""
+        """Fill `nodes`. A replacement may lead to nodes that need one too, hence the loop."""
         examined: set[Node] = set()
         known = -1
         while known < len(self._redirected):
             known = len(self._redirected)
             self._walk()
-            for node in [node for node in self.nodes if node not in examined]:
-                examined.add(node)
-                if kind(node) in _REFUSED and not _is_frozen_batch_norm(node):
-                    raise O2Error(_REFUSED[kind(node)])
-                if has_substitute(node):
-                    with self.working_on(node):
-                        self._redirected.update(redirections(node))
+            fresh = [node for node in self.nodes if node not in examined]
+            examined.update(fresh)
+            self._refuse_faults(fresh)
+            for node in filter(table.may_be_replaced, fresh):
+                start = internals.sequence_number()
+                with self.working_on(node):
+                    self._redirected.update(table.redirections(node, examined))
+                self._replaced.append((range(start, internals.sequence_number()), node))
         self._check_frozen(list(examined))
         self.predictions = [self.resolve(edge) for edge in predictions(examined)]
+
+    def _refuse_faults(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if reason := table.REFUSED.get(kind(node)):
+                raise self.refusal(node, reason)
+        for node, suspects in frozen.with_frozen_statistics(nodes):
+            with self.working_on(node):
+                if frozen.holds_statistic(node, suspects):
+                    raise O2Error(_FROZEN)
+
+    def place(self, node: Node) -> str:
+        """The user's operation behind `node`, and its layer."""
+        for numbers, replaced in reversed(self._replaced):
+            if internals.sequence_number(node) in numbers:
+                node = replaced
+        return places.place(node, self.nodes | self._original, self._name)
+
+    def refusal(self, node: Node, reason: str) -> O2Error:
+        return O2Error(f"Cannot read the Hessian at {self.place(node)}. {reason}")
+
+    def first_not_finite(self) -> str | None:
+        """The earliest place that kept a NaN or, failing that, an infinity."""
+        with suppress(RuntimeError):  # The graph may be gone.
+            self._walk()
+            for test in (torch.isnan, torch.isinf):
+                for node in self.nodes:
+                    with self.working_on(node):
+                        if any(test(value).any() for value in internals.saved_values(node)):
+                            return self.place(node)
+        return None
 
     def _check_frozen(self, nodes: list[Node]) -> None:
         """A parameter that was frozen in the forward pass would look unused, with zero rows."""
@@ -99,6 +117,9 @@ class ReadableGraph:
         """The number of the parameter that `node` accumulates into, if it is one of ours."""
         return self._numbers.get(id(node.variable)) if kind(node) == LEAF else None
 
+    def _name(self, node: Node) -> str | None:
+        return None if (number := self.parameter(node)) is None else self._names[number]
+
     def _walk(self) -> None:
         inputs: dict[Node, list[Edge]] = {}
 
@@ -108,11 +129,11 @@ class ReadableGraph:
 
         self.nodes = {}
         for node in forward_order([self.resolve(root)[0] for root in self._roots], children):
-            if kind(node) == "CheckpointFunctionBackward":
-                raise O2Error(_REENTRANT)
             edges = [edge if edge[0] in self.nodes else None for edge in inputs[node]]
-            if any(edges) or self.parameter(node) is not None:
+            # The parameters inside a reentrant checkpoint are in no graph yet.
+            if any(edges) or kind(node) == table.REENTRANT or self.parameter(node) is not None:
                 self.nodes[node] = edges
+        self._original = self._original or self.nodes
 
     @contextmanager
     def working_on(self, node: Node) -> Iterator[None]:
@@ -140,24 +161,9 @@ class ReadableGraph:
                 "perhaps by an optimizer step. Take the Hessian before that, or watch the loss "
                 "and call its backward() first."
             )
-        where = f"{kind(node)}, after the parameter {self._nearest_parameter(node)!r}"
         if isinstance(error, O2Error):
-            return O2Error(f"Cannot read the Hessian at {where}. {reason}")
+            return self.refusal(node, reason)
         return O2Error(
-            f"PyTorch cannot differentiate twice at {where}: {reason.rstrip('.')}. Write that "
-            "operation in simpler ones, or freeze the parameters before it."
+            f"PyTorch cannot differentiate twice at {self.place(node)}: {reason.rstrip('.')}. "
+            "Write that operation in simpler ones, or freeze the parameters before it."
         )
-
-    def _nearest_parameter(self, node: Node) -> str:
-        queue, seen = [node], {node}
-        for current in queue:
-            if (number := self.parameter(current)) is not None:
-                return self._names[number]
-            fresh = [edge[0] for edge in self.nodes[current] if edge and edge[0] not in seen]
-            seen.update(fresh)
-            queue += fresh
-        raise AssertionError("every listed node depends on a parameter")
-
-
-def _is_frozen_batch_norm(node: Node) -> bool:
-    return kind(node) == "NativeBatchNormBackwardBackward0" and not internals.saved(node, "train")

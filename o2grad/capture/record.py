@@ -12,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from o2grad.capture import marks
 from o2grad.capture.graph import edge_of
+from o2grad.capture.replacements import spectral
 from o2grad.capture.seal import Seal
 from o2grad.errors import O2Error
 from o2grad.internals import Node
@@ -103,6 +104,7 @@ class Watcher:
     def keep(self, roots: list[Root], seal: Seal | None, leaves: list[Node]) -> None:
         named = {n: p for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)}
         self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
+        spectral.note(self.module, named, (root.edge[0] for root in roots))
         met = {id(node.variable): node for node in leaves}
         accumulators = [
             met.get(id(p)) or _accumulator(p)

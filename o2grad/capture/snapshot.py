@@ -52,6 +52,13 @@ class Snapshot:
         if parameters:
             self.add_tensors(module.parameters(recurse=False))
 
+    def _add_lazy(self, module: Any, arguments: tuple[Any, ...]) -> None:
+        """Its own hook comes too late: the same call would go on to update its buffers."""
+        if buffers := list(module.buffers(recurse=False)):
+            module.initialize_parameters(*arguments)
+            self.add_tensors(buffers)
+            self._modules[module] = {}
+
     @contextmanager
     def following_calls(self, *, inputs: bool) -> Iterator[None]:
         """Add each module that runs in the block, and with `inputs` all that its call reads."""
@@ -60,6 +67,8 @@ class Snapshot:
         def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
             # With `inputs` the block is a backward, which the engine may run on its own threads.
             if inputs or threading.get_ident() == thread:
+                if _is_lazy(module) and arguments:
+                    self._add_lazy(module, arguments)
                 self.add_module(module, parameters=inputs)
             if inputs:
                 self.add_tensors(t for t in tensors_in(arguments) if not t.requires_grad)

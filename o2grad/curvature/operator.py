@@ -19,6 +19,7 @@ from o2grad.curvature.budget import Budget, Work
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
 from o2grad.curvature.team import Team
+from o2grad.errors import NOT_FINITE, O2Error, not_finite_at
 from o2grad.linalg import heap, memory
 from o2grad.linalg.limits import applying
 
@@ -105,8 +106,13 @@ class Operator:
         kind = work or Work("products", self._rehearse_products)
 
         def within_budget(tape: Tape, scale: float) -> None:
-            with applying(self.budget.limits(tape, kind)):
-                action(tape, scale)
+            try:
+                with applying(self.budget.limits(tape, kind)):
+                    action(tape, scale)
+            except O2Error as error:
+                if str(error) != NOT_FINITE or not tape.singularities:
+                    raise
+                raise not_finite_at(tape.singularities) from None
 
         def run(shared: bool) -> None:
             for scale, source, *_ in (term for term in self.terms if term.shared == shared):

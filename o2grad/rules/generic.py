@@ -72,7 +72,8 @@ class Generic(Operation):
         self._undefined = [
             None if bend is None else undefined_entries(bend) for bend in self._bends
         ]
-        self.singular = any(entries is not None for entries in self._undefined)
+        steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
+        self.singular = any(entries is not None for entries in (*self._undefined, *steep))
         self.strays = [edge for edge, bend in found.items() if bend.any()]
         """Leaves that the backward depends on other than through the node's inputs."""
 

@@ -152,7 +152,7 @@ class Batches:
                 check_loss(loss := self._criterion(*pair))
                 with internals.plain_tensors():
                     call.mark(loss)
-                    check_root(root := Root.of(loss))
+                    check_root(root := Root.of(loss), self._parameters)
         # The snapshot, and the present values that it displaces.
         return root, weight, meter.peak + 2 * bytes_held([self._snapshot]) if meter else 0
 

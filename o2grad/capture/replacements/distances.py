@@ -1,0 +1,140 @@
+"""Norms and distances. Each has a tip at zero, where only its square is smooth."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.capture import marks
+from o2grad.capture.graph import before_reshapes, kind
+from o2grad.capture.replacements.replacement import Replacement, Replacer, of_saved
+from o2grad.internals import Node, saved
+
+Measure = Callable[[Tensor], Tensor]
+"""Reduces the last axis."""
+
+# Below this share of the squared lengths, |a|² + |b|² - 2ab would lose too many digits.
+NEAR = 0.03
+
+
+def _length(p: float, vectors: Tensor) -> Tensor:
+    """The p-norm. A vector at the tip is harmless if it stays there, as in ``cdist(x, x)``."""
+    tip = (vectors == 0).all(-1, keepdim=True)
+    if not (1 < p < math.inf and tip.any()):
+        return torch.linalg.vector_norm(vectors, p, -1)
+    smooth = torch.linalg.vector_norm(vectors.masked_fill(tip, 1), p, -1)
+    # Zero, with no slope and infinite curvature: a read raises if any seed moves it.
+    tripwire = vectors.masked_fill(~tip, 1).pow(1.5).sum(-1).real
+    return torch.where(tip[..., 0], tripwire, smooth)
+
+
+def _squares(vectors: Tensor) -> Tensor:
+    return (vectors * vectors.conj()).real.sum(-1)
+
+
+def _along(axes: Sequence[int], measure: Measure, x: Tensor) -> Tensor:
+    x = torch.atleast_1d(x)
+    axes = tuple(axes) or tuple(range(x.ndim))
+    return measure(x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)))
+
+
+def _between(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    return measure(a.unsqueeze(-2) - b.unsqueeze(-3))
+
+
+def _within(measure: Measure, x: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return measure(x[first] - x[second])
+
+
+def _euclidean(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    """`_between` by a matrix product, with differences only for the pairs that are near."""
+    a, b = torch.stack([a]).flatten(0, -3), torch.stack([b]).flatten(0, -3)
+    lengths = _squares(a)[:, :, None] + _squares(b)[:, None]
+    squares = lengths - 2 * a @ b.mT
+    near = squares <= NEAR * lengths
+    result = squares if measure is _squares else squares.masked_fill(near, 1).sqrt()
+    if not near.any():
+        return result
+    batch, row, column = pairs = near.nonzero(as_tuple=True)
+    return result.index_put(pairs, measure(a[batch, row] - b[batch, column]))
+
+
+class _Norm(NamedTuple):
+    """A node's output is ``apply(the p-norm, *saved values)``, up to its shape."""
+
+    p: float
+    apply: Callable[..., Tensor]
+    names: tuple[str, ...] = ("self",)
+
+    def replacement(self, node: Node, measure: Measure, shape: Sequence[int]) -> Replacement:
+        def function(*values: Tensor) -> Tensor:
+            return self.apply(measure, *values).reshape(shape)
+
+        return of_saved(node, function, *self.names)
+
+
+def _order(node: Node) -> float:
+    return 2 if (p := saved(node, "p")) is None else p
+
+
+def _cdist(node: Node) -> _Norm:
+    return _Norm(p := _order(node), _euclidean if p == 2 else _between, ("x1", "x2"))
+
+
+def _dist(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    return _along((), measure, a - b)
+
+
+_DISTANCES: dict[str, Callable[[Node], _Norm]] = {
+    "CdistBackward0": _cdist,
+    "EuclideanDistBackward0": lambda node: _Norm(2, _euclidean, ("x1", "x2")),
+    "PdistBackward0": lambda node: _Norm(_order(node), _within),
+}
+_NORMS: dict[str, Callable[[Node], _Norm]] = {
+    "LinalgVectorNormBackward0": lambda node: _Norm(
+        saved(node, "ord"), partial(_along, saved(node, "dim") or ())
+    ),
+    "NormBackward0": lambda node: _Norm(_order(node), partial(_along, ())),
+    "NormBackward1": lambda node: _Norm(_order(node), partial(_along, saved(node, "dim"))),
+    "DistBackward0": lambda node: _Norm(_order(node), _dist, ("self", "other")),
+}
+_SQUARED: dict[str, Callable[[Node], _Norm]] = {
+    **_DISTANCES,
+    **_NORMS,
+    "AbsBackward0": lambda node: _Norm(2, lambda measure, x: measure(x[..., None])),
+    # The square of a root is the identity, for which any value will do.
+    "SqrtBackward0": lambda node: _Norm(2, lambda _, root: root, ("result",)),
+}
+
+
+def _distance(node: Node) -> Replacement | None:
+    norm = _SQUARED[kind(node)](node)
+    if kind(node) in _NORMS and (not 1 < norm.p < math.inf or saved(node, "result").all()):
+        return None
+    return norm.replacement(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
+
+
+def _square(node: Node) -> Replacement | None:
+    """``norm(x) ** 2`` is the sum of squares, also at zero."""
+    edges = node.next_functions
+    source = before_reshapes(edges[0])[0]
+    if kind(source) not in _SQUARED or marks.PREDICTIONS in source.metadata:
+        return None
+    is_square = edges[0] == edges[1] if len(edges) == 2 else saved(node, "exponent") == 2
+    if not is_square or (norm := _SQUARED[kind(source)](source)).p != 2:
+        return None
+    if kind(source) not in _DISTANCES and saved(node, "self").all():
+        return None
+    return norm.replacement(source, _squares, internals.output_type(node, 0).shape)
+
+
+REPLACERS: dict[str, Replacer] = {
+    **dict.fromkeys([*_DISTANCES, *_NORMS], _distance),
+    "PowBackward0": _square,
+    "MulBackward0": _square,
+}
