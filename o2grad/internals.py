@@ -254,6 +254,11 @@ def is_transformed() -> bool:
     return tracing or has_function_transform()
 
 
+def before_compiling(module: T) -> T:
+    """The module that `torch.compile` was given, if this is its result."""
+    return getattr(module, "_orig_mod", module)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return (
         module._compiled_call_impl is not None

@@ -117,7 +117,8 @@ for n, shape in MAPS.items():
     # Normalisation
     for training in (True, False):
         add(f"BatchNorm{n}d", shape, 2, training=training)
-        add(f"InstanceNorm{n}d", shape, 2, affine=True, track_running_stats=True, training=training)
+        options = {"affine": True, "track_running_stats": True, "training": training}
+        add(f"InstanceNorm{n}d", shape, 2, **options, remark="with `affine`")
     add(f"BatchNorm{n}d", shape, 2, affine=False, track_running_stats=False, training=False)
     add(f"InstanceNorm{n}d", shape, 2)
     add(f"LazyBatchNorm{n}d LazyInstanceNorm{n}d", shape)
@@ -134,7 +135,15 @@ add("Embedding", ROWS, 4, 4, call=lambda m, x: m(labels(3)) * x)
 add("Embedding", ROWS, 4, 4, sparse=True, call=lambda m, x: m(labels(2, 3)) * x)
 for mode in ("sum", "mean", "max"):
     add("EmbeddingBag", ROWS, 4, 4, mode=mode, call=lambda m, x: m(labels(3, 3)) * x)
-add("EmbeddingBag", ROWS, 4, 2, mode="sum", call=lambda m, x: m(labels(3, 4), None, x))
+add(
+    "EmbeddingBag",
+    ROWS,
+    4,
+    2,
+    mode="sum",
+    call=lambda m, x: m(labels(3, 4), None, x),
+    remark="with learned `per_sample_weights`",
+)
 
 # Recurrence and attention
 add("GRU LSTM RNN", SEQUENCE, 4, 2)

@@ -35,6 +35,7 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
     >>> net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
     >>> check(O2Model(net, torch.nn.MSELoss()), torch.randn(5, 3), torch.randn(5, 2))
     """
+    model = internals.before_compiling(model)
     if not isinstance(model, O2Model):
         raise O2Error(
             f"check() needs an O2Model, not a {type(model).__name__}. Pass O2Model(net, criterion)."

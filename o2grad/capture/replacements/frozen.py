@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from o2grad.capture.graph import before_reshapes, kind
+from o2grad.capture.graph import Edge, before_reshapes, kind
 from o2grad.capture.replacements.normalisation import WEIGHT_NORM
 from o2grad.internals import Node, saved
 
@@ -32,14 +32,12 @@ def with_frozen_statistics(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]
         return [n for n in by_kind.get(name, ()) if None in (c for c, _ in n.next_functions)]
 
     found = [(node, with_constant("DivBackward0")) for node in by_kind.get(WEIGHT_NORM, ())]
-    if centred := {
-        before_reshapes(node.next_functions[0]) for node in with_constant("SubBackward0")
-    }:
+    if centred := {_source(node.next_functions[0]) for node in with_constant("SubBackward0")}:
         found += [
             (node, with_constant("MulBackward0"))
             for name, (index, _) in _RECIPROCALS.items()
             for node in by_kind.get(name, ())
-            if before_reshapes(node.next_functions[index]) in centred
+            if _source(node.next_functions[index]) in centred
         ]
     return [(node, suspects) for node, suspects in found if suspects]
 
@@ -56,3 +54,10 @@ def holds_statistic(node: Node, suspects: Sequence[Node]) -> bool:
         if constant.numel() == len(reciprocal)
         for power in (1, 3)
     )
+
+
+def _source(edge: Edge) -> Edge:
+    """Forward mode takes each primal value through an alias that has no name of its own."""
+    while kind((edge := before_reshapes(edge))[0]) == "CppFunction":
+        edge = edge[0].next_functions[0]
+    return edge
