@@ -1,6 +1,7 @@
 """What the iterative methods share."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,10 @@ from o2grad.errors import O2Error
 
 Times = Callable[[Tensor], Tensor]
 """A symmetric matrix's product with each row of its argument."""
+
+# Longer rows are taken in parts: BLAS loses digits in a float32 sum of more terms, and a float64
+# copy of a whole row may not fit.
+SUMMED = 2**15
 
 
 class NotConverged(O2Error):
@@ -39,7 +44,10 @@ def lanczos_step(
 
 def norms(rows: Tensor) -> Tensor:
     """Summed in float64, where the squares of float32 numbers neither overflow nor vanish."""
-    return torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float64).to(rows.dtype)
+    norm = partial(torch.linalg.vector_norm, dim=1, keepdim=True, dtype=torch.float64)
+    if rows.shape[1] <= SUMMED:
+        return norm(rows).to(rows.dtype)
+    return norm(torch.cat([norm(part) for part in rows.split(SUMMED, dim=1)], 1)).to(rows.dtype)
 
 
 def inverse(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg import eigen
-from o2grad.linalg.krylov import NotConverged, Times, inverse, norms
+from o2grad.linalg.krylov import SUMMED, NotConverged, Times, inverse, norms
 from o2grad.linalg.tiles import spans
 
 Key = Callable[[Tensor], Tensor]
@@ -18,10 +18,10 @@ Provide = Callable[[int], Times]
 # A larger basis needs fewer restarts. It grows to this many vectors while it has this few entries.
 ROOMY_VECTORS = 256
 ROOMY_ENTRIES = 2**24
+# Past this many entries it shrinks to a few blocks, and the search takes more products instead.
+MOST_ENTRIES = 2**30
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
-# BLAS loses digits in a float32 sum of more terms than this.
-SUMMED = 2**15
 
 
 class Goal(NamedTuple):
@@ -55,11 +55,12 @@ class _Search:
     ) -> None:
         self._goal, self._generator = goal, generator
         size, block = start.shape[1], len(start) + width
-        needed = max(2 * goal.k + 8 * width, goal.k + 3 * block)
-        row_bytes = size * start.element_size()
+        least = max(goal.k + 5 * width, goal.k + 3 * block)
+        usual = min(2 * goal.k + 8 * width, MOST_ENTRIES // size)
         roomy = min(ROOMY_VECTORS, ROOMY_ENTRIES // size) if goal.roomy else 0
-        capacity = min(max(needed, roomy), size + block)
-        self._times = provide((capacity + 8 * block) * row_bytes + 40 * capacity**2)
+        capacity = min(max(least, usual, roomy), size + block)
+        entries = (capacity + 2 * block) * size + 6 * block * min(size, 4 * SUMMED)
+        self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
         """The matrix in that basis. Only its lower triangle is kept."""
@@ -137,15 +138,17 @@ class _Search:
         return self._append(rows * inverse(norms(rows)), scale=16)
 
     def _append(self, rows: Tensor, scale: float) -> Tensor:
-        """Add the directions in `rows` that stand out of rounding; return `rows` in them."""
+        """Add the directions in `rows` that stand out of rounding; return `rows` in them.
+
+        `rows` is overwritten.
+        """
         known = self._basis[: self._end]
         factor = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
         while len(rows):
-            long = rows.shape[1] > SUMMED
-            q, r = (m.to(rows.dtype) for m in torch.linalg.qr((rows.double() if long else rows).T))
+            r, combine = _qr(rows)
             left, sizes, right = torch.linalg.svd(factor @ r.T, full_matrices=False)
-            rank = min(int((sizes > 2 * self._eps * scale).sum()), len(q) - self._end)
-            factor, rows = (left * sizes)[:, :rank], right[:rank] @ q.T
+            rank = min(int((sizes > 2 * self._eps * scale).sum()), rows.shape[1] - self._end)
+            factor, rows = (left * sizes)[:, :rank], combine(right[:rank])
             overlaps = _inner(rows, known)
             rows.addmm_(overlaps, known, alpha=-1)
             if overlaps.square().sum() <= self._eps:
@@ -179,6 +182,28 @@ class _Search:
         self._matrix.zero_().diagonal()[:keep] = values[:keep]
         self._matrix[keep : keep + block, :keep] = couplings
         self._recent, self._done, self._end = 0, keep, keep + block
+
+
+def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """`R` of ``rows.T = Q R``, and the product with ``Qᵀ``. Long rows are factored in place."""
+    if rows.shape[1] <= max(SUMMED, len(rows)):
+        q, r = torch.linalg.qr(rows.T)
+        return r, lambda weights: weights @ q.T
+    parts = rows.tensor_split(rows.shape[1] // max(SUMMED, len(rows)), dim=1)
+    triangles = []
+    for part in parts:
+        q, r = torch.linalg.qr(part.double().T)
+        part.copy_(q.T)
+        triangles.append(r)
+    joint, r = torch.linalg.qr(torch.cat(triangles))
+
+    def combine(weights: Tensor) -> Tensor:
+        turns = (weights.double() @ joint.T).to(rows.dtype).split(len(rows), dim=1)
+        for part, turn in zip(parts, turns, strict=True):
+            part[: len(turn)] = turn @ part
+        return rows[: len(weights)]
+
+    return r.to(rows.dtype), combine
 
 
 def _inner(left: Tensor, right: Tensor) -> Tensor:

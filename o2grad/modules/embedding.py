@@ -27,6 +27,12 @@ class Embedding(Layer):
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         raise AssertionError("indices have no gradient")
 
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        """Straight into the table's own layout, which spares a copy of a large vocabulary."""
+        assert output is not None
+        values = output.reshape(len(output), self.grid.rows, self.grid.channels) * self._learns
+        return values.new_zeros(len(output), *self.weight_shape).index_add_(1, self.input, values)
+
     def to_rows(self, seeded: Tensor) -> Tensor:
         return seeded.reshape(-1, self.grid.rows, 1, 1, self.grid.channels)
 
