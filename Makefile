@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: test demo bench bench-peers bench-gpu support format
+.PHONY: test demo distilgpt2 bench bench-peers bench-gpu support format
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -12,6 +12,9 @@ test: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
+
+distilgpt2: .venv/installed
+	$(BIN)/python examples/distilgpt2.py
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ class Batches:
         weights = Weights(self._criterion, self._parameters.values())
         size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
-            pieces = (p for b in self._loader for p in splitting.pieces(as_pair(b), size))
+            pieces = (p for batch in self._pairs() for p in splitting.pieces(batch, size))
             reference = next(
                 (pair for p in pieces if weights.calibrate(pair := self._run(p))), None
             )
@@ -106,7 +107,7 @@ class Batches:
         totals = Totals()
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
-            for batch in map(as_pair, self._loader):
+            for batch in self._pairs():
                 totals.note(batch)
                 size = self._piece_size(batch, budget, work)
                 if not action and totals.count == 1 and size < splitting.count_samples(batch):
@@ -174,6 +175,9 @@ class Batches:
             budget.require(least, work)
             self._sizes[key] = size
         return self._sizes[key]
+
+    def _pairs(self) -> Iterator[Pair]:
+        return map(partial(as_pair, net=self._run.net), self._loader)
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:

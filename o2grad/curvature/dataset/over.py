@@ -38,13 +38,13 @@ def operator_over(
         warnings.warn(
             f"This DistributedSampler evens out the shards with {repeats} repeated samples, which "
             "count twice. Use uneven shards: Subset(data, range(rank, len(data), ranks)).",
-            stacklevel=4,
+            stacklevel=5,
         )
 
     largest: float | None = None
     if per_batch or budget.limit is not None:
         with Chance([loader], run.devices).rewound():
-            first = next(map(as_pair, loader), None)
+            first = next((as_pair(batch, run.net) for batch in loader), None)
         if first and (count := splitting.count_samples(first)) > 1:
             if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
                 largest = min(PER_BATCH, -(-count // 2)) if per_batch else math.inf

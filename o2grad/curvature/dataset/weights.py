@@ -5,14 +5,15 @@ weights. Nothing here knows which: the criterion is asked.
 """
 
 import math
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from o2grad.capture.loss import check_loss
+from o2grad.curvature.dataset.calls import LossCalls
+from o2grad.curvature.dataset.keywords import own_loss
 from o2grad.curvature.dataset.probes import Criterion, Pair, Probe, unsplittable
 
 
@@ -25,7 +26,8 @@ class Weights:
 
     def __init__(self, criterion: Criterion, parameters: Collection[Tensor]) -> None:
         self._criterion, self._parameters = criterion, parameters
-        self._trusted = type(criterion).__module__ == torch.nn.MSELoss.__module__
+        built_in = type(criterion).__module__ == torch.nn.MSELoss.__module__
+        self._trusted = built_in or criterion is own_loss
         self._reference: Probe | None = None
         self._denominator = 0.0
         self.averages = False
@@ -72,25 +74,13 @@ class _Declared(NamedTuple):
     denominator: float
 
 
-class _LossCalls(TorchFunctionMode):
-    """Notes the last call of a function that has a `reduction`, with its result."""
-
-    last: tuple[Callable[..., Tensor], Any, dict[str, Any], Tensor] | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if kwargs and "reduction" in kwargs:
-            self.last = func, args, kwargs, result
-        return result
-
-
 def _declared(criterion: Criterion, pair: Pair) -> _Declared | None:
     """The reduction, if the criterion returns the result of one of PyTorch's loss functions."""
-    with _LossCalls() as calls:
+    with LossCalls() as calls:
         check_loss(loss := criterion(*pair))
-    if calls.last is None or calls.last[3] is not loss:
+    if (found := calls.behind(loss)) is None:
         return None
-    function, (input, *others), options, _ = calls.last
+    input, (function, others, options) = found
     legacy = {name: None for name in ("size_average", "reduce") if name in options}
     if options["reduction"] == "sum":
         return _Declared(False, 1)
