@@ -10,6 +10,7 @@ from torch import Tensor
 from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import storage
 from o2grad.curvature.factors import Factors
+from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.vectors import as_columns
 from o2grad.errors import O2Error
 from o2grad.linalg import eigen, memory
@@ -46,6 +47,7 @@ class Spectrum:
         return self._basis.size - len(self.values)
 
     @cached_property
+    @interruptible
     def vectors(self) -> Tensor:
         """P × r, with a column for each of `values`. The other methods do without it."""
         size, values = self._basis.size, self.values
@@ -62,6 +64,7 @@ class Spectrum:
             f"positive, tolerance {self.tolerance:.1e}, {self.values.dtype})"
         )
 
+    @interruptible
     def apply(self, f: Function, v: Tensor) -> Tensor:
         """``f(H) v``, with ``f(0)`` on the null space. `f` maps a tensor of eigenvalues."""
         columns = as_columns(v, self._basis.size, "apply(f, v)")
@@ -74,6 +77,7 @@ class Spectrum:
                 result.add_(columns - self._expand(weights), alpha=null_gain)
             return _checked(result).reshape(v.shape)
 
+    @interruptible
     def diagonal(self, f: Function) -> Tensor:
         """The diagonal of ``f(H)``, null space included."""
         size = self._basis.size
@@ -85,11 +89,13 @@ class Spectrum:
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
             return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
 
+    @interruptible
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to `path`. An earlier file there stays whole until the new one is."""
         storage.save(path, self._basis, self.values, self._coordinates, self.tolerance)
 
     @classmethod
+    @interruptible
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Spectrum":
         """Read what `save` wrote. Nothing in the file is executed."""
         return cls(*storage.load(path, torch.device(device)))

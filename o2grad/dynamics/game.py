@@ -10,6 +10,7 @@ from o2grad import internals
 from o2grad.backprop import sinks
 from o2grad.capture.record import Root
 from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import empty_block
 from o2grad.dynamics.players import Players
@@ -33,6 +34,7 @@ class GameJacobian:
     def __matmul__(self, v: Tensor) -> Tensor:
         return torch.cat([(h @ v)[self._layout.span_of(rows)] for rows, h in self._parts])
 
+    @interruptible
     def to_dense(self) -> Tensor:
         layout = self._layout
         matrix = empty_block(layout, layout).matrix
@@ -47,6 +49,7 @@ class GameJacobian:
         return values[values.real.argsort(stable=True)]
 
 
+@interruptible
 def game_jacobian(players: Iterable[tuple[nn.Module, Tensor]]) -> GameJacobian:
     """The Jacobian of the gradients that each model takes of its own loss, stacked in order.
 
