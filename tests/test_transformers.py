@@ -179,7 +179,7 @@ def test_an_own_loss_that_cannot_be_weighted_is_refused():
     with pytest.raises(O2Error, match="needs batches"):
         O2Model(net).hessian_over(batch)
     del batch["labels"]
-    with pytest.raises(O2Error, match="no criterion.*'labels'"):
+    with pytest.raises(O2Error, match=r"no criterion.*'labels'"):
         O2Model(net).hessian_over([batch])
 
 
@@ -191,6 +191,12 @@ def test_a_mapping_still_goes_whole_to_a_net_that_takes_one():
     net, x, y = Whole(2, 1), {"x": torch.randn(3, 2)}, torch.randn(3, 1)
     expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
     assert_exact(O2Model(net, F.mse_loss).hessian_over([(x, y)]).to_dense(), expected)
+
+
+def test_explain_does_not_rehearse_a_read_that_nobody_could_store():
+    net = nn.Embedding(400_000, 4)
+    h = O2Model(net).hessian(net(torch.arange(3)).square().sum())
+    assert "fast" in h.explain() and h.explain().endswith("not estimated at this size")
 
 
 def test_a_lora_adapter(no_downcasts):

@@ -4,8 +4,12 @@ from collections import Counter
 
 from o2grad.backprop.plan import Job, Plan
 from o2grad.backprop.tape import Tape
+from o2grad.curvature.budget import LOOK
 from o2grad.curvature.operator import Operator, dense_work
 from o2grad.linalg.memory import format_bytes
+
+# Rehearsing a dense read of more bytes than this takes minutes, and nobody could store its result.
+LARGEST_REHEARSED = 10**13
 
 
 def describe(operator: Operator) -> str:
@@ -14,7 +18,9 @@ def describe(operator: Operator) -> str:
     paths: dict[str, dict[str, None]] = {layer: {} for layer in layers.values()}
     seeds: Counter[str | None] = Counter()
 
-    work, peaks = dense_work(set(layers), lambda row, column: True), []
+    width, peaks = layout.dtype.itemsize, []
+    rehearsed = layout.size**2 * width <= LARGEST_REHEARSED
+    work = dense_work(set(layers), lambda row, column: True) if rehearsed else LOOK
 
     def add(tape: Tape, _: float) -> None:
         peaks.append(operator.budget.forecast(tape, work))
@@ -25,7 +31,6 @@ def describe(operator: Operator) -> str:
                 seeds[layer] += job.seeds
 
     operator.visit(add, work)
-    width = layout.dtype.itemsize
     table = [("layer", "parameters", "path", "seeds", "bytes")]
     for layer, owned in layout.by_layer().items():
         path = " + ".join(paths[layer]) or "unused"
@@ -40,7 +45,8 @@ def describe(operator: Operator) -> str:
         )
         for row in table
     )
-    return f"{lines}\npeak memory besides the result: {format_bytes(max(peaks, default=0))}"
+    peak = format_bytes(max(peaks, default=0)) if rehearsed else "not estimated at this size"
+    return f"{lines}\npeak memory besides the result: {peak}"
 
 
 def _path(job: Job) -> str:

@@ -17,6 +17,7 @@ from o2grad.linalg.eigen import all_finite
 from o2grad.linalg.krylov import Times
 from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
+from o2grad.linalg.tiles import length, spans
 
 KEYS: dict[str, lanczos.Key] = {
     "largest": torch.positive,
@@ -28,6 +29,7 @@ KEYS: dict[str, lanczos.Key] = {
 STEP_OVERHEAD = 10**7
 WIDEST = 10
 VECTORS_IN_MINRES = 14
+VECTORS_IN_QUADRATURE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,11 +89,17 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
     steps, probes = whole_number(steps, "steps"), whole_number(probes, "probes", least=2)
     generator = _generator(operator, seed)
     steps = min(steps, layout.size)
-    count = probes * (4 * layout.size * layout.dtype.itemsize + 32 * steps**2)
+    together = min(max(lanczos.MOST_ENTRIES // (VECTORS_IN_QUADRATURE * layout.size), 1), probes)
+    count = together * (VECTORS_IN_QUADRATURE * layout.size * layout.dtype.itemsize + 32 * steps**2)
     operator = operator.reserving(count, "This density", "Take fewer probes or steps.")
+
+    def rules(number: int) -> tuple[Tensor, Tensor]:
+        signs = operator.zeros(number, layout.size).bernoulli_(0.5, generator=generator).sub_(0.5)
+        return gauss_rules(_by_rows(operator), signs, steps)
+
     with exact_arithmetic(layout.device):
-        signs = operator.zeros(probes, layout.size).bernoulli_(0.5, generator=generator).sub_(0.5)
-        nodes, weights = gauss_rules(_by_rows(operator), signs, steps)
+        groups = [rules(length(group)) for group in spans(0, probes, together)]
+        nodes, weights = map(torch.cat, zip(*groups, strict=True))
         return Density(nodes, weights / probes)
 
 
