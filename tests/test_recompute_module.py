@@ -158,7 +158,7 @@ def test_the_generator_of_every_device_is_rewound(monkeypatch):
     devices = [torch.device("cuda", index) for index in (0, 1)]
     states = dict(zip(devices, "ab", strict=True))
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, key: states.update({key: state}))
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda s, device: states.update({device: s}))
     before = randomness.states_for(([devices[0]], {"device": devices[1]}))
     states.update(zip(devices, "cd", strict=True))
     with randomness.rewound(before):

@@ -1,6 +1,5 @@
 """Measuring a forward pass for the planner, and running an example without a trace."""
 
-import random
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -143,8 +142,7 @@ class Rehearsal(Tracer):
     @contextmanager
     def undone(self, module: nn.Module) -> Iterator[None]:
         with self._undo as undo:
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())
+            undo.callback(randomness.restore, randomness.save(randomness.OUTSIDE_TORCH))
             for part in module.modules():
                 for state in (vars(part), *vars(part).values()):
                     if type(state) in (dict, OrderedDict, defaultdict):

@@ -7,6 +7,7 @@ that exchange instead, so that the others raise too and none waits for it.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -150,7 +151,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 def _checksums(tensors: Iterable[Tensor]) -> list[Any]:
     """Integer sums of the bits, which do not depend on the order of summing."""
     found = []
-    for tensor in tensors:
+    for tensor in filterfalse(nn.parameter.is_lazy, tensors):
         flat = tensor.detach().to_dense().reshape(-1).contiguous()
         bits = flat.view(_INTEGERS[min(flat.element_size(), 4)])
         found.append((tuple(tensor.shape), str(flat.dtype), tensor.requires_grad, int(bits.sum())))

@@ -5,11 +5,10 @@ import math
 import operator
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
@@ -17,9 +16,10 @@ from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Root
 from o2grad.capture.snapshot import Snapshot
+from o2grad.checkpointing.randomness import rewound
 from o2grad.curvature.budget import LOOK, Budget, Work
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.chance import Chance
+from o2grad.curvature.dataset.chance import drawn_since, states_around
 from o2grad.curvature.dataset.probes import Pair, Unsplittable
 from o2grad.curvature.dataset.run import Run, as_pair, moved
 from o2grad.curvature.dataset.totals import Totals
@@ -43,18 +43,15 @@ class Batches:
         largest: float | None = None,
         team: Team | None = None,
     ) -> None:
-        if any(map(nn.parameter.is_lazy, run.net.parameters())):
-            raise O2Error("The model has lazy layers without a size. Run one forward pass first.")
         self._loader, self._progress, self._largest = loader, progress, largest
         self._run, self._criterion, self._parameters = run, run.criterion, run.parameters
         self._metered = budget.limit is not None
         self._sizes: dict[Hashable, float] = {}
-        self._device = next(run.net.parameters()).device
-        self._chance = Chance([loader, *run.net.modules()], run.devices)
+        self._states = states_around([loader, *run.net.modules()], run.devices)
         self._snapshot = Snapshot()
         for module in run.net.modules():
             self._snapshot.add_module(module)
-        with exact_arithmetic(self._device):
+        with exact_arithmetic(next(run.net.parameters()).device):
             self._weights = self._calibrate(team := team or Team())
             self._first = self._pass(None, budget, LOOK)
         self._total = sum(team.gather("adding the weights", self._first.weight))
@@ -64,9 +61,11 @@ class Batches:
                 "weight zero. Check the targets."
             )
 
-    @property
     def is_random(self) -> bool:
-        return self._chance.drawn
+        with self._as_it_was():
+            for batch in self._pairs():
+                self._criterion(*self._run(batch))
+            return drawn_since(self._states)
 
     def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
         unit = scale / self._total if self._weights and self._weights.averages else scale
@@ -154,8 +153,12 @@ class Batches:
                 with internals.plain_tensors():
                     call.mark(loss)
                     check_root(root := Root.of(loss), self._parameters)
-        # The snapshot, and the present values that it displaces.
-        return root, weight, meter.peak + 2 * bytes_held([self._snapshot]) if meter else 0
+        return root, weight, meter.peak + self._replay_bytes if meter else 0
+
+    @cached_property
+    def _replay_bytes(self) -> int:
+        """The snapshot, and the present values that it displaces."""
+        return 2 * bytes_held([self._snapshot])
 
     def _piece_size(self, batch: Pair, budget: Budget, work: Work) -> float:
         if self._largest is None or not self._metered:
@@ -181,5 +184,6 @@ class Batches:
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
-        with self._snapshot.replaying(), self._chance.rewound(), torch.enable_grad():
+        vars(self).pop("_replay_bytes", None)  # A pass may add modules to the snapshot.
+        with self._snapshot.replaying(), rewound(self._states), torch.enable_grad():
             yield

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from o2grad.checkpointing.randomness import rewound
 from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.batches import Batches
-from o2grad.curvature.dataset.chance import Chance
+from o2grad.curvature.dataset.chance import states_around
 from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
 from o2grad.curvature.dataset.run import Run, as_pair, check_loader
 from o2grad.curvature.layout import Layout
@@ -43,7 +44,7 @@ def operator_over(
 
     largest: float | None = None
     if per_batch or budget.limit is not None:
-        with Chance([loader], run.devices).rewound():
+        with rewound(states_around([loader], run.devices)):
             first = next((as_pair(batch, run.net) for batch in loader), None)
         if first and (count := splitting.count_samples(first)) > 1:
             if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
@@ -82,7 +83,7 @@ def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
     halves = list(splitting.pieces(few, -(-splitting.count_samples(few) // 2)))
     try:
         together = Batches([few], run, frugal, progress=False)
-        if together.is_random:
+        if together.is_random():
             return "the model draws random numbers, as dropout does"
         expected, found = product(together), product(Batches(halves, run, frugal, progress=False))
     except FAILURES as error:

@@ -1,0 +1,44 @@
+"""Giving lazy layers their sizes, without which a Hessian has no rows."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from o2grad.backprop.tape import exact_arithmetic
+from o2grad.capture.record import trainable
+from o2grad.capture.snapshot import Snapshot
+from o2grad.checkpointing.randomness import rewound
+from o2grad.curvature.dataset.chance import states_around
+from o2grad.curvature.dataset.run import Run, as_pair, check_loader
+
+
+def sized(run: Run, loader: Iterable[Any]) -> Run:
+    """Run as many batches as the lazy layers need. Nothing else keeps a trace of them."""
+    if not (lazy := list(filter(_is_lazy, run.net.modules()))):
+        return run
+    check_loader(loader)
+    states = states_around([loader, *run.net.modules()], run.devices)
+    device = next(run.net.parameters()).device
+    with exact_arithmetic(device), ExitStack() as afterwards:
+        afterwards.callback(_reset_statistics, lazy)
+        with Snapshot().replaying(), rewound(states), torch.enable_grad():
+            for batch in loader:
+                run(as_pair(batch, run.net))
+                if not any(map(_is_lazy, lazy)):
+                    break
+    return run._replace(parameters=trainable(run.net))
+
+
+def _reset_statistics(layers: list[Any]) -> None:
+    """No snapshot has the values that a lazy layer's buffers started with."""
+    for layer in layers:
+        if hasattr(layer, "reset_running_stats") and not _is_lazy(layer):
+            layer.reset_running_stats()
+
+
+def _is_lazy(layer: nn.Module) -> bool:
+    own = (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
+    return any(map(nn.parameter.is_lazy, own))
