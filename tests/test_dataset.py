@@ -95,7 +95,7 @@ def test_every_read():
     model = O2Model(net, CE)
     over, whole = model.hessian_over(split(x, y, 2)), model.hessian(model.criterion(model(x), y))
     expected = loop_hessian(lambda: CE(net(x), y), net)
-    assert over._factors.basis.rank < len(expected) / 2
+    assert over._exact.factors.basis.rank < len(expected) / 2
     assert_spectrum_exact(over, expected)
     assert_spectrum_exact(2 * over - whole, expected)
     assert_spectrum_exact(over.gauss_newton(), whole.gauss_newton().to_dense())
@@ -319,3 +319,26 @@ def test_bad_loaders(spoil, message, criterion):
     batches = spoil(split(torch.randn(11, 3), labels(), 2))
     with pytest.raises(O2Error, match=message):
         O2Model(zoo.mlp(out=3), criterion).hessian_over(batches).trace()
+
+
+def test_lazy_layers_get_their_sizes_and_nothing_else_changes():
+    early, late = nn.BatchNorm1d(3), nn.LazyBatchNorm1d()
+    net = nn.Sequential(early, nn.LazyLinear(4), late, nn.Tanh(), nn.LazyLinear(2))
+    net.spare = Skipped()
+    batches = [(torch.randn(5, 3), torch.randn(5, 2)) for _ in range(2)]
+    state = torch.get_rng_state()
+    over = O2Model(net, nn.MSELoss()).hessian_over(batches)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not any(norm.num_batches_tracked or norm.running_mean.any() for norm in (early, late))
+    del net.spare
+    expected = loop_hessian(lambda: sum(F.mse_loss(net(x), y) for x, y in batches) / 2, net)
+    assert_exact(over.to_dense(), expected)
+
+
+class Skipped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.LazyLinear(1)
+
+    def forward(self, x):
+        return x

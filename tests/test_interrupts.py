@@ -113,6 +113,8 @@ def ctrl_c_at(point):
         sys.setprofile(None)
 
 
+# An interrupt between open() and its `with` leaves the file for Python to close.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", READS)
 def test_an_interrupted_read_leaves_no_trace(name, tmp_path):
     read, case = READS[name], Case(tmp_path)

@@ -9,8 +9,8 @@ from torch import nn
 
 from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
+from o2grad.curvature import exact as routes
 from o2grad.curvature import factors, iterative
-from o2grad.curvature import hessian as facade
 from o2grad.curvature.operator import Operator
 from o2grad.linalg import lanczos
 
@@ -113,7 +113,9 @@ def test_seeded_and_repeatable():
     assert not torch.equal(hessian.density(10).nodes, hessian.density(10, seed=1).nodes)
 
 
-def test_density_estimates_traces_within_its_stated_error():
+@pytest.mark.parametrize("room", [lanczos.MOST_ENTRIES, 40_000], ids=["together", "in groups"])
+def test_density_estimates_traces_within_its_stated_error(room, monkeypatch):
+    monkeypatch.setattr(lanczos, "MOST_ENTRIES", room)
     values = torch.cat([torch.zeros(200), torch.linspace(-1, 2, 99), torch.tensor([6.0])])
     density = quadratic(values)[0].density(30, probes=200)
     assert "estimate" in repr(density)
@@ -157,7 +159,7 @@ def test_solve_chooses_its_method(monkeypatch):
     values, b = torch.linspace(1, 50, 60), torch.randn(60)
     hessian, vectors = quadratic(values)
     exact = vectors / values @ (vectors.T @ b)
-    monkeypatch.setattr(facade, "DIRECT_RANK", 0)
+    monkeypatch.setattr(routes, "DIRECT_RANK", 0)
     with monkeypatch.context() as patch:
         patch.setattr(factors, "LARGEST_CORE", 10)
         assert_exact(hessian.solve(b), exact)
@@ -199,3 +201,15 @@ def test_float32_stays_accurate_over_millions_of_entries():
     values, rows = lanczos.extreme_pairs(lambda _: times, goal, spread[:0], 2, generator)
     assert abs(values.item() - 1.01) < 2e-6
     assert (times(rows) - values * rows).double().norm() < 2e-6
+
+
+@pytest.mark.parametrize("repeated", [1, 3])
+def test_long_rows_in_a_small_basis(repeated, monkeypatch):
+    """As for a model of many million parameters."""
+    for name, value in {"SUMMED": 16, "MOST_ENTRIES": 0, "ROOMY_ENTRIES": 0}.items():
+        monkeypatch.setattr(lanczos, name, value)
+    monkeypatch.setattr(iterative, "STEP_OVERHEAD", 0)
+    values = torch.cat([torch.full((repeated,), 3.0), torch.linspace(-1, 2, 30), torch.zeros(70)])
+    hessian, vectors = quadratic(values)
+    for start in (None, vectors[:, 1:40], vectors[:, [0, 0]]):
+        assert_top(hessian, vectors * values @ vectors.T, 4, start=start)

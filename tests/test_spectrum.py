@@ -114,7 +114,7 @@ def test_low_rank_layers(name, dense, monkeypatch):
     y = torch.randint(3, x.shape[:1])
     model, expected = watched(net, CE, x, y)
     hessian = model.hessian()
-    assert hessian._factors.basis.rank < 0.92 * len(expected)
+    assert hessian._exact.factors.basis.rank < 0.92 * len(expected)
     assert_spectrum_exact(hessian, expected)
     for names in itertools.combinations(hessian.unflatten(expected), 2):
         rows = rows_of(hessian, *names)
@@ -145,7 +145,7 @@ def test_many_columns_go_through_the_factors():
     model, expected = watched(nn.Linear(180, 3), CE, torch.randn(2, 180), torch.tensor([0, 2]))
     hessian, vectors = model.hessian(), torch.randn(len(expected), 200)
     assert_exact(hessian @ vectors, expected @ vectors)
-    assert "factors" in hessian._kept
+    assert "factors" in hessian._exact._kept
 
 
 def linear_net(*widths):

@@ -48,10 +48,7 @@ class Budget:
         self._rehearsed: dict[Hashable, int] = {}
         self._blocks: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._highest = 0
-        self._most = Limits(FRUGAL_SHARE if frugal else 1.0)
-        if limit is not None or frugal:
-            settle = Trimmer(max((limit or 0) / 16, 2**22))
-            self._most = Limits(self._most.share, settle, frugal or (limit or 0) < ROOMY)
+        self._most = _largest_limits(limit, frugal)
         self.latest = self._most
         self.latest_slack = 0 if frugal else math.inf
         """What was left of the budget at the latest tape's peak."""
@@ -136,6 +133,14 @@ class Budget:
                 work.rehearse(tape)
             self._rehearsed[key] = held + meter.peak
         return self._rehearsed[key]
+
+
+def _largest_limits(limit: int | None, frugal: bool) -> Limits:
+    if limit is None and not frugal:
+        return Limits()
+    count = limit or 0
+    settle = Trimmer(max(count / 16, 2**22))
+    return Limits(FRUGAL_SHARE if frugal else 1.0, settle, lean=frugal or count < ROOMY)
 
 
 def _device_share(device: torch.device) -> float:

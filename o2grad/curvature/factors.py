@@ -43,7 +43,7 @@ class Factors(NamedTuple):
 def find_rank(operator: Operator) -> int:
     """The size of the core, from shapes alone."""
     span = _first_span(operator)
-    if not span.rank:
+    if not _keeps_whole(operator):
         operator.visit(lambda tape, _: span.count(tape, keep=False), LOOK)
     return span.rank
 
@@ -63,7 +63,7 @@ def factorise(operator: Operator) -> Factors:
         _require_room(span.rank, operator.layout)
         span.collect()
 
-    if span.rank:
+    if _keeps_whole(operator):
         _require_room(span.rank, operator.layout)
     else:
         operator.visit(add, LOOK)
@@ -141,10 +141,14 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
     return result[:, :rank], result[:, rank:]
 
 
+def _keeps_whole(operator: Operator) -> bool:
+    """No process sees the others' inputs, so a Hessian that they share keeps every layer whole."""
+    return operator.team.size > 1
+
+
 def _first_span(operator: Operator) -> Span:
-    """No rank sees the others' inputs, so a shared Hessian keeps every layer whole."""
     places = {entry.number: place for entry, place in operator.layout.spans.items()}
-    return Span(places, whole=operator.team.size > 1)
+    return Span(places, _keeps_whole(operator))
 
 
 def _fits(rank: int, layout: Layout) -> bool:

@@ -1,10 +1,10 @@
 """The lazy Hessian."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,27 +12,22 @@ from torch import Tensor
 from o2grad.backprop import derived, sinks
 from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import explain, export, inverse, iterative, outputs, spectrum
-from o2grad.curvature.factors import Factors, factorise, find_rank, has_room
+from o2grad.curvature.exact import Exact
 from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.sharded import by_rows
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.curvature.vectors import (
     as_columns,
+    check_out,
     check_shape,
-    describe,
+    fill_flat,
     finite,
     one_of,
     real,
     whole_number,
 )
 from o2grad.errors import O2Error
-from o2grad.linalg.krylov import NotConverged
-
-T = TypeVar("T")
-
-# Past this size of the core, an iterative solve is tried before its eigenvectors are.
-DIRECT_RANK = 3000
 
 
 class Hessian:
@@ -47,7 +42,7 @@ class Hessian:
 
     def __init__(self, operator: Operator) -> None:
         self._operator, self._layout = operator, operator.layout
-        self._kept: dict[str, Any] = {}
+        self._exact = Exact(operator)
 
     @property
     def shape(self) -> torch.Size:
@@ -72,18 +67,7 @@ class Hessian:
             return by_rows(self._operator)
         if out is None:
             return self._operator.block(layout, layout)
-        expected = (self.shape, layout.dtype, layout.device)
-        fits = isinstance(out, Tensor) and (out.shape, out.dtype, out.device) == expected
-        if (
-            not fits
-            or out.requires_grad
-            or out.is_sparse
-            or (layout.size > 1 and 0 in out.stride())
-        ):
-            raise O2Error(
-                f"`out` must be a dense {layout.dtype} tensor of shape {tuple(self.shape)} on "
-                f"{layout.device} that needs no gradient. Pass such a tensor, or leave `out` out."
-            )
+        check_out(out, layout)
         self._operator.fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
         return out
 
@@ -119,21 +103,18 @@ class Hessian:
     @interruptible
     def __matmul__(self, v: Tensor) -> Tensor:
         columns = as_columns(v, self._layout.size, "h @ v")
-        if not self._gains_from_factors(columns.shape[1]):
-            return self._operator.times(columns).reshape(v.shape)
-        with exact_arithmetic(self._layout.device):
-            return self._factors.times(columns.to(self._layout.device, self._layout.dtype))
+        return self._exact.times(columns).reshape(v.shape)
 
     @interruptible
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
         with exact_arithmetic(self._layout.device):
-            return spectrum.padded(*self._eigenvalues, self._layout.size)
+            return spectrum.padded(*self._exact.eigenvalues, self._layout.size)
 
     @interruptible
     def eigh(self) -> Spectrum:
         """All eigenpairs, exactly, from ``H = U K Uᵀ``. Refused at once if `K` cannot fit."""
-        return spectrum.without_noise(self._eigenpairs)
+        return spectrum.without_noise(self._exact.eigenpairs)
 
     @interruptible
     def top(
@@ -177,25 +158,14 @@ class Hessian:
         method = one_of(method, "method", ("auto", "exact", "iterative"))
         tol = None if tol is None else finite(tol, "tol", least=0)
         max_steps = whole_number(max_steps, "max_steps")
-        if not damping and (nullity := self._layout.size - self._rank):
-            raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
-        may_be_exact = method == "auto" and has_room(self._rank, self._operator)
-        cheap = may_be_exact and (self._rank <= DIRECT_RANK or "eigenpairs" in self._kept)
-        if method != "exact" and not cheap:
-            try:
-                found = iterative.solve(self._operator, columns, damping, tol, max_steps)
-                return found.reshape(b.shape)
-            except NotConverged:
-                if not may_be_exact:
-                    raise
-        return inverse.solve(self._eigenpairs, b, damping)
+        return self._exact.solve(columns, damping, method, tol, max_steps).reshape(b.shape)
 
     @interruptible
     def slogdet(self, damping: float = 0) -> inverse.SignedLog:
         """``(sign, logabsdet)`` of ``H + damping·I``; ``(0, -inf)`` if that is singular."""
         damping = finite(damping, "damping")
         with exact_arithmetic(self._layout.device):
-            values, tolerance = self._eigenvalues
+            values, tolerance = self._exact.eigenvalues
             return inverse.slogdet(values, self._layout.size - len(values), tolerance, damping)
 
     @interruptible
@@ -258,30 +228,7 @@ class Hessian:
     @interruptible
     def flatten(self, tensors: Mapping[str, Tensor | None] | Iterable[Tensor | None]) -> Tensor:
         """One vector from a tensor per parameter, by name or in order. `None` stands for zeros."""
-        entries = self._layout.entries
-        if isinstance(tensors, Mapping):
-            if missing := [entry.name for entry in entries if entry.name not in tensors]:
-                raise O2Error(
-                    f"flatten() got nothing for {missing}. Add them, with None for zeros."
-                )
-            tensors = [tensors[entry.name] for entry in entries]
-        given = list(tensors)
-        if len(given) != len(entries):
-            raise O2Error(
-                f"flatten() got {len(given)} tensors for {len(entries)} parameters. Pass one for "
-                "each, or a mapping such as dict(net.named_parameters())."
-            )
-        result = self._operator.zeros(self._layout.size)
-        for (entry, span), tensor in zip(self._layout.spans.items(), given, strict=True):
-            if tensor is None:
-                continue
-            if not isinstance(tensor, Tensor) or tensor.shape != entry.shape:
-                raise O2Error(
-                    f"flatten() needs a tensor of shape {tuple(entry.shape)} for {entry.name!r}, "
-                    f"not {describe(tensor)}. Check the order, or pass a mapping by name."
-                )
-            result[span] = tensor.detach().to_dense().reshape(-1)
-        return result
+        return fill_flat(self._operator.zeros(self._layout.size), tensors, self._layout)
 
     def unflatten(self, v: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector by parameter name. The columns of a P × k matrix stay last."""
@@ -294,33 +241,7 @@ class Hessian:
         """A table of each layer's path, seeds and bytes in a dense read, and that read's peak."""
         return explain.describe(self._operator)
 
-    def _gains_from_factors(self, columns: int) -> bool:
-        """The core costs a product for each of its rows, and then makes all others cheap."""
-        few = min(columns // 2, self._layout.size // 8)
-        return few >= 64 and self._rank <= few and has_room(self._rank, self._operator)
-
-    @cached_property
-    def _rank(self) -> int:
-        return find_rank(self._operator)
-
-    @property
-    def _factors(self) -> Factors:
-        return self._remember("factors", lambda: factorise(self._operator))
-
-    @property
-    def _eigenpairs(self) -> Spectrum:
-        return self._remember("eigenpairs", lambda: spectrum.decompose(self._factors))
-
-    @cached_property
-    def _eigenvalues(self) -> tuple[Tensor, float]:
-        """Those of the core with their noise, and the tolerance."""
-        if known := self._kept.get("eigenpairs"):
-            return known.values, known.tolerance
-        values = spectrum.eigenvalues(factors := self._factors)
-        return values, spectrum.tolerance_of(factors, values)
-
-    def _remember(self, name: str, compute: Callable[[], T]) -> T:
-        found: T = self._kept[name] if name in self._kept else compute()
-        if not self._operator.budget.frugal:
-            self._kept[name] = found
-        return found
+    def _by_layer(self) -> dict[str, "Hessian"]:
+        """Each layer's own block, without those beneath it."""
+        layers = self._layout.by_layer().items()
+        return {name: Hessian(self._operator.but(layout=owned)) for name, owned in layers}

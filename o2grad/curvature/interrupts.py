@@ -57,7 +57,7 @@ class _Gate:
         for retry in self._retries:
             retry.cancel()
             retry.join()
-        if signal.getsignal(signal.SIGINT) is self:
+        if isinstance(signal.getsignal(signal.SIGINT), _Gate):
             signal.signal(signal.SIGINT, self._handler)
         if self._waiting:
             self._handler(signal.SIGINT, inspect.currentframe())

@@ -92,11 +92,11 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
     with exact_arithmetic(layout.device):
         whole.begin(overwritten=False)
         if not diagonal_blocks:
-            raw = spectrum.decompose(hessian._factors, complete=True)
+            raw = spectrum.decompose(hessian._exact.factors, complete=True)
             spectrum.write_vectors(raw, whole.matrix)
             return spectrum.all_values(raw), whole.matrix
         layers = layout.by_layer().values()
-        parts = [Hessian(hessian._operator.but(layout=owned))._factors for owned in layers]
+        parts = [part._exact.factors for part in hessian._by_layer().values()]
         spectra = [spectrum.decompose(part, complete=True) for part in parts]
         values, order = torch.cat([spectrum.all_values(raw) for raw in spectra]).sort(stable=True)
         places = order.argsort()

@@ -21,7 +21,10 @@ FORMAT = "o2grad.Spectrum"
 VERSION = 1
 
 Contents = tuple[Basis, Tensor, Tensor, float]
-_DAMAGE = (ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, RuntimeError)
+_DAMAGE = (
+    *(ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, RuntimeError),
+    *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
+)
 
 
 def save(path: Any, basis: Basis, values: Tensor, coordinates: Tensor, tolerance: float) -> None:
@@ -50,7 +53,7 @@ def load(path: Any, device: torch.device) -> Contents:
             _expect(header["format"] == FORMAT, "its header names another format")
             known = header["version"] == VERSION
             contents = _read(header, archive) if known else None
-    except (*_DAMAGE, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise O2Error(
             f"{name} is not a whole file from Spectrum.save: it is cut off, damaged or of another "
             f"kind ({error}). Copy it again, or save the spectrum anew."

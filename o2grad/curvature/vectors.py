@@ -2,11 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
+from o2grad.curvature.layout import Layout
 from o2grad.errors import O2Error
 from o2grad.linalg.eigen import all_finite
 
@@ -26,6 +27,44 @@ def as_columns(v: Any, size: int, call: str) -> Tensor:
     if not all_finite(v):
         raise O2Error(f"{call} got a tensor with NaN or infinite entries. Pass finite ones.")
     return v.unsqueeze(1) if v.ndim == 1 else v
+
+
+def check_out(out: Any, layout: Layout) -> None:
+    shape = (layout.size, layout.size)
+    expected = (shape, layout.dtype, layout.device)
+    fits = isinstance(out, Tensor) and (out.shape, out.dtype, out.device) == expected
+    if not fits or out.requires_grad or out.is_sparse or (layout.size > 1 and 0 in out.stride()):
+        raise O2Error(
+            f"`out` must be a dense {layout.dtype} tensor of shape {shape} on {layout.device} "
+            "that needs no gradient. Pass such a tensor, or leave `out` out."
+        )
+
+
+def fill_flat(
+    result: Tensor, tensors: Mapping[str, Tensor | None] | Iterable[Tensor | None], layout: Layout
+) -> Tensor:
+    """Write a tensor per parameter into a flat vector of zeros."""
+    entries = layout.entries
+    if isinstance(tensors, Mapping):
+        if missing := [entry.name for entry in entries if entry.name not in tensors]:
+            raise O2Error(f"flatten() got nothing for {missing}. Add them, with None for zeros.")
+        tensors = [tensors[entry.name] for entry in entries]
+    given = list(tensors)
+    if len(given) != len(entries):
+        raise O2Error(
+            f"flatten() got {len(given)} tensors for {len(entries)} parameters. Pass one for "
+            "each, or a mapping such as dict(net.named_parameters())."
+        )
+    for (entry, span), tensor in zip(layout.spans.items(), given, strict=True):
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor) or tensor.shape != entry.shape:
+            raise O2Error(
+                f"flatten() needs a tensor of shape {tuple(entry.shape)} for {entry.name!r}, "
+                f"not {describe(tensor)}. Check the order, or pass a mapping by name."
+            )
+        result[span] = tensor.detach().to_dense().reshape(-1)
+    return result
 
 
 def real(value: Any) -> float | None:

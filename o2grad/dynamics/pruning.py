@@ -1,6 +1,6 @@
 """Directions to remove from a gradient, and which parameters their rows belong to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -83,9 +83,9 @@ def matched(hessian: Hessian, parameters: Sequence[Tensor]) -> tuple[Hessian, li
     return hessian, list(parameters)
 
 
-def _models(parameters: Sequence[Tensor]) -> Iterator[dict[str, Tensor]]:
+def _models(parameters: Sequence[Tensor]) -> list[dict[str, Tensor]]:
     """The trainable parameters of each `O2Model` that has any of these, the closest match first."""
     wanted = set(map(id, parameters))
     models = [trainable(watcher.module) for watcher in list(Watcher.alive)]
     related = [named for named in models if not wanted.isdisjoint(map(id, named.values()))]
-    return iter(sorted(related, key=lambda named: len(wanted ^ set(map(id, named.values())))))
+    return sorted(related, key=lambda named: len(wanted ^ set(map(id, named.values()))))

@@ -34,8 +34,9 @@ class Product:
             units = torch.eye(layout.size, dtype=layout.dtype, device=layout.device)
             self._add = partial(Tensor.add_, other=operator.times(units).double() @ theta)
         else:
-            basis = hessian._factors.basis.to(torch.float64)
-            coordinates = hessian._factors.core.double() @ basis.project(theta)
+            factors = hessian._exact.factors
+            basis = factors.basis.to(torch.float64)
+            coordinates = factors.core.double() @ basis.project(theta)
             self._add = partial(basis.add_expanded, coordinates=coordinates)
 
     def add_to(self, out: Tensor, alpha: float = 1) -> Tensor:

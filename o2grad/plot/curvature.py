@@ -65,9 +65,7 @@ def spectrum(
     if by_layer:
         _expect(source, Hessian, "model.hessian(), since by_layer needs its layers")
         assert isinstance(source, Hessian)
-        layers = source._layout.by_layer().items()
-        parts = {name: Hessian(source._operator.but(layout=owned)) for name, owned in layers}
-        values = {name: _eigenvalues(part) for name, part in parts.items()}
+        values = {name: _eigenvalues(part) for name, part in source._by_layer().items()}
     else:
         values = {"": _eigenvalues(source)}
     ax = axes_or_new(ax)
