@@ -1,10 +1,12 @@
 """Exact curvature of the pretrained distilgpt2 on a line of text, checked against autograd."""
 
 import argparse
+import copy
 import time
 
 import peft
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,7 +39,7 @@ def whole(net, batch):
     values, vectors = hessian(net, batch).top(EIGENVALUES)
     product = autograd_product(net, batch)
     pairs = zip(values, vectors.T, strict=True)
-    return values, max(norm(product(v) - value * v) for value, v in pairs) / values[0].item()
+    return values, max((product(v) - value * v).norm() for value, v in pairs) / values[0]
 
 
 STUDIES = {"layer-norm": layer_norm, "lora": lora, "whole": whole}
@@ -53,25 +55,25 @@ def dense(net, batch):
     matrix = hessian(net, batch).to_dense()
     product = autograd_product(net, batch)
     pairs = [(matrix @ v, product(v)) for v in torch.randn(3, len(matrix))]
-    error = max(norm(found - expected) / norm(expected) for found, expected in pairs)
+    error = max((found - expected).norm() / expected.norm() for found, expected in pairs)
     return torch.linalg.eigvalsh(matrix).flip(0)[:EIGENVALUES], error
 
 
 def autograd_product(net, batch):
-    """The Hessian-vector product by PyTorch's double backward, which fused attention lacks."""
+    """The Hessian-vector product by PyTorch's double backward, in float64."""
+    net = copy.deepcopy(net).double()
     parameters = [p for p in net.parameters() if p.requires_grad]
 
     def flat_gradient(output, *vector, **options):
         parts = torch.autograd.grad(output, parameters, *vector, **options)
         return torch.cat([part.flatten() for part in parts])
 
+    # Fused attention has no double backward, and the net's own loss is always in float32.
     with sdpa_kernel(SDPBackend.MATH):
-        gradient = flat_gradient(net(**batch).loss, create_graph=True)
-    return lambda v: flat_gradient(gradient, v, retain_graph=True)
-
-
-def norm(vector):
-    return vector.double().norm().item()
+        logits = net(**batch).logits
+    loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+    gradient = flat_gradient(loss, create_graph=True)
+    return lambda v: flat_gradient(gradient, v.double(), retain_graph=True)
 
 
 def main():

@@ -138,7 +138,7 @@ def failures():
             lambda: O2Model(net[:1] if odd else net, CE).hessian_over(batches, group=world),
         ),
         (
-            "no criterion",
+            "differ in 'the criterion'",
             lambda: O2Model(net, None if odd else CE).hessian_over(batches, group=world),
         ),
         ("must be a pair", lambda: model.hessian_over([*batches, *[None] * odd], group=world)),

@@ -15,7 +15,6 @@ from o2grad import Lyapunov, O2Model
 pytestmark = [
     pytest.mark.cpu,
     pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"),
-    pytest.mark.filterwarnings("ignore:.*LeafSpec.* is deprecated"),
 ]
 
 

@@ -199,6 +199,13 @@ def test_explain_does_not_rehearse_a_read_that_nobody_could_store():
     assert "fast" in h.explain() and h.explain().endswith("not estimated at this size")
 
 
+def test_one_product_over_fewer_tokens_than_a_layer_is_wide(no_downcasts):
+    net, words = gpt2()[0].eval(), torch.tensor([[1, 2]])
+    model, expected = after_backward(net, {"input_ids": words, "labels": words})
+    v = torch.randn(len(expected))
+    assert_exact(model.hessian() @ v, expected @ v)
+
+
 def test_a_lora_adapter(no_downcasts):
     net, batch = gpt2()
     config = peft.LoraConfig(r=2, fan_in_fan_out=True, lora_dropout=0.2, init_lora_weights=False)
