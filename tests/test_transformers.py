@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from examples import distilgpt2
-from o2grad import O2Error, O2Model
+from o2grad import O2Error, O2Model, check
+from o2grad.rules import normalise
 
 pytestmark = pytest.mark.cpu
 
@@ -64,9 +65,8 @@ def images(size):
 @pytest.fixture
 def no_downcasts(monkeypatch):
     """These models cast logits and attention scores to float32, which would hide small errors."""
-    softmax = F.softmax
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
-    monkeypatch.setattr(F, "softmax", lambda x, dim, dtype=None: softmax(x, dim))
+    monkeypatch.setattr(F, "softmax", lambda x, dim, dtype=None: x.softmax(dim))
 
 
 def after_backward(net, batch):
@@ -162,6 +162,14 @@ def test_mappings_in_every_form(no_downcasts):
     model.criterion(model(**inputs), labels).backward()
     gauss_newton = model.hessian().gauss_newton() @ v
     assert_exact(own.hessian_over(ragged).gauss_newton() @ v, gauss_newton)
+
+
+def test_check_takes_a_mapping(monkeypatch):
+    net, batch = gpt2()
+    check(model := O2Model(net.float()), batch)
+    monkeypatch.setattr(normalise.LogSoftmax, "bend", lambda self, tangent: 0 * tangent)
+    with pytest.raises(O2Error, match="finite differences"):
+        check(model, batch)
 
 
 class Penalised(nn.Linear):
