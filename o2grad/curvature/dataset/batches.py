@@ -12,6 +12,7 @@ import torch
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
+from o2grad.capture.forward import own_pass
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Root
@@ -185,5 +186,10 @@ class Batches:
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
         vars(self).pop("_replay_bytes", None)  # A pass may add modules to the snapshot.
-        with self._snapshot.replaying(), rewound(self._states), torch.enable_grad():
+        with (
+            self._snapshot.replaying(),
+            rewound(self._states),
+            own_pass(self._run.net),
+            torch.enable_grad(),
+        ):
             yield
