@@ -20,8 +20,9 @@ from o2grad.capture.replacements import spectral
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
 from o2grad.curvature.budget import Budget
+from o2grad.curvature.dataset.keywords import names_arguments, own_loss
 from o2grad.curvature.dataset.over import operator_over
-from o2grad.curvature.dataset.run import Run
+from o2grad.curvature.dataset.run import Run, as_pair
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
@@ -239,13 +240,16 @@ class O2Model(nn.Module):
             )
 
     def _as_run(self) -> Run:
-        return Run(self._local(), self._run, self.criterion._require(), trainable(self.module))
+        criterion = own_loss if self.criterion.function is None else self.criterion.function
+        return Run(self._local(), self._run, criterion, trainable(self.module))
 
     def _as_batch(self, input: Any, target: Any) -> tuple[Any, Any]:
-        return input if type(input) is tuple else (input,), target
+        spread = type(input) is tuple or names_arguments(input, self._local())
+        return as_pair((input if spread else (input,), target), self._local())
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
-        if per_batch or self._memory_budget is not None:
+        by_name = names_arguments(input, self._local())
+        if per_batch or by_name or self._memory_budget is not None:
             batch = self._as_batch(input, target)
             return self._over([batch], bool(self._progress), per_batch, Team())
         arguments = list(input) if type(input) is tuple else [input]
@@ -259,10 +263,11 @@ class O2Model(nn.Module):
             *arguments, target = map(_usable_by_autograd, (*arguments, target))
             return self.hessian(self.criterion(self._run(*arguments), target))
 
-    def _run(self, *arguments: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._watching(), own_pass(self.module):
-            local = self._local()
-            return self(*arguments) if local is self.module else self._readably(local, *arguments)
+            if (local := self._local()) is self.module:
+                return self(*args, **kwargs)
+            return self._readably(local, *args, **kwargs)
 
     def _local(self) -> nn.Module:
         """The net without a wrapper whose forward would wait for other ranks."""

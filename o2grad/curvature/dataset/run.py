@@ -1,7 +1,7 @@
 """Running a model on what a loader yields."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from o2grad import internals
 from o2grad.capture.graph import tensors_in
 from o2grad.checkpointing.module import RecomputedModule
+from o2grad.curvature.dataset import keywords
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.errors import O2Error
 
@@ -34,8 +35,13 @@ class Run(NamedTuple):
         placed = any(tensor.device == first for tensor in tensors_in(batch[0]))
         copy = partial(_copy, device=None if placed else first)
         inputs, target = internals.tree_map(copy, batch, is_leaf=_is_packed)
-        spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self.net))
-        output = self.forward(*(inputs if spread else [inputs]))
+        if self.criterion is keywords.own_loss:
+            return keywords.run_to_own_loss(self.forward, inputs, target)
+        if isinstance(inputs, keywords.Keywords):
+            output = self.forward(**inputs.named)
+        else:
+            spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self.net))
+            output = self.forward(*(inputs if spread else [inputs]))
         # The last layer may sit on another device than the first.
         device = next((tensor.device for tensor in tensors_in(output)), first)
         return output, internals.tree_map(
@@ -43,15 +49,19 @@ class Run(NamedTuple):
         )
 
 
-def as_pair(batch: Any) -> Pair:
+def as_pair(batch: Any, net: nn.Module) -> Pair:
+    if isinstance(batch, Mapping):
+        return keywords.split(batch)
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         kind = type(batch).__name__
         found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
         raise O2Error(
-            f"Each batch must be a pair (inputs, target), not {found}. Put several inputs in "
-            "a tuple, and pass a single batch as [(inputs, target)]."
+            f"Each batch must be a pair (inputs, target) or a mapping, not {found}. Put several "
+            "inputs in a tuple, and pass a single batch as [(inputs, target)]."
         )
-    return batch[0], batch[1]
+    inputs, target = batch
+    by_name = keywords.names_arguments(inputs, net)
+    return keywords.Keywords(dict(inputs)) if by_name else inputs, target
 
 
 def check_loader(loader: Any) -> None:
@@ -60,7 +70,7 @@ def check_loader(loader: Any) -> None:
             "hessian_over() goes through the batches again for each read, but an iterator or a "
             "generator runs only once. Pass the DataLoader itself, or list(batches)."
         )
-    if isinstance(loader, Tensor | str) or not isinstance(loader, Iterable):
+    if isinstance(loader, Tensor | str | Mapping) or not isinstance(loader, Iterable):
         raise O2Error(
             f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
             "Pass a DataLoader, or a list of such pairs."
