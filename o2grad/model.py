@@ -24,6 +24,7 @@ from o2grad.curvature.dataset.keywords import names_arguments, own_loss
 from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.dataset.run import Run, as_pair
 from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
 from o2grad.curvature.team import Team
@@ -115,6 +116,7 @@ class O2Model(nn.Module):
             scaler.mark_if_scaled(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
+    @interruptible
     def hessian(self, loss: Tensor | None = None) -> Hessian:
         """The lazy Hessian of the last watched backward, or of `loss` while its graph is alive."""
         if loss is None:
@@ -130,6 +132,7 @@ class O2Model(nn.Module):
         terms = [Term(1, Tape(roots, parameters))]
         return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
 
+    @interruptible
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
 
@@ -140,6 +143,7 @@ class O2Model(nn.Module):
         with team.together():
             return self._over(batches, self._progress, False, team)
 
+    @interruptible
     def get_hessian(
         self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
     ) -> Tensor:
@@ -152,6 +156,7 @@ class O2Model(nn.Module):
         path = results.file_path(as_file, sparse)
         return results.as_matrix(self.hessian(), sparse, path, diagonal_blocks)
 
+    @interruptible
     def get_hessian_as_dict(
         self,
         as_type: str = "dense",
@@ -162,6 +167,7 @@ class O2Model(nn.Module):
         sparse = results.is_sparse(as_type)
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
+    @interruptible
     def get_hessian_from_input(
         self,
         input: Any,
@@ -181,6 +187,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_matrix(hessian, sparse, path, diagonal_blocks)
 
+    @interruptible
     def get_hessian_from_input_as_dict(
         self,
         input: Any,
@@ -195,6 +202,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_dict(hessian, sparse, diagonal_blocks, device)
 
+    @interruptible
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
     ) -> tuple[Tensor, Tensor]:
