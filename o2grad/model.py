@@ -21,6 +21,7 @@ from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
 from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset.keywords import names_arguments, own_loss
+from o2grad.curvature.dataset.lazy import sized
 from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.dataset.run import Run, as_pair
 from o2grad.curvature.hessian import Hessian
@@ -240,7 +241,7 @@ class O2Model(nn.Module):
     def _over(
         self, batches: Iterable[Any], progress: bool | None, per_batch: bool, team: Team
     ) -> Hessian:
-        run = self._as_run()
+        run = sized(self._as_run(), batches)
         layout = self._layout(run.parameters)
         with own_pass(self.module):
             return Hessian(
