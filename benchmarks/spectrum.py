@@ -66,14 +66,14 @@ def _beside_dense(name, size, read):
     values = torch.cat([found["values"], torch.zeros(found["nullity"])]).sort().values
     error = (values - found["dense"]).abs().max() / values.abs().max()
     times = f"{before:10.2f} s{after:9.3f} s{before / after:7.1f}×"
-    print(f"{name:18}{size:6}{read()._rank:6}{times}{error:8.0e}", flush=True)
+    print(f"{name:18}{size:6}{read()._exact.rank:6}{times}{error:8.0e}", flush=True)
 
 
 def _all_eigenvalues(inputs, width, batch):
     read = reader(*workload(lambda: mlp(inputs, width, 10), batch, inputs)())
     before = status("VmRSS")
     seconds = best_seconds(lambda: read().eigvalsh())
-    return read().shape[0], read()._rank, seconds, status("VmHWM"), status("VmHWM") - before
+    return read().shape[0], read()._exact.rank, seconds, status("VmHWM"), status("VmHWM") - before
 
 
 def growth(_):
