@@ -1,5 +1,6 @@
 """Matrix products: `Linear`, attention's projections, and attention's own two products."""
 
+import torch
 from torch import Tensor
 
 from o2grad.linalg import kernels
@@ -30,6 +31,14 @@ class Linear(Layer):
         return self._restore(_product(self._matrices(cotangent), self._matrices(weight).mT))
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        few = 2 * self.grid.rows <= min(self.grid.channels, self.grid.fan_in)
+        if few and output is not None and input is not None and len(output) == 1:
+            # The result is the largest tensor: write it once, and in the weight's own layout.
+            a = self._matrices(torch.cat([self.input[None], input])).transpose(0, 1).flatten(1, 2)
+            b = self._matrices(torch.cat([output, self.delta])).transpose(0, 1).flatten(1, 2)
+            if self._matrices(self.weight[None]).stride(2) == 1:
+                return self._restore(kernels.bmm(b.mT, a).mT[None])
+            return self._restore(kernels.bmm(a.mT, b)[None])
         pairs = [] if output is None else [(self.input[None], output)]
         pairs += [] if input is None else [(input, self.delta)]
         terms = [_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
