@@ -14,6 +14,7 @@ from o2grad.capture.graph import LEAF, children, edge_of, forward_order, kind
 from o2grad.capture.opaque import MODULE_HOOK
 from o2grad.capture.readable import ReadableGraph
 from o2grad.capture.record import trainable
+from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.vectors import whole_number
 from o2grad.errors import O2Error
 from o2grad.model import O2Model
@@ -26,6 +27,7 @@ OFFSET = 1e-3
 NEGLIGIBLE = 1e-3
 
 
+@interruptible
 def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: int = 0) -> None:
     """Compare the model's Hessian on one batch with finite differences, and raise if they differ.
 

@@ -13,7 +13,8 @@ from o2grad import internals
 from o2grad.capture.forward import own_pass
 from o2grad.capture.record import trainable
 from o2grad.capture.snapshot import leaving_no_trace
-from o2grad.curvature.dataset.chance import Chance
+from o2grad.checkpointing.randomness import rewound
+from o2grad.curvature.dataset.chance import states_around
 from o2grad.curvature.layout import Layout
 from o2grad.model import O2Model
 
@@ -28,7 +29,7 @@ class Subject:
         self._batch = model._as_batch(x, y)
         self.layout: Layout = model._layout(parameters := trainable(model.module))
         self._owners = [id(parameter) for parameter in parameters.values()]
-        self._chance = Chance([*model.modules()], model._as_run().devices)
+        self._states = states_around(model.modules(), model._as_run().devices)
         self.point = torch.cat([self._copy(p).flatten() for p in parameters.values()])
         """The model's own parameters."""
 
@@ -49,7 +50,7 @@ class Subject:
     def _read(self, read: Callable[[Tensor], T]) -> T:
         run = self.model._as_run()
         with ExitStack() as stack:
-            stack.enter_context(self._chance.rewound())
+            stack.enter_context(rewound(self._states))
             stack.enter_context(leaving_no_trace(self.layout.device))
             stack.enter_context(own_pass(self.model.module))
             stack.enter_context(torch.enable_grad())
