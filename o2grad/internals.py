@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.utils import _python_dispatch, _pytree, flop_counter
+from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T")
 
@@ -318,6 +318,8 @@ class Operator(NamedTuple):
 
     def flops(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
         """PyTorch's count, where it has one that suits these arguments."""
+        from torch.utils import flop_counter  # It imports Triton, which is slow.
+
         try:
             formula = flop_counter.flop_registry[self.function.overloadpacket]
             return int(formula(*args, **kwargs, out_val=result))

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-SHARED = ["errors", "files", "internals", "nested"]
+SHARED = [["files", "internals", "nested"], ["errors"]]
 
 
 def imports():
@@ -29,7 +29,7 @@ def test_no_cycles():
 
 def test_packages_import_only_later_ones():
     order = re.search(r"`(plot.*linalg)`", (ROOT / "docs/method.md").read_text())[1].split(" → ")
-    levels = [["_aliases"], *(level.split(", ") for level in order), SHARED]
+    levels = [["_aliases"], *(level.split(", ") for level in order), *SHARED]
     rank = {name: number for number, level in enumerate(levels) for name in level}
     edges = {
         (module.split(".")[1], other.split(".")[1])

@@ -274,7 +274,8 @@ def test_nan_raises(singular):
     ):
         with pytest.raises(O2Error, match="finite"):
             call()
-    broken = after_backward("squared_norm_at_zero")[0]
+    broken = O2Model(nn.Linear(2, 2))
+    broken.watch((0 * broken(torch.ones(2))).sqrt().sum()).backward()
     for read in ("eigh", "eigvalsh", "slogdet", "density"):
         with pytest.raises(O2Error, match="derivatives are not"):
             getattr(broken.hessian(), read)()

@@ -109,6 +109,6 @@ def test_check_finds_the_one_hidden_fault(name, dtype):
     torch.set_default_dtype(dtype)
     model = O2Model(net, criterion).to(dtype)
     x, y = tree_map(lambda t: t.to(dtype) if getattr(t, "dtype", 0) == torch.float64 else t, batch)
-    alarm = pytest.raises(O2Error, match="layer '0'.*_CubeWithStaleFactor in the layer '1'")
+    alarm = pytest.raises(O2Error, match=r"layer '0'.*_CubeWithStaleFactor in the layer '1'")
     with alarm if name == FOUND_BY_CHECK else nullcontext():
         assert check(model, x, y) is None
