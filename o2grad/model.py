@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from o2grad import internals
 from o2grad.backprop.tape import Tape
 from o2grad.capture import origins, scaler
-from o2grad.capture.custom import CustomLayers
+from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import own_pass, run_readably
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
@@ -32,7 +32,6 @@ from o2grad.curvature.team import Team
 from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.linalg import pages
 from o2grad.linalg.sizes import parse_bytes
-from o2grad.modules.custom import O2Module
 
 AsFile = str | os.PathLike[str] | bool | None
 
@@ -73,7 +72,7 @@ class O2Model(nn.Module):
         self.training = model.training
         self._watcher = Watcher(model)
         self.criterion = bound_loss(criterion, self._watcher)
-        self._custom_layers = _checked(custom_layers)
+        self._custom_layers = checked_layers(custom_layers)
         self._progress: bool | None = None
         self._memopt = bool(memopt)
         if memory_budget is not None:
@@ -306,15 +305,3 @@ def _is_distributed() -> bool:
 
 def _usable_by_autograd(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
-def _checked(custom_layers: CustomLayers | None) -> CustomLayers:
-    pairs = dict(custom_layers or {})
-    for layer, wrapper in pairs.items():
-        classes = isinstance(layer, type) and isinstance(wrapper, type)
-        if not (classes and issubclass(layer, nn.Module) and issubclass(wrapper, O2Module)):
-            raise O2Error(
-                f"custom_layers maps {layer!r} to {wrapper!r}. It must map an nn.Module class to "
-                "an O2Module subclass, as in {MyLayer: MyWrapper}."
-            )
-    return pairs

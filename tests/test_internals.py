@@ -181,15 +181,62 @@ def test_own_memory(x):
     assert not internals.has_own_memory(torch.nested.as_nested_tensor([x], layout=torch.jagged))
 
 
-def test_private_names_stay_in_one_module():
+def test_private_names_stay_in_one_package():
     private = re.compile(
         r"torch(\.\w+)*\._[a-zA-Z]|\._(saved|raw_saved|version|base|input_metadata)\b"
     )
     files = Path(o2grad.__file__).parent.rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
+    assert {file.parent.name for file in files if private.search(file.read_text())} == {"internals"}
 
 
 def test_trees():
     leaves, structure = internals.tree_flatten(({"a": 1}, [2, None]))
     assert internals.tree_unflatten(leaves[::-1], structure) == ({"a": None}, [2, 1])
     assert internals.tree_map(str, (1, [2]), is_leaf=lambda v: v == [2]) == ("1", "[2]")
+
+
+def test_saved_values(x):
+    y = x.exp()
+    assert [value.tolist() for value in internals.saved_values(y.grad_fn)] == [y.tolist()]
+    assert len(internals.saved_values(x[torch.tensor([0])].grad_fn)) == 1
+
+
+def test_running_node(x):
+    y, seen = x.exp(), []
+    y.grad_fn.register_hook(lambda *_: seen.append(internals.running_node()))
+    y.sum().backward()
+    assert seen == [y.grad_fn]
+
+
+def test_function_transforms(x):
+    seen = [internals.has_function_transform()]
+    torch.vmap(lambda row: seen.append(internals.has_function_transform()) or row)(x)
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(internals.has_function_transform())
+    assert seen == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+def test_compiled_modules():
+    layer = torch.nn.Linear(2, 2)
+    compiled = torch.compile(layer, backend="eager")
+    assert internals.is_compiled(compiled) and not internals.is_compiled(layer)
+    assert internals.before_compiling(compiled) is internals.before_compiling(layer) is layer
+    layer.compile(backend="eager")
+    assert internals.is_compiled(layer)
+
+
+@pytest.mark.parametrize("owner", [torch.nn.utils, torch.nn.utils.parametrizations])
+def test_power_iteration(owner):
+    net = torch.nn.Sequential(owner.spectral_norm(torch.nn.Linear(2, 3), "weight", 7, dim=1))
+    bias, weight = dict(net.named_parameters())
+    assert internals.power_iteration(net, bias) is None
+    assert internals.power_iteration(net, weight) == (7, 1)
+    assert internals.power_iteration(net.eval(), weight) == (0, 1)
+
+
+def test_a_scalers_factor(x):
+    scaler = torch.amp.GradScaler("cpu")
+    factor = internals.saved(scaler.scale(x.sum()).grad_fn, "other")
+    assert internals.is_scale_of(scaler, factor) and internals.is_scale_of(vars(scaler), factor)
+    assert not internals.is_scale_of(scaler, factor.clone())

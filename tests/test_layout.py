@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-SHARED = [["files", "internals", "nested"], ["errors"]]
+SHARED = [["files", "internals"], ["errors"]]
 
 
 def imports():

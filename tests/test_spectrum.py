@@ -275,7 +275,8 @@ def test_nan_raises(singular):
         with pytest.raises(O2Error, match="finite"):
             call()
     broken = O2Model(nn.Linear(2, 2))
-    broken.watch((0 * broken(torch.ones(2))).sqrt().sum()).backward()
+    output = broken(torch.ones(2))
+    broken.watch((output - output.detach()).sqrt().sum()).backward()
     for read in ("eigh", "eigvalsh", "slogdet", "density"):
         with pytest.raises(O2Error, match="derivatives are not"):
             getattr(broken.hessian(), read)()

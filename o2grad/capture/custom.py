@@ -18,6 +18,18 @@ from o2grad.modules.custom import O2Module
 CustomLayers = Mapping[type[nn.Module], type[O2Module]]
 
 
+def checked_layers(custom_layers: CustomLayers | None) -> CustomLayers:
+    pairs = dict(custom_layers or {})
+    for layer, wrapper in pairs.items():
+        classes = isinstance(layer, type) and isinstance(wrapper, type)
+        if not (classes and issubclass(layer, nn.Module) and issubclass(wrapper, O2Module)):
+            raise O2Error(
+                f"custom_layers maps {layer!r} to {wrapper!r}. It must map an nn.Module class to "
+                "an O2Module subclass, as in {MyLayer: MyWrapper}."
+            )
+    return pairs
+
+
 class CustomCall:
     """One call: the input, weight and bias with their edges, and the output it gave."""
 

@@ -103,15 +103,18 @@ def propagate(seeds: Iterable[tuple[Tensor, Tensor]], ends: Collection[Edge]) ->
     return pending
 
 
-def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
-    """The tensors in nested lists, tuples, mappings and dataclasses."""
+def tensors_in(value: Any, depth: int = 6, *, objects: bool = False) -> Iterator[Tensor]:
+    """The tensors in nested lists, tuples, mappings and dataclasses, or in any `objects`."""
     if isinstance(value, Tensor):
         yield value
         return
     if isinstance(value, Mapping):
         value = list(value.values())
+    elif objects and not (callable(value) or isinstance(value, list | tuple)):
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        value = [getattr(value, name, None) for name in names]
     elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if depth and isinstance(value, list | tuple):
         for item in value:
-            yield from tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1, objects=objects)

@@ -1,11 +1,10 @@
 """Noting which tensors a criterion was given: there the network ends and the loss begins."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from o2grad import internals
 from o2grad.capture import marks
@@ -17,7 +16,8 @@ class CriterionCall:
     """Made before the call, since a criterion may overwrite its arguments."""
 
     def __init__(self, arguments: Any) -> None:
-        tensors = [tensor for tensor in _tensors(arguments) if tensor.requires_grad]
+        # An argument may be an object that holds the predictions, such as a distribution.
+        tensors = [t for t in tensors_in(arguments, objects=True) if t.requires_grad]
         self._leaves = [edge_of(t) for t in tensors if t.is_leaf and torch.is_grad_enabled()]
         self._given = [
             (t, internals.version(t), _edge(t), _edge(internals.view_base(t)))
@@ -51,20 +51,6 @@ def predictions(nodes: Iterable[Node]) -> list[Edge]:
         if token in calls
     ]
     return [*marked, *itertools.chain(*calls.values())]
-
-
-def _tensors(value: Any, depth: int = 6) -> Iterator[Tensor]:
-    """Also those in the attributes of an object, such as a distribution."""
-    if isinstance(value, Tensor):
-        yield value
-    elif depth and not callable(value):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif not isinstance(value, list | tuple):
-            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-            value = [getattr(value, name, None) for name in names]
-        for item in value:
-            yield from _tensors(item, depth - 1)
 
 
 def _edge(tensor: Any) -> Edge | None:

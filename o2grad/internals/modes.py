@@ -1,0 +1,103 @@
+"""The state of autograd's engine, of function transforms and of the compiler."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+
+from o2grad.internals.nodes import Node
+
+T = TypeVar("T")
+
+
+def plain_tensors() -> AbstractContextManager[Any]:
+    """A context in which tensor subclasses behave as plain tensors."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def running_node() -> Node:
+    """The node whose hook is calling. A hook that held its node would keep the graph for ever."""
+    return torch._C._current_autograd_node()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def in_own_backward(function: Callable[[], T], device: torch.device) -> T:
+    """Call `function` in a backward that wants every gradient.
+
+    Within `torch.autograd.grad`, a node skips the gradients that its caller has not asked for.
+    """
+    results = []
+    leaf = torch.nn.Parameter(torch.zeros((), device=device))
+    leaf.register_hook(lambda _: results.append(function()))
+    with _outside_older_vmap():
+        torch.autograd.graph._engine_run_backward(
+            (leaf,), (leaf.detach(),), True, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    return results.pop()
+
+
+def pack_hook() -> Any:
+    """That of the innermost `saved_tensors_hooks`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def has_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is following this code."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_transformed() -> bool:
+    """Whether such a transform or a compiler is."""
+    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return tracing or has_function_transform()
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Run compiled functions eagerly, so that the compiler does not trace an `OperatorMode`."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+@contextmanager
+def bare_operators() -> Iterator[None]:
+    """Run operators as an `OperatorMode` saw them: without autocast, on any device, or `vmap`."""
+    with (
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+        _outside_older_vmap(),
+    ):
+        yield
+
+
+@contextmanager
+def _outside_older_vmap() -> Iterator[None]:
+    """The vmap behind `is_grads_batched` forbids random operators and `backward`."""
+    depth = torch._C._vmapmode_increment_nesting()
+    for _ in range(depth):
+        torch._C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth - 1):
+            torch._C._vmapmode_increment_nesting()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide operators on plain tensors from every mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield

@@ -1,0 +1,134 @@
+"""Autograd's nodes, and what they saved."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Node = Any
+"""A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
+
+
+class ValueType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def output_types(node: Node) -> list[ValueType]:
+    """The types of the outputs of the forward operation behind `node`."""
+    return [ValueType(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument or result that the forward operation stored for its backward."""
+    return _signed(getattr(node, "_saved_" + name))
+
+
+def _signed(value: Any) -> Any:
+    # Negative axes and indices come back as unsigned 64-bit integers.
+    if type(value) is tuple:
+        return tuple(map(_signed, value))
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
+
+
+@cache
+def saved_names(kind: type) -> tuple[tuple[str, str], ...]:
+    """For each tensor that such a node saves, the attributes of its slot and of its value."""
+    raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    public = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
+
+
+def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
+    """The node's stored tensors as ``(SavedTensor, value)``.
+
+    The value is `None` where hooks hold it, since unpacking may then run a recomputation.
+    Tensors that autograd has freed, or has seen overwritten, are left for it to report.
+    """
+    for raw_name, name in saved_names(node.__class__):
+        try:
+            raw = getattr(node, raw_name)
+            if type(raw) is not tuple:
+                if raw.unpack_hook is not None:
+                    yield raw, None
+                elif (value := getattr(node, name)) is not None:
+                    yield raw, value
+            elif hooked := [slot for slot in raw if slot.unpack_hook is not None]:
+                yield from ((slot, None) for slot in hooked)
+            else:
+                pairs = zip(raw, getattr(node, name), strict=True)
+                yield from (pair for pair in pairs if pair[1] is not None)
+        except RuntimeError:
+            continue
+
+
+def saved_values(node: Node) -> list[Tensor]:
+    """The node's stored tensors, unpacked."""
+    found = [getattr(node, name) for _, name in saved_names(node.__class__)]
+    flat = (item for value in found for item in (value if type(value) is tuple else [value]))
+    return [value for value in flat if value is not None]
+
+
+def sequence_number(node: Node | None = None) -> int:
+    """When `node` was made, by a count of this thread's nodes; by default, the count so far.
+
+    The nodes of leaves have the highest number.
+    """
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
+def is_python(node: Node) -> bool:
+    """Whether `node` belongs to a custom `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Run one node's backward outside the engine, so that none of the user's hooks fire.
+
+    The results follow `node.next_functions`, and may still be broadcast.
+    """
+    if not is_python(node):
+        results = node(*gradients)
+        return list(results) if isinstance(results, tuple) else [results]
+    filled = [
+        torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device) if given is None else given
+        for given, kind in zip(gradients, output_types(node), strict=True)
+    ]
+    results = node.apply(*filled)
+    results = results if isinstance(results, tuple) else (results,)
+    needed = (result for result, need in zip(results, node.needs_input_grad, strict=False) if need)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
+
+
+def checkpoint_frames(node: Node) -> list[object]:
+    """For each tensor that the node would recompute, the checkpoint that holds the inputs."""
+    hooks = [slot.unpack_hook for slot, value in saved_slots(node) if value is None]
+    cells = [cell for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
+    return [c.cell_contents for c in cells if type(c.cell_contents).__name__ == "_CheckpointFrame"]
+
+
+def free_checkpoint(frame: Any, spent: int) -> None:
+    """Drop a checkpoint's inputs, if its `spent` tensors are all that it has left to recompute."""
+    if sum(holder() is not None for holder in getattr(frame, "weak_holders", ())) == spent:
+        vars(frame).clear()
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def output_type(node: Node, number: int) -> ValueType:
+    kind = node._input_metadata[number]
+    return ValueType(tuple(kind.shape), kind.dtype, kind.device)
+
+
+def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
+    """Sum and cast a gradient to the type of the node's output, as the engine would."""
+    kind = node._input_metadata[number]
+    if list(gradient.shape) != (shape := kind.shape):
+        gradient = gradient.sum_to_size(shape)
+    same = gradient.dtype == kind.dtype and gradient.device == kind.device
+    return gradient if same else gradient.to(kind.device, kind.dtype)

@@ -1,0 +1,52 @@
+"""The insides of modules, of the gradient scaler and of nested containers."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.utils import _pytree
+
+T = TypeVar("T")
+
+
+# Nested containers, among them those that libraries register, such as Hugging Face's outputs.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_map = _pytree.tree_map
+
+
+def running_data_parallel() -> torch.nn.Module | None:
+    """The `DistributedDataParallel` whose forward is running, if there is one."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def before_compiling(module: T) -> T:
+    """The module that `torch.compile` was given, if this is its result."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        module._compiled_call_impl is not None
+        or "_orig_mod" in module._modules
+        or isinstance(module, torch.jit.ScriptModule)
+    )
+
+
+def power_iteration(net: torch.nn.Module, parameter: str) -> tuple[int, int] | None:
+    """For a parameter under either form of `spectral_norm`: its steps per call, and its axis."""
+    path, _, name = parameter.rpartition(".")
+    owner = net.get_submodule(path)
+    for part in owner.children():
+        if isinstance(part, torch.nn.utils.parametrizations._SpectralNorm) and name == "original":
+            return getattr(part, "n_power_iterations", 0) * part.training, part.dim
+    for hook in owner._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm) and name == f"{hook.name}_orig":
+            return hook.n_power_iterations * owner.training, hook.dim
+    return None
+
+
+def is_scale_of(holder: object, tensor: Tensor) -> bool:
+    """Whether `holder` is a `GradScaler`, or the dictionary of one, whose factor is `tensor`."""
+    state = vars(holder) if isinstance(holder, torch.amp.GradScaler) else holder
+    return type(state) is dict and state.get("_scale") is tensor and "_growth_tracker" in state

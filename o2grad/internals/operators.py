@@ -1,0 +1,92 @@
+"""Operators as the dispatcher sees them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Sees each operator below autograd and autocast, in `__torch_dispatch__`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first call would import the compiler, which takes seconds.
+
+
+@cache
+def has_onednn_matmul() -> bool:
+    available = torch.backends.mkldnn.is_available()
+    return bool(available) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` for float32 matrices on the CPU, by oneDNN."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        left, right.T, None, "none", [], ""
+    )
+    return product
+
+
+def mode_is_on(family: type[OperatorMode]) -> bool:
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, family) for mode in stack)
+
+
+class Operator(NamedTuple):
+    """What an operator's schema and tags say about it."""
+
+    function: Any
+    replayable: bool
+    """False for extensions, which may communicate or keep state."""
+    only_views: bool = False
+    allocates: bool = True
+    blank: bool = False
+    """Whether its result is uninitialised."""
+    random: bool = False
+    writes: tuple[tuple[int, str], ...] = ()
+
+    def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments that it may overwrite."""
+        if not self.replayable:
+            return [*args, *kwargs.values()]
+        return [args[i] if i < len(args) else kwargs.get(name) for i, name in self.writes]
+
+    def flops(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+        """PyTorch's count, where it has one that suits these arguments."""
+        from torch.utils import flop_counter  # It imports Triton, which is slow.
+
+        try:
+            formula = flop_counter.flop_registry[self.function.overloadpacket]
+            return int(formula(*args, **kwargs, out_val=result))
+        except Exception:
+            return 0
+
+
+# Normalisation and cuDNN's recurrent kernels update these, although no schema says so.
+_STATE_ARGUMENTS = ("running_mean", "running_var", "dropout_state")
+
+
+@cache
+def describe(function: Any) -> Operator:
+    if not isinstance(function, torch._ops.OpOverload) or function.namespace != "aten":
+        return Operator(function, replayable=False)
+    schema = function._schema
+    return Operator(
+        function,
+        replayable=True,
+        only_views=function.is_view or torch.Tag.inplace_view in function.tags,
+        allocates=any(result.alias_info is None for result in schema.returns),
+        blank="empty" in schema.name,
+        random=torch.Tag.nondeterministic_seeded in function.tags,
+        writes=tuple(
+            (index, argument.name)
+            for index, argument in enumerate(schema.arguments)
+            if argument.is_write or argument.name in _STATE_ARGUMENTS
+        ),
+    )
