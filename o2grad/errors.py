@@ -16,8 +16,8 @@ NO_PARAMETER = (
 
 
 def not_finite_at(places: list[str]) -> O2Error:
+    listed = "; or at ".join([*dict.fromkeys(places)][:3])
     return O2Error(
-        f"The loss is finite, but its derivatives are not, at {'; or at '.join(places[:3])}. Keep "
-        "that operation away from its singular point with an epsilon, or, if it overflows, use "
-        "float64."
+        f"The loss is finite, but its derivatives are not, at {listed}. Keep that operation away "
+        "from its singular point with an epsilon, or, if it overflows, use float64."
     )

@@ -113,7 +113,6 @@ class O2Model(nn.Module):
         """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""
         if self._watcher.enabled and torch.is_grad_enabled():
             check_loss(loss)
-            scaler.mark_if_scaled(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
     @interruptible
@@ -126,7 +125,7 @@ class O2Model(nn.Module):
             check_loss(loss)
             with internals.plain_tensors(), torch.inference_mode(False):
                 roots, parameters = [Root.of(loss)], trainable(self.module)
-                scaler.mark_if_scaled(loss)
+                scaler.mark_scaled(roots)
                 spectral.note(self.module, parameters, [roots[0].edge[0]])
         layout = self._layout(parameters)
         terms = [Term(1, Tape(roots, parameters))]

@@ -123,6 +123,11 @@ def with_table(table):
     return Net(lambda m, x: m.body(x * m.table(torch.arange(len(x)) % 4)), body=mlp(), table=table)
 
 
+def renormalised(net):
+    net(torch.randn(4, 3))
+    return net
+
+
 WEIGHTS = torch.linspace(1, 2, 4, dtype=torch.float32)
 SOUND = {
     "all on a kink": lambda: zeroed(mlp(nn.ReLU()), 0),
@@ -141,6 +146,7 @@ SOUND = {
     "a detach that cancels": lambda: sandwich(lambda h: (h - h.detach().max()).softmax(1)),
     "works on its input": lambda: nn.Sequential(nn.LeakyReLU(0.5, inplace=True), mlp()),
     "max_norm": lambda: with_table(nn.Embedding(4, 3, max_norm=1.0)),
+    "on max_norm": lambda: renormalised(with_table(nn.Embedding(4, 3, max_norm=1.0))),
     "scaled by frequency": lambda: with_table(nn.Embedding(4, 3, 1, scale_grad_by_freq=True)),
     "lazy": lambda: mlp(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Tanh()),
     "recomputed": lambda: recompute(mlp(*[nn.Tanh() for _ in range(16)]), torch.randn(200, 3)),
@@ -185,6 +191,39 @@ def test_leaves_everything_as_it_was(mode):
     after = [net.state_dict(), [p.grad for p in parameters], torch.get_rng_state()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert_exact(model.get_hessian(), expected)
+
+
+def remembering(m, x):
+    output = m.body(x) + getattr(m, "memory", 0)
+    m.memory = output.detach()
+    return output
+
+
+def test_shared_modules_and_plain_attributes_are_put_back():
+    torch.set_default_dtype(torch.float32)
+    shared, (x, y) = nn.Linear(4, 4), data(torch.float32)
+    net = Net(remembering, body=mlp(shared, nn.Tanh(), shared), alias=shared)
+    parameters = list(net.parameters())
+    check(O2Model(net, nn.MSELoss()), x, y)
+    assert all(old is new for old, new in zip(parameters, net.parameters(), strict=True))
+    assert net(x).dtype == torch.float32
+
+
+def test_a_criterion_with_its_own_references_to_the_parameters():
+    weight = (net := mlp())[0].weight
+    model = O2Model(net, lambda out, y: F.mse_loss(out, y) + Stale.apply(weight, 1).sum())
+    before = weight.detach().clone()
+    with pytest.raises(O2Error, match=r"layer '0'\. Suspect the Function Stale"):
+        check(model, *data())
+    assert torch.equal(weight, before)
+
+
+def test_a_criterion_that_differentiates_by_the_input():
+    def residual(u, x):
+        return torch.autograd.grad(u.sum(), x, create_graph=True)[0].square().mean()
+
+    x = data(torch.float32)[0].requires_grad_()
+    assert check(O2Model(mlp(nn.LayerNorm(4), nn.Tanh()), residual).float(), x, x) is None
 
 
 def test_bad_arguments():

@@ -40,6 +40,10 @@ SCALINGS = {
     "divided first": lambda s, m, x, y: s.scale(m.criterion(m(x), y) * 4 / 4),
     "in a list": lambda s, m, x, y: sum(s.scale([m.criterion(m(x), y) / 2 for _ in range(2)])),
     "watched later": lambda s, m, x, y: m.watch(s.scale(plain_loss(m, x, y))),
+    "reduced later": lambda s, m, x, y: m.watch(s.scale((m(x) - y).square()).mean().double()),
+    "half watched": lambda s, m, x, y: (
+        (s.scale(m.criterion(m(x), y)) + s.scale(plain_loss(m, x, y))) / 2
+    ),
     "watched much later": lambda s, m, x, y: m.watch(s.scale(2 * plain_loss(m, x, y)) / 2),
 }
 
@@ -73,15 +77,25 @@ def test_the_hessian_of_a_scaled_loss_that_nobody_watches():
     assert_exact(model.hessian(scaler.scale(plain_loss(model, x, y))).to_dense(), expected)
 
 
+def test_a_copy_of_the_scale_is_refused():
+    (model, x, y, _), scaler = setting(torch.float32), new_scaler()
+    model.watch(scaler.scale([plain_loss(model, x, y)])[0]).backward()
+    with pytest.raises(O2Error, match="GradScaler"):
+        model.get_hessian()
+    model.criterion(model(x), y).backward(scaler.scale(x.new_ones(())))
+    with pytest.raises(O2Error, match="GradScaler"):
+        model.get_hessian()
+
+
 def test_a_factor_of_the_users_own_counts():
     model, x, y, expected = setting()
-    factor = torch.tensor(2.0**16, dtype=torch.float32)
+    factor = torch.tensor(2.0**13, dtype=torch.float32)
     for loss in (
         model.criterion(model(x), y) * factor,
         model.watch(plain_loss(model, x, y) * factor),
     ):
         loss.backward()
-        assert_exact(model.get_hessian(), 2**16 * expected)
+        assert_exact(model.get_hessian(), 2**13 * expected)
 
 
 def test_lyapunov_does_not_follow_a_scaler():

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+import zoo
 from oracle import assert_every_read_exact, assert_exact, flat, loop_hessian
 from torch import nn
 from torch.autograd import forward_ad
@@ -90,6 +91,7 @@ DERIVATIVES = {
     "dual": by_dual_numbers,
     "func.grad": lambda net, x: torch.func.grad(lambda x: net(x).sum())(x),
     "func.jvp": lambda net, x: torch.func.jvp(net, (x,), (x.cos(),))[1],
+    "jacrev twice": lambda net, x: torch.func.jacrev(torch.func.jacrev(lambda x: net(x).sum(1)))(x),
     "func.hessian": lambda net, x: torch.func.hessian(lambda x: net(x).sum())(x),
 }
 X = torch.randn(3, 2, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -200,3 +202,52 @@ def test_nothing_changes_outside_the_wrapper():
     model.hessian(loss_of(by_autograd(2), model)).to_dense()
     assert torch.equal(gradient(), before)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in fused.modules())
+
+
+@pytest.mark.parametrize("how", ["slope", "func.grad", "func.jvp"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hardsigmoid(how, inplace):
+    fused = nn.Sequential(nn.Flatten(0, 1), *mlp(nn.Hardsigmoid(inplace), nn.Tanh(), out=3))
+    fused.append(nn.Unflatten(0, (3, 2)))
+    twin = nn.Sequential(*fused[:2], Net(lambda _, h: (h / 6 + 0.5).clamp(0, 1)), *fused[3:])
+    expected = loop_hessian(lambda: loss_of(DERIVATIVES[how], twin), twin)
+    model = O2Model(fused)
+    assert_exact(model.hessian(loss_of(DERIVATIVES[how], model)).to_dense(), expected)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_slope_through_a_once_differentiable_function_is_refused(last):
+    once = Net(lambda _, h: zoo._CubeOnce.apply(h))
+    model = O2Model(nn.Sequential(nn.Linear(3, 3), once, *([] if last else [nn.Linear(3, 3)])))
+    with pytest.raises(O2Error, match=r"_CubeOnce.*once_differentiable"):
+        model.hessian(loss_of(by_autograd(1), model))
+
+
+def test_saved_values_that_unpack_only_once():
+    (fused, twin), store = nets("layer"), {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: store.setdefault(key := object(), t) is t and key, store.pop
+    ):
+        slope = by_autograd(1)(O2Model(fused), X)
+    assert_exact(slope, by_autograd(1)(twin, X))
+
+
+def weighted_l1(m, x):
+    return F.l1_loss(m.body(x).sin(), x[..., :2], weight=x[..., 1:].abs())
+
+
+def test_the_wrapper_does_not_change_a_forward_pass():
+    """Both of these take another route under any `TorchFunctionMode`."""
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)
+    padding = torch.tensor([[False, True]] * 3)
+    frozen = Net(lambda m, x: m.body(F.pad(x, (0, 1)), src_key_padding_mask=padding), body=encoder)
+    x = torch.randn(3, 2, 3)
+    with warnings.catch_warnings(action="ignore"):  # Nested tensors are a prototype.
+        for net in (Net(weighted_l1, body=mlp()), frozen):
+            assert torch.equal(O2Model(net)(x), net(x))
+
+
+def test_a_weighted_l1_loss_keeps_its_weight_under_a_transform():
+    net, x = Net(weighted_l1, body=mlp()), torch.randn(5, 3)
+    assert torch.equal(torch.func.grad(O2Model(net))(x), torch.func.grad(net)(x))

@@ -226,3 +226,13 @@ def test_import_paths_of_the_papers_library():
     from o2grad.modules.o2layer.o2reshape import Reshape as OldReshape
 
     assert (OldModel, OldReshape) == (O2Model, Reshape)
+
+
+def test_a_dictionary_whose_key_is_the_name_of_the_first_argument():
+    class Takes(nn.Linear):
+        def forward(self, x, scale=1.0):
+            return scale * super().forward(x["x"]).sin()
+
+    net, batch, y = Takes(3, 2), {"x": torch.randn(4, 3)}, torch.randn(4, 2)
+    model, expected = watched(net, nn.MSELoss(), batch, y)
+    assert_exact(model.get_hessian_from_input(batch, y), expected)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import zoo
 from torch.autograd.graph import save_on_cpu
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -238,5 +239,25 @@ def test_power_iteration(owner):
 def test_a_scalers_factor(x):
     scaler = torch.amp.GradScaler("cpu")
     factor = internals.saved(scaler.scale(x.sum()).grad_fn, "other")
-    assert internals.is_scale_of(scaler, factor) and internals.is_scale_of(vars(scaler), factor)
-    assert not internals.is_scale_of(scaler, factor.clone())
+    assert internals.scale_of(scaler) is factor
+
+
+def test_tensor_slots():
+    norm = torch.nn.BatchNorm1d(2)
+    parameters, buffers = internals.tensor_slots(norm)
+    assert parameters["weight"] is norm.weight and buffers["running_var"] is norm.running_var
+    assert isinstance(norm, internals.ChannelNorm)
+
+
+def test_hearing_of_differentiable_backwards(x):
+    y, heard, engine = x.exp().sum(), [], torch.autograd._engine_run_backward
+    with internals.before_differentiable_backwards(lambda nodes: heard.extend(nodes)):
+        torch.autograd.grad(y, x, retain_graph=True)
+        torch.autograd.grad(y, x, create_graph=True)
+    torch.autograd.grad(y, x, create_graph=True)
+    assert heard == [y.grad_fn] and torch.autograd._engine_run_backward is engine
+
+
+def test_once_differentiable(x):
+    nodes = [function.apply(x).grad_fn for function in (zoo._CubeOnce, zoo._CubeWithStaleFactor)]
+    assert [*map(internals.is_once_differentiable, [*nodes, x.exp().grad_fn])] == [1, 0, 0]

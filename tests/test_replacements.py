@@ -59,6 +59,31 @@ def test_distances(p, rows):
             compare_functions(function, lambda h: p_norm(h[first] - h[second], p), (rows, 4))
 
 
+@pytest.mark.parametrize("batches", [(), (1,), (4, 1)])
+def test_near_points_in_broadcast_batches(batches):
+    def centres(h):
+        return (h[0, :2] + 0.01 * h[1, :2]).expand(*batches, 2, 4)
+
+    compare_functions(
+        lambda h: torch.cdist(h, centres(h)),
+        lambda h: p_norm(h.unsqueeze(-2) - centres(h).unsqueeze(-3), 2),
+        (3, 5, 4),
+    )
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_distances_under_a_gradient_penalty(p):
+    def penalty(distances):
+        x = torch.linspace(-1, 2, 12).view(4, 3).sin().requires_grad_()
+        return torch.autograd.grad(distances(x).sin().sum(), x, create_graph=True)[0].square().sum()
+
+    centres = nn.Parameter(torch.randn(2, 3))
+    model = O2Model(Net(lambda m, x: torch.cdist(x, m.centres, p), centres=centres))
+    compare(
+        model, lambda: penalty(model), lambda: penalty(lambda x: p_norm(x[:, None] - centres, p))
+    )
+
+
 @pytest.mark.parametrize("mode", ["use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"])
 def test_distances_of_points_to_themselves(mode):
     def by_hand(h):
@@ -77,6 +102,11 @@ SQUARES = {
     "dist": (lambda c, x: torch.dist(c[0], x[0]).pow(2), lambda d: d[0].sum()),
     "pairwise": (lambda c, x: F.pairwise_distance(c, x, eps=0) ** 2, lambda d: d.sum(1)),
     "cdist": (lambda c, x: (torch.cdist(c, x) ** 2).diagonal(), lambda d: d.sum(1)),
+    "over a width": (lambda c, x: (torch.cdist(c, x) / 2).square().diag(), lambda d: d.sum(1) / 4),
+    "times a rate": (
+        lambda c, x: ((c - x)[-1].square().sum() * (c - x).norm(dim=1)) ** 2,
+        lambda d: d[-1].sum() ** 2 * d.sum(1),
+    ),
     "abs": (lambda c, x: (c - x).abs() ** 2, lambda d: d),
     "complex": (lambda c, x: torch.fft.fft(c - x).abs().square().mean(1), lambda d: d.sum(1)),
     "sqrt": (lambda c, x: (c - x).square().sum(1).sqrt() ** 2, lambda d: d.sum(1)),
@@ -102,7 +132,7 @@ def test_a_tip_that_moves_is_refused(length):
     net = nn.Sequential(Net(lambda m, x: length(m.centres, x), centres=nn.Parameter(x.clone())))
     model = O2Model(net)
     with pytest.raises(O2Error, match=r"not, at \w*(norm|cdist) .*layer '0'.*epsilon"):
-        model.hessian(model(x).div(2).square().sum()).to_dense()
+        model.hessian(model(x).cos().sum()).to_dense()
 
 
 def test_normalising_rows_of_padding():
@@ -176,6 +206,12 @@ def test_embedding_bag(mode, padding, last, sparse):
         lambda: sum(by_hand(*span).sin().sum() for span in itertools.pairwise(offsets)),
     )
     assert "fast" in paths(model)["bag"]
+
+
+def test_indices_beyond_the_last_bag_are_refused():
+    bag = nn.EmbeddingBag(5, 3, include_last_offset=True)
+    with pytest.raises(O2Error, match="last offset"):
+        O2Model(bag).hessian(bag(torch.arange(5), torch.tensor([0, 2, 4])).sin().sum())
 
 
 @pytest.mark.parametrize("padded", [False, True])

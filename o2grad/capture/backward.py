@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from o2grad.capture import scaler
 from o2grad.capture.cuda import full_precision
 from o2grad.capture.record import Root, watched_backward
 from o2grad.capture.seal import Seal, Survey
@@ -65,6 +66,7 @@ def backward(
 
     for watcher in watchers:
         watcher.forget()
+    scaler.mark_scaled(roots)
     # A compiled backward reuses its saved buffers, and crashes if asked to retain them.
     seal = None if survey.compiled else Seal(survey)
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Running a network's forward pass so that its graph can be read."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,19 +11,23 @@ from torch import nn
 from o2grad import internals
 from o2grad.capture import marks
 from o2grad.capture.backward import readable_attention
-from o2grad.capture.calls import Calls, users_modules
+from o2grad.capture.calls import Calls, eager_modules
 from o2grad.capture.cuda import full_precision, plain_recurrences
 from o2grad.capture.custom import CustomLayers, recording_calls
 from o2grad.capture.graph import tensors_in
-from o2grad.capture.replacements import live, spectral
+from o2grad.capture.replacements import live, spectral, unfused
 
 
 def run_readably(
     net: nn.Module, custom_layers: CustomLayers, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if torch.compiler.is_compiling():
+    if internals.is_traced():
         return net(*args, **kwargs)
-    own, calls = dict(users_modules(net)), Calls()
+    modules = eager_modules(net)
+    # PyTorch's own layers take no derivatives in their forward, and need no name in an error.
+    has_users_code = any(_is_users(module) for _, module in modules)
+    followed = {m: name for name, m in modules if has_users_code and _is_followed(m)}
+    calls = Calls(followed, unfused.Unfused.if_transformed)
     with ExitStack() as stack:
         if torch.accelerator.is_available():
             for device in {p.device.type: p.device for p in net.parameters()}.values():
@@ -31,18 +36,31 @@ def run_readably(
                 stack.enter_context(plain_recurrences(net, device))
         if custom_layers:
             stack.enter_context(recording_calls(net, custom_layers))
-        # PyTorch's own layers take no derivatives in their forward.
-        if own or internals.has_function_transform():
-            stack.enter_context(calls.following(own))
-            stack.enter_context(live.DerivativesInForward())
+        if mode := unfused.Unfused.if_transformed():
+            stack.enter_context(mode)
+        if has_users_code:
+            stack.enter_context(calls.following())
+            stack.enter_context(live.within_forward())
         output = net(*args, **kwargs)
     parameters = dict(net.named_parameters())
     marks.expose(output, (args, kwargs), parameters.values())
-    nodes = {tensor.grad_fn for tensor in tensors_in(output)} - {None}
+    results = list(tensors_in(output)) or tensors_in(output, objects=True)
+    nodes = {tensor.grad_fn for tensor in results} - {None}
     calls.leave_on(nodes)
     spectral.note(net, parameters, nodes)
     live.prepare(nodes)
     return output
+
+
+def _is_users(module: nn.Module) -> bool:
+    return not type(module).__module__.startswith(("torch.", "o2grad."))
+
+
+def _is_followed(module: nn.Module) -> bool:
+    """Hooks cost time, and a module with children is named well enough by their parameters."""
+    if isinstance(module, unfused.LAYERS):
+        return True
+    return _is_users(module) and next(module.children(), None) is None
 
 
 @contextmanager
@@ -50,6 +68,10 @@ def own_pass(net: nn.Module) -> Iterator[None]:
     """The modes of a forward pass that o2grad makes for a read: eager, and in full precision."""
     with ExitStack() as stack:
         stack.enter_context(internals.uncompiled())
+        if any(map(internals.is_compiled, net.modules())):
+            # The global hook is the one that puts buffers back, and may well fire twice.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
         for device_type in {parameter.device.type for parameter in net.parameters()}:
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

@@ -15,6 +15,10 @@ Edge = tuple[Node, int]
 """One output of a forward operation: its node, and the output's number."""
 
 LEAF = "AccumulateGrad"
+ONCE_DIFFERENTIABLE = (
+    "Its backward is marked once_differentiable, so its curvature is unknown. Write the backward "
+    "in differentiable PyTorch operations and remove that decorator."
+)
 _RESHAPES = {
     f"{name}Backward0" for name in ("View", "UnsafeView", "ReshapeAlias", "Clone", "Alias")
 }
@@ -61,10 +65,7 @@ def forward_order(
 def backward_through(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The gradients that `node` hands on, in the shapes and dtypes of its inputs."""
     if kind(node) == "Error":
-        raise O2Error(
-            "Its backward is marked once_differentiable, so its curvature is unknown. Write the "
-            "backward in differentiable PyTorch operations and remove that decorator."
-        )
+        raise O2Error(ONCE_DIFFERENTIABLE)
     results = internals.run_node(node, gradients)
     for index, (child, number) in enumerate(node.next_functions):
         result = results[index]

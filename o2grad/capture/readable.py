@@ -9,7 +9,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.capture import marks, places
 from o2grad.capture.cell import GONE
-from o2grad.capture.graph import LEAF, Edge, forward_order, kind
+from o2grad.capture.graph import LEAF, ONCE_DIFFERENTIABLE, Edge, forward_order, kind
 from o2grad.capture.opaque import OpaqueNodes
 from o2grad.capture.predictions import predictions
 from o2grad.capture.replacements import frozen, table
@@ -20,7 +20,8 @@ from o2grad.internals import Node
 _FROZEN = (
     "The loss contains a derivative of this layer that PyTorch took with its statistics held "
     "constant, which is wrong from there on. Call the O2Model itself instead of the module inside "
-    "it, outside any checkpoint, or write the normalisation out in simpler operations."
+    "it. Where you do, as with a checkpoint, TorchScript or torch.func within forward(), write the "
+    "normalisation out in simpler operations."
 )
 
 
@@ -133,6 +134,9 @@ class ReadableGraph:
             # The parameters inside a reentrant checkpoint are in no graph yet.
             if any(edges) or kind(node) == table.REENTRANT or self.parameter(node) is not None:
                 self.nodes[node] = edges
+            elif node.next_functions and (kind(node) == "Error" or marks.ONCE in node.metadata):
+                name = node.metadata.get(marks.ONCE, "a custom Function").removesuffix("Backward")
+                raise O2Error(f"The loss contains a derivative of {name}. {ONCE_DIFFERENTIABLE}")
         self._original = self._original or self.nodes
 
     @contextmanager

@@ -1,5 +1,6 @@
 """The state of autograd's engine, of function transforms and of the compiler."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -59,10 +60,22 @@ def has_function_transform() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether a compiler is."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def is_transformed() -> bool:
-    """Whether such a transform or a compiler is."""
-    tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-    return tracing or has_function_transform()
+    return is_traced() or has_function_transform()
+
+
+def all_keywords(function: object, keywords: dict[str, Any] | None) -> dict[str, Any]:
+    """What a `TorchFunctionMode` should have been given: `l1_loss` leaves out its `weight`."""
+    frame = inspect.currentframe() if function is torch.nn.functional.l1_loss else None
+    while frame and frame.f_code is not torch.nn.functional.l1_loss.__code__:
+        frame = frame.f_back
+    weight = frame.f_locals.get("weight") if frame else None
+    return (keywords or {}) | ({} if weight is None else {"weight": weight})
 
 
 def uncompiled() -> AbstractContextManager[Any]:

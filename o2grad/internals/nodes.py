@@ -85,6 +85,14 @@ def is_python(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def is_once_differentiable(node: Node) -> bool:
+    backward = node._forward_cls.backward if is_python(node) else None
+    return getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
+
+
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda _: None).__code__
+
+
 def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Run one node's backward outside the engine, so that none of the user's hooks fire.
 

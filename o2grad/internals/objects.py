@@ -1,6 +1,6 @@
 """The insides of modules, of the gradient scaler and of nested containers."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ T = TypeVar("T")
 # Nested containers, among them those that libraries register, such as Hugging Face's outputs.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_map = _pytree.tree_map
+
+ChannelNorm = torch.nn.modules.batchnorm._NormBase
+"""The base of BatchNorm and InstanceNorm."""
+WeightNorm = torch.nn.utils.parametrizations._WeightNorm
+fused_weight_norm = torch._weight_norm
+
+
+def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The mappings that hold its own parameters and its own buffers."""
+    return module._parameters, module._buffers
 
 
 def running_data_parallel() -> torch.nn.Module | None:
@@ -46,7 +56,6 @@ def power_iteration(net: torch.nn.Module, parameter: str) -> tuple[int, int] | N
     return None
 
 
-def is_scale_of(holder: object, tensor: Tensor) -> bool:
-    """Whether `holder` is a `GradScaler`, or the dictionary of one, whose factor is `tensor`."""
-    state = vars(holder) if isinstance(holder, torch.amp.GradScaler) else holder
-    return type(state) is dict and state.get("_scale") is tensor and "_growth_tracker" in state
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """The very tensor that it multiplies losses by, once it has scaled one."""
+    return getattr(scaler, "_scale", None)

@@ -50,7 +50,7 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
         del hessian
         try:
             comparison = _Comparison(Subject(model, x, y, widened=True), seed)
-        except (RuntimeError, TypeError, ValueError):  # The model insists on its own dtype.
+        except (RuntimeError, TypeError, ValueError):  # It insists on its own dtype or parameters.
             comparison = _Comparison(Subject(model, x, y, widened=False), seed)
         confirmed: set[str] = set()
         for number in range(directions):
@@ -75,6 +75,8 @@ class _Comparison:
         self.layers = {name: layout.span_of(part) for name, part in layout.by_layer().items()}
         self._generator = torch.Generator().manual_seed(seed)
         self._precision, self._scales = subject.at(subject.point, self._survey)
+        with suppress(O2Error):  # Rows just within an embedding's `max_norm` are on its kink.
+            self._scales *= subject.at(grown := 1.05 * subject.point, partial(self._kept, grown))
         for span in layout.spans.values():
             self._scales[span] *= subject.point[span].square().mean().sqrt().clamp_min(0.01)
         first, second = (subject.at(subject.point, self._derivatives) for _ in range(2))
@@ -146,15 +148,23 @@ class _Comparison:
         product = [] if along is None else [hessian @ along]
         return [loss.detach().reshape(1), hessian.gradient, *product]
 
+    def _kept(self, point: Tensor, _: Tensor) -> Tensor:
+        """Which entries the forward pass has left as they were."""
+        parameters = trainable(self._subject.model.module).values()
+        return torch.cat([p.detach().flatten().to(point) for p in parameters]) == point
+
     def _survey(self, loss: Tensor) -> _Survey:
         subject = self._subject
         parameters = list(trainable(subject.model.module).values())
-        unchanged = torch.cat([p.detach().flatten() for p in parameters]) == subject.point
+        unchanged = self._kept(subject.point, loss)
+        originals = set(map(id, subject.parameters.values())) if subject.widened else ()
         spans = dict(zip(map(id, parameters), subject.layout.spans.values(), strict=True))
         coarsest = torch.float64
         for node in forward_order([edge_of(loss)[0]]):
             if any(value.dtype == torch.float32 for value in internals.output_types(node)):
                 coarsest = torch.float32
+            if kind(node) == LEAF and id(node.variable) in originals:
+                raise O2Error("The loss has its own references to the parameters.")
             if kind(node) == "EmbeddingBackward0" and kind(leaf := children(node)[0]) == LEAF:
                 row, table = internals.saved(node, "padding_idx"), leaf.variable
                 if row >= 0 and id(table) in spans:

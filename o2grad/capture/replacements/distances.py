@@ -53,7 +53,8 @@ def _within(measure: Measure, x: Tensor) -> Tensor:
 
 def _euclidean(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
     """`_between` by a matrix product, with differences only for the pairs that are near."""
-    a, b = torch.stack([a]).flatten(0, -3), torch.stack([b]).flatten(0, -3)
+    batches = torch.broadcast_shapes((1,), a.shape[:-2], b.shape[:-2])
+    a, b = (points.expand(*batches, -1, -1).flatten(0, -3) for points in (a, b))
     lengths = _squares(a)[:, :, None] + _squares(b)[:, None]
     squares = lengths - 2 * a @ b.mT
     near = squares <= NEAR * lengths
@@ -119,18 +120,43 @@ def _distance(node: Node) -> Replacement | None:
     return norm.replacement(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
 
 
+def away_from_tips(node: Node) -> Replacement | None:
+    """For training, whose gradients a tripwire would turn into NaN."""
+    return _distance(node) if _order(node) == 1 or saved(node, "result").all() else None
+
+
 def _square(node: Node) -> Replacement | None:
-    """``norm(x) ** 2`` is the sum of squares, also at zero."""
+    """``norm(x) ** 2`` is smooth also at zero, and so is ``(norm(x) / width) ** 2``."""
     edges = node.next_functions
-    source = before_reshapes(edges[0])[0]
-    if kind(source) not in _SQUARED or marks.PREDICTIONS in source.metadata:
+    base = before_reshapes(edges[0])[0]
+    sides = {"DivBackward0": 1, "MulBackward0": 2}.get(kind(base), 0)
+    inner = [before_reshapes(edge)[0] for edge in base.next_functions[:sides]] if sides else [base]
+    if (source := next((n for n in inner if kind(n) in _SQUARED), None)) is None:
         return None
     is_square = edges[0] == edges[1] if len(edges) == 2 else saved(node, "exponent") == 2
-    if not is_square or (norm := _SQUARED[kind(source)](source)).p != 2:
+    if not is_square or any(marks.PREDICTIONS in n.metadata for n in (base, source)):
         return None
-    if kind(source) not in _DISTANCES and saved(node, "self").all():
+    norm = _SQUARED[kind(source)](source)
+    if norm.p != 2 or (kind(base) not in _DISTANCES and saved(node, "self").all()):
         return None
-    return norm.replacement(source, _squares, internals.output_type(node, 0).shape)
+    if not sides:
+        return norm.replacement(source, _squares, internals.output_type(node, 0).shape)
+    return _scaled_square(node, base, inner.index(source), norm)
+
+
+def _scaled_square(node: Node, product: Node, side: int, norm: _Norm) -> Replacement:
+    """`product` multiplies or divides its operand number `side`, the norm, by the other."""
+    shape, dtype, device = internals.output_type(node, 0)
+    edge, factor_edge = product.next_functions[side], product.next_functions[1 - side]
+    source, own_shape = before_reshapes(edge)[0], internals.output_type(*edge).shape
+    power = -2 if kind(product) == "DivBackward0" else 2
+
+    def scaled(factor: Tensor, *values: Tensor) -> Tensor:
+        return (factor**power * norm.apply(_squares, *values).reshape(own_shape)).reshape(shape)
+
+    factor = saved(product, ("other", "self")[side]).to(device, dtype)
+    values = [factor, *(saved(source, name) for name in norm.names)]
+    return Replacement(scaled, values, [factor_edge, *source.next_functions])
 
 
 REPLACERS: dict[str, Replacer] = {

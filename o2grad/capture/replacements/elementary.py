@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.capture.replacements.replacement import Replacement, Replacer, of_saved
-from o2grad.internals import Node, saved
+from o2grad.internals import Node, output_type, saved
 
 
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
@@ -42,13 +42,20 @@ def _mish(node: Node) -> Replacement | None:
     return of_saved(node, lambda x: x * F.softplus(x).tanh(), "self")
 
 
-def hardsigmoid(node: Node) -> Replacement:
-    return of_saved(node, lambda x: F.hardtanh(x, -3, 3) / 6 + 0.5, "self")
+def hard_sigmoid(x: Tensor) -> Tensor:
+    return F.hardtanh(x, -3, 3) / 6 + 0.5
+
+
+def _hardsigmoid(node: Node) -> Replacement | None:
+    """A read has a rule for it, but PyTorch's slope is 1/6 rounded to float32."""
+    wide = output_type(node, 0).dtype == torch.float64
+    return of_saved(node, hard_sigmoid, "self") if wide else None
 
 
 REPLACERS: dict[str, Replacer] = {
     "LogaddexpBackward0": partial(_log_add_exp, 1),
     "Logaddexp2Backward0": partial(_log_add_exp, math.log(2)),
     "LogcumsumexpBackward0": _log_cumsum_exp,
+    "HardsigmoidBackward0": _hardsigmoid,
     "MishBackward0": _mish,
 }

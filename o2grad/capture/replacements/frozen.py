@@ -8,6 +8,8 @@ from o2grad.capture.graph import Edge, before_reshapes, kind
 from o2grad.capture.replacements.normalisation import WEIGHT_NORM
 from o2grad.internals import Node, saved
 
+# Forward mode takes each primal value through an alias that has no name of its own.
+_REARRANGEMENTS = ("CppFunction", "Expand", "Permute", "Squeeze", "Transpose", "Unsqueeze")
 _RECIPROCALS = {
     "NativeLayerNormBackward0": (0, "result2"),
     "NativeBatchNormBackward0": (0, "result2"),
@@ -46,18 +48,21 @@ def holds_statistic(node: Node, suspects: Sequence[Node]) -> bool:
     if kind(node) == WEIGHT_NORM:
         norms = saved(node, "result1")
         return any(torch.equal(saved(s, "other").to(norms), norms) for s in suspects)
-    reciprocal = saved(node, _RECIPROCALS[kind(node)][1]).flatten()
-    constants = [saved(s, "other" if s.next_functions[0][0] else "self") for s in suspects]
-    return bool(len(reciprocal)) and any(
-        torch.allclose(constant.flatten().to(reciprocal), reciprocal**power, rtol=1e-6, atol=0)
+    reciprocal = saved(node, _RECIPROCALS[kind(node)][1])
+    if not reciprocal.numel():
+        return False
+    # `vmap` repeats and reorders the entries, but their extremes stay.
+    extremes = torch.stack(reciprocal.aminmax())
+    constants = (saved(s, "other" if s.next_functions[0][0] else "self") for s in suspects)
+    return any(
+        torch.allclose(torch.stack(constant.aminmax()).to(extremes), extremes**power, 1e-6, 0)
         for constant in constants
-        if constant.numel() == len(reciprocal)
+        if constant.is_floating_point() and constant.numel() >= reciprocal.numel()
         for power in (1, 3)
     )
 
 
 def _source(edge: Edge) -> Edge:
-    """Forward mode takes each primal value through an alias that has no name of its own."""
-    while kind((edge := before_reshapes(edge))[0]) == "CppFunction":
+    while kind((edge := before_reshapes(edge))[0]).startswith(_REARRANGEMENTS):
         edge = edge[0].next_functions[0]
     return edge

@@ -48,6 +48,11 @@ def _embedding_bag(node: Node) -> Replacement:
         offsets[:bags, None],
         F.pad(offsets, (0, 1), value=len(indices))[1:, None][:bags],
     )
+    if stops[-1] < len(indices):
+        raise O2Error(
+            "The last offset is below the number of indices, and PyTorch's kernels disagree about "
+            "what that means. Leave out the indices after it."
+        )
     longest = max(int((stops - starts).max()), 1)
     places = starts + torch.arange(longest, device=indices.device)
     inside = places < stops

@@ -4,22 +4,19 @@ A physics-informed loss or a gradient penalty puts PyTorch's derivative formulas
 Past the second order, those of the normalisations are wrong in a way that no read can mend.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointError
 
 from o2grad import internals
 from o2grad.capture import marks
-from o2grad.capture.graph import forward_order, kind, tensors_in
-from o2grad.capture.replacements import elementary, layers, normalisation
-from o2grad.capture.replacements.normalisation import WEIGHT_NORM, Normaliser
-from o2grad.capture.replacements.replacement import Replacer
+from o2grad.capture.cell import Cell
+from o2grad.capture.graph import LEAF, children, forward_order, kind
+from o2grad.capture.replacements import distances, elementary, layers, normalisation
+from o2grad.capture.replacements.normalisation import WEIGHT_NORM
+from o2grad.capture.replacements.replacement import Replacer, of_saved
 from o2grad.internals import Node
 
 Gradients = Sequence[Tensor | None]
@@ -27,9 +24,10 @@ Gradients = Sequence[Tensor | None]
 _REPLACERS: dict[str, Replacer] = {
     **normalisation.LAYERS,
     **elementary.REPLACERS,
+    **dict.fromkeys(["CdistBackward0", "PdistBackward0"], distances.away_from_tips),
     WEIGHT_NORM: normalisation.REPLACERS[WEIGHT_NORM],
     layers.CPU_ATTENTION: layers.REPLACERS[layers.CPU_ATTENTION],
-    "HardsigmoidBackward0": elementary.hardsigmoid,
+    "HardsigmoidBackward0": lambda node: of_saved(node, elementary.hard_sigmoid, "self"),
 }
 
 
@@ -39,26 +37,54 @@ def prepare(nodes: Iterable[Node]) -> None:
         node.register_prehook(_on_entry)
 
 
+def within_forward() -> AbstractContextManager[None]:
+    """The same for the derivatives that are taken in this block, before there is a result."""
+    return internals.before_differentiable_backwards(_install)
+
+
 def _on_entry(_: Gradients) -> None:
-    if torch.is_grad_enabled() and not internals.has_function_transform():
+    if torch.is_grad_enabled():
         _install([internals.running_node()])
 
 
-def _install(roots: list[Node]) -> None:
-    for node in forward_order(roots):
-        if kind(node) in _REPLACERS and marks.LIVE not in node.metadata:
-            node.metadata[marks.LIVE] = node.register_hook(_differentiate)
+def _install(roots: Iterable[Node]) -> None:
+    def fresh(nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if kind(node) != LEAF and marks.LIVE not in node.metadata]
+
+    if internals.has_function_transform():
+        return
+    for node in forward_order(fresh(roots), lambda node: fresh(children(node))):
+        node.metadata[marks.LIVE] = True
+        if kind(node) in _REPLACERS:
+            node.register_hook(_differentiate)
+        elif internals.is_once_differentiable(node):
+            node.register_hook(_keep_in_graph)
+
+
+def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
+    """Such a function's gradients may come without a graph, and so pass for constants."""
+    if not torch.is_grad_enabled():
+        return None
+    results = [
+        g if g is None or g.requires_grad else g.detach().requires_grad_() + 0 for g in leaving
+    ]
+    for result in results:
+        if result is not None and result.grad_fn is not None:
+            marks.notes(result.grad_fn)[marks.ONCE] = kind(internals.running_node())
+    return tuple(results)
 
 
 def _differentiate(leaving: Gradients, entering: Gradients) -> Gradients | None:
     """The node's gradients again, from its replacement."""
-    delta, replacement = entering[0], None
+    delta = entering[0]
     if not torch.is_grad_enabled() or delta is None or delta.dtype.itemsize < 4:
         return None
     node = internals.running_node()
-    with suppress(CheckpointError):  # It gives out each of its values once.
-        replacement = _REPLACERS[kind(node)](node)
-    if replacement is None:
+    # A checkpoint, or the user's own hooks, may give out each saved value only once.
+    hooked = (slot.data for slot, value in internals.saved_slots(node) if value is None)
+    if not all(isinstance(packed, Cell) for packed in hooked):
+        return None
+    if (replacement := _REPLACERS[kind(node)](node)) is None:
         return None
     # Aliases, because one value may itself depend on another.
     values = [value if value is None else value.view_as(value) for value in replacement.values]
@@ -75,41 +101,3 @@ def _differentiate(leaving: Gradients, entering: Gradients) -> Gradients | None:
         found = torch.autograd.grad(output, list(wanted.values()), delta, create_graph=True)
     results = dict(zip(wanted, found, strict=True))
     return tuple(results.get(index, gradient) for index, gradient in enumerate(leaving))
-
-
-class DerivativesInForward(TorchFunctionMode):
-    """Does the same for the derivatives that are taken before the forward pass has returned."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
-            if func is torch.autograd.grad:
-                if kwargs.get("create_graph") and not internals.has_function_transform():
-                    _install([t.grad_fn for t in tensors_in(args[0]) if t.grad_fn is not None])
-            elif func in _UNFUSED and internals.has_function_transform():
-                return _UNFUSED[func](*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-def _layer_norm(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
-    normaliser = Normaliser.over_features(shape, options["eps"])
-    return normaliser.forward(x, options["weight"], options["bias"])
-
-
-def _per_channel(fused: Callable[..., Tensor], flag: str, pooled: bool) -> Callable[..., Tensor]:
-    def normalise(x: Tensor, *statistics: Any, **options: Any) -> Tensor:
-        result = fused(x, *statistics, **options)  # It also updates the running statistics.
-        if not options[flag]:
-            return result
-        normaliser = Normaliser.per_channel(x, options["eps"], pooled=pooled)
-        return normaliser.forward(x, options["weight"], options["bias"])
-
-    return normalise
-
-
-# `torch.func` and forward mode differentiate as they go, and leave no node to put a hook on.
-_UNFUSED: dict[object, Callable[..., Tensor]] = {
-    F.layer_norm: _layer_norm,
-    F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
-    F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
-}

@@ -95,11 +95,8 @@ def _batch_norm_backward(node: Node) -> Replacement | None:
     return Replacement(backward, values, node.next_functions)
 
 
-def _weight_norm(node: Node) -> Replacement:
-    def normalise(direction: Tensor, length: Tensor) -> Tensor:
-        return direction * (length * direction.square().sum_to_size(length.shape).rsqrt())
-
-    return of_saved(node, normalise, "v", "g")
+def weight_norm(direction: Tensor, length: Tensor) -> Tensor:
+    return direction * (length * direction.square().sum_to_size(length.shape).rsqrt())
 
 
 WEIGHT_NORM = "WeightNormInterfaceBackward0"
@@ -114,5 +111,5 @@ LAYERS: dict[str, Replacer] = {
 REPLACERS: dict[str, Replacer] = {
     "NativeLayerNormBackwardBackward0": _layer_norm_backward,
     "NativeBatchNormBackwardBackward0": _batch_norm_backward,
-    WEIGHT_NORM: _weight_norm,
+    WEIGHT_NORM: lambda node: of_saved(node, weight_norm, "v", "g"),
 }

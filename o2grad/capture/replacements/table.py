@@ -20,6 +20,7 @@ from o2grad.capture.replacements import (
 from o2grad.capture.replacements.replacement import Replacement, Replacer
 from o2grad.capture.seal import COMPILED
 from o2grad.checkpointing.pieces import PIECE
+from o2grad.errors import O2Error
 from o2grad.internals import Node
 
 _REPLACERS: dict[str, Replacer] = {
@@ -63,12 +64,17 @@ REFUSED = {
     _CHUNKED_KIND.format(""): _CHUNKED,
     _CHUNKED_KIND.format("_no_reduction"): _CHUNKED,
 }
+_MAYBE_SCALED = (
+    "The loss is multiplied by what may be a GradScaler's factor. Scale the watched loss itself, "
+    "as in scaler.scale(model.watch(loss)).backward(), or write your own factor as a float."
+)
+_NOTED = {marks.CUSTOM, marks.SCALED, PIECE}
 
 
 def may_be_replaced(node: Node) -> bool:
     if kind(node) in _REPLACERS or spectral.is_division_by_singular_value(node):
         return True
-    return marks.CUSTOM in node.metadata or PIECE in node.metadata
+    return not _NOTED.isdisjoint(node.metadata)
 
 
 def redirections(node: Node, graph: Iterable[Node]) -> dict[Edge, Edge]:
@@ -77,6 +83,8 @@ def redirections(node: Node, graph: Iterable[Node]) -> dict[Edge, Edge]:
     if PIECE in notes:
         return opened(node)
     if marks.SCALED in notes:
+        if not notes[marks.SCALED]:
+            raise O2Error(_MAYBE_SCALED)
         return {(node, 0): node.next_functions[0]}
     replacement: Replacement | None
     if call := notes.get(marks.CUSTOM):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from o2grad import internals
+
 
 class LossCall(NamedTuple):
     """A call without its first argument, the prediction."""
@@ -22,8 +24,9 @@ class LossCalls(TorchFunctionMode):
     _node: object = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if args and kwargs and "reduction" in kwargs:
+        kwargs = internals.all_keywords(func, kwargs)
+        result = func(*args, **kwargs)
+        if args and "reduction" in kwargs:
             self._last = args[0], LossCall(func, args[1:], kwargs)
             self._node = getattr(result, "grad_fn", None)
         return result

@@ -29,12 +29,15 @@ def names_arguments(inputs: Any, net: nn.Module) -> bool:
     """Whether `inputs` is a mapping that is meant for several parameters, and not for the first."""
     if not isinstance(inputs, Mapping):
         return False
-    signature = inspect.signature(net.forward)
     try:
+        signature = inspect.signature(net.forward)
         signature.bind(**inputs)
-    except TypeError:
+    except (TypeError, ValueError):  # A traced module has no signature.
         return False
-    return len(signature.parameters) > 1 and any(name in signature.parameters for name in inputs)
+    if not (named := sum(name in signature.parameters for name in inputs)):
+        return False
+    first, *others = signature.parameters.values()
+    return named > 1 or (bool(others) and first.default is not first.empty)
 
 
 def own_loss(prediction: Tensor, call: LossCall) -> Tensor:

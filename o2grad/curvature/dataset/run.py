@@ -34,7 +34,7 @@ class Run(NamedTuple):
         # Inputs that are partly on the model's device have been placed on purpose.
         placed = any(tensor.device == first for tensor in tensors_in(batch[0]))
         copy = partial(_copy, device=None if placed else first)
-        inputs, target = internals.tree_map(copy, batch, is_leaf=_is_packed)
+        inputs, target = map_once(copy, batch)
         if self.criterion is keywords.own_loss:
             return keywords.run_to_own_loss(self.forward, inputs, target)
         if isinstance(inputs, keywords.Keywords):
@@ -75,6 +75,18 @@ def check_loader(loader: Any) -> None:
             f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
             "Pass a DataLoader, or a list of such pairs."
         )
+
+
+def map_once(function: Callable[[Any], Any], batch: Pair) -> Pair:
+    """An input that is also the target stays one tensor: a criterion may differentiate by it."""
+    results: dict[int, Any] = {}
+
+    def once(leaf: Any) -> Any:
+        if id(leaf) not in results or not getattr(leaf, "requires_grad", False):
+            results[id(leaf)] = function(leaf)
+        return results[id(leaf)]
+
+    return internals.tree_map(once, batch, is_leaf=_is_packed)
 
 
 def _copy(leaf: Any, device: torch.device | None) -> Any:
