@@ -1,11 +1,13 @@
+import math
 import os
 
 import pytest
 import torch
 
 from o2grad.backprop import blocks, flat, plan, squares, sweep
+from o2grad.linalg import kernels, lanes
 from o2grad.modules import convolution
-from o2grad.rules import normalise
+from o2grad.rules import mixing
 
 
 def pytest_addoption(parser):
@@ -38,7 +40,7 @@ def _tiny_tiles(patch):
     patch.setattr(squares, "TILE", 40)
     patch.setattr(sweep, "TENSOR_BYTES", 3000)
     patch.setattr(convolution, "UNFOLD_LIMIT", 0)
-    patch.setattr(normalise, "DENSE_WIDTH", 0)
+    patch.setattr(mixing, "DENSE_WIDTH", 0)
 
 
 def _prefer(patch, mix_first):
@@ -48,12 +50,44 @@ def _prefer(patch, mix_first):
     patch.setattr(plan.Job, "mixes_first", lambda job, target: mix_first)
 
 
+def _lanes(patch):
+    """Lay even two seeds innermost, and treat the smallest tensors like large ones."""
+    patch.setattr(plan, "LEAST_LANES", 2)
+    patch.setattr(kernels, "SHUFFLE_ENTRIES", 0)
+    patch.setattr(lanes, "SPARSE_ENTRIES", 0)
+
+
+def _no_lanes(patch):
+    patch.setattr(plan, "LEAST_LANES", math.inf)
+
+
+def _no_matrices(patch):
+    patch.setattr(convolution, "MATRIX_LIMIT", 0)
+    patch.setattr(mixing, "DENSE_WIDTH", 0)
+
+
+def _per_parameter(patch):
+    patch.setattr(plan.Job, "gains_from", lambda job, count: False)
+
+
 STRATEGIES = {
     "by cost": lambda patch: None,
     "tiny tiles": _tiny_tiles,
-    "per parameter": lambda patch: patch.setattr(plan.Job, "gains_from", lambda job, count: False),
-    "rows first": lambda patch: _prefer(patch, False),
-    "mix first": lambda patch: _prefer(patch, True),
+    "per parameter": lambda patch: (_per_parameter(patch), _no_lanes(patch)),
+    "rows first": lambda patch: (_prefer(patch, False), _no_lanes(patch)),
+    "mix first": lambda patch: (_prefer(patch, True), _no_lanes(patch)),
+    "per parameter in lanes": lambda patch: (
+        _per_parameter(patch),
+        _lanes(patch),
+        _no_matrices(patch),
+    ),
+    "rows first in lanes": lambda patch: (
+        _prefer(patch, False),
+        _lanes(patch),
+        _no_matrices(patch),
+    ),
+    "mix first in lanes": lambda patch: (_prefer(patch, True), _lanes(patch)),
+    "tiny tiles in lanes": lambda patch: (_tiny_tiles(patch), _lanes(patch)),
     "rows first in tiny tiles": lambda patch: (_prefer(patch, False), _tiny_tiles(patch)),
     "mix first in tiny tiles": lambda patch: (_prefer(patch, True), _tiny_tiles(patch)),
 }

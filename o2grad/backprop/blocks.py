@@ -11,7 +11,7 @@ from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Tile, Window
 from o2grad.backprop.squares import Squares
-from o2grad.linalg import fused, kernels
+from o2grad.linalg import fused, kernels, lanes
 from o2grad.linalg.contract import Samples, mix_seeds
 from o2grad.linalg.limits import scaled, settle
 from o2grad.linalg.tiles import length, spans, tiles
@@ -51,6 +51,8 @@ class BlockAssembly:
         for site in self._job.targets:
             if site in self._mixed:
                 self._mix_first(tile, site, responses[site])
+            else:
+                responses[site] = responses[site].map(lanes.leave)
         for columns in self._columns:
             if columns.sites[0] in self._mixed:
                 continue
@@ -85,8 +87,13 @@ class BlockAssembly:
         span = slice(tile[1].start if halved else 0, columns.channels)
         rows = columns.rows(responses, self._whole_batch, span)
         self.checksum += rows.sum().to(self.checksum.device)
-        values = rows[0].transpose(0, 1).unflatten(0, [*map(length, tile)])
-        self._emit(tile, columns, span, values, values, halved)
+        values = flipped = rows[0].transpose(0, 1)
+        if lanes.holds(values):
+            values = kernels.transposed(lanes.last(flipped).flatten(0, 2)).view(flipped.shape)
+        counts = [*map(length, tile)]
+        self._emit(
+            tile, columns, span, values.unflatten(0, counts), flipped.unflatten(0, counts), halved
+        )
 
     def _mix_first(self, tile: Tile, site: Site, response: Response) -> None:
         """Turn the responses into those of per-parameter seeds, which many slots make cheaper."""
@@ -95,7 +102,7 @@ class BlockAssembly:
             self._source.column_tiles(length(tile[0]), length(tile[1]), scaled(TILE) // size)
         ):
             groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
-            weights = self._patches[:, tile[2], groups, span].to(response.output)
+            weights = self._patches[:, tile[2], groups, span].to(site.layer.delta)
             mix = partial(mix_seeds, weights=weights, samples=self._job.layouts[site])
             mixed = {site: _narrow(response, tile, g, o).map(mix)}
             for columns in self._columns:
@@ -142,10 +149,10 @@ class BlockAssembly:
                 flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
             self._emit((*place, cut), columns, span, values, flipped, halved)
 
-    def _own_squares(self, tile: Tile, columns: Columns, output: Tensor) -> None:
+    def _own_squares(self, tile: Tile, columns: Columns, output: Tensor | None) -> None:
         """A weight's own block where each sample has one slot, as in a plain `Linear`."""
         weight = columns.window
-        if not self._sink.wants(weight.parameter, weight.parameter):
+        if output is None or not self._sink.wants(weight.parameter, weight.parameter):
             return
         source, count = self._source, len(self._patches)
         curvature = output.reshape(-1, count, columns.channels).mT.contiguous()

@@ -10,6 +10,7 @@ from torch import Tensor
 from o2grad.backprop.responses import Response
 from o2grad.backprop.sinks import Sink
 from o2grad.backprop.sites import Site, Window
+from o2grad.linalg import lanes
 from o2grad.linalg.contract import Samples
 
 
@@ -43,6 +44,9 @@ class Columns:
             site.rows(window, *responses[site], layouts[site], slice(None))
             for site, window in self.operands
         ]
+        if len(parts[0]) == 1 and lanes.holds(parts[0][0, 0]):
+            joined = torch.cat([part[0].permute(0, 2, 3, 1).flatten(0, 2) for part in parts])
+            return joined.T[None, None, :, None]
         return torch.cat([part.transpose(1, 2).flatten(2) for part in parts], 2)[:, None, :, None]
 
 

@@ -16,11 +16,12 @@ class DiagonalAssembly:
         self.checksum = job.source.layer.delta.new_zeros(())
 
     def add(self, tile: Tile, responses: dict[Site, Response]) -> None:
-        response = responses[self._source]
+        output = responses[self._source].output
+        assert output is not None
         if self._job.samples is None:
-            values = self._from_parameter_seeds(tile, response.output)
+            values = self._from_parameter_seeds(tile, output)
         else:
-            values = self._from_output_seeds(tile, response.output)
+            values = self._from_output_seeds(tile, output)
             tile = (tile[0], tile[1], slice(0, self._source.width))
         self.checksum += values.sum()
         for window, start, _ in self._source.parts(tile):

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from o2grad.backprop.independence import probe, sweep_to
 from o2grad.backprop.pooled import after_pooling
-from o2grad.backprop.sites import Site, covered_once, find_sites
+from o2grad.backprop.recurrence import without_recurrences
+from o2grad.backprop.simplify import simplify
+from o2grad.backprop.sites import Site, covered_once
 from o2grad.backprop.sweep import PASS, Reach, Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, by_sample
-from o2grad.rules.step import Slot
-
-# Pairs of calls grow with the square of their number. Past this many that interact, as in an
-# unrolled recurrence, it is cheaper to seed the shared parameter in all of them at once.
-MOST_INTERACTING_CALLS = 4
 
 # The extra calls that mixing responses takes, in the units of `PASS`.
 MIXING_OVERHEAD = 5 * 10**7
+
+# With fewer seeds than this in a chunk, runs along the seeds are too short to be fast.
+LEAST_LANES = 16
 
 Wants = Callable[[int, int], bool]
 """Whether a read needs the block between two parameters, in either order."""
@@ -62,6 +62,13 @@ class Job:
         """The source's patches as ``[sample, slot, group, column]``."""
         assert self.samples is not None
         return by_sample(self.source.columns(slice(0, self.source.width)), self.samples)
+
+    def suits_lanes(self, seeds: int) -> bool:
+        """Whether a chunk of this many seeds is fastest with the seeds innermost in memory."""
+        if seeds < LEAST_LANES or not self.source.layer.delta.is_cpu:
+            return False
+        # With one slot the sweep is light, and the other layout suits the twin product.
+        return self.samples is None or self.source.slots(self.samples) > 1
 
     def finish(self) -> None:
         """Free the patches: no later job has this source as a target."""
@@ -118,18 +125,13 @@ class Plan:
     """The jobs of one read. `whole` holds the parameters that exactly one site covers."""
 
     def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
-        self._tape = tape
-        sites, self._wires = find_sites(tape, parameters, generic=())
-        if recurrent := self._recurrent(sites):
-            sites, self._wires = find_sites(tape, parameters, recurrent)
-        sites = [site for site in sites if site.size]
-        readers: dict[Slot, list[Wire]] = {}
-        for step in self._wires:
-            for slot in step.reads:
-                readers.setdefault(slot, []).append(step)
+        network = without_recurrences(tape, parameters)
+        simplify(network)
+        self._tape, self._wires, chains = network.tape, network.wires, network.chains()
+        tape, sites = network.tape, [*network.sites, *network.inputs]
         self.jobs = [
-            Job(tape, self._wires, [after_pooling(tape, readers, site), *sites[index + 1 :]], wants)
-            for index, site in enumerate(sites)
+            Job(tape, self._wires, [after_pooling(tape, chains, site), *sites[index + 1 :]], wants)
+            for index, site in enumerate(network.sites)
         ]
         self.whole = covered_once(tape, sites)
         all_pairs = sum(len(job.targets) for job in self.jobs) == math.comb(len(sites) + 1, 2)
@@ -138,19 +140,6 @@ class Plan:
         counts = {size for site in sites for size in (site.grid.rows, *site.axes) if size > 1}
         for count in sorted(counts, reverse=True):
             self._separate(count)
-
-    def _recurrent(self, sites: list[Site]) -> set[int]:
-        calls: dict[int, list[Site]] = {}
-        for site in sites:
-            for window in site.windows:
-                calls.setdefault(window.parameter, []).append(site)
-        recurrent = set()
-        for parameter, users in calls.items():
-            if len(users) > MOST_INTERACTING_CALLS:
-                reached = Reach(self._wires, [users[0].output]).cotangents
-                if sum(site.output in reached for site in users) > MOST_INTERACTING_CALLS:
-                    recurrent.add(parameter)
-        return recurrent
 
     def _separate(self, count: int) -> None:
         """Move to `count` samples the jobs that gain from it and pass the test."""

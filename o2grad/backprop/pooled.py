@@ -8,8 +8,8 @@ import math
 
 from torch import Tensor
 
+from o2grad.backprop.network import Chains
 from o2grad.backprop.sites import Site, Window
-from o2grad.backprop.sweep import Wire
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.contract import Samples, contract
 from o2grad.linalg.limits import scaled
@@ -49,12 +49,13 @@ class PooledSite(Site):
     def rows(
         self,
         window: Window,
-        output: Tensor,
+        output: Tensor | None,
         input: Tensor | None,
         samples: Samples,
         channels: slice,
     ) -> Tensor:
         span = slice(0, self.fan_in) if window is self.weight else slice(self.fan_in, self.width)
+        assert output is not None
         return contract(output, self.columns(span), samples)
 
     def finish(self) -> None:
@@ -76,13 +77,12 @@ class PooledSite(Site):
         return patches.permute(1, 2, 0, 3)
 
 
-def after_pooling(tape: Tape, readers: dict[Slot, list[Wire]], site: Site) -> Site:
+def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
     """The site as seen from the end of the pooling that follows it, if any; else the site."""
     if not isinstance(site.layer, Convolution) or site.grid.groups > 1:
         return site
-    best, chain, slot = site, [], site.output
-    while len(steps := readers.get(slot, [])) == 1 and slot not in tape.root_deltas:
-        step = steps[0]
+    best, chain = site, []
+    for step in chains.after(site.output):
         if step.curved or not step.operation.keeps_channels or len(step.inputs) > 1:
             break
         slot = min(step.writes)

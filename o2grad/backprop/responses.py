@@ -1,5 +1,6 @@
 """Running a job's seeds in chunks."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -7,18 +8,17 @@ from torch import Tensor
 
 from o2grad.backprop.plan import Job
 from o2grad.backprop.sites import Site, Tile
-from o2grad.linalg.tiles import tiles
+from o2grad.linalg.tiles import length, tiles
 
 
 class Response(NamedTuple):
     """What some seeds did at a target: ``δ̇`` and ``ẋ``, as rows."""
 
-    output: Tensor
+    output: Tensor | None
     input: Tensor | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Response":
-        output, input = self
-        return Response(function(output), None if input is None else function(input))
+        return Response(*(None if rows is None else function(rows) for rows in self))
 
 
 def responses(job: Job, scale: float) -> Iterator[tuple[Tile, dict[Site, Response]]]:
@@ -40,17 +40,18 @@ def responses(job: Job, scale: float) -> Iterator[tuple[Tile, dict[Site, Respons
 
 def _respond(job: Job, tile: Tile, scale: float) -> dict[Site, Response]:
     source, samples = job.source, job.samples
-    seeds = source.parameter_seeds(tile) if samples is None else source.output_seeds(tile, samples)
+    in_lanes = job.suits_lanes(math.prod(map(length, tile)))
+    if samples is None:
+        seeds = source.parameter_seeds(tile, in_lanes)
+    else:
+        seeds = source.output_seeds(tile, samples, in_lanes)
     tangents, cotangents = job.sweep.run({source.output: seeds if scale == 1 else seeds * scale})
     found = {}
     for target in job.targets:
-        layer, output, input = (
-            target.layer,
-            cotangents.get(target.output),
-            tangents.get(target.input),
-        )
-        found[target] = Response(
-            layer.blank_rows(len(seeds)) if output is None else layer.to_rows(output),
-            None if input is None else layer.to_rows(input),
-        )
+        response = Response(cotangents.get(target.output), tangents.get(target.input))
+        response = response.map(target.layer.to_rows)
+        # A weight's rows can come from the input alone.
+        if response.output is None and (response.input is None or target.bias or target is source):
+            response = response._replace(output=target.layer.blank_rows(len(seeds), in_lanes))
+        found[target] = response
     return found

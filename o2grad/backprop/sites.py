@@ -103,13 +103,14 @@ class Site:
     def rows(
         self,
         window: Window,
-        output: Tensor,
+        output: Tensor | None,
         input: Tensor | None,
         samples: Samples,
         channels: slice,
     ) -> Tensor:
         """The change of the gradient by `window`, as ``[sample, group, seed, channel, k]``."""
         if window is not self.weight:
+            assert output is not None
             return total(output, samples, channels).unsqueeze(-1)
         rows = self.layer.weight_rows(output, input, samples, channels)
         assert rows is not None
@@ -145,20 +146,20 @@ class Site:
         """What each column's seed puts in its own channel, as ``[k, row, position, g, 1]``."""
         return self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
 
-    def parameter_seeds(self, tile: Tile) -> Tensor:
+    def parameter_seeds(self, tile: Tile, in_lanes: bool) -> Tensor:
         """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
         groups, channels, columns = tile
         counts = length(groups), length(channels), length(columns)
-        rows = self.layer.blank_rows(math.prod(counts))
+        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
         own = own_channel(rows.unflatten(0, counts), groups, channels)
         own.copy_(self.seed_values(groups, columns))
         return self.layer.from_rows(rows)
 
-    def output_seeds(self, tile: Tile, samples: Samples) -> Tensor:
+    def output_seeds(self, tile: Tile, samples: Samples, in_lanes: bool) -> Tensor:
         """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
         groups, channels, slots = tile
         counts = length(slots), length(groups), length(channels)
-        rows = self.layer.blank_rows(math.prod(counts))
+        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
         own = own_channel(rows.unflatten(0, counts).movedim(0, 2), groups, channels)
         number = torch.arange(self.slots(samples), device=rows.device)
         hits = number[slots].unsqueeze(1) == number

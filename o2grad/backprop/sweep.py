@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
+from o2grad.linalg import lanes
 from o2grad.linalg.limits import scaled, settle
 from o2grad.modules.layer import INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, add
@@ -15,7 +16,7 @@ from o2grad.rules.step import Instruction, Slot
 PASS = 40
 # Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
 TENSOR_BYTES = 2**22
-TOTAL_BYTES = 40 * 2**20
+TOTAL_BYTES = 64 * 2**20
 
 Values = dict[Slot | None, Tensor | None]
 
@@ -49,13 +50,19 @@ def wire(
             slot if slot in varying and not is_cut(operation, index) else None
             for index, slot in enumerate(inputs)
         )
-        if reads := frozenset(slot for slot in inputs if slot is not None):
-            writes = frozenset(slot for slot in outputs if slot is not None)
-            one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
-            curved = operation.curved and not one_sided
-            wires.append(Wire(operation, inputs, outputs, curved, reads, writes))
-            varying |= writes
+        if any(slot is not None for slot in inputs):
+            wires.append(connect(operation, inputs, outputs))
+            varying |= wires[-1].writes
     return wires
+
+
+def connect(
+    operation: Operation, inputs: tuple[Slot | None, ...], outputs: tuple[Slot | None, ...]
+) -> Wire:
+    reads = frozenset(slot for slot in inputs if slot is not None)
+    writes = frozenset(slot for slot in outputs if slot is not None)
+    one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
+    return Wire(operation, inputs, outputs, operation.curved and not one_sided, reads, writes)
 
 
 class Reach:
@@ -85,14 +92,15 @@ class Sweep:
     def __init__(
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
-        self._inputs, self._outputs = set(inputs), set(outputs)
-        self._pulls: list[tuple[Wire, list[bool]]] = []
+        self._inputs = set(inputs)
+        self._pulls: list[tuple[Wire, list[bool], frozenset[Slot]]] = []
         self._kept = set(inputs)
         leads_to_output = set(outputs)
         for step in reach.wires:
             if not leads_to_output.isdisjoint(step.reads):
                 if reach.drives(step):
-                    self._pulls.append((step, [slot in leads_to_output for slot in step.inputs]))
+                    wanted = [slot in leads_to_output for slot in step.inputs]
+                    self._pulls.append((step, wanted, step.writes - leads_to_output))
                     if step.curved:
                         self._kept |= step.reads & reach.tangents
                 leads_to_output |= step.writes
@@ -106,7 +114,7 @@ class Sweep:
                 needed |= step.reads
         self._pushes.reverse()
 
-        self.steps = steps = [step for step, _ in (*self._pushes, *self._pulls)]
+        self.steps = steps = [push[0] for push in self._pushes] + [pull[0] for pull in self._pulls]
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
@@ -133,17 +141,18 @@ class Sweep:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
         settle()
         tangents: Values = dict(seeds.items())
+        in_lanes = any(seeded.ndim > 1 and lanes.holds(seeded) for seeded in seeds.values())
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]
             if any(tangent is not None for tangent in given):
-                _accumulate(tangents, outputs, operation.push(given))
+                _accumulate(tangents, outputs, operation.push(given), in_lanes)
             for slot in last_reads:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, spent in self._pulls:
             arrived = [
-                cotangents.get(slot) if slot in self._outputs else cotangents.pop(slot, None)
+                cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
                 for slot in outputs
             ]
             given = [tangents.get(slot) if curved else None for slot in inputs]
@@ -151,16 +160,16 @@ class Sweep:
                 targets = [
                     slot if want else None for slot, want in zip(inputs, wanted, strict=True)
                 ]
-                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted))
+                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted), in_lanes)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
 
 
 def _accumulate(
-    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None]
+    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None], in_lanes: bool
 ) -> None:
     for slot, term in zip(slots, terms, strict=True):
-        if slot is not None:
-            values[slot] = add(values.get(slot), term)
+        if slot is not None and term is not None:
+            values[slot] = add(values.get(slot), lanes.enter(term) if in_lanes else term)
 
 
 def _cost(step: Wire, sizes: list[int]) -> int:

@@ -7,9 +7,10 @@ without the seed.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from o2grad.linalg import kernels
+from o2grad.linalg import kernels, lanes
 
 
 class Samples(NamedTuple):
@@ -42,6 +43,10 @@ def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     seeds, _, positions, groups, left = rows.shape
     count, right = samples.number, patches.shape[-1]
     slots = samples.slots(positions)
+    if count == 1 and lanes.holds(rows):
+        wide = rows.permute(3, 1, 2, 4, 0).reshape(groups, slots, left * seeds)
+        product = kernels.bmm(patches.flatten(0, 1).permute(1, 2, 0), wide)
+        return product.view(1, groups, right, left, seeds).transpose(2, 4)
     if left == right == 1:
         return total(rows * patches, samples).unsqueeze(-1)
     fixed = by_sample(patches, samples).transpose(1, 2)
@@ -55,12 +60,22 @@ def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     return product.view(count, groups, seeds, left, right)
 
 
+def contract_sparse(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
+    """`contract` for rows that may be zero in most channels."""
+    channels = rows.shape[4]
+    live = lanes.support(rows, 4) if lanes.holds(rows) else slice(0, channels)
+    product = contract(rows[..., live], patches, samples)
+    if product.shape[3] == channels:
+        return product
+    return F.pad(product.transpose(2, 4), (0, 0, live.start, channels - live.stop)).transpose(2, 4)
+
+
 def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
     """``contract(rows, patches).mT``, computed so that its last axis is the contiguous one."""
     seeds, _, positions, groups, right = rows.shape
     count, left = samples.number, patches.shape[-1]
     slots = samples.slots(positions)
-    if left == 1 or slots == 1:
+    if left == 1 or slots == 1 or (count == 1 and lanes.holds(rows)):
         return contract(rows, patches, samples).mT
     fixed = by_sample(patches, samples).permute(0, 2, 3, 1)
     moving = rows.unflatten(1, samples).permute(2, 5, 1, 3, 4, 0, 6)
@@ -76,9 +91,11 @@ def total(rows: Tensor, samples: Samples, channels: slice = slice(None)) -> Tens
     if samples.number == rows.shape[1] * rows.shape[2]:
         return rows[:, :, 0, :, channels].permute(1, 2, 0, 3)
     split = rows[..., channels].unflatten(1, samples)
+    if lanes.holds(rows):
+        return lanes.add_up(split, (1, 3, 4)).permute(1, 2, 0, 3)
     # Two sums over neighbouring axes are faster than one over scattered ones.
     split = split.sum(4) if split.shape[4] > 1 else split.squeeze(4)
-    return split.sum((1, 3)).permute(1, 2, 0, 3)
+    return split.permute(1, 2, 3, 0, 4, 5).sum((0, 2)).transpose(1, 2)
 
 
 def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:
@@ -89,6 +106,10 @@ def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:
     """
     count, slots, groups, _ = weights.shape
     tail = rows.shape[1:]
+    if lanes.holds(rows) and groups == 1:
+        moving = kernels.transposed(lanes.last(rows).unflatten(-1, (slots, -1)))
+        moving = moving.view(samples.outer, count, -1, slots)
+        return lanes.first(torch.matmul(moving, weights[:, :, 0]).view(*tail, -1))
     split = rows.reshape(slots, groups, -1, samples.outer, count, samples.inner, *tail[1:])
     mixed = torch.einsum("tgoanbpqc,ntgk->gokanbpqc", split, weights)
     return mixed.reshape(-1, *tail)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -16,18 +17,27 @@ SHUFFLE_ENTRIES = 2**15
 
 
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """The product to use for such matrices. oneDNN is at least twice as fast as MKL on AMD."""
+    """The product to use for such matrices.
+
+    On AMD, only oneDNN uses AVX-512, which makes it twice as fast. Without that, MKL is faster.
+    """
     sizes = (*left.shape[-2:], right.shape[-1])
     onednn = (
         math.prod(sizes) >= ONEDNN_MULTIPLICATIONS
         and min(sizes) > 1
         and left.is_cpu
         and left.dtype == torch.float32
+        and _has_wide_vectors()
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
         and not is_lean()
     )
     return _onednn if onednn else torch.mm
+
+
+@cache
+def _has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
 def bmm(left: Tensor, right: Tensor) -> Tensor:
@@ -38,7 +48,7 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
-    if not left.is_contiguous() and left.T.is_contiguous() and left.shape[1] > right.shape[1]:
+    if not left.is_contiguous() and left.T.is_contiguous() and min(left.shape) > right.shape[1]:
         # oneDNN would copy a transposed left factor, but takes the right one either way.
         return internals.onednn_matmul(right.T.contiguous(), left.T).T
     # With gaps between its rows, the right factor would send it to a very slow reference kernel.
@@ -48,9 +58,16 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 
 def column_major(matrix: Tensor) -> Tensor:
     """The same matrix, copied to column-major order where that beats a strided read of it."""
-    rows, columns = matrix.shape
-    if not (matrix.is_cpu and matrix.is_contiguous()) or rows * columns < SHUFFLE_ENTRIES:
+    if not (matrix.is_cpu and matrix.is_contiguous()) or matrix.numel() < SHUFFLE_ENTRIES:
         return matrix
+    return transposed(matrix).T
+
+
+def transposed(matrices: Tensor) -> Tensor:
+    """``matrices.mT.contiguous()``"""
+    *batch, rows, columns = matrices.shape
+    if not matrices.is_cpu or matrices.numel() < SHUFFLE_ENTRIES or min(rows, columns) == 1:
+        return matrices.mT.contiguous()
     # A channel shuffle is the one vectorised transpose that PyTorch exposes.
-    pixel = matrix.view(1, 1, 1, -1).permute(0, 3, 1, 2)
-    return F.channel_shuffle(pixel, rows).view(columns, rows).T
+    pixels = matrices.contiguous().view(1, 1, -1, rows * columns).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixels, rows).permute(0, 2, 3, 1).view(*batch, columns, rows)

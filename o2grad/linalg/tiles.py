@@ -13,6 +13,10 @@ def spans(start: int, stop: int, limit: int) -> list[slice]:
     return [slice(low, min(low + step, stop)) for low in range(start, stop, step)]
 
 
+def consecutive(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
 def tiles(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
     """Cover `shape` with boxes of at most `limit` entries, keeping the last axes whole first."""
     cuts = []

@@ -1,18 +1,19 @@
 """Convolutions and their transposes, in one, two or three dimensions."""
 
 import math
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
-from o2grad.linalg import kernels
-from o2grad.linalg.contract import Samples, contract
+from o2grad.linalg import lanes
+from o2grad.linalg.contract import Samples, contract, contract_sparse
 from o2grad.linalg.limits import scaled
+from o2grad.modules.geometry import Geometry, convolve, convolve_lanes, tap_table
 from o2grad.modules.layer import Grid, Layer
+from o2grad.modules.linear import seeded_product
 from o2grad.modules.operation import Shape, map_as_batch
 
 # Unfolded patches larger than this are not kept just to be summed over the batch.
@@ -21,17 +22,6 @@ UNFOLD_LIMIT = 2**21
 # arithmetic by no more than this. Convolution kernels are that much slower on few channels.
 MATRIX_LIMIT = 2**14
 MATRIX_WASTE = 8
-
-
-class Geometry(NamedTuple):
-    """An ordinary convolution from a `wide` image to a `narrow` one. A transpose runs it back."""
-
-    wide: Shape
-    narrow: Shape
-    kernel: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
 
 
 class Convolution(Layer):
@@ -62,10 +52,12 @@ class Convolution(Layer):
         return self._convolve(cotangent, weight, not self.transposed)
 
     def to_rows(self, seeded: Tensor) -> Tensor:
-        return seeded.flatten(3).unflatten(2, (self.grid.groups, -1)).permute(0, 1, 4, 2, 3)
+        _, rows, channels, *image = seeded.shape
+        shape = (rows, self.grid.groups, channels // self.grid.groups, math.prod(image))
+        return lanes.reshape(seeded, shape).permute(0, 1, 4, 2, 3)
 
     def from_rows(self, rows: Tensor) -> Tensor:
-        return rows.permute(0, 1, 3, 4, 2).reshape(-1, *self.output_shape)
+        return lanes.reshape(rows.permute(0, 1, 3, 4, 2), self.output_shape)
 
     def arrange(self, weight: Tensor) -> Tensor:
         grouped = weight.flatten(3).unflatten(1, (self.grid.groups, -1))
@@ -87,7 +79,8 @@ class Convolution(Layer):
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
         if samples.number > 1 or self.delta.numel() * self._expansion <= scaled(UNFOLD_LIMIT):
             patches = self._delta_patches[..., channels, :]
-            product = contract(rows, patches.flatten(3), samples).unflatten(4, patches.shape[3:])
+            product = contract_sparse(rows, patches.flatten(3), samples)
+            product = product.unflatten(4, patches.shape[3:])
         else:
             product = self._correlate(rows, self.delta[0], narrow=self.transposed)
             product = product[..., channels, :]
@@ -104,7 +97,7 @@ class Convolution(Layer):
 
     def _gather(self, image: Tensor, channels: slice, from_narrow: bool) -> Tensor:
         """For each position on the other side, the entries of `image` that each tap joins it to."""
-        table = _tap_table(self.geometry, from_narrow, image.device)
+        table = tap_table(self.geometry, from_narrow, image.device)
         flat = F.pad(
             image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
         )
@@ -117,7 +110,7 @@ class Convolution(Layer):
     def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         seeds, groups = len(weight), self.grid.groups
         if seeds == 1:
-            return map_as_batch(lambda batch: self._apply(batch, weight[0], widen), image)
+            return self._apply(image, weight[0], widen)
         grouped = weight.unflatten(1, (groups, -1))
         if widen:
             folded = grouped.movedim(0, 2).flatten(2, 3).flatten(0, 1)
@@ -126,23 +119,21 @@ class Convolution(Layer):
         result = self._native(image[0], folded, widen).unflatten(1, (groups, seeds, -1))
         return result.movedim(2, 0).flatten(2, 3)
 
-    def _apply(self, images: Tensor, weight: Tensor, widen: bool) -> Tensor:
-        """A convolution of many images, as one matrix product where the images are tiny."""
+    def _apply(self, seeded: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        """A convolution of seeded images, as one matrix product where the images are tiny."""
         entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
         waste = 2 * entries * results * self.grid.rows / self.extra_flops
         own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
-        if (
-            not own
-            or waste > MATRIX_WASTE
-            or entries * results > MATRIX_LIMIT
-            or len(images) < entries
-        ):
-            return self._native(images, weight, widen)
-        forward = widen == self.transposed
-        matrix, shape = (
-            (self._matrix, self.output_shape) if forward else (self._matrix.mT, self.input_shape)
-        )
-        return kernels.bmm(images.flatten(1)[None], matrix).reshape(-1, *shape[1:])
+        tiny = entries * results <= MATRIX_LIMIT and entries <= len(seeded) * self.grid.rows
+        if own and tiny and waste <= MATRIX_WASTE:
+            forward = widen == self.transposed
+            matrix = self._matrix if forward else self._matrix.mT
+            rows = lanes.reshape(seeded, (1, self.grid.rows, -1))
+            shape = self.output_shape if forward else self.input_shape
+            return lanes.reshape(seeded_product(rows, matrix[None]), shape)
+        if lanes.holds(seeded) and len(self.geometry.kernel) < 3:
+            return convolve_lanes(seeded, weight, self.geometry, self.grid.groups, widen)
+        return map_as_batch(lambda batch: self._native(batch, weight, widen), seeded)
 
     @cached_property
     def _matrix(self) -> Tensor:
@@ -152,23 +143,7 @@ class Convolution(Layer):
         return images.reshape(1, entries, -1)
 
     def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
-        wide, narrow, kernel, stride, padding, dilation = self.geometry
-        groups, size = self.grid.groups, wide if widen else narrow
-        leftover = [
-            w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
-            for w, n, k, s, p, d in zip(*self.geometry, strict=True)
-        ]
-        margins = tuple(d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True))
-        if widen and image.is_cpu and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
-            # With few channels, the CPU's transposed kernel is three times slower than this.
-            swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-            weight, padding, widen = swapped.flip(list(range(2, weight.ndim))), margins, False
-        result = torch.convolution(
-            image, weight, None, stride, padding, dilation, widen, leftover, groups
-        )
-        # A transpose's output padding can exceed its stride; running it back then overshoots.
-        crop = [slice(extent) for extent in (*result.shape[:2], *size)]
-        return result if result.shape[2:] == size else result[tuple(crop)]
+        return convolve(image, weight, self.geometry, self.grid.groups, widen)
 
     def _correlate(self, rows: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
         """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.
@@ -194,22 +169,3 @@ class Convolution(Layer):
             return product.unflatten(0, (1, groups, seeds, channels))
         product = product.unflatten(1, (seeds, channels)).unflatten(0, (1, groups, -1))
         return product.movedim(2, 4)
-
-
-@lru_cache(maxsize=64)
-def _tap_table(geometry: Geometry, from_narrow: bool, device: torch.device) -> Tensor:
-    """``[position, tap]`` → the flat position that is read, or one past the last for a zero."""
-    table = torch.zeros(1, 1, dtype=torch.long, device=device)
-    inside = torch.ones(1, 1, dtype=torch.bool, device=device)
-    for wide, narrow, kernel, stride, padding, dilation in zip(*geometry, strict=True):
-        offsets = torch.arange(kernel, device=device) * dilation - padding
-        if from_narrow:
-            distance = torch.arange(wide, device=device).unsqueeze(1) - offsets
-            size, source, exists = narrow, distance // stride, distance % stride == 0
-        else:
-            source = torch.arange(narrow, device=device).unsqueeze(1) * stride + offsets
-            size, exists = wide, torch.ones_like(source, dtype=torch.bool)
-        exists &= (source >= 0) & (source < size)
-        table = (table[:, None, :, None] * size + source[:, None]).flatten(2).flatten(0, 1)
-        inside = (inside[:, None, :, None] & exists[:, None]).flatten(2).flatten(0, 1)
-    return table.where(inside, math.prod(geometry.narrow if from_narrow else geometry.wide))

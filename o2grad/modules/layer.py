@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from o2grad.linalg import lanes
 from o2grad.linalg.contract import Samples, contract, contract_left, total
 from o2grad.modules.operation import Operation, Seeded, Shape, add
 
@@ -62,9 +63,11 @@ class Layer(Operation):
     def arrange(self, weight: Tensor) -> Tensor:
         """A seeded weight as ``[seed, group, channel, ·, ·]``; the last two axes span `fan_in`."""
 
-    def blank_rows(self, seeds: int) -> Tensor:
-        """Zero output rows, laid out in memory as this family works fastest."""
+    def blank_rows(self, seeds: int, in_lanes: bool = False) -> Tensor:
+        """Zero output rows, in lanes or else laid out as this family works fastest."""
         rows, positions, groups, channels, _ = self.grid
+        if in_lanes:
+            return lanes.first(self.delta.new_zeros(rows, positions, groups, channels, seeds))
         blank = self.delta.new_zeros(rows, seeds, groups, channels, positions)
         return blank.permute(1, 0, 4, 2, 3)
 

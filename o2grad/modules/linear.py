@@ -1,8 +1,9 @@
 """Matrix products: `Linear`, attention's projections, and attention's own two products."""
 
+import torch
 from torch import Tensor
 
-from o2grad.linalg import kernels
+from o2grad.linalg import kernels, lanes
 from o2grad.linalg.contract import Samples
 from o2grad.modules.layer import Grid, Layer
 from o2grad.modules.operation import Shape
@@ -24,15 +25,15 @@ class Linear(Layer):
         self.extra_flops = 2 * rows * self.grid.groups * channels * fan_in
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
-        return self._restore(_product(self._matrices(input), self._matrices(weight)))
+        return self._restore(seeded_product(self._matrices(input), self._matrices(weight)))
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
-        return self._restore(_product(self._matrices(cotangent), self._matrices(weight).mT))
+        return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
         pairs = [] if output is None else [(self.input[None], output)]
         pairs += [] if input is None else [(input, self.delta)]
-        terms = [_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
+        terms = [seeded_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
         return self._restore(sum(terms[1:], terms[0])) if terms else None
 
     def to_rows(self, seeded: Tensor) -> Tensor:
@@ -66,8 +67,19 @@ class Linear(Layer):
         return matrices.squeeze(1) if len(self.output_shape) == 2 else matrices
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def seeded_product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for ``[seed, group, ·, ·]``, with the seeds folded into one matrix."""
+    if lanes.holds(right):
+        seeds, groups, inner, columns = right.shape
+        wide = lanes.last(right).reshape(groups, inner, columns * seeds)
+        return lanes.first(kernels.bmm(left[0], wide).view(groups, -1, columns, seeds))
+    if lanes.holds(left):
+        seeds, groups, rows, inner = left.shape
+        if left.stride(3) > left.stride(2):
+            return seeded_product(right.mT, left.mT).mT
+        each = right[0].mT.contiguous().unsqueeze(1).expand(-1, rows, -1, -1).flatten(0, 1)
+        product = torch.bmm(each, lanes.last(left).reshape(groups * rows, inner, seeds))
+        return lanes.first(product.view(groups, rows, -1, seeds))
     if len(right) > 1:
         seeds, groups, inner, columns = right.shape
         wide = right.permute(1, 2, 0, 3).reshape(groups, inner, seeds * columns)

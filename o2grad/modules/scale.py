@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from o2grad.linalg import lanes
 from o2grad.modules.layer import BIAS, INPUT, Grid, Layer
 from o2grad.modules.operation import Seeded, Shape, add
 
@@ -27,10 +28,10 @@ class Scale(Layer):
 
     def to_rows(self, seeded: Tensor) -> Tensor:
         rows, positions, groups, _, _ = self.grid
-        return seeded.reshape(-1, rows, groups, positions, 1).transpose(2, 3)
+        return lanes.reshape(seeded, (rows, groups, positions, 1)).transpose(2, 3)
 
     def from_rows(self, rows: Tensor) -> Tensor:
-        return rows.transpose(2, 3).reshape(-1, *self.output_shape)
+        return lanes.reshape(rows.transpose(2, 3), self.output_shape)
 
     def arrange(self, weight: Tensor) -> Tensor:
         return weight.reshape(len(weight), -1, 1, 1, 1)

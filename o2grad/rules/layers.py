@@ -2,8 +2,9 @@
 
 import math
 
-from o2grad.modules.convolution import Convolution, Geometry
+from o2grad.modules.convolution import Convolution
 from o2grad.modules.embedding import Embedding
+from o2grad.modules.geometry import Geometry
 from o2grad.modules.layer import Layer
 from o2grad.modules.linear import Linear
 from o2grad.modules.operation import Shape

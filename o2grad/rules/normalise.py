@@ -1,103 +1,16 @@
 """Softmax and standardisation: operations that mix the entries along some axes."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from o2grad.modules.operation import Operation, Seeded, Shape
+from o2grad.modules.operation import Operation, Shape
 from o2grad.modules.scale import Scale
+from o2grad.rules.mixing import LowRank, Mixing
 from o2grad.rules.pointwise import Product
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
-
-# Along a last axis this short, one small matrix per row beats several passes over the seeds.
-DENSE_WIDTH = 64
-DENSE_ENTRIES = 2**19
-
-
-class Mixing(Operation):
-    """Works on its values reshaped to `view`, and mixes them along `axes` of that view."""
-
-    curved = True
-
-    def __init__(self, shape: Shape, view: Shape, axes: tuple[int, ...]) -> None:
-        self._shape, self._view = shape, view
-        self._axes = tuple(axis - len(view) for axis in axes)
-        width, entries = view[-1], math.prod(view)
-        self._narrow = self._axes == (-1,) and width <= min(DENSE_WIDTH, DENSE_ENTRIES // entries)
-        self.pieces = math.prod(view[: min(axes)])
-        self.extra_flops = 64 * entries
-
-    @abstractmethod
-    def forward(self, tangent: Tensor) -> Tensor:
-        """``f' ẋ``"""
-
-    def transpose(self, cotangent: Tensor) -> Tensor:
-        """``f'ᵀ δ̇``"""
-        return self.forward(cotangent)
-
-    @abstractmethod
-    def bend(self, tangent: Tensor) -> Tensor:
-        """``(δ · f'') ẋ``"""
-
-    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
-        return self.transpose(cotangent).add_(self.bend(tangent))
-
-    def sum(self, values: Tensor) -> Tensor:
-        return values.sum(self._axes, keepdim=True)
-
-    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
-        assert deltas[0] is not None
-        self.delta = deltas[0].reshape(1, *self._view)
-        self.gradient = self.transpose(self.delta)
-        return [self.gradient.reshape(1, *self._shape)]
-
-    def push(self, tangents: Seeded) -> Seeded:
-        assert tangents[0] is not None
-        if self._goes_dense(tangents[0]):
-            return [self._from_rows(torch.bmm(self._to_rows(tangents[0]), self._jacobians))]
-        return [self.forward(tangents[0].reshape(-1, *self._view)).reshape(-1, *self._shape)]
-
-    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        (cotangent,), (tangent,) = cotangents, tangents
-        given = [seeded for seeded in (cotangent, tangent) if seeded is not None]
-        if self._goes_dense(given[0]):
-            first = self._hessians if cotangent is None else self._jacobians.mT
-            rows = torch.bmm(self._to_rows(given[0]), first)
-            if len(given) == 2:
-                rows.baddbmm_(self._to_rows(given[1]), self._hessians)
-            return [self._from_rows(rows)]
-        views = [seeded.reshape(-1, *self._view) for seeded in given]
-        if len(views) == 2:
-            result = self.both(*views)
-        else:
-            result = self.bend(views[0]) if cotangent is None else self.transpose(views[0])
-        return [result.reshape(-1, *self._shape)]
-
-    def _goes_dense(self, seeded: Tensor) -> bool:
-        return self._narrow and len(seeded) > 1
-
-    def _to_rows(self, seeded: Tensor) -> Tensor:
-        return seeded.reshape(len(seeded), -1, self._view[-1]).transpose(0, 1)
-
-    def _from_rows(self, rows: Tensor) -> Tensor:
-        return rows.transpose(0, 1).reshape(-1, *self._shape)
-
-    def _units(self) -> Tensor:
-        width = self._view[-1]
-        identity = torch.eye(width, dtype=self.delta.dtype, device=self.delta.device)
-        return identity.view(width, *[1] * (len(self._view) - 1), width).expand(-1, *self._view)
-
-    @cached_property
-    def _jacobians(self) -> Tensor:
-        return self._to_rows(self.forward(self._units())).contiguous()
-
-    @cached_property
-    def _hessians(self) -> Tensor:
-        return self._to_rows(self.bend(self._units())).contiguous()
 
 
 class Softmax(Mixing):
@@ -115,6 +28,10 @@ class Softmax(Mixing):
     def bend(self, tangent: Tensor) -> Tensor:
         result = self.centre(tangent).mul_(self.gradient)
         return result.addcmul_(self.probabilities, self.sum(result), value=-1)
+
+    def low_rank(self) -> tuple[LowRank, LowRank] | None:
+        p, g = self.probabilities, self.gradient
+        return LowRank(p, [p], [-p]), LowRank(g, [p, g], [-g, -p])
 
 
 class LogSoftmax(Softmax):
@@ -144,6 +61,9 @@ class LogSoftmax(Softmax):
     def bend(self, tangent: Tensor) -> Tensor:
         return self.centre(tangent).mul_(self.probabilities * -self.sum(self.delta))
 
+    def low_rank(self) -> None:
+        return None
+
 
 class Standardise(Mixing):
     """``y = (x - mean x) r``, where `r` is the reciprocal of the softened deviation.
@@ -154,7 +74,7 @@ class Standardise(Mixing):
 
     def __init__(self, shape: Shape, y: Tensor, r: Tensor, axes: tuple[int, ...]) -> None:
         super().__init__(shape, tuple(y.shape), axes)
-        self._y, self._r = y, r
+        self.y, self.r = y, r
         self._share = r.numel() / y.numel()
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -162,22 +82,28 @@ class Standardise(Mixing):
 
     def forward(self, tangent: Tensor) -> Tensor:
         result = tangent - self._mean(tangent)
-        return result.addcmul_(self._y, self._mean(tangent * self._y), value=-1).mul_(self._r)
+        return result.addcmul_(self.y, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
     def bend(self, tangent: Tensor) -> Tensor:
-        return self._finish(tangent * self._stretch, tangent)
+        return self._finish(tangent * self.stretch, tangent)
 
     def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
-        return self._finish(torch.addcmul(cotangent, tangent, self._stretch), tangent)
+        return self._finish(torch.addcmul(cotangent, tangent, self.stretch), tangent)
+
+    def low_rank(self) -> tuple[LowRank, LowRank]:
+        y, g, r, stretch = self.y, self.gradient, self.r, self.stretch
+        one, mean = torch.ones_like(r), -r * self._share
+        bends = [mean * stretch, mean * (stretch * y + g), mean * y]
+        return LowRank(r, [one, y], [mean, mean * y]), LowRank(r * stretch, [one, y, g], bends)
 
     @cached_property
-    def _stretch(self) -> Tensor:
-        return -self._r * self._mean(self.delta * self._y)
+    def stretch(self) -> Tensor:
+        return -self.r * self._mean(self.delta * self.y)
 
     def _finish(self, result: Tensor, tangent: Tensor) -> Tensor:
-        along_y = self._mean(torch.addcmul(result * self._y, tangent, self.gradient))
-        result.sub_(self._mean(result)).addcmul_(self._y, along_y, value=-1)
-        return result.addcmul_(self.gradient, self._mean(tangent * self._y), value=-1).mul_(self._r)
+        along_y = self._mean(torch.addcmul(result * self.y, tangent, self.gradient))
+        result.sub_(self._mean(result)).addcmul_(self.y, along_y, value=-1)
+        return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
 
 def _softmax(logarithmic: bool, step: Step) -> list[Instruction]:

@@ -1,12 +1,13 @@
 """Pooling, which is linear once the maxima are known."""
 
 import math
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from o2grad.linalg import lanes
 from o2grad.modules.operation import LinearMap, Shape
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
@@ -20,15 +21,33 @@ class MaxPool(LinearMap):
         self._indices = indices.flatten(2).unsqueeze(1)
 
     def forward(self, tangent: Tensor) -> Tensor:
+        if lanes.holds(tangent):
+            found = _pixels(tangent).reshape(-1, len(tangent)).index_select(0, self._lines)
+            return _images(found, self._after)
         indices = self._indices.expand(-1, len(tangent), -1, -1)
         found = tangent.transpose(0, 1).flatten(3).gather(3, indices)
         return found.unflatten(3, self._after[2:]).transpose(0, 1)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
+        if lanes.holds(cotangent):
+            lines = _pixels(cotangent).reshape(-1, len(cotangent))
+            result = lines.new_zeros(math.prod(self._before), len(cotangent))
+            return _images(result.index_put_((self._lines,), lines, self._overlaps), self._before)
         values = cotangent.transpose(0, 1).flatten(3)
         result = values.new_zeros(*values.shape[:3], math.prod(self._before[2:]))
         result.scatter_add_(3, self._indices.expand_as(values), values)
         return result.unflatten(3, self._before[2:]).transpose(0, 1)
+
+    @cached_property
+    def _lines(self) -> Tensor:
+        """The maxima's places among the entries, both in the order of `_pixels`."""
+        places = torch.arange(math.prod(self._before), device=self._indices.device)
+        by_channel = places.view(self._before[0], -1, self._before[1]).mT
+        return by_channel.gather(2, self._indices[:, 0]).mT.flatten()
+
+    @cached_property
+    def _overlaps(self) -> bool:
+        return int(self._lines.bincount().max()) > 1
 
 
 class Separable(LinearMap):
@@ -40,10 +59,32 @@ class Separable(LinearMap):
         self.pieces, self._height, self._width = images, height, width
 
     def forward(self, tangent: Tensor) -> Tensor:
+        if lanes.holds(tangent):
+            return _both_sides(self._height.T, self._width.T, tangent)
         return (self._height.T @ (tangent.transpose(0, 1) @ self._width)).transpose(0, 1)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
+        if lanes.holds(cotangent):
+            return _both_sides(self._height, self._width, cotangent)
         return ((self._height @ cotangent.transpose(0, 1)) @ self._width.T).transpose(0, 1)
+
+
+def _pixels(images: Tensor) -> Tensor:
+    """Seeded images as ``[image, ..., channel, seed]``, which is their order in lanes."""
+    return lanes.last(images).movedim(1, -2)
+
+
+def _images(pixels: Tensor, shape: Shape) -> Tensor:
+    count, channels, *image = shape
+    return lanes.first(pixels.view(count, *image, channels, -1).movedim(-2, 1))
+
+
+def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
+    _, count, channels, rows, columns = images.shape
+    half = torch.bmm(height.expand(count, -1, -1), _pixels(images).reshape(count, rows, -1))
+    half = half.view(count * len(height), columns, -1)
+    pixels = torch.bmm(width.expand(len(half), -1, -1), half)
+    return _images(pixels, (count, channels, len(height), len(width)))
 
 
 def _max_pool(dimensions: int, step: Step) -> list[Instruction]:

@@ -1,6 +1,5 @@
 """Linear operations that move, repeat or add up entries."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +8,8 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.capture.graph import backward_through
+from o2grad.linalg import lanes
+from o2grad.linalg.tiles import consecutive
 from o2grad.modules.operation import LinearMap, Operation, Seeded, Shape, align
 from o2grad.rules.pointwise import weighted_sum
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
@@ -19,13 +20,13 @@ class Reshape(LinearMap):
     pieces = 0
 
     def __init__(self, before: Shape, after: Shape) -> None:
-        self._before, self.after = before, after
+        self.before, self.after = before, after
 
     def forward(self, tangent: Tensor) -> Tensor:
-        return tangent.reshape(-1, *self.after)
+        return lanes.reshape(tangent, self.after)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        return cotangent.reshape(-1, *self._before)
+        return lanes.reshape(cotangent, self.before)
 
 
 class Permute(LinearMap):
@@ -73,8 +74,7 @@ class Pieces(Operation):
         given = [(i, c) for i, c in zip(self._indices, cotangents, strict=True) if c is not None]
         if not given:
             return [None]
-        first = given[0][1]
-        result = first.new_empty(len(first), *self._shape)
+        result = lanes.empty(given[0][1], self._shape)
         if len(given) < len(cotangents) or len(self._covered) < self._shape[self._axis - 1]:
             result.zero_()
         for index, cotangent in given:
@@ -105,10 +105,16 @@ class Reduce(LinearMap):
         self._factor = math.prod(after) / math.prod(before) if mean else 1
 
     def forward(self, tangent: Tensor) -> Tensor:
-        return torch.sum(tangent, self._axes).mul_(self._factor).reshape(-1, *self._after)
+        return lanes.reshape(lanes.add_up(tangent, self._axes).mul_(self._factor), self._after)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        return (cotangent * self._factor).reshape(-1, *self._kept).expand(-1, *self._before)
+        spread = lanes.reshape(cotangent * self._factor, self._kept).expand(-1, *self._before)
+        if not lanes.holds(cotangent):
+            return spread
+        # Left as a view, it would give the next result some other layout. Kept channels go inside.
+        order = sorted(range(spread.ndim), key=lambda axis: axis > 1 and axis not in self._axes)
+        filled = lanes.empty(cotangent, spread.permute(order).shape[1:])
+        return filled.movedim(list(range(spread.ndim)), order).copy_(spread)
 
 
 class Functional(LinearMap):
@@ -165,13 +171,11 @@ def _pieces(step: Step, indices: Sequence[int | slice]) -> list[Instruction]:
     return step.just(Pieces(shape, step.axis("dim", len(shape)), indices))
 
 
-def _spans(sizes: Sequence[int]) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
-
-
 def _split(step: Step) -> list[Instruction]:
     dim = step.option("dim")
-    return _pieces(step, _spans([kind.shape[dim] for kind in internals.output_types(step.node)]))
+    return _pieces(
+        step, consecutive([kind.shape[dim] for kind in internals.output_types(step.node)])
+    )
 
 
 def _cat(step: Step) -> list[Instruction]:
@@ -180,7 +184,7 @@ def _cat(step: Step) -> list[Instruction]:
         raise Unsuited
     axis = step.axis("dim", len(step.shape))
     sizes = [step.shape_of(slot)[axis - 1] for slot in step.inputs]
-    return step.just(Join(Pieces(step.shape, axis, _spans(sizes))))
+    return step.just(Join(Pieces(step.shape, axis, consecutive(sizes))))
 
 
 def _stack(step: Step) -> list[Instruction]:
@@ -210,6 +214,7 @@ RULES: dict[str, Rule] = {
     "ExpandBackward0": _expand,
     "TBackward0": _t,
     "TransposeBackward0": _swap,
+    "TransposeBackward1": _swap,
     "PermuteBackward0": _permute,
     "SelectBackward0": lambda step: _pieces(step, [step.option("index")]),
     "SliceBackward0": lambda step: _pieces(

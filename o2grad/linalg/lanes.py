@@ -1,0 +1,81 @@
+"""Seeded tensors whose seeds lie innermost in memory, like the lanes of a vector register.
+
+Every copy, sum and broadcast then runs along the seeds, however short the other axes are. The
+seeds stay the first axis of the shape, so the layout changes no result.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from o2grad.linalg.kernels import transposed
+
+# In smaller tensors, looking for zeros takes longer than multiplying them.
+SPARSE_ENTRIES = 2**17
+
+
+def holds(seeded: Tensor) -> bool:
+    return seeded.stride(0) == 1 and seeded.shape[0] > 1
+
+
+def last(seeded: Tensor) -> Tensor:
+    """The view with the seeds as the last axis."""
+    return seeded.movedim(0, -1)
+
+
+def first(tensor: Tensor) -> Tensor:
+    """The inverse of `last`."""
+    return tensor.movedim(-1, 0)
+
+
+def enter(seeded: Tensor) -> Tensor:
+    """The same values in lanes."""
+    return seeded if seeded.stride(0) == 1 else first(last(seeded).contiguous())
+
+
+def leave(rows: Tensor) -> Tensor:
+    """The same values with the last axis inside the seeds."""
+    if not holds(rows) or rows.shape[-1] == 1:
+        return rows
+    return transposed(last(rows)).movedim(-2, 0)
+
+
+def reshape(seeded: Tensor, shape: Sequence[int]) -> Tensor:
+    """Give each seed's value `shape`. A copy stays in lanes."""
+    seeds = seeded.shape[0]
+    if seeded.shape[1:] == shape:
+        return seeded
+    if holds(seeded):
+        return first(last(seeded).reshape(*shape, seeds))
+    return seeded.reshape(seeds, *shape)
+
+
+def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Room for a value of `shape` for each of the seeds of `like`, in its layout."""
+    seeds = like.shape[0]
+    return first(like.new_empty(*shape, seeds)) if holds(like) else like.new_empty(seeds, *shape)
+
+
+def add_up(seeded: Tensor, axes: Sequence[int], keepdim: bool = False) -> Tensor:
+    """A sum that stays in lanes."""
+    if not holds(seeded):
+        return seeded.sum(tuple(axes), keepdim)
+    return first(last(seeded).sum([axis % seeded.ndim - 1 for axis in axes], keepdim))
+
+
+def support(seeded: Tensor, axis: int) -> slice:
+    """A span of `axis` outside which all entries are zero.
+
+    A chunk's seeds lie in few channels, and stay there until a layer mixes them.
+    """
+    whole = slice(0, seeded.shape[axis])
+    if seeded.numel() < SPARSE_ENTRIES:
+        return whole
+    others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
+    # A look at one row rules out most tensors.
+    for part in (last(seeded[:, :1]), last(seeded)):
+        spread = part.amax(others).abs_() + part.amin(others).abs_()
+        live = spread.sum(1).nonzero().flatten().tolist() or [0]
+        if 2 * (live[-1] + 1 - live[0]) > whole.stop:
+            return whole
+    return slice(live[0], live[-1] + 1)
