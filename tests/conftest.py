@@ -52,13 +52,14 @@ def _prefer(patch, mix_first):
 
 def _lanes(patch):
     """Lay even two seeds innermost, and treat the smallest tensors like large ones."""
-    patch.setattr(plan, "LEAST_LANES", 2)
+    patch.setattr(lanes, "LEAST_SEEDS", 2)
+    patch.setattr(sweep.Sweep, "gains_from_lanes", lambda sweep, seeds: True)
     patch.setattr(kernels, "SHUFFLE_ENTRIES", 0)
     patch.setattr(lanes, "SPARSE_ENTRIES", 0)
 
 
 def _no_lanes(patch):
-    patch.setattr(plan, "LEAST_LANES", math.inf)
+    patch.setattr(lanes, "LEAST_SEEDS", math.inf)
 
 
 def _no_matrices(patch):

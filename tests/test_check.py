@@ -143,9 +143,7 @@ SOUND = {
     "max_norm": lambda: with_table(nn.Embedding(4, 3, max_norm=1.0)),
     "scaled by frequency": lambda: with_table(nn.Embedding(4, 3, 1, scale_grad_by_freq=True)),
     "lazy": lambda: mlp(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Tanh()),
-    "recomputed": lambda: recompute(
-        mlp(*[nn.Tanh() for _ in range(16)]), torch.randn(200, 3)
-    ),
+    "recomputed": lambda: recompute(mlp(*[nn.Tanh() for _ in range(16)]), torch.randn(200, 3)),
 }
 
 

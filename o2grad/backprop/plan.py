@@ -13,13 +13,11 @@ from o2grad.backprop.simplify import simplify
 from o2grad.backprop.sites import Site, covered_once
 from o2grad.backprop.sweep import PASS, Reach, Wire
 from o2grad.backprop.tape import Tape
+from o2grad.linalg import lanes
 from o2grad.linalg.contract import Samples, by_sample
 
 # The extra calls that mixing responses takes, in the units of `PASS`.
 MIXING_OVERHEAD = 5 * 10**7
-
-# With fewer seeds than this in a chunk, runs along the seeds are too short to be fast.
-LEAST_LANES = 16
 
 Wants = Callable[[int, int], bool]
 """Whether a read needs the block between two parameters, in either order."""
@@ -65,10 +63,11 @@ class Job:
 
     def suits_lanes(self, seeds: int) -> bool:
         """Whether a chunk of this many seeds is fastest with the seeds innermost in memory."""
-        if seeds < LEAST_LANES or not self.source.layer.delta.is_cpu:
+        if seeds < lanes.LEAST_SEEDS or not self.source.layer.delta.is_cpu:
             return False
         # With one slot the sweep is light, and the other layout suits the twin product.
-        return self.samples is None or self.source.slots(self.samples) > 1
+        several_slots = self.samples is None or self.source.slots(self.samples) > 1
+        return several_slots and self.sweep.gains_from_lanes(self.seeds)
 
     def finish(self) -> None:
         """Free the patches: no later job has this source as a target."""

@@ -45,7 +45,9 @@ def _respond(job: Job, tile: Tile, scale: float) -> dict[Site, Response]:
         seeds = source.parameter_seeds(tile, in_lanes)
     else:
         seeds = source.output_seeds(tile, samples, in_lanes)
-    tangents, cotangents = job.sweep.run({source.output: seeds if scale == 1 else seeds * scale})
+    tangents, cotangents = job.sweep.run(
+        {source.output: seeds if scale == 1 else seeds * scale}, in_lanes=in_lanes
+    )
     found = {}
     for target in job.targets:
         response = Response(cotangents.get(target.output), tangents.get(target.input))

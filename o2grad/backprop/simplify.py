@@ -2,7 +2,9 @@
 
 from o2grad.backprop.network import Network
 from o2grad.backprop.sites import Site
-from o2grad.backprop.sweep import Wire, connect
+from o2grad.backprop.sweep import TENSOR_BYTES, Wire, connect
+from o2grad.linalg import lanes
+from o2grad.linalg.limits import scaled
 from o2grad.modules.linear import Linear
 from o2grad.modules.scale import Scale, Shift
 from o2grad.rules.batch_norm import BatchNorm
@@ -10,6 +12,9 @@ from o2grad.rules.normalise import Standardise
 from o2grad.rules.pointwise import Pointwise
 from o2grad.rules.shapes import Reshape
 from o2grad.rules.step import Slot
+
+# Outside lanes, the fused BatchNorm gathers each channel in runs of its positions.
+LEAST_POSITIONS = 8
 
 
 def simplify(network: Network) -> None:
@@ -53,6 +58,8 @@ def _fuse_batch_norms(network: Network) -> None:
         by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.rows == len(first.y)
         if not by_channel or second.reads != step.writes or scale.curved != first.curved:
             continue
+        if scale.grid.positions < LEAST_POSITIONS and not _fits_lanes(scale):
+            continue
         parts = [step, second]
         for gate in chain:
             if gate.curved or not isinstance(gate.operation, Pointwise):
@@ -66,6 +73,10 @@ def _fuse_batch_norms(network: Network) -> None:
         changes |= {min(part.writes): None for part in parts}
         changes[min(parts[-1].writes)] = connect(fused, (*step.inputs, line), parts[-1].outputs)
     network.replace(changes)
+
+
+def _fits_lanes(scale: Scale) -> bool:
+    return scale.delta.is_cpu and 2 * lanes.LEAST_SEEDS * scale.delta.nbytes <= scaled(TENSOR_BYTES)
 
 
 def _line_site(network: Network, site: Site) -> Site:

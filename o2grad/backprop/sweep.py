@@ -10,10 +10,13 @@ from o2grad.linalg import lanes
 from o2grad.linalg.limits import scaled, settle
 from o2grad.modules.layer import INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, add
+from o2grad.rules.generic import Generic
 from o2grad.rules.step import Instruction, Slot
 
 # What one pass over an entry in memory costs, in units of a matrix product's arithmetic.
 PASS = 40
+# A step that must leave the lanes loses what this many others of its size gain by them.
+TRANSPOSING = 12
 # Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
 TENSOR_BYTES = 2**22
 TOTAL_BYTES = 64 * 2**20
@@ -92,7 +95,7 @@ class Sweep:
     def __init__(
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
-        self._inputs = set(inputs)
+        self._inputs, self._sizes = set(inputs), tape.sizes
         self._pulls: list[tuple[Wire, list[bool], frozenset[Slot]]] = []
         self._kept = set(inputs)
         leads_to_output = set(outputs)
@@ -135,13 +138,25 @@ class Sweep:
             ),
         )
 
+    def gains_from_lanes(self, seeds: int) -> bool:
+        """Whether that layout repays, over this many seeds in all, what it costs to keep."""
+        loss = 0
+        for step in self.steps:
+            operation = step.operation
+            loss += operation.lanes_overhead
+            if isinstance(operation, Generic) or not operation.takes_lanes:
+                loss += seeds * TRANSPOSING * _cost(step, self._sizes)
+        return loss <= seeds * self.cost
+
     def run(
-        self, seeds: Mapping[Slot, Tensor], root_cotangents: Mapping[Slot, Tensor] | None = None
+        self,
+        seeds: Mapping[Slot, Tensor],
+        root_cotangents: Mapping[Slot, Tensor] | None = None,
+        in_lanes: bool = False,
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
         settle()
         tangents: Values = dict(seeds.items())
-        in_lanes = any(seeded.ndim > 1 and lanes.holds(seeded) for seeded in seeds.values())
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]
             if any(tangent is not None for tangent in given):

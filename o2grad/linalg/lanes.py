@@ -10,12 +10,14 @@ from torch import Tensor
 
 from o2grad.linalg.kernels import transposed
 
+# With fewer seeds than this, runs along them are too short to be fast.
+LEAST_SEEDS = 16
 # In smaller tensors, looking for zeros takes longer than multiplying them.
 SPARSE_ENTRIES = 2**17
 
 
 def holds(seeded: Tensor) -> bool:
-    return seeded.stride(0) == 1 and seeded.shape[0] > 1
+    return seeded.stride(0) == 1 and seeded.shape[0] >= LEAST_SEEDS
 
 
 def last(seeded: Tensor) -> Tensor:
@@ -74,8 +76,7 @@ def support(seeded: Tensor, axis: int) -> slice:
     others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
     # A look at one row rules out most tensors.
     for part in (last(seeded[:, :1]), last(seeded)):
-        spread = part.amax(others).abs_() + part.amin(others).abs_()
-        live = spread.sum(1).nonzero().flatten().tolist() or [0]
+        live = part.abs().sum(others).sum(1).nonzero().flatten().tolist() or [0]
         if 2 * (live[-1] + 1 - live[0]) > whole.stop:
             return whole
     return slice(live[0], live[-1] + 1)

@@ -25,6 +25,8 @@ MATRIX_WASTE = 8
 
 
 class Convolution(Layer):
+    lanes_overhead = 5 * 10**7
+
     def __init__(
         self,
         input_shape: Shape,
@@ -39,7 +41,7 @@ class Convolution(Layer):
         inputs = input_shape[1]
         fan_in = inputs // groups * math.prod(geometry.kernel)
         self.grid = Grid(rows, math.prod(image), groups, outputs // groups, fan_in)
-        self.pieces = rows
+        self.pieces, self.takes_lanes = rows, len(image) < 3
         narrow, wide = (inputs, outputs) if transposed else (outputs, inputs)
         self.weight_shape = (narrow, wide // groups, *geometry.kernel)
         self.bias_shape = (outputs,)
@@ -131,7 +133,7 @@ class Convolution(Layer):
             rows = lanes.reshape(seeded, (1, self.grid.rows, -1))
             shape = self.output_shape if forward else self.input_shape
             return lanes.reshape(seeded_product(rows, matrix[None]), shape)
-        if lanes.holds(seeded) and len(self.geometry.kernel) < 3:
+        if lanes.holds(seeded) and self.takes_lanes:
             return convolve_lanes(seeded, weight, self.geometry, self.grid.groups, widen)
         return map_as_batch(lambda batch: self._native(batch, weight, widen), seeded)
 

@@ -22,6 +22,11 @@ class Geometry(NamedTuple):
     padding: Shape
     dilation: Shape
 
+    @property
+    def is_pointwise(self) -> bool:
+        steps = {*self.kernel, *self.stride}
+        return steps == {1} and not any(self.padding) and self.wide == self.narrow
+
 
 def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool) -> Tensor:
     wide, narrow, kernel, stride, padding, dilation = geometry
@@ -54,6 +59,11 @@ def convolve_lanes(
     if groups == 1:
         live = lanes.support(seeded, 2)
         pixels, weight = pixels[..., live, :], weight[live] if widen else weight[:, live]
+        if geometry.is_pointwise:
+            matrix = weight.flatten(1).T if widen else weight.flatten(1)
+            rows = pixels.flatten(0, -3)
+            mixed = torch.bmm(matrix.expand(len(rows), -1, -1), rows)
+            return lanes.first(mixed.unflatten(0, pixels.shape[:-2]).movedim(-2, 1))
         # Only multiples of four channels are transposed quickly.
         more = [-size % 4 if size > 4 else 0 for size in weight.shape[:2]]
         if any(more):
@@ -62,7 +72,11 @@ def convolve_lanes(
             pixels = F.pad(pixels, (0, 0, 0, extra))
     # The kernel is twice as fast with the channels innermost.
     result = convolve(kernels.transposed(pixels).movedim(-1, 1), weight, deeper, groups, widen)
-    return lanes.first(kernels.transposed(result.movedim(1, -1)).movedim(-2, 1)[:, :channels])
+    if result.is_contiguous():
+        pixels = result.movedim(1, -2).contiguous()
+    else:
+        pixels = kernels.transposed(result.movedim(1, -1))
+    return lanes.first(pixels.movedim(-2, 1)[:, :channels])
 
 
 @lru_cache(maxsize=64)

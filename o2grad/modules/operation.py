@@ -34,6 +34,10 @@ class Operation(ABC):
     """Whether `push` only moves entries, so that it maps a view of a parameter to another."""
     extra_flops = 0
     """The arithmetic of one push beyond a pass over its output, for the cost model."""
+    takes_lanes = True
+    """Whether it is fast with the seeds innermost in memory. Any layout is correct."""
+    lanes_overhead = 0
+    """What that layout costs it besides, however few the seeds, for the cost model."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         """Learn ``δ``, and return the loss's gradient by the `wanted` inputs (one seed each)."""

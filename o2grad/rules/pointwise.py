@@ -36,6 +36,14 @@ class Factor:
             self._orders[order] = self.value.permute(order).contiguous().permute(inverse)
         return self._orders[order]
 
+    def add_product(self, total: Tensor | None, seeded: Tensor | None) -> Tensor | None:
+        """``total + seeded * value``, written into `total`."""
+        if seeded is None:
+            return total
+        if total is None:
+            return seeded * self.like(seeded)
+        return total.addcmul_(seeded, self.like(total))
+
 
 class Pointwise(Operation):
     """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
@@ -63,17 +71,14 @@ class Pointwise(Operation):
         return [(delta * self._slope.value)[None]]
 
     def push(self, tangents: Seeded) -> Seeded:
-        (tangent,) = tangents
-        return [None if tangent is None else tangent * self._slope.like(tangent)]
+        return [self._slope.add_product(None, tangents[0])]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         (result,), (tangent,) = self.push(cotangents), tangents
         if tangent is None or not self.curved:
             return [result]
         require_still(tangent, self._undefined)
-        if result is None:
-            return [tangent * self._bend.like(tangent)]
-        return [result.addcmul_(tangent, self._bend.like(result))]
+        return [self._bend.add_product(result, tangent)]
 
 
 class WeightedSum(Operation):
