@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from o2grad.capture.graph import kind
 from o2grad.capture.opaque import MODULE_HOOK
-from o2grad.rules import layers, normalise, pointwise, pooling, shapes
+from o2grad.rules import layers, normalise, pointwise, pooling, recurrent, shapes
 from o2grad.rules.generic import Generic
 from o2grad.rules.step import Instruction, Rule, Step, Unsuited
 
@@ -23,6 +23,7 @@ RULES: dict[str, Rule] = {
     **normalise.RULES,
     **pointwise.RULES,
     **pooling.RULES,
+    **recurrent.RULES,
     **shapes.RULES,
     MODULE_HOOK: _module_hook,
 }
