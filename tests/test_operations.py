@@ -80,6 +80,7 @@ OPERATIONS = {
     "views": lambda h: (
         h.permute(3, 0, -2, 1).transpose(-1, 1).reshape(4, -1).t()[None][...].squeeze()
     ),
+    "transpose in place": lambda h: h.clone().transpose_(0, -1),
     "squeezes": lambda h: h[:, :1, :1].squeeze(1).unsqueeze(0).squeeze((0, 2)),
     "reshape alias": lambda h: h[:, :, ::2].reshape(3, 2, 2, 2, 2).to(copy=True),
     "slices": lambda h: h[-1, :, 1:-1, ::2] * h[0, :, -2:, :2] + h[0, :, :2, 2:] * h[1, 0, 0, 0],
@@ -181,6 +182,7 @@ def test_every_rule_is_exercised():
         "BackwardHookFunctionBackward",
         "EmbeddingBackward0",
         "HardsigmoidBackward0",
+        "MkldnnRnnLayerBackward0",
         "SafeSoftmaxBackward0",
     }
     assert set(table.RULES) - seen - tested_elsewhere == {"CudnnBatchNormBackward0"}
