@@ -45,7 +45,10 @@ class Layer(Operation):
 
     @abstractmethod
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
-        """The output without its bias. Both arguments are seeded, one of them with one seed."""
+        """The output without its bias. Both arguments are seeded, one of them with one seed.
+
+        The result shares no memory with them.
+        """
 
     @abstractmethod
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
@@ -120,7 +123,7 @@ class Layer(Operation):
         input, weight, bias = tangents
         output = None if input is None else self.forward(input, self.weight[None])
         if weight is not None:
-            output = add(output, self.forward(self.input[None], weight))
+            output = _add_into(output, self.forward(self.input[None], weight))
         if bias is not None:
             rows, positions, groups, channels, _ = self.grid
             spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, rows, positions, -1, -1)
@@ -131,7 +134,7 @@ class Layer(Operation):
         (output,), (input, weight, _) = cotangents, tangents
         results: list[Tensor | None] = [None, None, None]
         if wanted[INPUT]:
-            results[INPUT] = add(
+            results[INPUT] = _add_into(
                 None if output is None else self.pull_input(output, self.weight[None]),
                 None if weight is None else self.pull_input(self.delta, weight),
             )
@@ -155,3 +158,7 @@ class Layer(Operation):
         arranged = self.arrange(weight)
         arranged.copy_(rows[0].transpose(0, 1).reshape(arranged.shape))
         return weight
+
+
+def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
+    return add(fresh, term) if fresh is None or term is None else fresh.add_(term)

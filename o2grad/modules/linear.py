@@ -1,5 +1,7 @@
 """Matrix products: `Linear`, attention's projections, and attention's own two products."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ class Linear(Layer):
         pairs = [] if output is None else [(self.input[None], output)]
         pairs += [] if input is None else [(input, self.delta)]
         terms = [seeded_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
-        return self._restore(sum(terms[1:], terms[0])) if terms else None
+        return self._restore(reduce(Tensor.add_, terms)) if terms else None
 
     def to_rows(self, seeded: Tensor) -> Tensor:
         return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
