@@ -73,11 +73,11 @@ def _stack(network: Network, calls: list[Site]) -> None:
         return site
 
     stacked = new_site(first.weight, first.bias)
-    outputs = tuple(site.output for site in calls)
+    outputs, replaced = tuple(site.output for site in calls), set(calls)
     network.wires.insert(
         0, connect(Pieces(layer.output_shape, 1, spans), (stacked.output,), outputs)
     )
-    others = [site for site in network.sites if site not in calls]
+    others = [site for site in network.sites if site not in replaced]
     others.insert(sum(site.generic for site in others), stacked)
     network.sites = others
     inputs = tuple(site.input for site in calls)

@@ -15,6 +15,8 @@ from o2grad.rules.step import Slot
 
 # Outside lanes, the fused BatchNorm gathers each channel in runs of its positions.
 LEAST_POSITIONS = 8
+# What all fused operations together may hold.
+FUSED_BYTES = 2**25
 
 
 def simplify(network: Network) -> None:
@@ -49,6 +51,7 @@ def _fuse_batch_norms(network: Network) -> None:
     """The gain and shift then have a tiny site, whose rows come with the pull."""
     chains, by_output = network.chains(), network.by_output()
     changes: dict[Slot, Wire | None] = {}
+    room = scaled(FUSED_BYTES)
     for step in network.wires:
         if not (isinstance(first := step.operation, Standardise) and first.couples_samples):
             continue
@@ -60,6 +63,8 @@ def _fuse_batch_norms(network: Network) -> None:
             continue
         if scale.grid.positions < LEAST_POSITIONS and not _fits_lanes(scale):
             continue
+        if (room := room - BatchNorm.COPIES * scale.delta.nbytes) < 0:
+            break
         parts = [step, second]
         for gate in chain:
             if gate.curved or not isinstance(gate.operation, Pointwise):

@@ -39,6 +39,8 @@ class BatchNorm(Operation):
     second input is the line ``w y + b`` itself, given by its values at ``y = 1`` and ``y = 0``.
     """
 
+    COPIES = 11
+    """How many tensors of its input's size it keeps."""
     couples_samples = True
 
     def __init__(self, first: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
@@ -49,12 +51,12 @@ class BatchNorm(Operation):
         (tangent, line), factors = tangents, self._factors
         if tangent is None:
             assert line is not None
-            return [self._first.from_columns(torch.bmm(factors.gated, _coefficients(line)))]
+            return [self._combine([], factors.gated, _coefficients(line))]
         columns = self._first.to_columns(tangent)
         sums = torch.bmm(factors.rows[:, :2], columns).mul_(factors.of_gated)
         if line is not None:
             sums += _coefficients(line)
-        return [self._first.from_columns((columns * factors.slope).baddbmm_(factors.gated, sums))]
+        return [self._combine([(columns, factors.slope)], factors.gated, sums)]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         (cotangent,), (tangent, line), factors = cotangents, tangents, self._factors
@@ -76,13 +78,17 @@ class BatchNorm(Operation):
         shift, gain = by_line.unbind(1)
         results = [None, torch.stack([gain, shift - gain]).permute(2, 0, 1)]
         if wanted[0]:
-            result = (
-                torch.mul(*terms[0]) if terms else sums.new_zeros(*factors.slope.shape[:2], seeds)
-            )
-            for term in terms[1:]:
-                result.addcmul_(*term)
-            results[0] = self._first.from_columns(result.baddbmm_(factors.basis, sums))
+            results[0] = self._combine(terms, factors.basis, sums)
         return results
+
+    def _combine(self, terms: list[tuple[Tensor, Tensor]], basis: Tensor, sums: Tensor) -> Tensor:
+        """The entrywise products of the `terms`, plus ``basis @ sums``."""
+        if not terms:
+            return self._first.from_columns(torch.bmm(basis, sums))
+        result = torch.mul(*terms[0])
+        for term in terms[1:]:
+            result.addcmul_(*term)
+        return self._first.from_columns(result.baddbmm_(basis, sums))
 
     @cached_property
     def _factors(self) -> _Factors:
