@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from o2grad import internals
 from o2grad.backprop.tape import Tape
 from o2grad.capture import origins, scaler
-from o2grad.capture.custom import CustomLayers
+from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import own_pass, run_readably
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Root, Watcher, trainable
@@ -20,16 +20,18 @@ from o2grad.capture.replacements import spectral
 from o2grad.capture.snapshot import leaving_no_trace
 from o2grad.curvature import results
 from o2grad.curvature.budget import Budget
+from o2grad.curvature.dataset.keywords import names_arguments, own_loss
+from o2grad.curvature.dataset.lazy import sized
 from o2grad.curvature.dataset.over import operator_over
-from o2grad.curvature.dataset.run import Run
+from o2grad.curvature.dataset.run import Run, as_pair
 from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
 from o2grad.curvature.team import Team
 from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.linalg import pages
 from o2grad.linalg.sizes import parse_bytes
-from o2grad.modules.custom import O2Module
 
 AsFile = str | os.PathLike[str] | bool | None
 
@@ -70,7 +72,7 @@ class O2Model(nn.Module):
         self.training = model.training
         self._watcher = Watcher(model)
         self.criterion = bound_loss(criterion, self._watcher)
-        self._custom_layers = _checked(custom_layers)
+        self._custom_layers = checked_layers(custom_layers)
         self._progress: bool | None = None
         self._memopt = bool(memopt)
         if memory_budget is not None:
@@ -114,6 +116,7 @@ class O2Model(nn.Module):
             scaler.mark_if_scaled(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
+    @interruptible
     def hessian(self, loss: Tensor | None = None) -> Hessian:
         """The lazy Hessian of the last watched backward, or of `loss` while its graph is alive."""
         if loss is None:
@@ -129,6 +132,7 @@ class O2Model(nn.Module):
         terms = [Term(1, Tape(roots, parameters))]
         return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
 
+    @interruptible
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
 
@@ -139,6 +143,7 @@ class O2Model(nn.Module):
         with team.together():
             return self._over(batches, self._progress, False, team)
 
+    @interruptible
     def get_hessian(
         self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
     ) -> Tensor:
@@ -151,6 +156,7 @@ class O2Model(nn.Module):
         path = results.file_path(as_file, sparse)
         return results.as_matrix(self.hessian(), sparse, path, diagonal_blocks)
 
+    @interruptible
     def get_hessian_as_dict(
         self,
         as_type: str = "dense",
@@ -161,6 +167,7 @@ class O2Model(nn.Module):
         sparse = results.is_sparse(as_type)
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
+    @interruptible
     def get_hessian_from_input(
         self,
         input: Any,
@@ -180,6 +187,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_matrix(hessian, sparse, path, diagonal_blocks)
 
+    @interruptible
     def get_hessian_from_input_as_dict(
         self,
         input: Any,
@@ -194,6 +202,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_dict(hessian, sparse, diagonal_blocks, device)
 
+    @interruptible
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -231,7 +240,7 @@ class O2Model(nn.Module):
     def _over(
         self, batches: Iterable[Any], progress: bool | None, per_batch: bool, team: Team
     ) -> Hessian:
-        run = self._as_run()
+        run = sized(self._as_run(), batches)
         layout = self._layout(run.parameters)
         with own_pass(self.module):
             return Hessian(
@@ -239,13 +248,16 @@ class O2Model(nn.Module):
             )
 
     def _as_run(self) -> Run:
-        return Run(self._local(), self._run, self.criterion._require(), trainable(self.module))
+        criterion = own_loss if self.criterion.function is None else self.criterion.function
+        return Run(self._local(), self._run, criterion, trainable(self.module))
 
     def _as_batch(self, input: Any, target: Any) -> tuple[Any, Any]:
-        return input if type(input) is tuple else (input,), target
+        spread = type(input) is tuple or names_arguments(input, self._local())
+        return as_pair((input if spread else (input,), target), self._local())
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
-        if per_batch or self._memory_budget is not None:
+        by_name = names_arguments(input, self._local())
+        if per_batch or by_name or self._memory_budget is not None:
             batch = self._as_batch(input, target)
             return self._over([batch], bool(self._progress), per_batch, Team())
         arguments = list(input) if type(input) is tuple else [input]
@@ -259,10 +271,11 @@ class O2Model(nn.Module):
             *arguments, target = map(_usable_by_autograd, (*arguments, target))
             return self.hessian(self.criterion(self._run(*arguments), target))
 
-    def _run(self, *arguments: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._watching(), own_pass(self.module):
-            local = self._local()
-            return self(*arguments) if local is self.module else self._readably(local, *arguments)
+            if (local := self._local()) is self.module:
+                return self(*args, **kwargs)
+            return self._readably(local, *args, **kwargs)
 
     def _local(self) -> nn.Module:
         """The net without a wrapper whose forward would wait for other ranks."""
@@ -292,15 +305,3 @@ def _is_distributed() -> bool:
 
 def _usable_by_autograd(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-
-def _checked(custom_layers: CustomLayers | None) -> CustomLayers:
-    pairs = dict(custom_layers or {})
-    for layer, wrapper in pairs.items():
-        classes = isinstance(layer, type) and isinstance(wrapper, type)
-        if not (classes and issubclass(layer, nn.Module) and issubclass(wrapper, O2Module)):
-            raise O2Error(
-                f"custom_layers maps {layer!r} to {wrapper!r}. It must map an nn.Module class to "
-                "an O2Module subclass, as in {MyLayer: MyWrapper}."
-            )
-    return pairs
