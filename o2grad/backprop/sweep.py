@@ -19,7 +19,7 @@ PASS = 40
 TRANSPOSING = 12
 # Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
 TENSOR_BYTES = 2**22
-TOTAL_BYTES = 64 * 2**20
+TOTAL_BYTES = 48 * 2**20
 
 Values = dict[Slot | None, Tensor | None]
 
@@ -89,6 +89,15 @@ class Reach:
         return bends or not self.cotangents.isdisjoint(step.writes)
 
 
+class Pull(NamedTuple):
+    """A step of the way back, with the values that no later one needs."""
+
+    step: Wire
+    wanted: list[bool]
+    spent_cotangents: frozenset[Slot]
+    spent_tangents: frozenset[Slot]
+
+
 class Sweep:
     """The least work that yields the tangents at `inputs` and the cotangents at `outputs`."""
 
@@ -96,16 +105,17 @@ class Sweep:
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
         self._inputs, self._sizes = set(inputs), tape.sizes
-        self._pulls: list[tuple[Wire, list[bool], frozenset[Slot]]] = []
+        self._pulls: list[Pull] = []
         self._kept = set(inputs)
         leads_to_output = set(outputs)
         for step in reach.wires:
             if not leads_to_output.isdisjoint(step.reads):
                 if reach.drives(step):
                     wanted = [slot in leads_to_output for slot in step.inputs]
-                    self._pulls.append((step, wanted, step.writes - leads_to_output))
-                    if step.curved:
-                        self._kept |= step.reads & reach.tangents
+                    bent = step.reads & reach.tangents if step.curved else frozenset()
+                    spent = step.writes - leads_to_output, bent - self._kept
+                    self._pulls.append(Pull(step, wanted, *spent))
+                    self._kept |= bent
                 leads_to_output |= step.writes
         self._pulls.reverse()
 
@@ -117,7 +127,9 @@ class Sweep:
                 needed |= step.reads
         self._pushes.reverse()
 
-        self.steps = steps = [push[0] for push in self._pushes] + [pull[0] for pull in self._pulls]
+        self.steps = steps = [push[0] for push in self._pushes] + [
+            pull.step for pull in self._pulls
+        ]
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
@@ -125,8 +137,17 @@ class Sweep:
         touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
         width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
         self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
-        held = sum(tape.sizes[slot] for slot in (*self._kept, *outputs))
-        self.bytes_per_seed = width * held + 8 * self._largest
+        self.bytes_per_seed = width * self._most_held(set(outputs)) + 8 * self._largest
+
+    def _most_held(self, outputs: set[Slot]) -> int:
+        """Entries per seed, as the pulls trade the kept tangents for the outputs' cotangents."""
+        held = most = sum(self._sizes[slot] for slot in self._kept)
+        for pull in self._pulls:
+            held += sum(self._sizes[slot] for slot in pull.step.reads & outputs)
+            most = max(most, held)
+            held -= sum(self._sizes[slot] for slot in pull.spent_tangents)
+            outputs -= pull.step.reads
+        return most
 
     def chunk(self, other_bytes: int = 0) -> int:
         """How many seeds to take at once, if each also makes a tensor of `other_bytes`."""
@@ -165,7 +186,7 @@ class Sweep:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted, spent in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, spent, bent in self._pulls:
             arrived = [
                 cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
                 for slot in outputs
@@ -176,6 +197,8 @@ class Sweep:
                     slot if want else None for slot, want in zip(inputs, wanted, strict=True)
                 ]
                 _accumulate(cotangents, targets, operation.pull(arrived, given, wanted), in_lanes)
+            for slot in bent:
+                tangents.pop(slot, None)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
 
 
