@@ -51,7 +51,7 @@ class BlockAssembly:
         for site in self._job.targets:
             if site in self._mixed:
                 self._mix_first(tile, site, responses[site])
-            else:
+            elif not self._one_slot:
                 responses[site] = responses[site].map(lanes.leave)
         for columns in self._columns:
             if columns.sites[0] in self._mixed:

@@ -18,7 +18,10 @@ class Response(NamedTuple):
     input: Tensor | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Response":
-        return Response(*(None if rows is None else function(rows) for rows in self))
+        output, input = self
+        return Response(
+            None if output is None else function(output), None if input is None else function(input)
+        )
 
 
 def responses(job: Job, scale: float) -> Iterator[tuple[Tile, dict[Site, Response]]]:

@@ -1,6 +1,6 @@
 """Rewriting the sites and wires of a dense read, so that the same Hessian takes less work."""
 
-from o2grad.backprop.network import Network
+from o2grad.backprop.network import Chains, Network
 from o2grad.backprop.sites import Site
 from o2grad.backprop.sweep import TENSOR_BYTES, Wire, connect
 from o2grad.linalg import lanes
@@ -20,14 +20,16 @@ FUSED_BYTES = 2**25
 
 
 def simplify(network: Network) -> None:
-    _join_biases(network)
-    _fuse_batch_norms(network)
-    _merge_reshapes(network)
+    # No rewrite changes a step that a later one looks for.
+    chains = network.chains()
+    _join_biases(network, chains)
+    _fuse_batch_norms(network, chains)
+    _merge_reshapes(network, chains)
 
 
-def _join_biases(network: Network) -> None:
+def _join_biases(network: Network, chains: Chains) -> None:
     """`F.linear` adds its bias in a step of its own if the input is not contiguous."""
-    chains, by_output = network.chains(), network.by_output()
+    by_output = network.by_output()
     for site in list(network.sites):
         layer = site.layer
         if site.bias or not isinstance(layer, Linear) or layer.flipped or site.grid.groups > 1:
@@ -47,9 +49,9 @@ def _join_biases(network: Network) -> None:
             break
 
 
-def _fuse_batch_norms(network: Network) -> None:
+def _fuse_batch_norms(network: Network, chains: Chains) -> None:
     """The gain and shift then have a tiny site, whose rows come with the pull."""
-    chains, by_output = network.chains(), network.by_output()
+    by_output = network.by_output()
     changes: dict[Slot, Wire | None] = {}
     room = scaled(FUSED_BYTES)
     for step in network.wires:
@@ -94,8 +96,7 @@ def _line_site(network: Network, site: Site) -> Site:
     return Site(layer, network.new_slot(site.output, shape), site.weight, site.bias, generic=False)
 
 
-def _merge_reshapes(network: Network) -> None:
-    chains = network.chains()
+def _merge_reshapes(network: Network, chains: Chains) -> None:
     changes: dict[Slot, Wire | None] = {}
     for step in network.wires:
         if not isinstance(step.operation, Reshape) or min(step.writes) in changes:
