@@ -6,16 +6,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
+from o2grad.linalg import lanes
 from o2grad.linalg.limits import scaled, settle
 from o2grad.modules.layer import INPUT, WEIGHT, Layer
 from o2grad.modules.operation import Operation, add
+from o2grad.rules.generic import Generic
 from o2grad.rules.step import Instruction, Slot
 
 # What one pass over an entry in memory costs, in units of a matrix product's arithmetic.
 PASS = 40
+# A step that must leave the lanes loses what this many others of its size gain by them.
+TRANSPOSING = 12
 # Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
 TENSOR_BYTES = 2**22
-TOTAL_BYTES = 40 * 2**20
+TOTAL_BYTES = 48 * 2**20
 
 Values = dict[Slot | None, Tensor | None]
 
@@ -49,13 +53,19 @@ def wire(
             slot if slot in varying and not is_cut(operation, index) else None
             for index, slot in enumerate(inputs)
         )
-        if reads := frozenset(slot for slot in inputs if slot is not None):
-            writes = frozenset(slot for slot in outputs if slot is not None)
-            one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
-            curved = operation.curved and not one_sided
-            wires.append(Wire(operation, inputs, outputs, curved, reads, writes))
-            varying |= writes
+        if any(slot is not None for slot in inputs):
+            wires.append(connect(operation, inputs, outputs))
+            varying |= wires[-1].writes
     return wires
+
+
+def connect(
+    operation: Operation, inputs: tuple[Slot | None, ...], outputs: tuple[Slot | None, ...]
+) -> Wire:
+    reads = frozenset(slot for slot in inputs if slot is not None)
+    writes = frozenset(slot for slot in outputs if slot is not None)
+    one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
+    return Wire(operation, inputs, outputs, operation.curved and not one_sided, reads, writes)
 
 
 class Reach:
@@ -79,22 +89,33 @@ class Reach:
         return bends or not self.cotangents.isdisjoint(step.writes)
 
 
+class Pull(NamedTuple):
+    """A step of the way back, with the values that no later one needs."""
+
+    step: Wire
+    wanted: list[bool]
+    spent_cotangents: frozenset[Slot]
+    spent_tangents: frozenset[Slot]
+
+
 class Sweep:
     """The least work that yields the tangents at `inputs` and the cotangents at `outputs`."""
 
     def __init__(
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
-        self._inputs, self._outputs = set(inputs), set(outputs)
-        self._pulls: list[tuple[Wire, list[bool]]] = []
+        self._inputs, self._sizes = set(inputs), tape.sizes
+        self._pulls: list[Pull] = []
         self._kept = set(inputs)
         leads_to_output = set(outputs)
         for step in reach.wires:
             if not leads_to_output.isdisjoint(step.reads):
                 if reach.drives(step):
-                    self._pulls.append((step, [slot in leads_to_output for slot in step.inputs]))
-                    if step.curved:
-                        self._kept |= step.reads & reach.tangents
+                    wanted = [slot in leads_to_output for slot in step.inputs]
+                    bent = step.reads & reach.tangents if step.curved else frozenset()
+                    spent = step.writes - leads_to_output, bent - self._kept
+                    self._pulls.append(Pull(step, wanted, *spent))
+                    self._kept |= bent
                 leads_to_output |= step.writes
         self._pulls.reverse()
 
@@ -106,7 +127,9 @@ class Sweep:
                 needed |= step.reads
         self._pushes.reverse()
 
-        self.steps = steps = [step for step, _ in (*self._pushes, *self._pulls)]
+        self.steps = steps = [push[0] for push in self._pushes] + [
+            pull.step for pull in self._pulls
+        ]
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
@@ -114,8 +137,17 @@ class Sweep:
         touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
         width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
         self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
-        held = sum(tape.sizes[slot] for slot in (*self._kept, *outputs))
-        self.bytes_per_seed = width * held + 8 * self._largest
+        self.bytes_per_seed = width * self._most_held(set(outputs)) + 8 * self._largest
+
+    def _most_held(self, outputs: set[Slot]) -> int:
+        """Entries per seed, as the pulls trade the kept tangents for the outputs' cotangents."""
+        held = most = sum(self._sizes[slot] for slot in self._kept)
+        for pull in self._pulls:
+            held += sum(self._sizes[slot] for slot in pull.step.reads & outputs)
+            most = max(most, held)
+            held -= sum(self._sizes[slot] for slot in pull.spent_tangents)
+            outputs -= pull.step.reads
+        return most
 
     def chunk(self, other_bytes: int = 0) -> int:
         """How many seeds to take at once, if each also makes a tensor of `other_bytes`."""
@@ -127,8 +159,21 @@ class Sweep:
             ),
         )
 
+    def gains_from_lanes(self, seeds: int) -> bool:
+        """Whether that layout repays, over this many seeds in all, what it costs to keep."""
+        loss = 0
+        for step in self.steps:
+            operation = step.operation
+            loss += operation.lanes_overhead
+            if isinstance(operation, Generic) or not operation.takes_lanes:
+                loss += seeds * TRANSPOSING * _cost(step, self._sizes)
+        return loss <= seeds * self.cost
+
     def run(
-        self, seeds: Mapping[Slot, Tensor], root_cotangents: Mapping[Slot, Tensor] | None = None
+        self,
+        seeds: Mapping[Slot, Tensor],
+        root_cotangents: Mapping[Slot, Tensor] | None = None,
+        in_lanes: bool = False,
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
         settle()
@@ -136,14 +181,14 @@ class Sweep:
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]
             if any(tangent is not None for tangent in given):
-                _accumulate(tangents, outputs, operation.push(given))
+                _accumulate(tangents, outputs, operation.push(given), in_lanes)
             for slot in last_reads:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, spent, bent in self._pulls:
             arrived = [
-                cotangents.get(slot) if slot in self._outputs else cotangents.pop(slot, None)
+                cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
                 for slot in outputs
             ]
             given = [tangents.get(slot) if curved else None for slot in inputs]
@@ -151,16 +196,18 @@ class Sweep:
                 targets = [
                     slot if want else None for slot, want in zip(inputs, wanted, strict=True)
                 ]
-                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted))
+                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted), in_lanes)
+            for slot in bent:
+                tangents.pop(slot, None)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
 
 
 def _accumulate(
-    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None]
+    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None], in_lanes: bool
 ) -> None:
     for slot, term in zip(slots, terms, strict=True):
-        if slot is not None:
-            values[slot] = add(values.get(slot), term)
+        if slot is not None and term is not None:
+            values[slot] = add(values.get(slot), lanes.enter(term) if in_lanes else term)
 
 
 def _cost(step: Wire, sizes: list[int]) -> int:
