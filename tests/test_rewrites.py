@@ -177,6 +177,14 @@ STACKED = {
     "samples that interact": lambda: loop(
         lambda m, x, h: m.f(h * h.roll(1, 0) + x).tanh(), **linears("f")
     ),
+    "weight and bias in one matrix": lambda: loop(
+        lambda m, x, h: F.linear(h + x, m.w[:, :-1], m.w[:, -1]).tanh(),
+        w=nn.Parameter(torch.randn(2, 3)),
+    ),
+    "weight and bias in one vector": lambda: loop(
+        lambda m, x, h: F.linear(h + x, m.w[:4].view(2, 2), m.w[4:]).tanh(),
+        w=nn.Parameter(torch.randn(6)),
+    ),
     "a layer on either side": lambda: nn.Sequential(
         nn.Linear(2, 2), loop(lambda m, x, h: m.f(h + x).relu(), **linears("f")), nn.Linear(2, 2)
     ),
@@ -220,6 +228,15 @@ def test_a_bias_that_is_added_apart_joins_its_weight(every_strategy, tmp_path):
     net = shake(Net(run, **linears("f", "g")))
     model = check_all_reads(net, torch.randn(4, 3, 2), every_strategy, tmp_path)
     assert len(plan_of(model).jobs) == 2
+
+
+def test_a_depthwise_convolution_whose_gradient_comes_channels_last(every_strategy, tmp_path):
+    def run(m, x):
+        return m.mix(m.depthwise(m.stem(x).tanh()).permute(0, 2, 3, 1).contiguous())
+
+    parts = {"stem": nn.Conv2d(2, 4, 1), "depthwise": nn.Conv2d(4, 4, 3, groups=4)}
+    net = Net(run, **parts, mix=nn.Linear(4, 2))
+    check_all_reads(net, torch.randn(2, 2, 6, 6), every_strategy, tmp_path)
 
 
 def assert_float32_exact(net, x, strategies):

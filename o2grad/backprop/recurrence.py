@@ -40,9 +40,9 @@ def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
 def _shared(network: Network) -> dict[int, list[Site]]:
     calls = defaultdict(list)
     for site in network.sites:
-        for window in site.windows:
+        for parameter in {window.parameter for window in site.windows}:
             if not site.generic:
-                calls[window.parameter].append(site)
+                calls[parameter].append(site)
 
     def interact(sites: list[Site]) -> bool:
         reached = Reach(network.wires, [sites[0].output]).cotangents

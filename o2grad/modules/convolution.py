@@ -106,7 +106,7 @@ class Convolution(Layer):
         rows, groups, count, size = flat.shape
         starts = torch.arange(0, groups * count * size, size, device=image.device)
         index = (table.unsqueeze(1) + starts.unsqueeze(1)).flatten()
-        found = flat.view(rows, -1).gather(1, index.expand(rows, -1))
+        found = flat.reshape(rows, -1).gather(1, index.expand(rows, -1))
         return found.view(rows, len(table), groups, -1)
 
     def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
