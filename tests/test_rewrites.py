@@ -178,11 +178,13 @@ STACKED = {
         lambda m, x, h: m.f(h * h.roll(1, 0) + x).tanh(), **linears("f")
     ),
     "weight and bias in one matrix": lambda: loop(
-        lambda m, x, h: F.linear(h + x, m.w[:, :-1], m.w[:, -1]).tanh(),
+        lambda m, x, h: F.linear(h + m.f(x), m.w[:, :-1], m.w[:, -1]).tanh(),
+        **linears("f"),
         w=nn.Parameter(torch.randn(2, 3)),
     ),
     "weight and bias in one vector": lambda: loop(
-        lambda m, x, h: F.linear(h + x, m.w[:4].view(2, 2), m.w[4:]).tanh(),
+        lambda m, x, h: F.linear(h + m.f(x), m.w[:4].view(2, 2), m.w[4:]).tanh(),
+        **linears("f"),
         w=nn.Parameter(torch.randn(6)),
     ),
     "a layer on either side": lambda: nn.Sequential(
