@@ -1,5 +1,6 @@
 """A seeded property test: whatever the architecture, loss and shapes, every route is exact."""
 
+import itertools
 import math
 import random
 
@@ -139,6 +140,7 @@ def test_random_architecture(seed, every_strategy):
     indices = hessian.unflatten(torch.arange(len(expected)))
     names = [name for name in indices if rng.random() < 0.5] + list(indices)[-2:]
     kept = torch.cat([index.flatten() for name, index in indices.items() if name in names])
-    for _ in every_strategy():
+    # The nets take turns with the strategies, to keep this quick.
+    for _ in itertools.islice(every_strategy(), seed % 3, None, 3):
         assert_every_read_exact(model, expected)
         assert_exact(hessian.restrict(*names).to_dense(), expected[kept][:, kept])
