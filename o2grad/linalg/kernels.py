@@ -14,6 +14,8 @@ from o2grad.linalg.limits import is_lean
 # Below these sizes, the cost of calling the faster kernel outweighs what it saves.
 ONEDNN_MULTIPLICATIONS = 2**21
 SHUFFLE_ENTRIES = 2**15
+# From here on, as in a language model's output layer, oneDNN wins on any CPU.
+HUGE_ENTRIES = 2**24
 
 
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -27,7 +29,7 @@ def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor
         and min(sizes) > 1
         and left.is_cpu
         and left.dtype == torch.float32
-        and _has_wide_vectors()
+        and (_has_wide_vectors() or sizes[1] * sizes[2] >= HUGE_ENTRIES)
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
         and not is_lean()
