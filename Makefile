@@ -34,7 +34,7 @@ bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
 
 support: .venv/installed
-	$(BIN)/python tests/support.py
+	$(BIN)/python -m tests.helpers.support
 
 format: .venv/installed
 	$(BIN)/ruff check --fix-only .

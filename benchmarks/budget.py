@@ -11,8 +11,8 @@ from torch import nn
 from benchmarks.common import in_fresh_process, run_parts, status
 from benchmarks.workloads import WORKLOADS, lenet, mlp, small_cnn, workload
 from o2grad import O2Model
-from o2grad.linalg.meter import Meter
-from o2grad.linalg.sizes import parse_bytes
+from o2grad.memory.meter import Meter
+from o2grad.memory.sizes import parse_bytes
 
 CASES = WORKLOADS | {
     "lenet-b256": workload(lenet, 256, 1, 28, 28),

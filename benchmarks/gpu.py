@@ -17,8 +17,8 @@ from benchmarks.workloads import (
     workload,
 )
 from o2grad import O2Model
-from o2grad.capture.cuda import full_precision
 from o2grad.linalg import fused
+from o2grad.state.modes import full_precision
 
 CASES = WORKLOADS | {
     "mnist-mlp-w64-b512": workload(lambda: mlp(784, 64, 10), 512, 784),

@@ -3,7 +3,8 @@
 The public interface is what this package and its subpackages list in `__all__`.
 """
 
-from o2grad import _aliases, plot
+from o2grad import plot
+from o2grad.backprop import o2model  # noqa: F401 (the paper's path)
 from o2grad.capture.loss import O2Loss
 from o2grad.checkpointing.module import recompute
 from o2grad.curvature.hessian import Hessian
@@ -14,6 +15,7 @@ from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
 from o2grad.modules.containers import Reshape, Residual
 from o2grad.modules.custom import O2Module
+from o2grad.modules.o2layer import o2reshape  # noqa: F401 (the paper's path)
 from o2grad.verify import check
 
 __version__ = "0.1.0"
@@ -34,5 +36,3 @@ __all__ = [
     "recompute",
     "twin_matmul",
 ]
-
-_aliases.install()

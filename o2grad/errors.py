@@ -1,5 +1,10 @@
 """The one exception type that o2grad raises on purpose."""
 
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
 
 class O2Error(RuntimeError):
     """A request that o2grad cannot answer exactly. The message gives the cause and a remedy."""
@@ -20,4 +25,16 @@ def not_finite_at(places: list[str]) -> O2Error:
     return O2Error(
         f"The loss is finite, but its derivatives are not, at {listed}. Keep that operation away "
         "from its singular point with an epsilon, or, if it overflows, use float64."
+    )
+
+
+def require_finite(checksum: Tensor) -> None:
+    if not math.isfinite(checksum.item()):
+        raise O2Error(NOT_FINITE)
+
+
+def not_scalar(shape: Sequence[int]) -> O2Error:
+    return O2Error(
+        f"The loss has shape {tuple(shape)}, but a Hessian needs a scalar. Reduce it with .mean() "
+        "or .sum(), or give the criterion reduction='mean'."
     )

@@ -15,23 +15,24 @@ from o2grad.capture import origins, scaler
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import own_pass, run_readably
 from o2grad.capture.loss import bound_loss, check_loss, watch
-from o2grad.capture.record import Root, Watcher, trainable
-from o2grad.capture.replacements import spectral
-from o2grad.capture.snapshot import leaving_no_trace
+from o2grad.capture.record import Watcher
 from o2grad.curvature import results
-from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset.keywords import names_arguments, own_loss
 from o2grad.curvature.dataset.lazy import sized
 from o2grad.curvature.dataset.over import operator_over
+from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.run import Run, as_pair
 from o2grad.curvature.hessian import Hessian
-from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
-from o2grad.curvature.team import Team
 from o2grad.errors import NO_PARAMETER, O2Error
-from o2grad.linalg import pages
-from o2grad.linalg.sizes import parse_bytes
+from o2grad.graph.walk import Root
+from o2grad.memory import pages
+from o2grad.memory.budget import Budget
+from o2grad.memory.sizes import parse_bytes
+from o2grad.repairs import spectral
+from o2grad.state.interrupts import interruptible
+from o2grad.state.snapshot import leaving_no_trace, trainable
 
 AsFile = str | os.PathLike[str] | bool | None
 
@@ -138,9 +139,9 @@ class O2Model(nn.Module):
         Each read goes through the loader again, with the model and the random state of now. With
         a process `group`, each rank passes its shard, and all get the Hessian of the whole.
         """
-        team = Team(group)
-        with team.together():
-            return self._over(batches, self._progress, False, team)
+        ranks = Ranks(group)
+        with ranks.together():
+            return self._over(batches, self._progress, False, ranks)
 
     @interruptible
     def get_hessian(
@@ -237,13 +238,13 @@ class O2Model(nn.Module):
         return Budget(self._memory_budget, self._memopt)
 
     def _over(
-        self, batches: Iterable[Any], progress: bool | None, per_batch: bool, team: Team
+        self, batches: Iterable[Any], progress: bool | None, per_batch: bool, ranks: Ranks
     ) -> Hessian:
         run = sized(self._as_run(), batches)
         layout = self._layout(run.parameters)
         with own_pass(self.module):
             return Hessian(
-                operator_over(batches, run, layout, self._budget(), progress, per_batch, team)
+                operator_over(batches, run, layout, self._budget(), progress, per_batch, ranks)
             )
 
     def _as_run(self) -> Run:
@@ -258,7 +259,7 @@ class O2Model(nn.Module):
         by_name = names_arguments(input, self._local())
         if per_batch or by_name or self._memory_budget is not None:
             batch = self._as_batch(input, target)
-            return self._over([batch], bool(self._progress), per_batch, Team())
+            return self._over([batch], bool(self._progress), per_batch, Ranks())
         arguments = list(input) if type(input) is tuple else [input]
         with ExitStack() as stack:
             for context in (self._watching(), torch.inference_mode(False), torch.enable_grad()):
@@ -281,13 +282,13 @@ class O2Model(nn.Module):
         net = self.module
         return net.module if isinstance(net, DistributedDataParallel) else net
 
-    def _team(self) -> Team:
+    def _ranks(self) -> Ranks:
         """The ranks over which this model's gradients are averaged."""
         if not _is_distributed():
-            return Team()
+            return Ranks()
         modules = (self._watcher.replicated_by, *self.module.modules())
         wrappers = (module for module in modules if isinstance(module, DistributedDataParallel))
-        return Team(next((wrapper.process_group for wrapper in wrappers), None))
+        return Ranks(next((wrapper.process_group for wrapper in wrappers), None))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

@@ -4,10 +4,10 @@ import os
 import pytest
 import torch
 
-from o2grad.backprop import blocks, flat, plan, squares, sweep
+from o2grad.backprop import sweep
+from o2grad.blocks import block_assembly, deferred, flat, plan
 from o2grad.linalg import kernels, lanes
-from o2grad.modules import convolution
-from o2grad.rules import mixing
+from o2grad.operations import convolution, mixing
 
 
 def pytest_addoption(parser):
@@ -33,11 +33,11 @@ def seeded_float64(request):
 
 
 def _tiny_tiles(patch):
-    patch.setattr(blocks, "TILE", 40)
-    patch.setattr(blocks, "JOINED", 0)
-    patch.setattr(blocks, "MIRROR_TERMS", 1)
+    patch.setattr(block_assembly, "TILE", 40)
+    patch.setattr(block_assembly, "JOINED", 0)
+    patch.setattr(block_assembly, "MIRROR_TERMS", 1)
     patch.setattr(flat, "GRADIENT_ENTRIES", 1)
-    patch.setattr(squares, "TILE", 40)
+    patch.setattr(deferred, "TILE", 40)
     patch.setattr(sweep, "TENSOR_BYTES", 3000)
     patch.setattr(convolution, "UNFOLD_LIMIT", 0)
     patch.setattr(mixing, "DENSE_WIDTH", 0)
@@ -45,9 +45,9 @@ def _tiny_tiles(patch):
 
 def _prefer(patch, mix_first):
     """Seed outputs wherever the test of independence allows, at any cost."""
-    patch.setattr(plan.Job, "_cost_with", lambda job, count: -count)
+    patch.setattr(plan.BlockRow, "_cost_with", lambda job, count: -count)
     patch.setattr(flat, "PATIENCE", 10**9 if mix_first else 0)
-    patch.setattr(plan.Job, "mixes_first", lambda job, target: mix_first)
+    patch.setattr(plan.BlockRow, "mixes_first", lambda job, target: mix_first)
 
 
 def _lanes(patch):
@@ -68,7 +68,7 @@ def _no_matrices(patch):
 
 
 def _per_parameter(patch):
-    patch.setattr(plan.Job, "gains_from", lambda job, count: False)
+    patch.setattr(plan.BlockRow, "gains_from", lambda job, count: False)
 
 
 STRATEGIES = {

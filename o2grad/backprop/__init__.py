@@ -1,1 +1,1 @@
-"""The second-order pass: tape, plan, sweep and assembly."""
+"""The engine: a loss's graph as a tape, and the second-order sweep over that tape."""

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.errors import O2Error
-from o2grad.modules.layer import WEIGHT, Layer
-from o2grad.modules.projected import Projected
-from o2grad.rules.step import Instruction, Slot
+from o2grad.operations.layer import WEIGHT, Layer
+from o2grad.operations.node_view import Instruction, Slot
+from o2grad.operations.projected import Projected
 
 
 def gauss_newton(tape: Tape) -> Tape:

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from o2grad.backprop.assemble import require_finite
-from o2grad.backprop.sinks import Offsets
 from o2grad.backprop.sweep import Reach, Sweep, Values, wire
 from o2grad.backprop.tape import Tape
+from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
-from o2grad.rules.step import Slot
+from o2grad.operations.node_view import Slot
 
 
 class Products:
     """Adds to flat results in which the parameters lie at `offsets`."""
 
-    def __init__(self, tape: Tape, offsets: Offsets) -> None:
+    def __init__(self, tape: Tape, offsets: Mapping[int, int]) -> None:
         self._tape = tape
         self._spans: Mapping[Slot, slice] = {
             slot: slice(offsets[parameter], offsets[parameter] + tape.sizes[slot])

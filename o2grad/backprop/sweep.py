@@ -7,11 +7,11 @@ from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.linalg import lanes
-from o2grad.linalg.limits import scaled, settle
-from o2grad.modules.layer import INPUT, WEIGHT, Layer
-from o2grad.modules.operation import Operation, add
-from o2grad.rules.generic import Generic
-from o2grad.rules.step import Instruction, Slot
+from o2grad.memory.limits import budgeted_limit, trim_heap
+from o2grad.operations.generic import Generic
+from o2grad.operations.layer import INPUT, WEIGHT, Layer
+from o2grad.operations.node_view import Instruction, Slot
+from o2grad.operations.operation import Operation, add
 
 # What one pass over an entry in memory costs, in units of a matrix product's arithmetic.
 PASS = 40
@@ -24,7 +24,7 @@ TOTAL_BYTES = 48 * 2**20
 Values = dict[Slot | None, Tensor | None]
 
 
-class Wire(NamedTuple):
+class ActiveInstruction(NamedTuple):
     """An instruction whose inputs are `None` wherever no tangent can arrive."""
 
     operation: Operation
@@ -44,7 +44,7 @@ def wire(
     instructions: Iterable[Instruction],
     sources: Iterable[Slot],
     is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
-) -> list[Wire]:
+) -> list[ActiveInstruction]:
     """The instructions that the sources reach, without the inputs that `is_cut` names."""
     varying = set(sources)
     wires = []
@@ -61,18 +61,20 @@ def wire(
 
 def connect(
     operation: Operation, inputs: tuple[Slot | None, ...], outputs: tuple[Slot | None, ...]
-) -> Wire:
+) -> ActiveInstruction:
     reads = frozenset(slot for slot in inputs if slot is not None)
     writes = frozenset(slot for slot in outputs if slot is not None)
     one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
-    return Wire(operation, inputs, outputs, operation.curved and not one_sided, reads, writes)
+    return ActiveInstruction(
+        operation, inputs, outputs, operation.curved and not one_sided, reads, writes
+    )
 
 
 class Reach:
     """The slots that seeds at `sources` give a tangent, and those that they give a cotangent."""
 
     def __init__(
-        self, wires: list[Wire], sources: Iterable[Slot], roots: Iterable[Slot] = ()
+        self, wires: list[ActiveInstruction], sources: Iterable[Slot], roots: Iterable[Slot] = ()
     ) -> None:
         self.wires = wires
         self.tangents = tangents = set(sources)
@@ -84,7 +86,7 @@ class Reach:
             if self.drives(step):
                 cotangents |= step.reads
 
-    def drives(self, step: Wire) -> bool:
+    def drives(self, step: ActiveInstruction) -> bool:
         bends = step.curved and not self.tangents.isdisjoint(step.reads)
         return bends or not self.cotangents.isdisjoint(step.writes)
 
@@ -92,7 +94,7 @@ class Reach:
 class Pull(NamedTuple):
     """A step of the way back, with the values that no later one needs."""
 
-    step: Wire
+    step: ActiveInstruction
     wanted: list[bool]
     spent_cotangents: frozenset[Slot]
     spent_tangents: frozenset[Slot]
@@ -119,7 +121,7 @@ class Sweep:
                 leads_to_output |= step.writes
         self._pulls.reverse()
 
-        self._pushes: list[tuple[Wire, frozenset[Slot]]] = []
+        self._pushes: list[tuple[ActiveInstruction, frozenset[Slot]]] = []
         needed = set(self._kept)
         for step in reversed(reach.wires):
             if not needed.isdisjoint(step.writes) and not reach.tangents.isdisjoint(step.reads):
@@ -155,7 +157,8 @@ class Sweep:
         return max(
             1,
             min(
-                scaled(TENSOR_BYTES) // largest, scaled(TOTAL_BYTES) // max(self.bytes_per_seed, 1)
+                budgeted_limit(TENSOR_BYTES) // largest,
+                budgeted_limit(TOTAL_BYTES) // max(self.bytes_per_seed, 1),
             ),
         )
 
@@ -176,7 +179,7 @@ class Sweep:
         in_lanes: bool = False,
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
-        settle()
+        trim_heap()
         tangents: Values = dict(seeds.items())
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]
@@ -210,7 +213,7 @@ def _accumulate(
             values[slot] = add(values.get(slot), lanes.enter(term) if in_lanes else term)
 
 
-def _cost(step: Wire, sizes: list[int]) -> int:
+def _cost(step: ActiveInstruction, sizes: list[int]) -> int:
     if step.operation.rearranges:
         return 0
     return PASS * sum(sizes[slot] for slot in step.reads | step.writes) + step.operation.extra_flops

@@ -2,28 +2,26 @@
 
 import copy
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture import cell, marks
-from o2grad.capture.backward import not_scalar, readable_attention
-from o2grad.capture.cuda import full_precision
-from o2grad.capture.graph import Edge
-from o2grad.capture.readable import ReadableGraph
-from o2grad.capture.record import Root
-from o2grad.capture.snapshot import leaving_no_trace
-from o2grad.errors import NO_PARAMETER, O2Error
+from o2grad.backprop.readable import ReadableGraph
+from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
+from o2grad.graph import marks, saved
+from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
-from o2grad.modules.operation import add
-from o2grad.rules.generic import Generic
-from o2grad.rules.shapes import Pieces
-from o2grad.rules.step import Instruction, Slot, Step
-from o2grad.rules.table import translate
+from o2grad.operations.generic import Generic
+from o2grad.operations.node_view import Instruction, NodeView, Slot
+from o2grad.operations.operation import add
+from o2grad.operations.shapes import Pieces
+from o2grad.operations.table import translate
+from o2grad.state.modes import exact_arithmetic, readable_attention
+from o2grad.state.snapshot import leaving_no_trace
 
 _TOO_COARSE = (
     "It was computed in {}, which is too coarse for an exact Hessian. Keep the model in float32, "
@@ -37,18 +35,6 @@ class ParameterView(NamedTuple):
 
     parameter: int
     strides: Tensor
-
-
-@contextmanager
-def exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """Undo the modes that the caller may be in."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        full_precision(device),
-    ):
-        yield
 
 
 class Tape:
@@ -85,7 +71,7 @@ class Tape:
             internals.plain_tensors(),
             exact_arithmetic(device),
             readable_attention(device),
-            cell.reading(),
+            saved.reading(),
             closing(graph),
         ):
             graph.survey()
@@ -135,7 +121,9 @@ class Tape:
                 self._add_parameter(parameter, slots[node, 0])
                 continue
             with graph.working_on(node):
-                step = Step(node, [slots.get(e) for e in edges], outputs, self.types, self.views)
+                step = NodeView(
+                    node, [slots.get(e) for e in edges], outputs, self.types, self.views
+                )
                 for instruction in translate(step):
                     self._follow_views(instruction)
                     if not self._merge(instruction, last_cuts):
@@ -226,7 +214,7 @@ def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
         raise O2Error("The loss is complex, but a Hessian needs a real one. Take .real or .abs().")
     if not math.isfinite(value := root.value.item()):
         graph = ReadableGraph([root.edge[:2]], parameters)
-        with cell.reading(), closing(graph), leaving_no_trace(root.value.device):
+        with saved.reading(), closing(graph), leaving_no_trace(root.value.device):
             place = graph.first_not_finite()
         raise O2Error(
             f"The loss is {value}, which is not finite, so it has no Hessian. "

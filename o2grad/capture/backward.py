@@ -2,19 +2,19 @@
 
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from o2grad.capture import scaler
-from o2grad.capture.cuda import full_precision
-from o2grad.capture.record import Root, watched_backward
+from o2grad.capture.record import watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import cut_loose
-from o2grad.errors import O2Error
+from o2grad.errors import not_scalar
+from o2grad.graph.walk import Root
+from o2grad.state.modes import full_precision, readable_attention
 
 
 class Follower(Protocol):
@@ -26,18 +26,6 @@ class Follower(Protocol):
 
 followers: weakref.WeakSet[Follower] = weakref.WeakSet()
 """Those who see every watched backward, whichever model watches it."""
-
-
-def not_scalar(shape: Sequence[int]) -> O2Error:
-    return O2Error(
-        f"The loss has shape {tuple(shape)}, but a Hessian needs a scalar. Reduce it with .mean() "
-        "or .sum(), or give the criterion reduction='mean'."
-    )
-
-
-def readable_attention(device: torch.device) -> AbstractContextManager[Any]:
-    """Avoid attention kernels whose dropout mask no read can recover. The CPU has none."""
-    return nullcontext() if device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
 
 
 def backward(

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from o2grad import internals
-from o2grad.capture import marks
+from o2grad.graph import marks
 from o2grad.internals import Node
 
 Wrap = Callable[[], AbstractContextManager[Any] | None]
@@ -54,7 +54,7 @@ class Calls:
 
     def leave_on(self, nodes: Iterable[Node]) -> None:
         for node in nodes if self._calls else ():
-            marks.notes(node).setdefault(marks.CALLS, []).append(self._calls)
+            node.metadata.setdefault(marks.CALLS, []).append(self._calls)
 
     def _follows(self, module: nn.Module) -> bool:
         if torch.compiler.is_compiling():

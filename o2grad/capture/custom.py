@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from o2grad.capture import marks
-from o2grad.capture.cell import Cell
-from o2grad.capture.graph import Edge, edge_of, tensors_in
 from o2grad.errors import O2Error
+from o2grad.graph import marks
+from o2grad.graph.saved import SavedTensorBox
+from o2grad.graph.walk import Edge, edge_of, tensors_in
 from o2grad.modules.custom import O2Module
 
 CustomLayers = Mapping[type[nn.Module], type[O2Module]]
@@ -37,7 +37,7 @@ class CustomCall:
         self.wrapper = wrapper
         self.output_number = output.output_nr
         self.edges: list[Edge | None] = [edge_of(t) if t.requires_grad else None for t in operands]
-        self.cells = [Cell(copy := t.detach().clone(), copy) for t in (*operands, output)]
+        self.cells = [SavedTensorBox(copy := t.detach().clone(), copy) for t in (*operands, output)]
 
     def operands(self) -> list[Tensor]:
         return [cell.read() for cell in self.cells[:-1]]

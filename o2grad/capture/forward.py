@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.backward import readable_attention
 from o2grad.capture.calls import Calls, eager_modules
-from o2grad.capture.cuda import full_precision, plain_recurrences
 from o2grad.capture.custom import CustomLayers, recording_calls
-from o2grad.capture.graph import tensors_in
-from o2grad.capture.replacements import live, spectral, unfused
+from o2grad.graph import marks
+from o2grad.graph.walk import tensors_in
+from o2grad.repairs import live, spectral, unfused
+from o2grad.state.modes import full_precision, plain_recurrences, readable_attention
 
 
 def run_readably(

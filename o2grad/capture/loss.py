@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.capture import marks, scaler, spent
-from o2grad.capture.backward import backward, not_scalar
-from o2grad.capture.graph import tensors_in
+from o2grad.capture import scaler, spent
+from o2grad.capture.backward import backward
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Watcher
-from o2grad.errors import NO_PARAMETER, O2Error
+from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
+from o2grad.graph import marks
+from o2grad.graph.walk import tensors_in
 
 
 class WatchedLoss(Tensor):

@@ -13,13 +13,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.graph import tensors_in
-from o2grad.capture.snapshot import Snapshot
-from o2grad.capture.witness import Witness
+from o2grad.capture.fingerprint import GradientFingerprint
+from o2grad.graph import marks
+from o2grad.graph.walk import MODULE_HOOK, tensors_in
 from o2grad.internals import Node
+from o2grad.state.snapshot import Snapshot
 
-MODULE_HOOK = "BackwardHookFunctionBackward"
 # In-place operations on views; TorchScript and C++ extensions.
 HIDING_KINDS = ("CopySlices", "CppFunction")
 
@@ -45,7 +44,7 @@ class OpaqueNodes:
         with ExitStack() as hooks:
             hooks.enter_context(self.snapshot.following_calls(inputs=True))
             for node in self._nodes:
-                witness = node.metadata[marks.WITNESS] = Witness()
+                witness = node.metadata[marks.WITNESS] = GradientFingerprint()
                 hooks.enter_context(node.register_hook(witness.observe))
                 witnesses.append(witness)
             yield

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from o2grad.capture import marks
-from o2grad.capture.graph import tensors_in
+from o2grad.graph import marks
+from o2grad.graph.walk import tensors_in
 
 _makers: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[nn.Module]]
 _makers = weakref.WeakKeyDictionary()

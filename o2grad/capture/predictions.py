@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.graph import Edge, edge_of, tensors_in
+from o2grad.graph import marks
+from o2grad.graph.walk import Edge, edge_of, tensors_in
 from o2grad.internals import Node
 
 
@@ -34,10 +34,10 @@ class CriterionCall:
             overwritten = internals.version(tensor) != version
             edges += [e for e in (edge, base if overwritten else None) if e is not None]
         for node, number in edges:
-            marks.notes(node).setdefault(marks.PREDICTIONS, []).append((token, number))
+            node.metadata.setdefault(marks.PREDICTIONS, []).append((token, number))
         for loss in tensors_in(result):
             if (end := _edge(loss)) is not None and end not in edges:
-                marks.notes(end[0]).setdefault(marks.CRITERIA, {})[token] = self._leaves
+                end[0].metadata.setdefault(marks.CRITERIA, {})[token] = self._leaves
 
 
 def predictions(nodes: Iterable[Node]) -> list[Edge]:

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from o2grad.capture.cell import Cell
-from o2grad.capture.graph import Edge, edge_of
 from o2grad.checkpointing.pieces import PIECE, expand, leaf_like
 from o2grad.checkpointing.replay import Packed, Saved, Store
+from o2grad.graph.saved import SavedTensorBox
+from o2grad.graph.walk import Edge, edge_of
 from o2grad.internals import Node
 
 _NOTHING = torch.empty(0, device="cpu")
 
 
-class RecipeCell(Cell):
+class RecipeBox(SavedTensorBox):
     """Gives a recomputed module's saved tensor the lifetime of a cell, without computing it."""
 
     __slots__ = ("_source",)
@@ -22,16 +22,16 @@ class RecipeCell(Cell):
         self._source = [saved]
 
     @staticmethod
-    def of(packed: Packed, isolated: set[Store]) -> "RecipeCell":
+    def of(packed: Packed, isolated: set[Store]) -> "RecipeBox":
         """The cell in front of `packed`. The first of a pass copies what could be overwritten."""
         source = packed.source
-        if isinstance(source, RecipeCell):
+        if isinstance(source, RecipeBox):
             return source
         assert isinstance(source, Saved)
         if source.store not in isolated:
             isolated.add(source.store)
             source.store.isolate()
-        cell = packed.source = RecipeCell(source)
+        cell = packed.source = RecipeBox(source)
         return cell
 
     def unpack(self) -> Tensor:

@@ -4,18 +4,18 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from o2grad.capture import marks
-from o2grad.capture.graph import edge_of
-from o2grad.capture.replacements import spectral
 from o2grad.capture.seal import Seal
 from o2grad.errors import O2Error
+from o2grad.graph import marks
+from o2grad.graph.walk import Root, edge_of
 from o2grad.internals import Node
+from o2grad.repairs import spectral
+from o2grad.state.snapshot import trainable
 
 _NO_BACKWARD = (
     "There is no watched backward to read. Compute the loss with model.criterion(output, target), "
@@ -36,32 +36,11 @@ _DISABLED = (
 )
 
 
-class Root(NamedTuple):
-    """A loss as a backward met it: ``weight * value`` is what was differentiated."""
-
-    edge: GradientEdge
-    value: Tensor
-    weight: Tensor | None
-
-    @staticmethod
-    def of(loss: Tensor, weight: Tensor | None = None) -> "Root":
-        factor = None if weight is None else weight.detach().clone()
-        return Root(get_gradient_edge(loss), loss.detach().clone(), factor)
-
-
 @dataclass(frozen=True)
 class Record:
     roots: list[Root]
     parameters: dict[str, Tensor]
     seal: Seal | None
-
-
-def trainable(module: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: parameter
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    }
 
 
 def _accumulator(parameter: Tensor) -> Node:

@@ -12,9 +12,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.graph import children, forward_order, kind
-from o2grad.capture.record import Root
+from o2grad.graph import marks
+from o2grad.graph.walk import Root, children, forward_order, kind
 from o2grad.internals import Node
 
 # What may follow the scaling, since the scaler divides the gradient by the same factor.

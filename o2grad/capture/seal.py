@@ -8,17 +8,15 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.cell import Cell
-from o2grad.capture.graph import LEAF, kind
 from o2grad.capture.opaque import OpaqueNodes, is_opaque
-from o2grad.capture.recomputed import RecipeCell
-from o2grad.checkpointing.held import alive
+from o2grad.capture.recomputed import RecipeBox
 from o2grad.checkpointing.pieces import PIECE
 from o2grad.checkpointing.replay import Packed, Store
+from o2grad.graph import marks
+from o2grad.graph.saved import SavedTensorBox
+from o2grad.graph.walk import COMPILED, LEAF, kind
 from o2grad.internals import Node
-
-COMPILED = "CompiledFunctionBackward"
+from o2grad.state.containers import alive
 
 
 class Survey:
@@ -32,7 +30,7 @@ class Survey:
         self.watchers: dict[Any, None] = {}
         self.watched: list[Node] = []
         self._exposed: list[marks.Exposed] = []
-        self.cells: list[Cell] = []
+        self.cells: list[SavedTensorBox] = []
         seen = {None, *nodes}
         for node in nodes:
             edges = node.next_functions
@@ -70,8 +68,8 @@ class Seal:
     """Holds a graph's saved tensors. Dropping it frees them, even if the loss is still held."""
 
     def __init__(self, survey: Survey) -> None:
-        self._cells: list[Cell] = []
-        self._uncopied: list[Cell] = []
+        self._cells: list[SavedTensorBox] = []
+        self._uncopied: list[SavedTensorBox] = []
         self.opaque: OpaqueNodes | None = None
         self.attachments: list[object] = []
         """Whatever else must live exactly as long."""
@@ -88,10 +86,10 @@ class Seal:
                         self._take_over(slot, value, copies)
                 elif value is not None:
                     self._take_over(slot, value, copies)
-                elif isinstance(slot.data, Cell):
+                elif isinstance(slot.data, SavedTensorBox):
                     self._hold(slot.data)
                 elif isinstance(slot.data, Packed):
-                    self._hold(RecipeCell.of(slot.data, isolated))
+                    self._hold(RecipeBox.of(slot.data, isolated))
                 else:
                     opaque = True
             if opaque:
@@ -103,13 +101,13 @@ class Seal:
     def _take_over(self, slot: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
         # For a result of this very node, `data` spares the cell a reference cycle.
         live, computed = slot.data, _computed(value)
-        cell = Cell(live, live.detach() if computed else _copy(live, copies))
-        slot.register_hooks(cell.pack, Cell.unpack)
+        cell = SavedTensorBox(live, live.detach() if computed else _copy(live, copies))
+        slot.register_hooks(cell.pack, SavedTensorBox.unpack)
         self._hold(cell)
         if computed:
             self._uncopied.append(cell)
 
-    def _hold(self, cell: Cell) -> None:
+    def _hold(self, cell: SavedTensorBox) -> None:
         cell.readers += 1
         self._cells.append(cell)
 
@@ -118,7 +116,7 @@ class Seal:
 
         Version counters miss writes through NumPy or ``.data``, so sharing memory is not safe.
         """
-        sharers: dict[torch.UntypedStorage, list[Cell]] = {}
+        sharers: dict[torch.UntypedStorage, list[SavedTensorBox]] = {}
         for cell in self._uncopied:
             if cell.snapshot is not None:
                 sharers.setdefault(cell.snapshot.untyped_storage(), []).append(cell)

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from o2grad import internals
-from o2grad.capture import marks
-from o2grad.capture.cell import GONE, SECOND_BACKWARD
-from o2grad.capture.graph import Edge, children, forward_order
 from o2grad.capture.seal import Seal
 from o2grad.errors import O2Error
+from o2grad.graph import marks
+from o2grad.graph.saved import GONE, SECOND_BACKWARD
+from o2grad.graph.walk import Edge, children, forward_order
 from o2grad.internals import Node
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.checkpointing.nested import find, replace
 from o2grad.checkpointing.pieces import PIECE, Edge, Piece, Recomputed, latest_first
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.internals import Node
+from o2grad.state.containers import find, replace
 
 
 class Place(NamedTuple):

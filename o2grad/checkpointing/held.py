@@ -1,8 +1,7 @@
 """Tensors that a recomputation starts from, and where tensors lie in their memory."""
 
-import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -70,10 +69,6 @@ class Held(Operand):
 
     def _writes(self) -> int:
         return 0 if self.tensor.is_inference() else internals.version(self.tensor)
-
-
-def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
-    return [target for reference in references if (target := reference()) is not None]
 
 
 def by_storage(holders: Iterable[Held]) -> dict[UntypedStorage | None, list[Held]]:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.checkpointing import randomness
 from o2grad.checkpointing.held import Held, make_private
-from o2grad.checkpointing.nested import find
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Activation, Trace
 from o2grad.checkpointing.recorder import Block, Recorder
 from o2grad.checkpointing.replay import Packed
+from o2grad.state import rng
+from o2grad.state.containers import find
 
 # Counted work, unlike time, gives the same plan on every run.
 FLOPS_PER_BYTE = 8
@@ -63,7 +63,7 @@ class Tracer(Recorder):
         return super().pack(tensor)
 
     def run(
-        self, operator: internals.Operator, inputs: list[Tensor], args: Any, kwargs: Any
+        self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
         result = super().run(operator, inputs, args, kwargs)
         if self.position > len(self._steps):
@@ -142,7 +142,7 @@ class Rehearsal(Tracer):
     @contextmanager
     def undone(self, module: nn.Module) -> Iterator[None]:
         with self._undo as undo:
-            undo.callback(randomness.restore, randomness.save(randomness.OUTSIDE_TORCH))
+            undo.callback(rng.restore, rng.save(rng.OUTSIDE_TORCH))
             for part in module.modules():
                 for state in (vars(part), *vars(part).values()):
                     if type(state) in (dict, OrderedDict, defaultdict):
@@ -153,10 +153,10 @@ class Rehearsal(Tracer):
             yield
 
     def run(
-        self, operator: internals.Operator, inputs: list[Tensor], args: Any, kwargs: Any
+        self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
         if operator.random:
-            self._undo.callback(randomness.restore, randomness.states_for((args, kwargs)))
+            self._undo.callback(rng.restore, rng.states_for((args, kwargs)))
         for tensor in find(Tensor, operator.written(args, kwargs)):
             if operator.replayable and not self._own_blocks(tensor):
                 now, before = Held(tensor), Held(tensor)

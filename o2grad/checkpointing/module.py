@@ -16,14 +16,14 @@ from torch.utils.hooks import RemovableHandle
 from o2grad import internals
 from o2grad.checkpointing.chain import chained
 from o2grad.checkpointing.measure import Rehearsal, Tracer
-from o2grad.checkpointing.nested import replace
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.checkpointing.recurrent import AlongTime
 from o2grad.checkpointing.replay import Packed
 from o2grad.errors import O2Error
-from o2grad.linalg.memory import format_bytes
-from o2grad.linalg.sizes import parse_bytes
+from o2grad.memory.allocation import format_bytes
+from o2grad.memory.sizes import parse_bytes
+from o2grad.state.containers import replace
 
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 _PLANS = 8

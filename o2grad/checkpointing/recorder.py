@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from o2grad import internals
-from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, Operand, alive, is_plain, make_private
-from o2grad.checkpointing.nested import find, replace
+from o2grad.checkpointing.held import Held, Layout, Operand, is_plain, make_private
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.replay import Call, Packed, Recipe, Saved, Store, Value
+from o2grad.state import rng
+from o2grad.state.containers import alive, find, replace
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ class Recorder(internals.OperatorMode):
         return result
 
     def run(
-        self, operator: internals.Operator, inputs: list[Tensor], args: Any, kwargs: Any
+        self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
         written = find(Tensor, operator.written(args, kwargs))
         # Gradients are off inside a custom Function, whose own kernels no mode can see.
@@ -114,7 +114,7 @@ class Recorder(internals.OperatorMode):
                 _hold(block, tensor, for_good=True)
         elif self._recomputed and (operator.allocates or any(b and b.value for b in targets)):
             operands = replace(Tensor, lambda t: self._operand(t, blocks[id(t)]), (args, kwargs))
-            states = randomness.states_for((args, kwargs)) if operator.random else None
+            states = rng.states_for((args, kwargs)) if operator.random else None
             call = Call(operator, self.position, operands[0], operands[1] or None, states)
         self.protect(written)
 

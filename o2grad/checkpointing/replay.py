@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from o2grad import internals
-from o2grad.checkpointing import randomness
-from o2grad.checkpointing.held import Held, Layout, Operand, alive, by_storage, make_private
-from o2grad.checkpointing.nested import find, replace
+from o2grad.checkpointing.held import Held, Layout, Operand, by_storage, make_private
 from o2grad.errors import O2Error
+from o2grad.state import rng
+from o2grad.state.containers import alive, find, replace
 
 _NO_MEMORY = torch.empty(0, device="cpu")
 
@@ -24,11 +24,11 @@ _NO_MEMORY = torch.empty(0, device="cpu")
 class Call:
     """One call of an operator, with an `Operand` in place of each tensor."""
 
-    operator: internals.Operator
+    operator: internals.OperatorInfo
     position: int
     args: Any
     kwargs: dict[str, Any] | None
-    states: randomness.States | None
+    states: rng.States | None
     layouts: tuple[Layout | None, ...] = ()
     """Those of the results that have memory of their own."""
 
@@ -182,7 +182,7 @@ def _run(call: Call, memory: dict[Value, UntypedStorage], wanted: Collection[Val
         return operand.get()
 
     args, kwargs = replace(Operand, tensor_for, arguments)
-    with randomness.rewound(call.states) if call.states else nullcontext():
+    with rng.rewound(call.states) if call.states else nullcontext():
         results = find(Tensor, operator.function(*args, **kwargs))
     if len(results) != len(call.layouts) or any(
         layout and layout != Layout.of(result)

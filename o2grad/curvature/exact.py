@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import inverse, iterative, spectrum
 from o2grad.curvature.factors import Factors, factorise, find_rank, has_room
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.linalg.krylov import NotConverged
+from o2grad.state.modes import exact_arithmetic
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 DIRECT_RANK = 3000
 
 
-class Exact:
+class FactorisationCache:
     """Where products alone could answer too, it takes whichever route is cheaper."""
 
     def __init__(self, operator: Operator) -> None:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from o2grad.backprop.plan import Job, Plan
 from o2grad.backprop.tape import Tape
-from o2grad.curvature.budget import LOOK
+from o2grad.blocks.plan import BlockRow, SeedPlan
 from o2grad.curvature.operator import Operator, dense_work
-from o2grad.linalg.memory import format_bytes
+from o2grad.memory.allocation import format_bytes
+from o2grad.memory.budget import LOOK
 
 # Rehearsing a dense read of more bytes than this takes minutes, and nobody could store its result.
 LARGEST_REHEARSED = 10**13
@@ -24,7 +24,7 @@ def describe(operator: Operator) -> str:
 
     def add(tape: Tape, _: float) -> None:
         peaks.append(operator.budget.forecast(tape, work))
-        for job in Plan(tape, layout.offsets, lambda row, column: True).jobs:
+        for job in SeedPlan(tape, layout.offsets, lambda row, column: True).jobs:
             seeds[None] += job.seeds
             for layer in {layers[window.parameter] for window in job.source.windows}:
                 paths[layer][_path(job)] = None
@@ -49,7 +49,7 @@ def describe(operator: Operator) -> str:
     return f"{lines}\npeak memory besides the result: {peak}"
 
 
-def _path(job: Job) -> str:
+def _path(job: BlockRow) -> str:
     if job.source.generic:
         return "generic"
     if job.samples is None:

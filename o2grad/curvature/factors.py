@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.backprop.assemble import require_finite
 from o2grad.backprop.derived import projected
-from o2grad.backprop.span import Span
-from o2grad.backprop.tape import Tape, exact_arithmetic
-from o2grad.curvature.budget import LOOK
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.span import Span
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
-from o2grad.errors import O2Error
-from o2grad.linalg import heap, memory
-from o2grad.linalg.basis import Basis, Kronecker, Whole
+from o2grad.errors import O2Error, require_finite
+from o2grad.linalg.basis import Basis, KroneckerBlock, Whole
 from o2grad.linalg.tiles import length, spans
+from o2grad.memory import allocation, heap
+from o2grad.memory.budget import LOOK
+from o2grad.state.modes import exact_arithmetic
 
 # The core, its eigenvectors, and the workspace of LAPACK's divide and conquer.
 CORES_IN_EIGH = 4
@@ -84,7 +84,7 @@ def factorise(operator: Operator) -> Factors:
 def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
     """Move each factor ``I ⊗ A`` that stands alone from the basis into its layer's patches."""
     layout = operator.layout
-    alone = {b.start: b for b in basis.blocks if isinstance(b, Kronecker) and b.is_lone}
+    alone = {b.start: b for b in basis.blocks if isinstance(b, KroneckerBlock) and b.is_lone}
     bases, entries, blocks = {}, [], []
     for entry, place in layout.spans.items():
         if entry.size and (block := alone.get(place.start)):
@@ -108,7 +108,7 @@ def _suits_dense(operator: Operator, basis: Basis) -> bool:
         return False
     count = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
     gains = DENSE_GAIN * basis.rank > layout.size
-    fits = operator.budget.limit is None and memory.fits(2 * count, layout.device)
+    fits = operator.budget.limit is None and allocation.fits(2 * count, layout.device)
     return basis.is_identity or (gains and fits)
 
 
@@ -143,7 +143,7 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
 
 def _keeps_whole(operator: Operator) -> bool:
     """No process sees the others' inputs, so a Hessian that they share keeps every layer whole."""
-    return operator.team.size > 1
+    return operator.ranks.size > 1
 
 
 def _first_span(operator: Operator) -> Span:
@@ -152,7 +152,7 @@ def _first_span(operator: Operator) -> Span:
 
 
 def _fits(rank: int, layout: Layout) -> bool:
-    return rank <= LARGEST_CORE and memory.fits(_eigh_bytes(rank, layout), layout.device)
+    return rank <= LARGEST_CORE and allocation.fits(_eigh_bytes(rank, layout), layout.device)
 
 
 def _eigh_bytes(rank: int, layout: Layout) -> int:
@@ -163,10 +163,11 @@ def _require_room(rank: int, layout: Layout) -> None:
     if _fits(rank, layout):
         return
     limit = f"more than is free on {layout.device}"
-    if memory.fits(_eigh_bytes(rank, layout), layout.device):
+    if allocation.fits(_eigh_bytes(rank, layout), layout.device):
         limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
     raise O2Error(
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
-        f"takes {memory.format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use h.top(k) "
-        "or h.density(), restrict the Hessian to fewer layers, or take a smaller batch."
+        f"takes {allocation.format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use "
+        "h.top(k) or h.density(), restrict the Hessian to fewer layers, or take a smaller "
+        "batch."
     )

@@ -9,15 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from o2grad.backprop import derived, sinks
-from o2grad.backprop.tape import exact_arithmetic
+from o2grad.backprop import derived
+from o2grad.blocks import sinks
 from o2grad.curvature import explain, export, inverse, iterative, outputs, spectrum
-from o2grad.curvature.exact import Exact
-from o2grad.curvature.interrupts import interruptible
-from o2grad.curvature.operator import Operator
-from o2grad.curvature.sharded import by_rows
-from o2grad.curvature.spectrum import Spectrum
-from o2grad.curvature.vectors import (
+from o2grad.curvature.arguments import (
     as_columns,
     check_out,
     check_shape,
@@ -27,7 +22,13 @@ from o2grad.curvature.vectors import (
     real,
     whole_number,
 )
+from o2grad.curvature.dataset.sharded import by_rows
+from o2grad.curvature.exact import FactorisationCache
+from o2grad.curvature.operator import Operator
+from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
+from o2grad.state.interrupts import interruptible
+from o2grad.state.modes import exact_arithmetic
 
 
 class Hessian:
@@ -42,7 +43,7 @@ class Hessian:
 
     def __init__(self, operator: Operator) -> None:
         self._operator, self._layout = operator, operator.layout
-        self._exact = Exact(operator)
+        self._exact = FactorisationCache(operator)
 
     @property
     def shape(self) -> torch.Size:
@@ -76,7 +77,7 @@ class Hessian:
         """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
         rows, columns = self._layout.select([a]), self._layout.select([a if b is None else b])
         compute = partial(self._operator.block, rows, columns)
-        if self._operator.team.size > 1:
+        if self._operator.ranks.size > 1:
             return compute()  # Each rank has other room to spare, and none may skip a read.
         return self._operator.budget.cached((rows.entries, columns.entries), compute)
 
@@ -84,7 +85,7 @@ class Hessian:
         """The Hessian by the named parameters alone, which keep their order."""
         if not names:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
-        return Hessian(self._operator.but(layout=self._layout.select(names)))
+        return Hessian(self._operator.replace(layout=self._layout.select(names)))
 
     @interruptible
     def diagonal(self) -> Tensor:
@@ -195,10 +196,10 @@ class Hessian:
                 "device. Take both from one model, and restrict them alike."
             )
         first, second = self._operator, other._operator
-        if len({first.team.group, second.team.group} - {None}) > 1:
+        if len({first.ranks.group, second.ranks.group} - {None}) > 1:
             raise O2Error("Cannot add Hessians over two process groups. Use one for both.")
-        team = second.team if first.team.group is None else first.team
-        return Hessian(replace(first.but([*first.terms, *second.terms]), team=team))
+        ranks = second.ranks if first.ranks.group is None else first.ranks
+        return Hessian(replace(first.replace([*first.terms, *second.terms]), ranks=ranks))
 
     def __radd__(self, other: int) -> "Hessian":
         """Lets `sum` start from its zero."""
@@ -213,7 +214,7 @@ class Hessian:
         if not math.isfinite(scale):
             raise O2Error(f"Cannot scale a Hessian by {scale}. Use a finite factor.")
         terms = [term._replace(scale=scale * term.scale) for term in self._operator.terms]
-        return Hessian(self._operator.but(terms))
+        return Hessian(self._operator.replace(terms))
 
     __rmul__ = __mul__
 
@@ -244,4 +245,4 @@ class Hessian:
     def _by_layer(self) -> dict[str, "Hessian"]:
         """Each layer's own block, without those beneath it."""
         layers = self._layout.by_layer().items()
-        return {name: Hessian(self._operator.but(layout=owned)) for name, owned in layers}
+        return {name: Hessian(self._operator.replace(layout=owned)) for name, owned in layers}

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import inverse
+from o2grad.curvature.arguments import as_columns, finite, one_of, whole_number
 from o2grad.curvature.operator import Operator
-from o2grad.curvature.vectors import as_columns, finite, one_of, whole_number
 from o2grad.errors import O2Error
 from o2grad.linalg import lanczos
 from o2grad.linalg.eigen import all_finite
@@ -18,6 +17,7 @@ from o2grad.linalg.krylov import Times
 from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
 from o2grad.linalg.tiles import length, spans
+from o2grad.state.modes import exact_arithmetic
 
 KEYS: dict[str, lanczos.Key] = {
     "largest": torch.positive,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad.errors import O2Error
-from o2grad.modules.signatures import Signature, signatures
+from o2grad.operations.signatures import Signature, signatures
 
 
 class Entry(NamedTuple):

@@ -8,20 +8,21 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from o2grad.backprop import sinks
-from o2grad.backprop.assemble import assemble
-from o2grad.backprop.flat import add_flat_layers
-from o2grad.backprop.plan import Plan, Wants
 from o2grad.backprop.products import Products
-from o2grad.backprop.squares import WAITING_BYTES, Squares
-from o2grad.backprop.tape import Tape, exact_arithmetic
-from o2grad.curvature.budget import Budget, Work
+from o2grad.backprop.tape import Tape
+from o2grad.blocks import sinks
+from o2grad.blocks.assemble import assemble
+from o2grad.blocks.deferred import WAITING_BYTES, DeferredBlocks
+from o2grad.blocks.flat import add_flat_layers
+from o2grad.blocks.plan import SeedPlan, Wants
+from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
-from o2grad.curvature.team import Team
 from o2grad.errors import NOT_FINITE, O2Error, not_finite_at
-from o2grad.linalg import heap, memory
-from o2grad.linalg.limits import applying
+from o2grad.memory import allocation, heap
+from o2grad.memory.budget import Budget, DryRun
+from o2grad.memory.limits import applying
+from o2grad.state.modes import exact_arithmetic
 
 Action = Callable[[Tape, float], object]
 """What a read does with one tape and its weight."""
@@ -30,14 +31,14 @@ Action = Callable[[Tape, float], object]
 class Replay(Protocol):
     """Tapes that are too many to keep. Each read makes them anew, in sizes that suit its work."""
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None: ...
+    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None: ...
 
 
 class _Derived(NamedTuple):
     replay: Replay
     change: Callable[[Tape], Tape]
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
+    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None:
         changed = work._replace(
             key=(work.key, self.change), rehearse=lambda tape: work.rehearse(self.change(tape))
         )
@@ -59,13 +60,13 @@ class Operator:
     layout: Layout
     budget: Budget = field(default_factory=Budget)
     progress: bool = False
-    team: Team = field(default_factory=Team)
+    ranks: Ranks = field(default_factory=Ranks)
     _kept: dict[Tape, Products] = field(default_factory=dict, init=False)
 
-    def but(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
+    def replace(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
         budget = Budget(self.budget.limit, self.budget.frugal, self.budget.reserved)
         return Operator(
-            terms or self.terms, layout or self.layout, budget, self.progress, self.team
+            terms or self.terms, layout or self.layout, budget, self.progress, self.ranks
         )
 
     def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
@@ -76,11 +77,11 @@ class Operator:
                 Term(scale, _changed(source, change), shared, (*changes, name))
                 for scale, source, shared, changes in self.terms
             ]
-        return self.but(terms, layout)
+        return self.replace(terms, layout)
 
     def reserving(self, count: int, what: str, remedy: str) -> "Operator":
         """This one, for a read that keeps `count` bytes of its own besides its result."""
-        memory.require(count, self.layout.device, what, remedy)
+        allocation.require(count, self.layout.device, what, remedy)
         if self.budget.limit is None:
             return self
         return replace(self, budget=self.budget.reserving(count))
@@ -93,7 +94,7 @@ class Operator:
     def visit(
         self,
         action: Action,
-        work: Work | None = None,
+        work: DryRun | None = None,
         results: Callable[[], Sequence[Tensor]] = tuple,
         given: Tensor | None = None,
         topic: object = None,
@@ -103,7 +104,7 @@ class Operator:
         After the shared terms, the `results` so far are summed over the ranks, which must agree on
         the `topic` and on the vectors `given`.
         """
-        kind = work or Work("products", self._rehearse_products)
+        kind = work or DryRun("products", self._rehearse_products)
 
         def within_budget(tape: Tape, scale: float) -> None:
             try:
@@ -122,13 +123,13 @@ class Operator:
                     source.visit(within_budget, scale, self.budget, kind)
 
         with exact_arithmetic(self.layout.device):
-            if self.team.size > 1:
-                with self.team.together():
+            if self.ranks.size > 1:
+                with self.ranks.together():
                     run(shared=True)
                     sums = results()
                 terms = [(term.scale, *term.changes) for term in self.terms if term.shared]
                 numbers = hash(tuple(entry.number for entry in self.layout.entries))
-                self.team.add_up((topic, terms, numbers), sums, given)
+                self.ranks.add_up((topic, terms, numbers), sums, given)
             else:
                 run(shared=True)
             run(shared=False)
@@ -182,18 +183,18 @@ class Operator:
             _add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
 
         with self._reading() as bar:
-            work = Work("diagonal", rehearse)
+            work = DryRun("diagonal", rehearse)
             self.visit(lambda t, s: _add_diagonal(t, sink, s, bar), work, lambda: [sink.vector])
         return sink.vector
 
     def fill(self, sink: sinks.Sink, product: tuple[Tensor, Tensor] | None = None) -> None:
         """Write the Hessian to `sink`. In the same pass, add to ``product = (result, vectors)``."""
-        squares: Squares | None = None
+        squares: DeferredBlocks | None = None
 
         def add(tape: Tape, scale: float) -> None:
             nonlocal squares
-            _assemble(Plan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
-            squares = squares or Squares(sink)
+            _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
+            squares = squares or DeferredBlocks(sink)
             squares.room = min(WAITING_BYTES, self.budget.latest_slack / 16)
             if product:
                 self.products(tape).add_product(*product, scale)
@@ -202,7 +203,7 @@ class Operator:
             nonlocal squares
             if squares is None:
                 sink.begin(overwritten=False)
-                squares = Squares(sink)
+                squares = DeferredBlocks(sink)
             with exact_arithmetic(self.layout.device), applying(self.budget.latest):
                 squares.flush()
 
@@ -231,22 +232,22 @@ def _changed(source: Tape | Replay, change: Callable[[Tape], Tape]) -> Tape | Re
     return change(source) if isinstance(source, Tape) else _Derived(source, change)
 
 
-def dense_work(parameters: set[int], wants: Wants) -> Work:
+def dense_work(parameters: set[int], wants: Wants) -> DryRun:
     sink = sinks.Rehearsal(parameters, wants)
 
     def rehearse(tape: Tape) -> None:
-        _assemble(Plan(tape, parameters, sink.either), sink, 1, None, Progress())
+        _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
 
-    return Work(sink, rehearse)
+    return DryRun(sink, rehearse)
 
 
 def _add_diagonal(tape: Tape, sink: sinks.Diagonal, scale: float, bar: Progress) -> None:
     if rest := sink.parameters - add_flat_layers(tape, sink, scale):
-        _assemble(Plan(tape, rest, sink.either), sink, scale, None, bar)
+        _assemble(SeedPlan(tape, rest, sink.either), sink, scale, None, bar)
 
 
 def _assemble(
-    plan: Plan, sink: sinks.Sink, scale: float, squares: Squares | None, bar: Progress
+    plan: SeedPlan, sink: sinks.Sink, scale: float, squares: DeferredBlocks | None, bar: Progress
 ) -> None:
     bar.extend(sum(job.seeds for job in plan.jobs))
     assemble(plan, sink, scale, squares, bar.advance)
@@ -254,5 +255,5 @@ def _assemble(
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:
     with torch.inference_mode(False):
-        matrix, is_zero = memory.allocate(rows.size, columns.size, rows.dtype, rows.device)
+        matrix, is_zero = allocation.allocate(rows.size, columns.size, rows.dtype, rows.device)
     return sinks.Matrix(matrix, rows.offsets, columns.offsets, is_zero)

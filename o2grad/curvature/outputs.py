@@ -4,19 +4,18 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from o2grad.backprop.assemble import require_finite
-from o2grad.backprop.outputs import find_calls, output_rows
-from o2grad.backprop.sinks import first_steps
 from o2grad.backprop.tape import Tape
-from o2grad.curvature.budget import Work
+from o2grad.blocks.outputs import find_calls, output_rows
+from o2grad.blocks.sinks import first_steps
 from o2grad.curvature.operator import Operator
-from o2grad.errors import O2Error
-from o2grad.linalg import memory
+from o2grad.errors import O2Error, require_finite
+from o2grad.memory import allocation
+from o2grad.memory.budget import DryRun
 
 
 def output_block(operator: Operator, name: str) -> Tensor:
     layout = operator.layout
-    if operator.team.size > 1:
+    if operator.ranks.size > 1:
         raise O2Error("Each rank has outputs of its own. Take output_block() without a group.")
     if not isinstance(name, str) or (signature := layout.signatures.get(name)) is None:
         known = ", ".join(map(repr, list(layout.signatures)[:12])) or "none"
@@ -35,7 +34,9 @@ def output_block(operator: Operator, name: str) -> Tensor:
             if call not in starts:
                 starts[call], size = size, size + tape.sizes[slot]
         what = f"The {size:,} × {size:,} Hessian by the output of {name!r}"
-        memory.require(size**2 * layout.dtype.itemsize, layout.device, what, "Use fewer samples.")
+        allocation.require(
+            size**2 * layout.dtype.itemsize, layout.device, what, "Use fewer samples."
+        )
 
     def add(tape: Tape, scale: float) -> None:
         places = {slot: starts[call] for slot, call in find_calls(tape, signature).items()}
@@ -52,7 +53,7 @@ def output_block(operator: Operator, name: str) -> Tensor:
             list(first_steps(output_rows(tape, slots, source)))
 
     # With the same work, both passes cut a loader's batches into the same pieces.
-    work = Work(("outputs", name), rehearse)
+    work = DryRun(("outputs", name), rehearse)
     operator.visit(place, work)
     if not starts:
         raise O2Error(f"The loss does not depend on a call of {name!r}. Name a layer that it uses.")

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from o2grad.backprop import sinks
-from o2grad.backprop.file_sink import FileMatrix
-from o2grad.backprop.tape import exact_arithmetic
+from o2grad.blocks import sinks
+from o2grad.blocks.file_sink import FileMatrix
 from o2grad.curvature import spectrum
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
 from o2grad.files import as_path, replacing
-from o2grad.linalg import memory
-from o2grad.linalg.limits import applying
+from o2grad.memory import allocation
+from o2grad.memory.limits import applying
+from o2grad.state.modes import exact_arithmetic
 
 
 def is_sparse(as_type: str) -> bool:
@@ -130,14 +130,14 @@ def _counting_dense(hessian: Hessian, diagonal_blocks: bool) -> Hessian:
     parts = layout.by_layer().values() if diagonal_blocks else [layout]
     count = sum(part.size**2 for part in parts) * layout.dtype.itemsize
     what = "The dense result, from which a sparse one is made,"
-    return Hessian(operator.reserving(count, what, memory.READ_LESS))
+    return Hessian(operator.reserving(count, what, allocation.READ_LESS))
 
 
 def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
     layout = hessian._layout
     layers = layout.by_layer()
     entries = sum(owned.size**2 for owned in layers.values())
-    memory.require(entries * layout.dtype.itemsize, layout.device, "The set of diagonal blocks")
+    allocation.require(entries * layout.dtype.itemsize, layout.device, "The set of diagonal blocks")
     blocks = {name: empty_block(owned, owned) for name, owned in layers.items()}
     hessian._operator.fill(sinks.Blocks(list(blocks.values())))
     return {name: block.matrix for name, block in blocks.items()}
@@ -146,5 +146,5 @@ def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
 def _to_sparse(dense: Tensor) -> Tensor:
     # Two indices per entry, which the conversion holds twice.
     count = int(dense.count_nonzero()) * (4 * torch.int64.itemsize + dense.element_size())
-    memory.require(count, dense.device, "The sparse form, which stores indices too,")
+    allocation.require(count, dense.device, "The sparse form, which stores indices too,")
     return dense.to_sparse()

@@ -7,16 +7,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from o2grad.backprop.tape import exact_arithmetic
 from o2grad.curvature import storage
+from o2grad.curvature.arguments import as_columns
 from o2grad.curvature.factors import Factors
-from o2grad.curvature.interrupts import interruptible
-from o2grad.curvature.vectors import as_columns
 from o2grad.errors import O2Error
-from o2grad.linalg import eigen, memory
+from o2grad.linalg import eigen
 from o2grad.linalg.basis import Basis
-from o2grad.linalg.screen import Screen
+from o2grad.linalg.deflation import NullSpaceDeflation
 from o2grad.linalg.tiles import spans
+from o2grad.memory import allocation
+from o2grad.state.interrupts import interruptible
+from o2grad.state.modes import exact_arithmetic
 
 # Entries in the part of the eigenvectors that is formed at one time.
 CHUNK = 2**22
@@ -53,7 +54,7 @@ class Spectrum:
         size, values = self._basis.size, self.values
         what = f"The {size:,} × {len(values):,} matrix of eigenvectors"
         remedy = "Use apply(f, v) or diagonal(f), which do not form it, or h.top(k)."
-        memory.require(size * values.nbytes, values.device, what, remedy)
+        allocation.require(size * values.nbytes, values.device, what, remedy)
         with exact_arithmetic(values.device):
             return self._basis.expand(self._coordinates)
 
@@ -128,13 +129,13 @@ class Spectrum:
 
 def eigenvalues(factors: Factors) -> Tensor:
     with exact_arithmetic(factors.core.device):
-        return eigen.eigvalsh(Screen(factors.basis, factors.core).small)
+        return eigen.eigvalsh(NullSpaceDeflation(factors.basis, factors.core).small)
 
 
 def decompose(factors: Factors, complete: bool = False) -> Spectrum:
     """The core's eigenpairs with the noise still among them; if `complete`, every one."""
     with exact_arithmetic(factors.core.device):
-        screen = Screen(factors.basis, factors.core)
+        screen = NullSpaceDeflation(factors.basis, factors.core)
         values, coordinates = eigen.eigh(screen.small)
         coordinates = screen.lift(coordinates)
         if complete and (null := screen.dropped()).numel():

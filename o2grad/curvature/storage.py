@@ -14,7 +14,7 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.files import FileError, as_path, replacing
-from o2grad.linalg.basis import Basis, Block, Kronecker, Whole
+from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole
 from o2grad.linalg.eigen import all_finite
 
 FORMAT = "o2grad.Spectrum"
@@ -32,7 +32,7 @@ def save(path: Any, basis: Basis, values: Tensor, coordinates: Tensor, tolerance
     blocks = []
     for index, block in enumerate(basis.blocks):
         fields = dict(vars(block))
-        if isinstance(block, Kronecker):
+        if isinstance(block, KroneckerBlock):
             tensors |= {f"{name}{index}": fields.pop(name) for name in ("inputs", "outputs")}
         blocks.append(fields)
     header = {"format": FORMAT, "version": VERSION, "size": basis.size, "tolerance": tolerance}
@@ -83,7 +83,9 @@ def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
         if "shape" in fields:
             inputs, outputs = tensor(f"inputs{index}", 2), tensor(f"outputs{index}", 2)
             shape, strides = tuple(fields["shape"]), tuple(fields["strides"])
-            block = Kronecker(fields["start"], shape, strides, fields["spanned"], inputs, outputs)
+            block = KroneckerBlock(
+                fields["start"], shape, strides, fields["spanned"], inputs, outputs
+            )
             _check(block)
         else:
             block = Whole(**fields)
@@ -97,7 +99,7 @@ def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
     return basis, values, coordinates, tolerance
 
 
-def _check(block: Kronecker) -> None:
+def _check(block: KroneckerBlock) -> None:
     (fan_in, columns), (channels, mixed) = block.inputs.shape, block.outputs.shape
     last = sum((size - 1) * step for size, step in zip(block.shape, block.strides, strict=True))
     fits = (block.shape[0], block.shape[1] * block.shape[2]) == (channels, fan_in)

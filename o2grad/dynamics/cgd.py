@@ -9,14 +9,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from o2grad.backprop.tape import exact_arithmetic
+from o2grad.curvature.arguments import finite, whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.curvature.vectors import finite, whole_number
 from o2grad.dynamics.pruning import Pruning, identity, in_model_order, matched, spectrum_of
 from o2grad.dynamics.subspaces import orthonormal_columns
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis
+from o2grad.state.modes import exact_arithmetic
 
 Curvature = Hessian | Spectrum | Tensor
 _CHOICES = {"prune_set": ("chaotic", "neg", "pos"), "prune_k": ("top_abs", "rand")}

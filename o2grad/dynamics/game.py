@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.backprop import sinks
-from o2grad.capture.record import Root
+from o2grad.blocks import sinks
 from o2grad.curvature.hessian import Hessian
-from o2grad.curvature.interrupts import interruptible
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import empty_block
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
+from o2grad.graph.walk import Root
+from o2grad.state.interrupts import interruptible
 
 
 class GameJacobian:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture.record import Root
 from o2grad.capture.seal import Seal, Survey
 from o2grad.curvature.hessian import Hessian
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
+from o2grad.graph.walk import Root
 
 # A few earlier values are kept, for loops that put a gradient aside and back again.
 _REMEMBERED = 3
@@ -44,7 +44,7 @@ class Backward:
 
     @cached_property
     def hessian(self) -> Hessian:
-        return self._players.hessian(self._roots, self._players.team())
+        return self._players.hessian(self._roots, self._players.ranks())
 
     def rounding(self) -> float:
         """How much of its gradient is rounding: scaling the loss changes nothing else."""
@@ -54,7 +54,7 @@ class Backward:
                 Root(edge, value, factor * (torch.ones_like(value) if weight is None else weight))
                 for edge, value, weight in self._roots
             ]
-            scaled = self._players.hessian(roots, self._players.team()).gradient
+            scaled = self._players.hessian(roots, self._players.ranks()).gradient
             differences.append((scaled / factor - self.hessian.gradient).norm().item())
         return max(differences)
 

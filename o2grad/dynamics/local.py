@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from o2grad.curvature.arguments import finite
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.curvature.vectors import finite
 from o2grad.dynamics.pruning import spectrum_of
 
 

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from o2grad.backprop.tape import exact_arithmetic
+from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.vectors import whole_number
 from o2grad.dynamics.estimators import Estimator, Growth, Rates, WholeMap
 from o2grad.dynamics.graded import orthonormal
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.subspaces import orthonormal_columns
 from o2grad.dynamics.tracker import Tracker
 from o2grad.errors import O2Error
-from o2grad.linalg import memory
+from o2grad.memory import allocation
 from o2grad.model import O2Model
+from o2grad.state.modes import exact_arithmetic
 
 _VERSION = 1
 # Matrices the size of the tangents that a step or a read holds at once, besides optimizer states.
@@ -203,7 +203,7 @@ def _estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Esti
     count = (k or size) if start is None else start.shape[1]
     needed = 8 * size * count * _COPIES["rates" if k else "all"]
     what = f"Following {count:,} tangents of {size:,} parameters"
-    memory.require(needed, device, what, "Pass a small integer k.")
+    allocation.require(needed, device, what, "Pass a small integer k.")
 
     def random(columns: int) -> Tensor:
         generator = torch.Generator().manual_seed(0x5EED)

@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.backprop.tape import Tape
-from o2grad.capture import marks
-from o2grad.capture.graph import LEAF, forward_order, kind
-from o2grad.capture.record import Root, trainable
 from o2grad.capture.spent import behind
-from o2grad.curvature.budget import Budget
+from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
-from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
+from o2grad.graph import marks
+from o2grad.graph.walk import LEAF, Root, forward_order, kind
 from o2grad.internals import Node
+from o2grad.memory.budget import Budget
 from o2grad.model import O2Model
+from o2grad.state.snapshot import trainable
 
 _REMEDY = (
     "Remove the detach(), torch.no_grad() or requires_grad_(False), and call "
@@ -26,7 +26,7 @@ _REMEDY = (
 )
 
 
-class Sight(NamedTuple):
+class GraphDependencies(NamedTuple):
     """What one graph shows. Parameters and players go by their numbers."""
 
     first_use: dict[int, int]
@@ -65,17 +65,17 @@ class Players:
         self.layout = Layout.of(joint, self._named)
         self.spans = list(self.layout.spans.values())
 
-    def hessian(self, roots: Sequence[Root], team: Team | None = None) -> Hessian:
-        """The Hessian of a loss by the parameters of all players, averaged over the `team`."""
+    def hessian(self, roots: Sequence[Root], ranks: Ranks | None = None) -> Hessian:
+        """The Hessian of a loss by the parameters of all players, averaged over the `ranks`."""
         budget = Budget(self._limit, self._frugal)
-        team = team or Team()
-        with team.together():
-            term = Term(1 / team.size, Tape(roots, self._named), shared=team.size > 1)
-        return Hessian(Operator([term], self.layout, budget, team=team))
+        ranks = ranks or Ranks()
+        with ranks.together():
+            term = Term(1 / ranks.size, Tape(roots, self._named), shared=ranks.size > 1)
+        return Hessian(Operator([term], self.layout, budget, ranks=ranks))
 
-    def team(self) -> Team:
+    def ranks(self) -> Ranks:
         """The ranks over which `DistributedDataParallel` averages the players' gradients."""
-        first, *others = (model._team() for model in self._models)
+        first, *others = (model._ranks() for model in self._models)
         if any(other.group is not first.group for other in others):
             raise O2Error(
                 "The players' gradients are averaged over different ranks. Wrap all or none of "
@@ -83,7 +83,7 @@ class Players:
             )
         return first
 
-    def look_at(self, roots: Iterable[Root]) -> Sight:
+    def look_at(self, roots: Iterable[Root]) -> GraphDependencies:
         first_use: dict[int, int] = {}
         frozen: list[Tensor] = [p for p in self.parameters if not p.requires_grad]
         detached: list[nn.Module | None] = []
@@ -109,12 +109,14 @@ class Players:
             for p in maker.parameters()
             if self._has(p)
         ]
-        return Sight(first_use, {self.owners[n] for n in first_use}, hidden[0] if hidden else None)
+        return GraphDependencies(
+            first_use, {self.owners[n] for n in first_use}, hidden[0] if hidden else None
+        )
 
     def _has(self, parameter: Tensor) -> bool:
         return id(parameter) in self.numbers
 
-    def check_whole(self, sight: Sight) -> None:
+    def check_whole(self, sight: GraphDependencies) -> None:
         if sight.hidden:
             raise O2Error(
                 f"The graph of a loss lacks part of what it depends on: {sight.hidden} in the "

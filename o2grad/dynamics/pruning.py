@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.capture.record import Watcher, trainable
+from o2grad.capture.record import Watcher
+from o2grad.curvature.arguments import describe
 from o2grad.curvature.factors import Factors
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum, decompose, without_noise
-from o2grad.curvature.vectors import describe
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis, Whole
 from o2grad.linalg.eigen import all_finite
+from o2grad.state.snapshot import trainable
 
 
 class Pruning(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from o2grad.curvature.vectors import as_columns, describe
+from o2grad.curvature.arguments import as_columns, describe
 from o2grad.dynamics.graded import orthonormal
 from o2grad.errors import O2Error
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from o2grad.backprop.tape import exact_arithmetic
 from o2grad.capture.backward import followers
 from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.estimators import Estimator
@@ -16,6 +15,7 @@ from o2grad.dynamics.optimizers import rule_for
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.step import Product, Step
 from o2grad.errors import O2Error
+from o2grad.state.modes import exact_arithmetic
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

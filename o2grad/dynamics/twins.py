@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.curvature.vectors import as_columns, finite
+from o2grad.curvature.arguments import as_columns, finite
 from o2grad.dynamics.lyapunov import Lyapunov
 from o2grad.errors import O2Error
 

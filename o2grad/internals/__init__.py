@@ -49,7 +49,7 @@ from o2grad.internals.objects import (
     tree_unflatten,
 )
 from o2grad.internals.operators import (
-    Operator,
+    OperatorInfo,
     OperatorMode,
     describe,
     has_onednn_matmul,
@@ -69,7 +69,7 @@ from o2grad.internals.tensors import (
 __all__ = [
     "ChannelNorm",
     "Node",
-    "Operator",
+    "OperatorInfo",
     "OperatorMode",
     "ValueType",
     "WeightNorm",

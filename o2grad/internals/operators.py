@@ -38,7 +38,7 @@ def mode_is_on(family: type[OperatorMode]) -> bool:
     return any(isinstance(mode, family) for mode in stack)
 
 
-class Operator(NamedTuple):
+class OperatorInfo(NamedTuple):
     """What an operator's schema and tags say about it."""
 
     function: Any
@@ -73,11 +73,11 @@ _STATE_ARGUMENTS = ("running_mean", "running_var", "dropout_state")
 
 
 @cache
-def describe(function: Any) -> Operator:
+def describe(function: Any) -> OperatorInfo:
     if not isinstance(function, torch._ops.OpOverload) or function.namespace != "aten":
-        return Operator(function, replayable=False)
+        return OperatorInfo(function, replayable=False)
     schema = function._schema
-    return Operator(
+    return OperatorInfo(
         function,
         replayable=True,
         only_views=function.is_view or torch.Tag.inplace_view in function.tags,

@@ -37,7 +37,7 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Kronecker:
+class KroneckerBlock:
     """``I ⊗ A`` beside ``D ⊗ B``, for a weight that is stored with this `shape` and `strides`.
 
     The first axis holds the outputs, and the other two the inputs. `A` is the first `spanned`
@@ -102,7 +102,7 @@ class Kronecker:
         else:
             torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=box)
 
-    def to(self, dtype: torch.dtype, device: torch.device | None) -> "Kronecker":
+    def to(self, dtype: torch.dtype, device: torch.device | None) -> "KroneckerBlock":
         inputs, outputs = self.inputs.to(device, dtype), self.outputs.to(device, dtype)
         return replace(self, inputs=inputs, outputs=outputs)
 
@@ -122,7 +122,7 @@ class Kronecker:
         return first, coordinates[cut:].unflatten(0, (mixed, self._rest.shape[1]))
 
 
-Block = Whole | Kronecker
+Block = Whole | KroneckerBlock
 
 
 class Basis:

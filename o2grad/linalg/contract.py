@@ -13,7 +13,7 @@ from torch import Tensor
 from o2grad.linalg import kernels, lanes
 
 
-class Samples(NamedTuple):
+class BatchLayout(NamedTuple):
     """Which sample each row belongs to: the row axis is ``outer × number × inner``."""
 
     outer: int
@@ -25,12 +25,12 @@ class Samples(NamedTuple):
         return self.outer * self.inner * positions
 
     @classmethod
-    def single(cls, rows: int) -> "Samples":
+    def single(cls, rows: int) -> "BatchLayout":
         """The whole batch as one sample, which is valid however its rows interact."""
         return cls(1, 1, rows)
 
 
-def by_sample(patches: Tensor, samples: Samples) -> Tensor:
+def by_sample(patches: Tensor, samples: BatchLayout) -> Tensor:
     """Patches as ``[sample, slot, group, channel]``; a slot is a row and position of a sample."""
     _, positions, groups, channels = patches.shape
     split = patches.reshape(samples.outer, samples.number, -1, groups, channels)
@@ -38,7 +38,7 @@ def by_sample(patches: Tensor, samples: Samples) -> Tensor:
     return split.transpose(0, 1).reshape(samples.number, slots, groups, channels)
 
 
-def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
+def contract(rows: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
     """``Σ_slot rows[s, ·, g, i] · patches[·, g, j]``, as ``[sample, g, s, i, j]``."""
     seeds, _, positions, groups, left = rows.shape
     count, right = samples.number, patches.shape[-1]
@@ -60,7 +60,7 @@ def contract(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     return product.view(count, groups, seeds, left, right)
 
 
-def contract_sparse(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
+def contract_sparse(rows: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
     """`contract` for rows that may be zero in most channels."""
     channels = rows.shape[4]
     live = lanes.support(rows, 4) if lanes.holds(rows) else slice(0, channels)
@@ -70,7 +70,7 @@ def contract_sparse(rows: Tensor, patches: Tensor, samples: Samples) -> Tensor:
     return F.pad(product.transpose(2, 4), (0, 0, live.start, channels - live.stop)).transpose(2, 4)
 
 
-def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
+def contract_left(patches: Tensor, rows: Tensor, samples: BatchLayout) -> Tensor:
     """``contract(rows, patches).mT``, computed so that its last axis is the contiguous one."""
     seeds, _, positions, groups, right = rows.shape
     count, left = samples.number, patches.shape[-1]
@@ -86,7 +86,7 @@ def contract_left(patches: Tensor, rows: Tensor, samples: Samples) -> Tensor:
     return product.view(count, groups, left, seeds, right).transpose(2, 3)
 
 
-def total(rows: Tensor, samples: Samples, channels: slice = slice(None)) -> Tensor:
+def total(rows: Tensor, samples: BatchLayout, channels: slice = slice(None)) -> Tensor:
     """``Σ_slot rows[s, ·, g, i]`` for some channels `i`, as ``[sample, g, s, i]``."""
     if samples.number == rows.shape[1] * rows.shape[2]:
         return rows[:, :, 0, :, channels].permute(1, 2, 0, 3)
@@ -98,7 +98,7 @@ def total(rows: Tensor, samples: Samples, channels: slice = slice(None)) -> Tens
     return split.permute(1, 2, 3, 0, 4, 5).sum((0, 2)).transpose(1, 2)
 
 
-def mix_seeds(rows: Tensor, weights: Tensor, samples: Samples) -> Tensor:
+def mix_seeds(rows: Tensor, weights: Tensor, samples: BatchLayout) -> Tensor:
     """Combine responses to per-sample seeds into responses to per-parameter seeds.
 
     The seeds of `rows` run over ``(slot, g, o)`` and `weights` is ``[sample, slot, g, k]``.

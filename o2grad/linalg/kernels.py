@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.linalg.limits import is_lean
+from o2grad.memory.limits import is_lean
 
 # Below these sizes, the cost of calling the faster kernel outweighs what it saves.
 ONEDNN_MULTIPLICATIONS = 2**21

@@ -1,1 +1,1 @@
-"""The layer families on the fast path, and the modules that users build with."""
+"""The modules that users build with."""

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture.graph import LEAF, children, edge_of, forward_order, kind
-from o2grad.capture.opaque import MODULE_HOOK
-from o2grad.capture.readable import ReadableGraph
-from o2grad.capture.record import trainable
-from o2grad.curvature.interrupts import interruptible
-from o2grad.curvature.vectors import whole_number
+from o2grad.backprop.readable import ReadableGraph
+from o2grad.curvature.arguments import whole_number
 from o2grad.errors import O2Error
+from o2grad.graph.walk import LEAF, MODULE_HOOK, children, edge_of, forward_order, kind
 from o2grad.model import O2Model
+from o2grad.state.interrupts import interruptible
+from o2grad.state.snapshot import trainable
 from o2grad.verify.differences import Precision, Verdicts, judge
 from o2grad.verify.subject import Subject
 

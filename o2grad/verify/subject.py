@@ -10,13 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
 from o2grad.capture.forward import own_pass
-from o2grad.capture.record import trainable
-from o2grad.capture.snapshot import leaving_no_trace
-from o2grad.checkpointing.randomness import rewound
-from o2grad.curvature.dataset.chance import states_around
 from o2grad.curvature.dataset.run import map_once
 from o2grad.curvature.layout import Layout
 from o2grad.model import O2Model
+from o2grad.state.rng import rewound, states_around
+from o2grad.state.snapshot import leaving_no_trace, trainable
 
 T = TypeVar("T")
 

@@ -11,25 +11,25 @@ from typing import Any
 import torch
 
 from o2grad import internals
-from o2grad.backprop.tape import Tape, check_root, exact_arithmetic
+from o2grad.backprop.tape import Tape, check_root
 from o2grad.capture.forward import own_pass
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
-from o2grad.capture.record import Root
-from o2grad.capture.snapshot import Snapshot
-from o2grad.checkpointing.randomness import rewound
-from o2grad.curvature.budget import LOOK, Budget, Work
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.chance import drawn_since, states_around
 from o2grad.curvature.dataset.probes import Pair, Unsplittable
+from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.run import Run, as_pair, moved
 from o2grad.curvature.dataset.totals import Totals
 from o2grad.curvature.dataset.weights import Weights
 from o2grad.curvature.operator import Action
 from o2grad.curvature.progress import batch_bar
-from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
-from o2grad.linalg.meter import Meter, bytes_held
+from o2grad.graph.walk import Root
+from o2grad.memory.budget import LOOK, Budget, DryRun
+from o2grad.memory.meter import Meter, bytes_held
+from o2grad.state.modes import exact_arithmetic
+from o2grad.state.rng import drawn_since, rewound, states_around
+from o2grad.state.snapshot import Snapshot
 
 
 class Batches:
@@ -42,7 +42,7 @@ class Batches:
         budget: Budget,
         progress: bool | None,
         largest: float | None = None,
-        team: Team | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self._loader, self._progress, self._largest = loader, progress, largest
         self._run, self._criterion, self._parameters = run, run.criterion, run.parameters
@@ -53,9 +53,9 @@ class Batches:
         for module in run.net.modules():
             self._snapshot.add_module(module)
         with exact_arithmetic(next(run.net.parameters()).device):
-            self._weights = self._calibrate(team := team or Team())
+            self._weights = self._calibrate(ranks := ranks or Ranks())
             self._first = self._pass(None, budget, LOOK)
-        self._total = sum(team.gather("adding the weights", self._first.weight))
+        self._total = sum(ranks.gather("adding the weights", self._first.weight))
         if not self._total:
             raise O2Error(
                 "No sample of these batches counts in the loss: every target is ignored or has "
@@ -68,16 +68,16 @@ class Batches:
                 self._criterion(*self._run(batch))
             return drawn_since(self._states)
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: Work) -> None:
+    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None:
         unit = scale / self._total if self._weights and self._weights.averages else scale
         again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, work)
         self._first.require_same(again)
 
-    def _calibrate(self, team: Team) -> Weights | None:
+    def _calibrate(self, ranks: Ranks) -> Weights | None:
         """`None` for a single batch, which is the whole set whatever the criterion."""
         with self._as_it_was():
             own = sum(1 for _ in itertools.islice(self._loader, 2))
-        count = sum(team.gather("counting batches", own if self._largest is None else 2 * own))
+        count = sum(ranks.gather("counting batches", own if self._largest is None else 2 * own))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
         if count == 1:
@@ -89,21 +89,21 @@ class Batches:
             reference = next(
                 (pair for p in pieces if weights.calibrate(pair := self._run(p))), None
             )
-            found = team.gather("calibrating", reference is not None)
+            found = ranks.gather("calibrating", reference is not None)
             if not any(found):
                 raise O2Error(
                     "No batch has a finite loss with a gradient, so none can be weighted. Check "
                     "for NaN and for ignored targets, or use a criterion from torch.nn."
                 )
-            if team.size > 1:
+            if ranks.size > 1:
                 # Weights are relative to a reference, so all ranks need the same one.
                 first = found.index(True)
-                offer = moved(reference, torch.device("cpu")) if team.rank == first else None
+                offer = moved(reference, torch.device("cpu")) if ranks.rank == first else None
                 device = list(self._parameters.values())[-1].device
-                weights.calibrate(moved(team.gather("sharing a batch", offer)[first], device))
+                weights.calibrate(moved(ranks.gather("sharing a batch", offer)[first], device))
         return weights
 
-    def _pass(self, action: Action | None, budget: Budget, work: Work) -> Totals:
+    def _pass(self, action: Action | None, budget: Budget, work: DryRun) -> Totals:
         totals = Totals()
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
@@ -114,7 +114,7 @@ class Batches:
                     self._check_larger(splitting.some_of(batch, int(size)))
                 pieces = splitting.pieces(batch, size)
                 for number, piece in enumerate(pieces):
-                    budget.latest.settle()
+                    budget.latest.trim_heap()
                     self._take(piece, (id(self), totals.count, number), totals, action)
                 del batch, pieces, piece
                 bar.advance(1)
@@ -161,7 +161,7 @@ class Batches:
         """The snapshot, and the present values that it displaces."""
         return 2 * bytes_held([self._snapshot])
 
-    def _piece_size(self, batch: Pair, budget: Budget, work: Work) -> float:
+    def _piece_size(self, batch: Pair, budget: Budget, work: DryRun) -> float:
         if self._largest is None or not self._metered:
             return self._largest or math.inf
 

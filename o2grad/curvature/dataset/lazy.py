@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from o2grad.backprop.tape import exact_arithmetic
-from o2grad.capture.record import trainable
-from o2grad.capture.snapshot import Snapshot
-from o2grad.checkpointing.randomness import rewound
-from o2grad.curvature.dataset.chance import states_around
 from o2grad.curvature.dataset.run import Run, as_pair, check_loader
+from o2grad.state.modes import exact_arithmetic
+from o2grad.state.rng import rewound, states_around
+from o2grad.state.snapshot import Snapshot, trainable
 
 
 def sized(run: Run, loader: Iterable[Any]) -> Run:

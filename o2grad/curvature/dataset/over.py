@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from o2grad.checkpointing.randomness import rewound
-from o2grad.curvature.budget import Budget
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.batches import Batches
-from o2grad.curvature.dataset.chance import states_around
 from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
+from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.run import Run, as_pair, check_loader
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
-from o2grad.curvature.team import Team
 from o2grad.errors import O2Error
+from o2grad.memory.budget import Budget
+from o2grad.state.rng import rewound, states_around
 
 # The most samples in a piece, if `per_batch` asks for pieces.
 PER_BATCH = 32
@@ -31,11 +30,11 @@ def operator_over(
     budget: Budget,
     progress: bool | None,
     per_batch: bool,
-    team: Team,
+    ranks: Ranks,
 ) -> Operator:
     check_loader(loader)
-    team.check_same(run.net, run.criterion)
-    if team.size > 1 and (repeats := _repeats(getattr(loader, "sampler", None))) > 0:
+    ranks.check_same(run.net, run.criterion)
+    if ranks.size > 1 and (repeats := _repeats(getattr(loader, "sampler", None))) > 0:
         warnings.warn(
             f"This DistributedSampler evens out the shards with {repeats} repeated samples, which "
             "count twice. Use uneven shards: Subset(data, range(rank, len(data), ranks)).",
@@ -57,13 +56,13 @@ def operator_over(
                 )
         del first
     try:
-        batches = Batches(loader, run, budget, progress, largest, team)
+        batches = Batches(loader, run, budget, progress, largest, ranks)
     except Unsplittable:
         # A budget only offers to split. The four samples did not show what the whole batch does.
-        if largest != math.inf or team.size > 1:
+        if largest != math.inf or ranks.size > 1:
             raise
-        batches = Batches(loader, run, budget, progress, None, team)
-    return Operator([Term(1, batches, shared=team.group is not None)], layout, budget, team=team)
+        batches = Batches(loader, run, budget, progress, None, ranks)
+    return Operator([Term(1, batches, shared=ranks.group is not None)], layout, budget, ranks=ranks)
 
 
 def _repeats(sampler: Any) -> int:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture.graph import LEAF, forward_order, kind
 from o2grad.capture.loss import check_loss
 from o2grad.errors import O2Error
+from o2grad.graph.walk import LEAF, forward_order, kind
 
 Criterion = Callable[[Any, Any], Any]
 Pair = tuple[Any, Any]

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.capture.graph import tensors_in
 from o2grad.checkpointing.module import RecomputedModule
 from o2grad.curvature.dataset import keywords
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.errors import O2Error
+from o2grad.graph.walk import tensors_in
 
 
 class Run(NamedTuple):

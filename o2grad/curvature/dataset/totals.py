@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from o2grad.capture.graph import tensors_in
 from o2grad.curvature.dataset.probes import Pair
 from o2grad.errors import O2Error
+from o2grad.graph.walk import tensors_in
 
 _CHANGED = (
     "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "

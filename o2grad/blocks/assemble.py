@@ -1,0 +1,46 @@
+"""Carrying out a plan."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from o2grad.blocks.block_assembly import BlockAssembly
+from o2grad.blocks.deferred import DeferredBlocks
+from o2grad.blocks.diagonal import DiagonalAssembly
+from o2grad.blocks.plan import SeedPlan
+from o2grad.blocks.responses import responses
+from o2grad.blocks.sinks import Diagonal, Sink
+from o2grad.errors import require_finite
+from o2grad.linalg.tiles import length
+
+
+def assemble(
+    plan: SeedPlan,
+    sink: Sink,
+    scale: float,
+    squares: DeferredBlocks | None,
+    advance: Callable[[int], object],
+) -> None:
+    """Add `scale` times the Hessian to `sink`. Only the first to do so has no `squares`."""
+    if first := squares is None:
+        sink.begin(overwritten=plan.fills_everything)
+    checksums = []
+    for job in plan.jobs:
+        if not job.targets:
+            continue
+        assembly: BlockAssembly | DiagonalAssembly
+        if isinstance(sink, Diagonal) and all(
+            w.parameter in plan.whole for w in job.source.windows
+        ):
+            assembly = DiagonalAssembly(job, sink)
+        else:
+            assembly = BlockAssembly(job, sink, plan.whole if first else set(), squares)
+        for tile, found in sink.steps(responses(job, scale)):
+            assembly.add(tile, found)
+            found.clear()
+            advance(math.prod(map(length, tile)))
+        checksums.append(assembly.checksum)
+        job.finish()
+    if checksums:
+        require_finite(torch.stack([part.to(checksums[0]) for part in checksums]).sum())

@@ -1,0 +1,280 @@
+"""Multiplying a job's responses out into tiles of the Hessian, and their mirror images."""
+
+import math
+from functools import cached_property, partial
+
+from torch import Tensor
+
+from o2grad.blocks.columns import Columns, Operand, join
+from o2grad.blocks.deferred import DeferredBlocks
+from o2grad.blocks.plan import BlockRow
+from o2grad.blocks.responses import Response
+from o2grad.blocks.sinks import Sink
+from o2grad.blocks.sites import ParameterSlice, Site, Tile
+from o2grad.linalg import fused, kernels, lanes
+from o2grad.linalg.contract import BatchLayout, mix_seeds
+from o2grad.linalg.tiles import length, spans, tiles
+from o2grad.linalg.twin import twin_squares, twin_squares_into
+from o2grad.memory.limits import budgeted_limit, trim_heap
+
+# Entries in one tile of the Hessian, or in the weight rows behind it.
+TILE = 2**20
+# Weight rows up to this size are copied side by side rather than multiplied out on their own.
+JOINED = 2**18
+# A tile that sums fewer terms than this is computed faster than its mirror image is copied.
+MIRROR_TERMS = 24
+
+Responses = dict[Site, Response]
+
+
+class BlockAssembly:
+    """`untouched` holds the parameters whose blocks with each other are written only here."""
+
+    def __init__(
+        self, job: BlockRow, sink: Sink, untouched: set[int], squares: DeferredBlocks | None
+    ) -> None:
+        self._squares = squares
+        self._job, self._source, self._sink, self._untouched = job, job.source, sink, untouched
+        self._first_slots = True
+        self._whole_batch = {site: BatchLayout.single(site.grid.rows) for site in job.targets}
+        self._mixed = {s for s in job.targets if job.samples is not None and job.mixes_first(s)}
+        self._one_slot = job.samples is not None and job.source.slots(job.samples) == 1
+        self.checksum = job.source.layer.delta.new_zeros(())
+        """Not finite if any tile is not."""
+        self._columns: list[Columns] = []
+
+    def add(self, tile: Tile, responses: Responses) -> None:
+        self._columns = self._columns or self._find_columns(math.prod(map(length, tile)))
+        if self._job.samples is None:
+            for columns in self._columns:
+                self._from_parameter_seeds(tile, columns, responses)
+            return
+        self._first_slots = tile[2].start == 0
+        for site in self._job.targets:
+            if site in self._mixed:
+                self._mix_first(tile, site, responses[site])
+            elif not self._one_slot:
+                responses[site] = responses[site].map(lanes.leave)
+        for columns in self._columns:
+            if columns.sites[0] in self._mixed:
+                continue
+            if self._one_slot and self._halves(columns):
+                self._own_squares(tile, columns, responses[self._source].output)
+            else:
+                self._rows_first(tile, columns, responses)
+
+    def _find_columns(self, seeds: int) -> list[Columns]:
+        job, source = self._job, self._source
+        operands = [
+            Operand(site, window)
+            for site in job.targets
+            for window in site.windows
+            if any(self._sink.either(own.parameter, window.parameter) for own in source.windows)
+        ]
+        rows = seeds * (1 if job.samples is None else job.samples.number)
+
+        def may_join(operand: Operand) -> bool:
+            site, window = operand
+            ordinary = site is not source and site not in self._mixed
+            return (
+                ordinary
+                and window.parameter in self._untouched
+                and rows * window.size <= budgeted_limit(JOINED)
+            )
+
+        return join(operands, self._sink, may_join, budgeted_limit(TILE) // rows)
+
+    def _from_parameter_seeds(self, tile: Tile, columns: Columns, responses: Responses) -> None:
+        halved = self._halves(columns)
+        span = slice(tile[1].start if halved else 0, columns.channels)
+        rows = columns.rows(responses, self._whole_batch, span)
+        self.checksum += rows.sum().to(self.checksum.device)
+        values = flipped = rows[0].transpose(0, 1)
+        if lanes.holds(values):
+            values = kernels.transposed(lanes.last(flipped).flatten(0, 2)).view(flipped.shape)
+        counts = [*map(length, tile)]
+        self._emit(
+            tile, columns, span, values.unflatten(0, counts), flipped.unflatten(0, counts), halved
+        )
+
+    def _mix_first(self, tile: Tile, site: Site, response: Response) -> None:
+        """Turn the responses into those of per-parameter seeds, which many slots make cheaper."""
+        size = max(site.size, *(rows[0].numel() for rows in response if rows is not None))
+        for g, o, span in self._sink.steps(
+            self._source.column_tiles(
+                length(tile[0]), length(tile[1]), budgeted_limit(TILE) // size
+            )
+        ):
+            groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
+            weights = self._patches[:, tile[2], groups, span].to(site.layer.delta)
+            mix = partial(mix_seeds, weights=weights, samples=self._job.layouts[site])
+            mixed = {site: _narrow(response, tile, g, o).map(mix)}
+            for columns in self._columns:
+                if columns.sites[0] is site:
+                    self._from_parameter_seeds((groups, channels, span), columns, mixed)
+
+    def _rows_first(self, tile: Tile, columns: Columns, responses: Responses) -> None:
+        """The twin product ``Jᵀ C J``: the target's side for each sample, then the source's."""
+        terms = len(self._patches) * length(tile[2])
+        halved = self._halves(columns) and terms >= MIRROR_TERMS
+        per_channel = columns.groups * columns.window.columns
+        pairs = budgeted_limit(TILE) // (max(terms, self._source.width) * per_channel)
+        for g, o in self._sink.steps(
+            tiles((length(tile[0]), length(tile[1])), pairs // columns.channels)
+        ):
+            place = _shift(g, tile[0]), _shift(o, tile[1])
+            part = {site: _narrow(responses[site], tile, g, o) for site in columns.sites}
+            left = self._patches[:, tile[2], place[0]].permute(2, 3, 0, 1).flatten(2)
+            first = place[1].start if halved else 0
+            for span in self._sink.steps(
+                spans(first, columns.channels, budgeted_limit(TILE) // (terms * per_channel))
+            ):
+                rows = columns.rows(part, self._job.layouts, span)
+                right = rows.unflatten(2, (-1, length(g), length(o))).permute(3, 0, 2, 4, 1, 5, 6)
+                self._multiply(place, left, columns, span, right, halved)
+
+    def _multiply(
+        self, place: Tile, left: Tensor, columns: Columns, span: slice, right: Tensor, halved: bool
+    ) -> None:
+        """Sum ``left[g, k, term] · right[g, sample, slot, o, ·, ·, ·]`` over samples and slots."""
+        source, shape = self._source, right.shape[3:]
+        right = right.reshape(len(left), left.shape[2], -1).to(left)
+        is_own = columns.sites[0] is source
+        bias = columns.window is not source.weight
+        for _, _, cut in self._sink.steps(
+            source.column_tiles(1, 1, budgeted_limit(TILE) // (len(left) * right.shape[2]), bias)
+        ):
+            product = kernels.bmm(left[:, cut], right)
+            if cut.start == 0:
+                # A product spreads any NaN in `right` over each of its own rows.
+                self.checksum += product[:, 0].sum()
+            values = flipped = product.unflatten(2, shape).transpose(1, 2)
+            if len(product) == 1 and (halved or not is_own):
+                flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
+            self._emit((*place, cut), columns, span, values, flipped, halved)
+
+    def _own_squares(self, tile: Tile, columns: Columns, output: Tensor | None) -> None:
+        """A weight's own block where each sample has one slot, as in a plain `Linear`."""
+        weight = columns.window
+        if output is None or not self._sink.wants(weight.parameter, weight.parameter):
+            return
+        source, count = self._source, len(self._patches)
+        curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
+        right = self._patches[:, 0, 0, : source.fan_in].contiguous()
+        self.checksum += curvature.sum()
+        kernel, square = fused.kernel_for(right), self._sink.view(weight, weight)
+        if kernel and square is not None and source.step == 1 and _alike(square, right):
+            add = weight.parameter not in self._untouched
+            kernel(square[0, :, :, 0, 0, :, :, 0], curvature, right, tile[1].start, add)
+            return
+        if self._squares and self._squares.defer(weight, curvature, right):
+            return
+        left = right.T.contiguous()
+        halved = count >= MIRROR_TERMS
+        whole = self._sink.view(weight.cut(1, tile[1]), weight)
+        if (
+            whole is not None
+            and not halved
+            and weight.parameter in self._untouched
+            and source.step == 1
+        ):
+            out = whole[0, :, :, 0, 0, :, :, 0]
+            for o in self._sink.steps(
+                spans(0, len(out), 2 * budgeted_limit(TILE) // (weight.size * count))
+            ):
+                twin_squares_into(out[o], curvature[o], left, right, 2 * budgeted_limit(TILE))
+            return
+        limit = budgeted_limit(TILE) // (max(count, source.fan_in) * columns.channels)
+        for _, o, cut in self._sink.steps(
+            source.column_tiles(1, length(tile[1]), limit, bias=False)
+        ):
+            channels = _shift(o, tile[1])
+            span = slice(channels.start if halved else 0, columns.channels)
+            values = twin_squares(curvature[o, span], left[cut], right)[None, :, :, None]
+            self._emit((tile[0], channels, cut), columns, span, values, values, halved)
+
+    @cached_property
+    def _patches(self) -> Tensor:
+        self.checksum += self._job.patches.sum()
+        return self._job.patches
+
+    def _halves(self, columns: Columns) -> bool:
+        """Whether this is a weight's own block, whose lower channels can mirror the upper ones."""
+        return columns.window is self._source.weight and columns.groups == 1
+
+    def _emit(
+        self,
+        tile: Tile,
+        columns: Columns,
+        span: slice,
+        values: Tensor,
+        flipped: Tensor,
+        halved: bool,
+    ) -> None:
+        """Write `values`, whose axes are those of `tile`, then the columns' with only `span`.
+
+        `flipped` is the same tile in the memory order that suits its mirror image.
+        """
+        trim_heap()
+        source, window = self._source, columns.window
+        is_own, column = columns.sites[0] is source, window.cut(1, span)
+        for row, start, is_weight in source.parts(tile):
+            # Within a site, bias against weight is the mirror of weight against bias.
+            if not is_weight and window is source.weight:
+                continue
+            self._write(row, column, _box(values, start, 0, row, column))
+            if not is_own or (is_weight and window is source.bias):
+                self._write(column, row, _box(flipped, start, 0, row, column, mirror=True))
+            elif halved and (first := max(span.start, tile[1].stop)) < span.stop:
+                upper, skipped = slice(first, span.stop), first - span.start
+                beyond = window.cut(1, upper)
+                if self._one_slot:
+                    # Two channels then meet in a symmetric square, which needs no transposing.
+                    swapped = _box(values, start, skipped, row, beyond).transpose(1, 5)
+                    below = source.parts((tile[0], upper, tile[2]))[0][0]
+                    self._write(below, window.cut(1, tile[1]), swapped)
+                else:
+                    self._write(
+                        beyond, row, _box(flipped, start, skipped, row, beyond, mirror=True)
+                    )
+
+    def _write(self, row: ParameterSlice, column: ParameterSlice, values: Tensor) -> None:
+        if self._sink.wants(row.parameter, column.parameter):
+            untouched = row.parameter in self._untouched and column.parameter in self._untouched
+            self._sink.add(row, column, values, untouched and self._first_slots)
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.device, first.dtype) == (second.device, second.dtype)
+
+
+def _shift(inner: slice, outer: slice) -> slice:
+    return slice(outer.start + inner.start, outer.start + inner.stop)
+
+
+def _narrow(response: Response, tile: Tile, g: slice, o: slice) -> Response:
+    """The response to the output seeds of some of a tile's groups and channels."""
+    groups, channels, slots = map(length, tile)
+    if (length(g), length(o)) == (groups, channels):
+        return response
+    return response.map(
+        lambda rows: rows.unflatten(0, (slots, groups, channels))[:, g, o].flatten(0, 2)
+    )
+
+
+def _box(
+    values: Tensor,
+    start: int,
+    skipped: int,
+    row: ParameterSlice,
+    column: ParameterSlice,
+    mirror: bool = False,
+) -> Tensor:
+    """The part of a tile from column `start` and target channel `skipped`, in the windows' axes."""
+    g, o, k, target_g, target_o, target_k = values.stride()
+    down = (g, o, k * row.shape[3], k)
+    across = (target_g, target_o, target_k * column.shape[3], target_k)
+    offset = values.storage_offset() + start * k + skipped * target_o
+    if mirror:
+        return values.as_strided(column.shape + row.shape, across + down, offset)
+    return values.as_strided(row.shape + column.shape, down + across, offset)

@@ -1,0 +1,59 @@
+"""Gathering small batches' shares of a weight's own block, to pass over that block less often."""
+
+import torch
+from torch import Tensor
+
+from o2grad.blocks.sinks import Sink
+from o2grad.blocks.sites import ParameterSlice
+from o2grad.linalg.tiles import tiles
+from o2grad.linalg.twin import twin_squares
+from o2grad.memory.limits import budgeted_limit
+
+# With this many samples, the arithmetic outweighs the pass.
+ENOUGH_SAMPLES = 256
+WAITING_BYTES = 2**23
+TILE = 2**20
+
+
+class DeferredBlocks:
+    """Each share is a curvature ``[i, k, n]`` with patches ``[n, j]``, as `twin_squares` takes."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._waiting: dict[ParameterSlice, list[tuple[Tensor, Tensor]]] = {}
+        self._bytes = 0
+        self.room = 0.0
+        """How many bytes may wait."""
+
+    def defer(self, weight: ParameterSlice, curvature: Tensor, patches: Tensor) -> bool:
+        """Take a share that covers all the weight's channels, unless waiting would gain nothing."""
+        count = curvature.nbytes + patches.nbytes
+        plain = weight.shape[3] == 1 and len(curvature) == weight.shape[1]
+        if not plain or len(patches) >= ENOUGH_SAMPLES or 4 * count > self.room:
+            return False
+        if self._bytes + count > self.room:
+            self.flush()
+        self._waiting.setdefault(weight, []).append((curvature, patches))
+        self._bytes += count
+        return True
+
+    def flush(self) -> None:
+        waiting, self._waiting, self._bytes = self._waiting, {}, 0
+        for weight, shares in waiting.items():
+            curvatures, patches = zip(*shares, strict=True)
+            self._add(weight, torch.cat(curvatures, 2), torch.cat(patches))
+
+    def _add(self, weight: ParameterSlice, curvature: Tensor, patches: Tensor) -> None:
+        _, channels, fan_in, _ = weight.shape
+        left = patches.T.contiguous()
+        limit = min(budgeted_limit(TILE) // (max(patches.shape) * channels), fan_in)
+        for own, cut in tiles((channels, fan_in), limit):
+            later, beyond = slice(own.start, channels), slice(own.stop, channels)
+            values = twin_squares(curvature[own, later], left[cut], patches)
+            values = values[None, :, :, None, None, :, :, None]
+            rows = weight.cut(2, cut)
+            self._sink.add(rows.cut(1, own), weight.cut(1, later), values, untouched=False)
+            if beyond.start < channels:
+                # Two channels meet in a symmetric square, which needs no transposing.
+                swapped = values[:, :, :, :, :, 1:].transpose(1, 5)
+                self._sink.add(rows.cut(1, beyond), weight.cut(1, own), swapped, untouched=False)

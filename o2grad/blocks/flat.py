@@ -1,0 +1,117 @@
+"""The diagonal of the layers that no curvature separates from the last one, as in a ReLU net.
+
+Such a layer's own block is ``Σ_n J_nᵀ Λ_n J_n``, where ``Λ_n`` is the Hessian by sample `n`'s
+output of the last layer. So all these layers share one backward pass per entry of that output.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.independence import probe
+from o2grad.blocks.sinks import Diagonal
+from o2grad.blocks.sites import ParameterSlice, Site, covered_once, find_sites
+from o2grad.errors import require_finite
+from o2grad.linalg.contract import BatchLayout, total
+from o2grad.linalg.tiles import length, spans
+from o2grad.memory.limits import budgeted_limit
+from o2grad.operations.node_view import Slot
+
+# Entries in the per-sample gradients of some of a weight's channels.
+GRADIENT_ENTRIES = 2**22
+# A layer takes part unless its own seeds would be this many times fewer.
+PATIENCE = 4
+
+
+def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
+    """Add the entries of as many parameters as this route suits, and return those."""
+    sites, wires = find_sites(tape, sink.parameters, generic=())
+    if not sites or not (last := sites[-1]).size or (count := last.layer.pieces) < 2:
+        return set()
+    outputs, whole = tape.sizes[last.output] // count, covered_once(tape, sites)
+    flat = _flat_slots(tape, wires, last.output, count)
+    chosen = [
+        site
+        for site in sites
+        if site.output in flat
+        and site.size
+        and site.layer.pieces % count == 0
+        and all(window.parameter in whole for window in site.windows)
+        and outputs <= PATIENCE * min(site.size, tape.sizes[site.output] // count)
+    ]
+    head = Sweep(tape, Reach(wires, [last.output]), (), [last.output])
+    if not chosen or head.singular or head.couples_samples:
+        return set()
+    if probe(tape, wires, {last: _samples(last, count)}, [last]) is None:
+        return set()
+    back = Sweep(tape, Reach(wires, (), [last.output]), (), [site.output for site in chosen])
+    shape, dtype, device = tape.types[last.output]
+    # With all seeds at hand, Λ can be applied at each layer instead of being swept back too.
+    chunk = outputs if outputs <= 8 * back.chunk() else back.chunk()
+    for span in sink.steps(spans(0, outputs, chunk)):
+        units = torch.zeros(length(span), 1, outputs, dtype=dtype, device=device)
+        units[:, 0].diagonal(span.start).fill_(1)
+        seeds = {last.output: units.expand(-1, count, -1).reshape(-1, *shape)}
+        if (bends := head.run(seeds)[1].get(last.output)) is None:
+            break
+        left = back.run({}, seeds)[1]
+        right = {} if length(span) == outputs else back.run({}, {last.output: bends})[1]
+        curvature = bends.reshape(length(span), count, outputs).transpose(0, 1)
+        for site in chosen:
+            if (first := left.get(site.output)) is not None:
+                pair = first, right.get(site.output)
+                for window, values in _entries(site, *pair, curvature):
+                    sink.add_entries(window, values if scale == 1 else values * scale)
+    require_finite(sink.vector.sum())
+    for site in chosen:
+        site.finish()
+    return {window.parameter for site in chosen for window in site.windows}
+
+
+def _flat_slots(tape: Tape, wires: list[ActiveInstruction], last: Slot, count: int) -> set[Slot]:
+    """Those that reach the loss only through `last`, linearly and sample by sample."""
+    flat, bent = {last}, set(tape.root_deltas)
+    for step in reversed(wires):
+        straight = not step.curved and step.separates(count)
+        if straight and step.writes <= flat and bent.isdisjoint(step.writes - {last}):
+            flat |= step.reads
+        else:
+            bent |= step.reads
+    return flat - bent | {last}
+
+
+def _samples(site: Site, count: int) -> BatchLayout:
+    return BatchLayout(1, count, site.grid.rows // count)
+
+
+def _entries(
+    site: Site, left: Tensor, right: Tensor | None, curvature: Tensor
+) -> Iterator[tuple[ParameterSlice, Tensor]]:
+    """Without `right`, that is `curvature`, ``[sample, seed, seed]``, times `left`."""
+    samples = _samples(site, len(curvature))
+    sides = [site.layer.to_rows(side) for side in (left, right) if side is not None]
+
+    def paired(rows: list[Tensor]) -> Tensor:
+        """From ``[sample, group, seed, ...]``, the products summed over the seeds."""
+        first, *given = (part.transpose(1, 2).flatten(2) for part in rows)
+        second = given[0] if given else torch.bmm(curvature.to(first), first)
+        return torch.linalg.vecdot(first, second, dim=1).unflatten(1, (site.grid.groups, -1))
+
+    one_slot = site.slots(samples) == 1
+    if site.bias or one_slot:
+        units = paired([total(side, samples) for side in sides])
+        if site.bias:
+            yield site.bias, units.sum(0)
+        if site.weight and one_slot:
+            patches = site.layer.patches[:, 0].transpose(0, 1)
+            yield site.weight, torch.bmm(units.permute(1, 2, 0), patches * patches)
+    if site.weight and not one_slot:
+        per_channel = samples.number * len(left) * site.grid.groups * site.fan_in
+        for channels in spans(
+            0, site.grid.channels, budgeted_limit(GRADIENT_ENTRIES) // per_channel
+        ):
+            rows = [site.rows(site.weight, side, None, samples, channels) for side in sides]
+            yield site.weight.cut(1, channels), paired(rows).sum(0)

@@ -1,0 +1,96 @@
+"""Proving or testing, never assuming, that samples do not interact.
+
+Where every operation on the way guarantees it, that is the proof. Otherwise there is a test.
+Each sample gets a code: half of the probes, in a combination of its own. A probe seeds the
+samples whose code contains it with noise. No code contains another, so if one sample reaches
+another, some probe leaves a non-zero in a sample that it did not seed.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.sites import Site
+from o2grad.linalg.contract import BatchLayout
+from o2grad.linalg.tiles import length, spans
+
+
+def sweep_to(tape: Tape, reach: Reach, sites: Collection[Site]) -> Sweep:
+    """The sweep that gives `sites` what their rows of the Hessian need."""
+    inputs = [site.input for site in sites if site.input is not None]
+    return Sweep(tape, reach, inputs, [site.output for site in sites])
+
+
+def probe(
+    tape: Tape,
+    wires: list[ActiveInstruction],
+    sources: Mapping[Site, BatchLayout],
+    targets: Collection[Site],
+) -> dict[Site, BatchLayout] | None:
+    """Where each target holds each sample; `None` if a source's seeds leak between samples."""
+    count = next(iter(sources.values())).number
+    sweep = sweep_to(tape, Reach(wires, [site.output for site in sources]), targets)
+    in_order = {
+        site: BatchLayout(1, count, site.grid.rows // count) for site in (*sources, *targets)
+    }
+    if (
+        all(in_order[site] == samples for site, samples in sources.items())
+        and all(site.layer.pieces % count == 0 for site in in_order)
+        and all(step.separates(count) for step in sweep.steps)
+    ):
+        return in_order
+    codes = _codes(count, next(iter(sources)).layer.delta.device)
+    options = {
+        site: [sources[site]] if site in sources else site.layouts(count) for site in targets
+    }
+    devices = {site.layer.delta.device for site in sources}
+    generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
+    pairs = [(site, samples) for site, layouts in options.items() for samples in layouts]
+    leaks = codes.new_zeros(len(pairs))
+    for span in spans(0, len(codes), sweep.chunk()):
+        seeds = {}
+        for site, samples in sources.items():
+            rows = site.layer.blank_rows(length(span))
+            noise = rows.new_empty(rows.shape[1:]).uniform_(
+                -1, 1, generator=generators[rows.device]
+            )
+            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1).to(rows.device)
+            torch.mul(noise.unflatten(0, samples), seeded, out=rows.unflatten(1, samples))
+            seeds[site.output] = site.layer.from_rows(rows)
+        tangents, cotangents = sweep.run(seeds)
+        unseeded = ~codes[span].view(-1, 1, count, 1)
+        touched = {}
+        for site in targets:
+            responses = (tangents.get(site.input), cotangents.get(site.output))
+            sizes = [site.layer.to_rows(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
+            if sizes:
+                touched[site] = (sum(sizes[1:], sizes[0]) != 0).to(codes.device)
+        for index, (site, samples) in enumerate(pairs):
+            if site in touched:
+                leaks[index] |= (touched[site].unflatten(1, samples) & unseeded).any()
+        # Asking an accelerator after each chunk would cost more than finishing the test.
+        if codes.is_cpu and span.stop < len(codes) and len(_sound(pairs, leaks)) < len(options):
+            return None
+    found = _sound(pairs, leaks)
+    return found if len(found) == len(options) else None
+
+
+def _sound(pairs: list[tuple[Site, BatchLayout]], leaks: Tensor) -> dict[Site, BatchLayout]:
+    """For each site that has one, the first layout without a leak."""
+    sound = [pair for pair, leak in zip(pairs, leaks.tolist(), strict=True) if not leak]
+    return dict(reversed(sound))
+
+
+@lru_cache(maxsize=16)
+def _codes(count: int, device: torch.device) -> Tensor:
+    """``[probe, sample]``: whether the probe seeds the sample."""
+    probes = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= count)
+    members = list(itertools.islice(itertools.combinations(range(probes), probes // 2), count))
+    codes = torch.zeros(probes, count, dtype=torch.bool, device=device)
+    return codes.scatter_(0, torch.tensor(members, device=device).T, True)

@@ -1,0 +1,178 @@
+"""Choosing each site's seeds, by cost and by what the independence test allows."""
+
+import math
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+from torch import Tensor
+
+from o2grad.backprop.sweep import PASS, ActiveInstruction, Reach
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.independence import probe, sweep_to
+from o2grad.blocks.pooled import after_pooling
+from o2grad.blocks.recurrence import without_recurrences
+from o2grad.blocks.simplify import simplify
+from o2grad.blocks.sites import Site, covered_once
+from o2grad.linalg import lanes
+from o2grad.linalg.contract import BatchLayout, by_sample
+
+# The extra calls that mixing responses takes, in the units of `PASS`.
+MIXING_OVERHEAD = 5 * 10**7
+
+Wants = Callable[[int, int], bool]
+"""Whether a read needs the block between two parameters, in either order."""
+
+
+class BlockRow:
+    """The blocks between `source` and its `targets`, which are itself and later sites.
+
+    `samples` is `None` for one seed per parameter. Otherwise there is one seed per output entry
+    of a sample, and `layouts` says where each target holds each sample.
+    """
+
+    def __init__(
+        self, tape: Tape, wires: list[ActiveInstruction], sites: list[Site], wants: Wants
+    ) -> None:
+        self.source = source = sites[0]
+        reach = Reach(wires, [source.output])
+        self.targets = [
+            site
+            for site in sites
+            if (site.output in reach.cotangents or site.input in reach.tangents)
+            and any(wants(a.parameter, b.parameter) for a in source.windows for b in site.windows)
+        ]
+        self.sweep = sweep_to(tape, reach, self.targets)
+        self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}
+        self.samples: BatchLayout | None = None
+        self.layouts: dict[Site, BatchLayout] = {}
+        self._cost = source.size * (self.sweep.cost + self._seed_cost())
+        self._cost += source.size * sum(map(self._rows_cost, self.targets))
+        if self.gains_from(1):
+            self.adopt(
+                {site: BatchLayout.single(site.grid.rows) for site in [source, *self.targets]}
+            )
+
+    @property
+    def seeds(self) -> int:
+        if not self.targets:
+            return 0
+        source = self.source
+        return source.size if self.samples is None else source.channels * source.slots(self.samples)
+
+    @cached_property
+    def patches(self) -> Tensor:
+        """The source's patches as ``[sample, slot, group, column]``."""
+        assert self.samples is not None
+        return by_sample(self.source.columns(slice(0, self.source.width)), self.samples)
+
+    def suits_lanes(self, seeds: int) -> bool:
+        """Whether a chunk of this many seeds is fastest with the seeds innermost in memory."""
+        if seeds < lanes.LEAST_SEEDS or not self.source.layer.delta.is_cpu:
+            return False
+        # With one slot the sweep is light, and the other layout suits the twin product.
+        several_slots = self.samples is None or self.source.slots(self.samples) > 1
+        return several_slots and self.sweep.gains_from_lanes(self.seeds)
+
+    def finish(self) -> None:
+        """Free the patches: no later job has this source as a target."""
+        vars(self).pop("patches", None)
+        self.source.finish()
+
+    def gains_from(self, count: int) -> bool:
+        """Whether seeding `count` samples at once would be cheaper than the present choice."""
+        # Output seeds also move entries that no parameter does, where a singularity may lie.
+        if self.source.generic or not self.targets or self.sweep.singular:
+            return False
+        if count > 1 and self.sweep.couples_samples:
+            return False
+        divides = not any(site.grid.rows % count for site in [self.source, *self.targets])
+        return divides and self._cost_with(count) < self._cost
+
+    def adopt(self, layouts: dict[Site, BatchLayout]) -> None:
+        self.samples, self.layouts = layouts[self.source], layouts
+        self._cost = self._cost_with(self.samples.number)
+
+    def mixes_first(self, target: Site) -> bool:
+        """Whether to combine the responses into per-parameter ones before forming weight rows."""
+        assert self.samples is not None
+        rows_first, mix_first = self._pair_costs(target, self.samples.number)
+        return mix_first < rows_first
+
+    def _slots(self, count: int) -> int:
+        return self.source.grid.rows * self.source.grid.positions // count
+
+    def _seed_cost(self) -> int:
+        return PASS * math.prod(self.source.grid[:4])
+
+    def _cost_with(self, count: int) -> int:
+        sweeps = self.source.channels * self._slots(count) * (self.sweep.cost + self._seed_cost())
+        return sweeps + sum(min(self._pair_costs(target, count)) for target in self.targets)
+
+    def _response_size(self, target: Site) -> int:
+        return math.prod(target.grid[:4]) + self._input_sizes[target]
+
+    def _rows_cost(self, target: Site, count: int = 1) -> int:
+        terms = 1 if target.input is None else 2
+        flops = 2 * math.prod(target.grid[:4]) * target.width * terms
+        return flops + PASS * (self._response_size(target) + count * target.size * terms)
+
+    def _pair_costs(self, target: Site, count: int) -> tuple[int, int]:
+        source, slots = self.source, self._slots(count)
+        rows_first = source.channels * slots * self._rows_cost(target, count)
+        rows_first += source.size * target.size * (2 * slots * count + PASS)
+        mixing = (2 * slots + 2 * PASS) * self._response_size(target)
+        return rows_first, MIXING_OVERHEAD + source.size * (mixing + self._rows_cost(target))
+
+
+class SeedPlan:
+    """The jobs of one read. `whole` holds the parameters that exactly one site covers."""
+
+    def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
+        network = without_recurrences(tape, parameters)
+        simplify(network)
+        self._tape, self._wires, chains = network.tape, network.wires, network.chains()
+        tape, sites = network.tape, [*network.sites, *network.inputs]
+        self.jobs = [
+            BlockRow(
+                tape, self._wires, [after_pooling(tape, chains, site), *sites[index + 1 :]], wants
+            )
+            for index, site in enumerate(network.sites)
+        ]
+        self.whole = covered_once(tape, sites)
+        all_pairs = sum(len(job.targets) for job in self.jobs) == math.comb(len(sites) + 1, 2)
+        self.fills_everything = all_pairs and self.whole == set(parameters)
+        """Whether each entry of the result is written exactly once."""
+        counts = {size for site in sites for size in (site.grid.rows, *site.axes) if size > 1}
+        for count in sorted(counts, reverse=True):
+            self._separate(count)
+
+    def _separate(self, count: int) -> None:
+        """Move to `count` samples the jobs that gain from it and pass the test."""
+        pending = [job for job in self.jobs if job.gains_from(count)]
+        if len(pending) > 1 and self._adopt({job: job.source.layouts(count)[0] for job in pending}):
+            return
+        while pending and (found := self._try(pending[0], count)):
+            # The first job showed where the later sites hold their samples: test those together.
+            origins = {job: job.source.origin for job in pending[1:]}
+            if group := {job: found[site] for job, site in origins.items() if site in found}:
+                self._adopt(group)
+            pending = [job for job in pending[1:] if job.gains_from(count)]
+        # What couples the first job's samples may lie before the last ones.
+        for job in reversed(pending[1:]):
+            if not self._try(job, count):
+                break
+
+    def _try(self, job: BlockRow, count: int) -> dict[Site, BatchLayout] | None:
+        attempts = (self._adopt({job: samples}) for samples in job.source.layouts(count))
+        return next(filter(None, attempts), None)
+
+    def _adopt(self, guesses: dict[BlockRow, BatchLayout]) -> dict[Site, BatchLayout] | None:
+        """Test these layouts of the jobs' sources in one sweep, and take them if they hold."""
+        sources = {job.source: samples for job, samples in guesses.items()}
+        targets = dict.fromkeys(site for job in guesses for site in job.targets)
+        if (layouts := probe(self._tape, self._wires, sources, targets)) is None:
+            return None
+        layouts |= sources
+        for job in guesses:
+            job.adopt(layouts)
+        return layouts

@@ -1,0 +1,100 @@
+"""Seeding a convolution after its pooling, where far fewer entries are left.
+
+ReLU and pooling have no curvature and keep the channels apart. Together with the convolution
+before them they act on its weight as one layer, in which each channel has patches of its own.
+"""
+
+import math
+
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.network import Chains
+from o2grad.blocks.sites import ParameterSlice, Site
+from o2grad.linalg.contract import BatchLayout, contract
+from o2grad.linalg.tiles import length, spans
+from o2grad.memory.limits import budgeted_limit
+from o2grad.operations.convolution import Convolution
+from o2grad.operations.node_view import Slot
+from o2grad.operations.operation import Operation
+from o2grad.operations.scale import Scale
+
+# The patches of all channels may have at most this many entries.
+PATCH_LIMIT = 2**22
+
+
+class PooledSite(Site):
+    """Stands in for `origin` as a source, and as its own target. Its channels count as groups."""
+
+    def __init__(
+        self, origin: Site, chain: list[Operation], output: Slot, shape: tuple[int, ...]
+    ) -> None:
+        layer = Scale(shape, 1, 2, shape[1:2])
+        layer.grid = layer.grid._replace(fan_in=origin.grid.fan_in)
+        layer.delta = origin.layer.delta.new_empty(0)
+        weight, bias = (window and _as_groups(window) for window in (origin.weight, origin.bias))
+        super().__init__(layer, output, weight, bias, generic=False)
+        self._origin, self._chain = origin, chain
+        self._patches: Tensor | None = None
+
+    @property
+    def origin(self) -> Site:
+        return self._origin
+
+    def columns(self, span: slice) -> Tensor:
+        if self._patches is None:
+            self._patches = self._push_patches()
+        return self._patches[..., span]
+
+    def rows(
+        self,
+        window: ParameterSlice,
+        output: Tensor | None,
+        input: Tensor | None,
+        samples: BatchLayout,
+        channels: slice,
+    ) -> Tensor:
+        span = slice(0, self.fan_in) if window is self.weight else slice(self.fan_in, self.width)
+        assert output is not None
+        return contract(output, self.columns(span), samples)
+
+    def finish(self) -> None:
+        self._patches = None
+        self.origin.finish()
+
+    def _push_patches(self) -> Tensor:
+        """One column of the weight is seeded in all channels at once, since they stay apart."""
+        layer = self.origin.layer
+        patches = layer.delta.new_empty(self.grid.groups, *self.grid[:2], self.width)
+        for span in spans(0, self.width, budgeted_limit(2**20) // math.prod(layer.output_shape)):
+            rows = layer.blank_rows(length(span))
+            rows.copy_(self.origin.seed_values(slice(None), span))
+            tangent: Tensor | None = layer.from_rows(rows)
+            for operation in self._chain:
+                (tangent,) = operation.push([tangent])
+            assert tangent is not None
+            patches[..., span] = self.layer.to_rows(tangent).squeeze(4).permute(3, 1, 2, 0)
+        return patches.permute(1, 2, 0, 3)
+
+
+def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
+    """The site as seen from the end of the pooling that follows it, if any; else the site."""
+    if not isinstance(site.layer, Convolution) or site.grid.groups > 1:
+        return site
+    best, chain = site, []
+    for step in chains.after(site.output):
+        if step.curved or not step.operation.keeps_channels or len(step.inputs) > 1:
+            break
+        slot = min(step.writes)
+        shape, size = tape.types[slot].shape, tape.sizes[slot]
+        if shape[:2] != site.layer.output_shape[:2]:
+            break
+        chain.append(step.operation)
+        if 2 * size <= tape.sizes[site.output] and size * site.width <= budgeted_limit(PATCH_LIMIT):
+            best = PooledSite(site, chain.copy(), slot, shape)
+    return best
+
+
+def _as_groups(window: ParameterSlice) -> ParameterSlice:
+    (_, channels, *columns), (_, step, *strides) = window.shape, window.strides
+    return window._replace(shape=(channels, 1, *columns), strides=(step, step, *strides))

@@ -1,0 +1,88 @@
+"""Parameters that many interacting calls share, as in an unrolled recurrence.
+
+The calls of a `Linear` become the rows of one call. Its input then depends on its own output, so
+the term ``δ ȧᵀ`` gets a site of its own, which is mirrored like any block between two sites.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+
+from o2grad.backprop.sweep import Reach, connect
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.network import Network
+from o2grad.blocks.sites import ParameterSlice, Site
+from o2grad.linalg.tiles import consecutive
+from o2grad.operations.linear import Linear
+from o2grad.operations.shapes import Join, Pieces
+
+# Pairs of calls grow with the square of their number. Past this many that interact, it is cheaper
+# to seed the shared parameter in all of them at once.
+MOST_INTERACTING_CALLS = 4
+
+
+def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
+    """The network with such calls stacked, or else with their parameters generic."""
+    generic: set[int] = set()
+    while True:
+        network = Network(tape, parameters, generic)
+        shared = _shared(network)
+        if not (unsuited := {p for p, calls in shared.items() if not _stackable(calls)}):
+            break
+        generic |= unsuited
+    # A weight and its bias list the same calls.
+    for calls in {calls[0]: calls for calls in shared.values()}.values():
+        _stack(network, calls)
+    return network
+
+
+def _shared(network: Network) -> dict[int, list[Site]]:
+    calls = defaultdict(list)
+    for site in network.sites:
+        for parameter in {window.parameter for window in site.windows}:
+            if not site.generic:
+                calls[parameter].append(site)
+
+    def interact(sites: list[Site]) -> bool:
+        reached = Reach(network.wires, [sites[0].output]).cotangents
+        return sum(site.output in reached for site in sites) > MOST_INTERACTING_CALLS
+
+    return {p: s for p, s in calls.items() if len(s) > MOST_INTERACTING_CALLS and interact(s)}
+
+
+def _stackable(calls: list[Site]) -> bool:
+    kinds = {(site.weight, site.bias, site.layer.delta.device) for site in calls}
+    return len(kinds) == 1 and all(
+        isinstance(site.layer, Linear) and site.layer.delta.ndim == 3 and not site.layer.flipped
+        for site in calls
+    )
+
+
+def _stack(network: Network, calls: list[Site]) -> None:
+    first, counts = calls[0], [site.grid.rows for site in calls]
+    rows, spans = sum(counts), consecutive(counts)
+    layer = Linear((rows, first.channels), first.grid.fan_in, flipped=False)
+    layer.delta = torch.cat([site.layer.delta for site in calls], 1)
+    if first.weight:
+        layer.input = torch.cat([site.layer.input for site in calls])
+
+    def new_site(weight: ParameterSlice | None, bias: ParameterSlice | None) -> Site:
+        site = Site(layer, network.new_slot(first.output, layer.output_shape), weight, bias, False)
+        site.axes = (len(calls), counts[0]) if len(set(counts)) == 1 else (rows,)
+        return site
+
+    stacked = new_site(first.weight, first.bias)
+    outputs, replaced = tuple(site.output for site in calls), set(calls)
+    network.wires.insert(
+        0, connect(Pieces(layer.output_shape, 1, spans), (stacked.output,), outputs)
+    )
+    others = [site for site in network.sites if site not in replaced]
+    others.insert(sum(site.generic for site in others), stacked)
+    network.sites = others
+    inputs = tuple(site.input for site in calls)
+    if first.weight and any(slot is not None for slot in inputs):
+        # A site's own windows are told by their identity.
+        network.inputs.append(site := new_site(ParameterSlice(*first.weight), None))
+        site.input = network.new_slot(first.output, shape := (rows, first.fan_in))
+        network.wires.append(connect(Join(Pieces(shape, 1, spans)), inputs, (site.input,)))

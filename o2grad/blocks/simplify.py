@@ -1,0 +1,113 @@
+"""Rewriting the sites and wires of a dense read, so that the same Hessian takes less work."""
+
+from o2grad.backprop.sweep import TENSOR_BYTES, ActiveInstruction, connect
+from o2grad.blocks.network import Chains, Network
+from o2grad.blocks.sites import Site
+from o2grad.linalg import lanes
+from o2grad.memory.limits import budgeted_limit
+from o2grad.operations.batch_norm import BatchNorm
+from o2grad.operations.linear import Linear
+from o2grad.operations.node_view import Slot
+from o2grad.operations.normalise import Standardise
+from o2grad.operations.pointwise import Pointwise
+from o2grad.operations.scale import Scale, Shift
+from o2grad.operations.shapes import Reshape
+
+# Outside lanes, the fused BatchNorm gathers each channel in runs of its positions.
+LEAST_POSITIONS = 8
+# What all fused operations together may hold.
+FUSED_BYTES = 2**25
+
+
+def simplify(network: Network) -> None:
+    # No rewrite changes a step that a later one looks for.
+    chains = network.chains()
+    _join_biases(network, chains)
+    _fuse_batch_norms(network, chains)
+    _merge_reshapes(network, chains)
+
+
+def _join_biases(network: Network, chains: Chains) -> None:
+    """`F.linear` adds its bias in a step of its own if the input is not contiguous."""
+    by_output = network.by_output()
+    for site in list(network.sites):
+        layer = site.layer
+        if site.bias or not isinstance(layer, Linear) or layer.flipped or site.grid.groups > 1:
+            continue
+        for step in chains.after(site.output):
+            if isinstance(step.operation, Reshape):
+                continue
+            shift = by_output.get(min(step.writes))
+            fits = shift and shift.grid[:3] == (site.grid.rows, 1, site.grid.channels)
+            if shift and shift.bias and fits and isinstance(step.operation, Shift):
+                stride = shift.bias.strides[0]
+                bias = shift.bias._replace(shape=(1, site.channels, 1, 1), strides=(stride,) * 4)
+                joined = Site(layer, site.output, site.weight, bias, generic=False)
+                joined.input, joined.axes = site.input, site.axes
+                network.sites[network.sites.index(site)] = joined
+                network.sites.remove(shift)
+            break
+
+
+def _fuse_batch_norms(network: Network, chains: Chains) -> None:
+    """The gain and shift then have a tiny site, whose rows come with the pull."""
+    by_output = network.by_output()
+    changes: dict[Slot, ActiveInstruction | None] = {}
+    room = budgeted_limit(FUSED_BYTES)
+    for step in network.wires:
+        if not (isinstance(first := step.operation, Standardise) and first.couples_samples):
+            continue
+        chain = chains.after(min(step.writes))
+        if (second := next(chain, None)) is None or type(scale := second.operation) is not Scale:
+            continue
+        by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.rows == len(first.y)
+        if not by_channel or second.reads != step.writes or scale.curved != first.curved:
+            continue
+        if scale.grid.positions < LEAST_POSITIONS and not _fits_lanes(scale):
+            continue
+        if (room := room - BatchNorm.COPIES * scale.delta.nbytes) < 0:
+            break
+        parts = [step, second]
+        for gate in chain:
+            if gate.curved or not isinstance(gate.operation, Pointwise):
+                break
+            parts.append(gate)
+        line = None
+        if site := by_output.get(min(second.writes)):
+            network.sites[network.sites.index(site)] = tiny = _line_site(network, site)
+            line = tiny.output
+        fused = BatchNorm(first, scale, [gate.operation for gate in parts[2:]])
+        changes |= {min(part.writes): None for part in parts}
+        changes[min(parts[-1].writes)] = connect(fused, (*step.inputs, line), parts[-1].outputs)
+    network.replace(changes)
+
+
+def _fits_lanes(scale: Scale) -> bool:
+    return scale.delta.is_cpu and 2 * lanes.LEAST_SEEDS * scale.delta.nbytes <= budgeted_limit(
+        TENSOR_BYTES
+    )
+
+
+def _line_site(network: Network, site: Site) -> Site:
+    """The same parameters as a layer whose only inputs are one and zero."""
+    shape = (2, site.grid.groups)
+    layer = Scale(shape, 1, 2, shape[1:])
+    layer.delta = site.layer.delta.new_empty(0)
+    layer.input = layer.delta.new_zeros(shape)
+    layer.input[0] = 1
+    return Site(layer, network.new_slot(site.output, shape), site.weight, site.bias, generic=False)
+
+
+def _merge_reshapes(network: Network, chains: Chains) -> None:
+    changes: dict[Slot, ActiveInstruction | None] = {}
+    for step in network.wires:
+        if not isinstance(step.operation, Reshape) or min(step.writes) in changes:
+            continue
+        end, after = step, step.operation.after
+        for later in chains.after(min(step.writes)):
+            if not isinstance(later.operation, Reshape):
+                break
+            changes[min(end.writes)], end, after = None, later, later.operation.after
+        merged = Reshape(step.operation.before, after)
+        changes[min(end.writes)] = connect(merged, step.inputs, end.outputs)
+    network.replace(changes)

@@ -1,0 +1,270 @@
+"""Where parameters enter the loss. The Hessian is a sum over pairs of these sites."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sweep import ActiveInstruction, wire
+from o2grad.backprop.tape import Tape, shares_memory
+from o2grad.linalg.contract import BatchLayout, total
+from o2grad.linalg.tiles import length, tiles
+from o2grad.operations.layer import BIAS, INPUT, WEIGHT, Layer
+from o2grad.operations.node_view import Slot
+from o2grad.operations.operation import Operation, Shape
+from o2grad.operations.scale import Scale
+from o2grad.operations.shapes import Reshape
+
+Tile = tuple[slice, ...]
+
+
+class ParameterSlice(NamedTuple):
+    """A strided box in a flattened parameter, with the axes of `Layer.arrange`."""
+
+    parameter: int
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def columns(self) -> int:
+        return self.shape[2] * self.shape[3]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        pairs = enumerate(zip(self.shape, self.strides, strict=True), 1)
+        return all(size == 1 or stride == math.prod(self.shape[i:]) for i, (size, stride) in pairs)
+
+    def cut(self, axis: int, span: slice) -> "ParameterSlice":
+        if span.stop - span.start == self.shape[axis]:
+            return self
+        shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])
+        return ParameterSlice(
+            self.parameter, self.offset + span.start * self.strides[axis], shape, self.strides
+        )
+
+
+class Site:
+    """One layer call, or, if `generic`, all the other uses of one parameter.
+
+    Each output channel has `width` parameters: its weights, then its bias.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        output: Slot,
+        weight: ParameterSlice | None,
+        bias: ParameterSlice | None,
+        generic: bool,
+    ) -> None:
+        self.layer, self.grid, self.generic = layer, layer.grid, generic
+        self.output, self.weight, self.bias = output, weight, bias
+        self.input: Slot | None = None
+        """The call's input, if it varies and there is a weight for it to meet."""
+        self.axes: Shape = (self.grid.rows,)
+        """The axes that were flattened into the rows, as far as the graph shows."""
+        self.windows = [window for window in (weight, bias) if window]
+        self.fan_in = self.grid.fan_in if weight else 0
+        self.width = self.fan_in + (bias is not None)
+        self.step = weight.shape[3] if weight else 1
+        """Columns can only be cut at multiples of this."""
+        self.channels = self.grid.groups * self.grid.channels
+        self.size = self.channels * self.width
+
+    @property
+    def origin(self) -> "Site":
+        """The site that earlier sources have as a target."""
+        return self
+
+    def slots(self, samples: BatchLayout) -> int:
+        return samples.slots(self.grid.positions)
+
+    def layouts(self, count: int) -> list[BatchLayout]:
+        """The ways in which the rows might hold `count` samples, the likeliest first."""
+        rows = self.grid.rows
+        if rows % count:
+            return []
+        outers = [math.prod(self.axes[:i]) for i, size in enumerate(self.axes) if size == count]
+        outers = list(dict.fromkeys([*outers, 1, rows // count]))
+        return [BatchLayout(outer, count, rows // count // outer) for outer in outers]
+
+    def columns(self, span: slice) -> Tensor:
+        """Some columns of the patches, with ones for the bias."""
+        parts = []
+        if span.start < self.fan_in:
+            parts.append(self.layer.unfold(slice(span.start, min(span.stop, self.fan_in))))
+        if span.stop > self.fan_in:
+            parts.append(self.layer.delta.new_ones(*self.grid[:3], 1))
+        return torch.cat(parts, 3)
+
+    def rows(
+        self,
+        window: ParameterSlice,
+        output: Tensor | None,
+        input: Tensor | None,
+        samples: BatchLayout,
+        channels: slice,
+    ) -> Tensor:
+        """The change of the gradient by `window`, as ``[sample, group, seed, channel, k]``."""
+        if window is not self.weight:
+            assert output is not None
+            return total(output, samples, channels).unsqueeze(-1)
+        rows = self.layer.weight_rows(output, input, samples, channels)
+        assert rows is not None
+        return rows
+
+    def finish(self) -> None:
+        self.layer.drop_patches()
+
+    def column_span(self, steps: slice) -> slice:
+        return slice(steps.start * self.step, min(steps.stop * self.step, self.width))
+
+    def column_tiles(
+        self, groups: int, channels: int, limit: int, bias: bool = True
+    ) -> Iterator[Tile]:
+        """Tiles of at most `limit` parameters, or of one step, over that many channels."""
+        steps = self.fan_in // self.step + (bias and self.bias is not None)
+        for g, o, span in tiles((groups, channels, steps), limit // self.step):
+            yield g, o, self.column_span(span)
+
+    def parts(self, tile: Tile) -> list[tuple[ParameterSlice, int, bool]]:
+        """The parameters in a tile: each with its first column there, and if it is the weight."""
+        groups, channels, columns = tile
+        found = []
+        weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
+        if self.weight and weights:
+            steps = slice(columns.start // self.step, (columns.start + weights) // self.step)
+            found.append((self.weight.cut(2, steps), 0, True))
+        if self.bias and columns.stop > self.fan_in:
+            found.append((self.bias, weights, False))
+        return [(box.cut(0, groups).cut(1, channels), start, flag) for box, start, flag in found]
+
+    def seed_values(self, groups: slice, columns: slice) -> Tensor:
+        """What each column's seed puts in its own channel, as ``[k, row, position, g, 1]``."""
+        return self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
+
+    def parameter_seeds(self, tile: Tile, in_lanes: bool) -> Tensor:
+        """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
+        groups, channels, columns = tile
+        counts = length(groups), length(channels), length(columns)
+        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
+        own = own_channel(rows.unflatten(0, counts), groups, channels)
+        own.copy_(self.seed_values(groups, columns))
+        return self.layer.from_rows(rows)
+
+    def output_seeds(self, tile: Tile, samples: BatchLayout, in_lanes: bool) -> Tensor:
+        """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
+        groups, channels, slots = tile
+        counts = length(slots), length(groups), length(channels)
+        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
+        own = own_channel(rows.unflatten(0, counts).movedim(0, 2), groups, channels)
+        number = torch.arange(self.slots(samples), device=rows.device)
+        hits = number[slots].unsqueeze(1) == number
+        pattern = hits.view(-1, samples.outer, 1, samples.inner, self.grid.positions, 1, 1)
+        own.unflatten(1, samples).copy_(pattern)
+        return self.layer.from_rows(rows)
+
+
+def own_channel(rows: Tensor, groups: slice, channels: slice) -> Tensor:
+    """From ``[g, o, k, row, position, G, O]``, where each seed meets its own channel."""
+    return rows[..., groups, channels].diagonal(0, 0, 5).diagonal(0, 0, 4)
+
+
+def find_sites(
+    tape: Tape, parameters: Collection[int], generic: Collection[int]
+) -> tuple[list[Site], list[ActiveInstruction]]:
+    """The sites of `parameters`, none before one that feeds it, and the wiring between them.
+
+    The parameters in `generic` get no layer calls.
+    """
+    calls: dict[Operation, Site] = {}
+    by_layer = set(parameters) - set(generic)
+    for layer, inputs, outputs in tape.instructions:
+        if isinstance(layer, Layer) and outputs[0] is not None:
+            weight, bias = (_window(tape, layer, inputs, i, by_layer) for i in (WEIGHT, BIAS))
+            if weight or bias:
+                calls[layer] = Site(layer, outputs[0], weight, bias, generic=False)
+
+    def is_cut(operation: Operation, index: int) -> bool:
+        site = calls.get(operation)
+        return site is not None and (None, site.weight, site.bias)[index] is not None
+
+    leaves = {slot: p for p, slot in tape.parameter_slots.items() if p in parameters}
+    wires = wire(tape.instructions, [*leaves, *(site.output for site in calls.values())], is_cut)
+    useful, kept = set(tape.root_deltas), []
+    for step in reversed(wires):
+        if not useful.isdisjoint(step.writes):
+            useful |= step.reads
+            kept.append(step)
+    kept.reverse()
+    others = [_generic_site(tape, p, slot) for slot, p in leaves.items() if slot in useful]
+    return [*others, *_connect(list(calls.values()), kept)], kept
+
+
+def covered_once(tape: Tape, sites: list[Site]) -> set[int]:
+    """The parameters that lie whole in one site, and in no other."""
+    windows = [window for site in sites for window in site.windows]
+    uses = Counter(window.parameter for window in windows)
+    return {
+        window.parameter
+        for window in windows
+        if uses[window.parameter] == 1
+        and window.size == tape.sizes[tape.parameter_slots[window.parameter]]
+    }
+
+
+def _connect(sites: list[Site], wires: list[ActiveInstruction]) -> list[Site]:
+    """Give the calls their inputs and axes, and put them in order."""
+    by_output = {site.output: site for site in sites}
+    depth = dict.fromkeys(by_output, 1)
+    for step in wires:
+        before = max(depth.get(slot, 0) for slot in step.reads)
+        for slot in step.writes:
+            depth[slot] = before + (slot in by_output)
+            if (site := by_output.get(slot)) and site.weight and site.layer.curved:
+                site.input = step.inputs[INPUT]
+    for site in sites:
+        site.axes = _leading_axes(site.layer.output_shape, site.grid.rows) or site.axes
+    for step in wires:
+        if isinstance(step.operation, Reshape) and (site := by_output.get(min(step.reads))):
+            axes = _leading_axes(step.operation.after, site.grid.rows)
+            site.axes = max(site.axes, axes, key=len)
+    # A call that the whole batch shares, like a table of positions, must not come second: the
+    # earlier one could then not be seeded sample by sample.
+    return sorted(sites, key=lambda site: (depth[site.output], site.grid.rows))
+
+
+def _leading_axes(shape: Shape, rows: int) -> Shape:
+    return next((shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == rows), ())
+
+
+def _window(
+    tape: Tape, layer: Layer, inputs: tuple[Slot | None, ...], index: int, allowed: Collection[int]
+) -> ParameterSlice | None:
+    slot = inputs[index]
+    if slot is None or (view := tape.views.get(slot)) is None or view.parameter not in allowed:
+        return None
+    if index == WEIGHT:
+        box = layer.arrange(view.strides)[0]
+    else:
+        box = view.strides.reshape(layer.grid.groups, layer.grid.channels, 1, 1)
+    if not shares_memory(box, view.strides):
+        return None
+    return ParameterSlice(view.parameter, int(box.storage_offset()), tuple(box.shape), box.stride())
+
+
+def _generic_site(tape: Tape, parameter: int, slot: Slot) -> Site:
+    """The parameter as the bias of a layer with a single row, whose output it is itself."""
+    shape, dtype, device = tape.types[slot]
+    layer = Scale(shape, 0, len(shape), shape)
+    layer.delta = torch.empty(0, dtype=dtype, device=device)
+    window = ParameterSlice(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))
+    return Site(layer, slot, None, window, generic=True)

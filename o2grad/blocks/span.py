@@ -1,0 +1,109 @@
+"""Where a Hessian's range can lie, from the layers' inputs and output gradients alone.
+
+A weight's rows of the Hessian are sums of ``δ̇ aᵀ + δ ȧᵀ``. So they lie in the span of all
+``e_i ⊗ a`` and, if the layer's input varies, all ``δ ⊗ e_j``.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.sites import ParameterSlice, Site, find_sites
+from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_rank
+
+
+class _Weight:
+    """The calls of one weight, in one or more batches."""
+
+    def __init__(self, window: ParameterSlice) -> None:
+        self.window = window
+        self.channels, self.fan_in = window.shape[1], window.columns
+        self.spanned = self.mixed = 0
+        self._pending: list[Site] = []
+        self._inputs: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+
+    @property
+    def rank(self) -> int:
+        if self.spanned >= self.fan_in or self.mixed >= self.channels:
+            return self.window.size
+        return kronecker_rank(self.channels, self.mixed, self.fan_in, self.spanned)
+
+    def count(self, site: Site, keep: bool) -> None:
+        self.spanned += site.layer.spanning_count()
+        if site.input is not None:
+            self.mixed += site.grid.rows * site.grid.positions
+        if keep:
+            self._pending.append(site)
+
+    def collect(self) -> None:
+        for site in self._pending:
+            self._inputs.append(site.layer.spanning_patches())
+            if site.input is not None:
+                self._outputs.append(site.layer.to_rows(site.layer.delta).flatten(0, 3))
+        self._pending = []
+
+    def block(self, start: int, dtype: torch.dtype, device: torch.device) -> KroneckerBlock:
+        # Nothing is truncated: a threshold here could drop a small input's real curvature.
+        patches = torch.cat([rows.to(device, dtype) for rows in self._inputs])
+        inputs = torch.linalg.qr(patches.T, mode="complete" if self.mixed else "reduced").Q
+        outputs = inputs.new_empty(self.channels, 0)
+        if self.mixed:
+            outputs = torch.linalg.qr(torch.cat([rows.to(inputs) for rows in self._outputs]).T).Q
+        _, _, shape, strides = self.window
+        return KroneckerBlock(start, shape[1:], strides[1:], self.spanned, inputs, outputs)
+
+
+class Span:
+    """Grows with each tape. `places` gives each parameter's entries in a flat vector."""
+
+    def __init__(self, places: Mapping[int, slice], whole: bool) -> None:
+        self._places = places
+        self._whole = set(places if whole else ())
+        self._weights: dict[int, _Weight] = {}
+
+    @property
+    def rank(self) -> int:
+        whole = sum(map(self._size, self._whole))
+        return whole + sum(weight.rank for weight in self._weights.values())
+
+    def count(self, tape: Tape, keep: bool) -> None:
+        """Update `rank` from shapes alone, and if `keep`, note the calls for `collect`."""
+        for site in find_sites(tape, self._places, generic=())[0]:
+            for window in site.windows:
+                parameter = window.parameter
+                if parameter in self._whole:
+                    continue
+                weight = self._weights.setdefault(parameter, _Weight(window))
+                plain = window.shape[0] == 1 and window.size == self._size(parameter)
+                if suited := window is site.weight and plain and window == weight.window:
+                    weight.count(site, keep)
+                if not suited or weight.rank == window.size:
+                    self._whole.add(parameter)
+                    del self._weights[parameter]
+
+    def collect(self) -> None:
+        """Take what is needed from the tapes counted so far, and let go of them."""
+        for weight in self._weights.values():
+            weight.collect()
+
+    def basis(self, dtype: torch.dtype, device: torch.device) -> Basis:
+        blocks: list[Block] = []
+        for parameter, place in self._places.items():
+            if weight := self._weights.get(parameter):
+                blocks.append(weight.block(place.start, dtype, device))
+            elif parameter in self._whole:
+                start = place.start
+                if blocks and isinstance(last := blocks[-1], Whole) and start == _end(last):
+                    start = blocks.pop().start
+                blocks.append(Whole(start, place.stop - start))
+        return Basis(sum(map(self._size, self._places)), blocks)
+
+    def _size(self, parameter: int) -> int:
+        return self._places[parameter].stop - self._places[parameter].start
+
+
+def _end(block: Block) -> int:
+    return block.start + block.size

@@ -1,0 +1,158 @@
+"""The ranks of a process group, which succeed or fail together.
+
+Every collective starts with an exchange of short messages. A rank that fails sends its error in
+that exchange instead, so that the others raise too and none waits for it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import filterfalse
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from o2grad.errors import O2Error
+from o2grad.linalg.tiles import spans
+
+T = TypeVar("T")
+
+# Entries in one message.
+MESSAGE = 2**24
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class _Shared(O2Error):
+    """An error that all the ranks know of."""
+
+
+class Ranks:
+    """Without a group it has one member, and sends nothing."""
+
+    def __init__(self, group: Any = None) -> None:
+        if not (group is None or (dist.is_available() and isinstance(group, dist.ProcessGroup))):
+            raise O2Error(
+                f"group must be a process group that this rank is in, not {group!r}. Call "
+                "torch.distributed.init_process_group(), and pass torch.distributed.group.WORLD."
+            )
+        self.group = group
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
+
+    def gather(self, topic: object, value: T) -> list[T]:
+        """Each rank's `value`. All must be at the same `topic`."""
+        if self.size == 1:
+            return [value]
+        messages = self._exchange((None, topic, value))
+        for rank, (failure, _, _) in enumerate(messages):
+            if failure is not None:
+                raise _Shared(f"Rank {rank} failed, so this one stops too. Its error: {failure}")
+        for rank, (_, theirs, _) in enumerate(messages):
+            if theirs != messages[0][1]:
+                raise _Shared(
+                    f"Rank {rank} is at {theirs} while rank 0 is at {messages[0][1]}. All ranks "
+                    "must make the same reads, in the same order."
+                )
+        return [message[2] for message in messages]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error in the block reaches the other ranks, at their next `gather`."""
+        try:
+            yield
+        except _Shared:
+            raise
+        except Exception as error:
+            if self.size > 1:
+                with suppress(_Shared):
+                    self._exchange((f"{type(error).__name__}: {error}", None, None))
+            raise
+
+    def add_up(self, topic: object, results: Sequence[Tensor], given: Tensor | None) -> None:
+        """Sum the results over the ranks, which must all have been `given` the same tensor."""
+        sketches = self.gather((topic, [tuple(r.shape) for r in results]), _sketch(given))
+        for rank, (size, projection) in enumerate(sketches):
+            if abs(size - sketches[0][0]) + abs(projection - sketches[0][1]) > 1e-4 * size:
+                raise _Shared(
+                    f"Ranks 0 and {rank} multiply by different vectors. Seed them alike, or "
+                    "broadcast the vector first."
+                )
+        with self._connected():
+            for result in results:
+                rows = result.T if result.ndim == 2 and result.T.is_contiguous() else result
+                for span in spans(0, len(rows), MESSAGE * len(rows) // max(rows.numel(), 1)):
+                    dist.all_reduce(part := rows[span].contiguous(), group=self.group)
+                    rows[span] = part
+
+    def check_same(self, net: nn.Module, criterion: Any) -> None:
+        if self.size == 1:
+            return
+        first, *others = self.gather("hessian_over", _fingerprint(net, criterion))
+        for rank, theirs in enumerate(others, 1):
+            if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+                raise _Shared(
+                    f"Ranks 0 and {rank} have different models: they differ in {names[0]!r}. Build "
+                    "all from one seed, or load one state_dict, and put them in the same mode."
+                )
+
+    def _exchange(self, message: Any) -> list[Any]:
+        messages: list[Any] = [None] * self.size
+        with self._connected():
+            dist.all_gather_object(messages, message, group=self.group)
+        return messages
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise _Shared(
+                "Another rank has died, or did not answer within the process group's timeout. See "
+                f"its log, or raise the timeout in init_process_group(). The cause: {error}"
+            ) from error
+
+
+def _sketch(vectors: Tensor | None) -> tuple[float, float]:
+    """A norm, and a projection that is about as large."""
+    if vectors is None:
+        return 0, 0
+    rows = vectors.sum(1, dtype=torch.float64)
+    wave = (
+        torch.arange(len(rows), dtype=rows.dtype, device=rows.device).square_().mul_(math.e).sin_()
+    )
+    return torch.linalg.vector_norm(vectors, dtype=rows.dtype).item(), (rows @ wave).item()
+
+
+def _fingerprint(net: nn.Module, criterion: Any) -> dict[str, Any]:
+    name = getattr(criterion, "__qualname__", type(criterion).__name__)
+    found: dict[str, Any] = {"the criterion": name}
+    modules = list(net.named_modules())
+    if isinstance(criterion, nn.Module):
+        modules += criterion.named_modules(prefix="the criterion's state")
+    for path, module in modules:
+        # In training mode, running statistics are each rank's own and have no effect.
+        idle = module.training and getattr(module, "track_running_stats", False)
+        buffers = () if idle else module.buffers(recurse=False)
+        state = _checksums([*module.parameters(recurse=False), *buffers])
+        found[path or "the net's own state"] = type(module).__name__, _settings(module), state
+    return found
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """The options of PyTorch's own layers. Other modules may rightly hold a rank's number."""
+    if not type(module).__module__.startswith("torch.nn.modules"):
+        return {"training": module.training}
+    simple = (bool, int, float, str, tuple)
+    return {k: repr(v) for k, v in vars(module).items() if isinstance(v, simple) and k[0] != "_"}
+
+
+def _checksums(tensors: Iterable[Tensor]) -> list[Any]:
+    """Integer sums of the bits, which do not depend on the order of summing."""
+    found = []
+    for tensor in filterfalse(nn.parameter.is_lazy, tensors):
+        flat = tensor.detach().to_dense().reshape(-1).contiguous()
+        bits = flat.view(_INTEGERS[min(flat.element_size(), 4)])
+        found.append((tuple(tensor.shape), str(flat.dtype), tensor.requires_grad, int(bits.sum())))
+    return found

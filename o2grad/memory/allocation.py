@@ -1,0 +1,104 @@
+"""Allocating large results quickly, and refusing those that cannot fit."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from o2grad.errors import O2Error
+from o2grad.memory import pages
+
+# Smaller blocks come from the heap, where they are cheap and always fit.
+_SMALL = 30 * 2**20
+READ_LESS = (
+    "Take h = model.hessian() and read less of it: h.block(name), h.restrict(*names), "
+    "h.diagonal(), h.trace(), h.eigh() or h @ v. get_hessian_as_dict(diagonal_blocks=True) stores "
+    "only each layer's own block, and get_hessian(as_file=path) writes to disk."
+)
+# The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
+_CGROUPS = [
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+]
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def free_bytes(device: torch.device) -> float:
+    """What can still be allocated on `device`; infinite where the system does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return math.inf
+    return min(_system_free(), *(_cgroup_free(*names) for names in _CGROUPS))
+
+
+def fits(count: int, device: torch.device) -> bool:
+    return count <= _SMALL or count <= free_bytes(device)
+
+
+def require(count: int, device: torch.device, what: str, remedy: str = READ_LESS) -> None:
+    """Raise unless `count` bytes fit on `device`."""
+    if not fits(count, device):
+        reason = f"only {format_bytes(free_bytes(device))} is free on {device}"
+        raise _too_large(what, count, reason, remedy)
+
+
+def allocate(
+    rows: int, columns: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, bool]:
+    """A matrix for a result, and whether it is known to be zero."""
+    count = rows * columns * dtype.itemsize
+    what = f"A dense {rows:,} × {columns:,} result"
+    mapped = device.type == "cpu" and count > _SMALL and pages.SUPPORTED
+    if mapped and (matrix := pages.reuse(count)) is not None:
+        return matrix.view(dtype).view(rows, columns), False
+    require(count, device, what)
+    try:
+        if mapped:
+            return pages.fresh(count).view(dtype).view(rows, columns), True
+        return torch.empty(rows, columns, dtype=dtype, device=device), False
+    except (OSError, RuntimeError) as error:
+        raise _too_large(what, count, f"{device} refused to allocate it") from error
+
+
+def _too_large(what: str, count: int, reason: str, remedy: str = READ_LESS) -> O2Error:
+    return O2Error(f"{what} needs {format_bytes(count)}, but {reason}. {remedy}")
+
+
+def _field(path: Path, name: str) -> int:
+    fields = dict(line.split()[:2] for line in path.read_text().splitlines())
+    return int(fields[name])
+
+
+def _system_free() -> float:
+    try:
+        return 1024 * _field(Path("/proc/meminfo"), "MemAvailable:")
+    except (OSError, KeyError, ValueError):
+        try:
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        except (AttributeError, OSError, ValueError):
+            return math.inf
+
+
+def _cgroup_free(root: str, limit: str, usage: str, reclaimable: str) -> float:
+    folder = Path(root)
+    try:
+        unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
+        return unused + _field(folder / "memory.stat", reclaimable)
+    except (OSError, KeyError, ValueError):
+        return math.inf

@@ -1,0 +1,118 @@
+"""Batch normalisation with its gain, its shift and a ReLU behind it, in few passes."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.operations.normalise import Standardise
+from o2grad.operations.operation import Operation, Seeded
+from o2grad.operations.scale import Scale
+
+
+class _Factors(NamedTuple):
+    """All as ``[channel, ·, ·]``, in the symbols of `BatchNorm`."""
+
+    basis: Tensor
+    """The columns ``1, y, P δ``."""
+    rows: Tensor
+    """Their transpose."""
+    gated: Tensor
+    """The columns ``m, m y``."""
+    gated_rows: Tensor
+    slope: Tensor
+    """``m w r``"""
+    bend: Tensor
+    """The diagonal of the curvature."""
+    of_gated: Tensor
+    """From the sums against `gated` to the coefficients of ``1, y``: a number."""
+    of_rows: Tensor
+    """From a tangent's sums against `basis` to the coefficients of `basis` in the curvature."""
+
+
+class BatchNorm(Operation):
+    """``m (w y + b)``, where `y` is the standardised input and `m` the slope of the `gates`.
+
+    In each channel, all its derivatives are a diagonal plus a matrix of rank three at most. Its
+    second input is the line ``w y + b`` itself, given by its values at ``y = 1`` and ``y = 0``.
+    """
+
+    COPIES = 11
+    """How many tensors of its input's size it keeps."""
+    couples_samples = True
+
+    def __init__(self, first: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
+        self._first, self._scale, self._gates = first, scale, gates
+        self.curved, self.extra_flops = first.curved, first.extra_flops
+
+    def push(self, tangents: Seeded) -> Seeded:
+        (tangent, line), factors = tangents, self._factors
+        if tangent is None:
+            assert line is not None
+            return [self._combine([], factors.gated, _coefficients(line))]
+        columns = self._first.to_columns(tangent)
+        sums = torch.bmm(factors.rows[:, :2], columns).mul_(factors.of_gated)
+        if line is not None:
+            sums += _coefficients(line)
+        return [self._combine([(columns, factors.slope)], factors.gated, sums)]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (cotangent,), (tangent, line), factors = cotangents, tangents, self._factors
+        seeds = next(len(seeded) for seeded in (cotangent, *tangents) if seeded is not None)
+        sums = factors.basis.new_zeros(len(factors.basis), 3, seeds)
+        by_line = sums.new_zeros(len(sums), 2, seeds)
+        terms = []
+        if cotangent is not None:
+            terms.append((self._first.to_columns(cotangent), factors.slope))
+            by_line = torch.bmm(factors.gated_rows, terms[-1][0])
+            sums[:, :2] = by_line * factors.of_gated
+        if tangent is not None:
+            terms.append((self._first.to_columns(tangent), factors.bend))
+            moments = torch.bmm(factors.rows, terms[-1][0])
+            sums.baddbmm_(factors.of_rows, moments)
+            by_line[:, 1] += moments[:, 2]
+        if line is not None:
+            sums[:, 2] += _coefficients(line)[:, 1]
+        shift, gain = by_line.unbind(1)
+        results = [None, torch.stack([gain, shift - gain]).permute(2, 0, 1)]
+        if wanted[0]:
+            results[0] = self._combine(terms, factors.basis, sums)
+        return results
+
+    def _combine(self, terms: list[tuple[Tensor, Tensor]], basis: Tensor, sums: Tensor) -> Tensor:
+        """The entrywise products of the `terms`, plus ``basis @ sums``."""
+        if not terms:
+            return self._first.from_columns(torch.bmm(basis, sums))
+        result = torch.mul(*terms[0])
+        for term in terms[1:]:
+            result.addcmul_(*term)
+        return self._first.from_columns(result.baddbmm_(basis, sums))
+
+    @cached_property
+    def _factors(self) -> _Factors:
+        first, delta = self._first, self._scale.delta
+        gate: Tensor | None = torch.ones_like(delta)
+        for operation in self._gates:
+            (gate,) = operation.push([gate])
+        assert gate is not None
+        y, m = first.to_columns(first.y[None]), first.to_columns(gate)
+        moved = first.to_columns(first.forward(delta.reshape(1, *first.y.shape)))
+        gain, r, stretch = (
+            v.reshape(-1, 1, 1) for v in (self._scale.weight, first.r, first.stretch)
+        )
+        basis = torch.cat([torch.ones_like(y), y, moved], 2).contiguous()
+        gated = (basis[..., :2] * m).contiguous()
+        mean, zero = -r / y.shape[1], torch.zeros_like(r)
+        of_rows = torch.cat([stretch, zero, zero, zero, stretch, gain, zero, gain, zero], 1)
+        return _Factors(
+            *(basis, basis.mT.contiguous(), gated, gated.mT.contiguous()),
+            *(m * gain * r, r * stretch, mean * gain, (mean * of_rows).view(-1, 3, 3)),
+        )
+
+
+def _coefficients(line: Tensor) -> Tensor:
+    """The changes of `b` and `w`, as ``[channel, 2, seed]``."""
+    at_one, at_zero = line.permute(1, 2, 0)
+    return torch.stack([at_zero, at_one - at_zero], 1)

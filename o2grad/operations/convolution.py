@@ -1,0 +1,177 @@
+"""Convolutions and their transposes, in one, two or three dimensions."""
+
+import math
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import grad
+
+from o2grad.linalg import lanes
+from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
+from o2grad.memory.limits import budgeted_limit
+from o2grad.operations.geometry import Geometry, convolve, convolve_lanes, tap_table
+from o2grad.operations.layer import Grid, Layer
+from o2grad.operations.linear import seeded_product
+from o2grad.operations.operation import Shape, map_as_batch
+
+# Unfolded patches larger than this are not kept just to be summed over the batch.
+UNFOLD_LIMIT = 2**21
+# A convolution is applied as a dense matrix of at most this size, if that multiplies its
+# arithmetic by no more than this. Convolution kernels are that much slower on few channels.
+MATRIX_LIMIT = 2**14
+MATRIX_WASTE = 8
+
+
+class Convolution(Layer):
+    lanes_overhead = 5 * 10**7
+
+    def __init__(
+        self,
+        input_shape: Shape,
+        output_shape: Shape,
+        geometry: Geometry,
+        groups: int,
+        transposed: bool,
+    ) -> None:
+        self.geometry, self.transposed = geometry, transposed
+        self.input_shape, self.output_shape = input_shape, output_shape
+        rows, outputs, *image = output_shape
+        inputs = input_shape[1]
+        fan_in = inputs // groups * math.prod(geometry.kernel)
+        self.grid = Grid(rows, math.prod(image), groups, outputs // groups, fan_in)
+        self.pieces, self.takes_lanes = rows, len(image) < 3
+        narrow, wide = (inputs, outputs) if transposed else (outputs, inputs)
+        self.weight_shape = (narrow, wide // groups, *geometry.kernel)
+        self.bias_shape = (outputs,)
+        self.extra_flops = 2 * rows * math.prod(geometry.narrow) * math.prod(self.weight_shape)
+
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        return self._convolve(input, weight, self.transposed)
+
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        return self._convolve(cotangent, weight, not self.transposed)
+
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        _, rows, channels, *image = seeded.shape
+        shape = (rows, self.grid.groups, channels // self.grid.groups, math.prod(image))
+        return lanes.reshape(seeded, shape).permute(0, 1, 4, 2, 3)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return lanes.reshape(rows.permute(0, 1, 3, 4, 2), self.output_shape)
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        grouped = weight.flatten(3).unflatten(1, (self.grid.groups, -1))
+        return grouped.transpose(2, 3) if self.transposed else grouped.flatten(3).unsqueeze(-1)
+
+    def unfold(self, columns: slice) -> Tensor:
+        taps = math.prod(self.geometry.kernel)
+        first = columns.start // taps
+        channels = slice(first, -(-columns.stop // taps))
+        patches = self._gather(self.input[None], channels, self.transposed)
+        return patches[..., columns.start - first * taps : columns.stop - first * taps]
+
+    def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
+        if samples.number > 1 or self.input.numel() * self._expansion <= budgeted_limit(
+            UNFOLD_LIMIT
+        ):
+            return contract(rows, self.patches, samples)
+        return self._correlate(rows, self.input, narrow=not self.transposed).flatten(4)
+
+    def input_term(self, rows: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
+        # Unfolding the fixed δ the other way round spares unfolding every seed's input.
+        if samples.number > 1 or self.delta.numel() * self._expansion <= budgeted_limit(
+            UNFOLD_LIMIT
+        ):
+            patches = self._delta_patches[..., channels, :]
+            product = contract_sparse(rows, patches.flatten(3), samples)
+            product = product.unflatten(4, patches.shape[3:])
+        else:
+            product = self._correlate(rows, self.delta[0], narrow=self.transposed)
+            product = product[..., channels, :]
+        return product.transpose(3, 4)
+
+    @property
+    def _expansion(self) -> int:
+        return math.prod(self.geometry.kernel)
+
+    @cached_property
+    def _delta_patches(self) -> Tensor:
+        patches = self._gather(self.delta, slice(None), not self.transposed)
+        return patches.unflatten(3, (self.grid.channels, -1))
+
+    def _gather(self, image: Tensor, channels: slice, from_narrow: bool) -> Tensor:
+        """For each position on the other side, the entries of `image` that each tap joins it to."""
+        table = tap_table(self.geometry, from_narrow, image.device)
+        flat = F.pad(
+            image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
+        )
+        rows, groups, count, size = flat.shape
+        starts = torch.arange(0, groups * count * size, size, device=image.device)
+        index = (table.unsqueeze(1) + starts.unsqueeze(1)).flatten()
+        found = flat.reshape(rows, -1).gather(1, index.expand(rows, -1))
+        return found.view(rows, len(table), groups, -1)
+
+    def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        seeds, groups = len(weight), self.grid.groups
+        if seeds == 1:
+            return self._apply(image, weight[0], widen)
+        grouped = weight.unflatten(1, (groups, -1))
+        if widen:
+            folded = grouped.movedim(0, 2).flatten(2, 3).flatten(0, 1)
+        else:
+            folded = grouped.transpose(0, 1).flatten(0, 2)
+        result = self._native(image[0], folded, widen).unflatten(1, (groups, seeds, -1))
+        return result.movedim(2, 0).flatten(2, 3)
+
+    def _apply(self, seeded: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        """A convolution of seeded images, as one matrix product where the images are tiny."""
+        entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
+        waste = 2 * entries * results * self.grid.rows / self.extra_flops
+        own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
+        tiny = entries * results <= MATRIX_LIMIT and entries <= len(seeded) * self.grid.rows
+        if own and tiny and waste <= MATRIX_WASTE:
+            forward = widen == self.transposed
+            matrix = self._matrix if forward else self._matrix.mT
+            rows = lanes.reshape(seeded, (1, self.grid.rows, -1))
+            shape = self.output_shape if forward else self.input_shape
+            return lanes.reshape(seeded_product(rows, matrix[None]), shape)
+        if lanes.holds(seeded) and self.takes_lanes:
+            return convolve_lanes(seeded, weight, self.geometry, self.grid.groups, widen)
+        return map_as_batch(lambda batch: self._native(batch, weight, widen), seeded)
+
+    @cached_property
+    def _matrix(self) -> Tensor:
+        entries = math.prod(self.input_shape[1:])
+        units = torch.eye(entries, dtype=self.weight.dtype, device=self.weight.device)
+        images = self._native(units.view(-1, *self.input_shape[1:]), self.weight, self.transposed)
+        return images.reshape(1, entries, -1)
+
+    def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        return convolve(image, weight, self.geometry, self.grid.groups, widen)
+
+    def _correlate(self, rows: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
+        """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.
+
+        `narrow` says on which side of the convolution the seeded `rows` are.
+        """
+        geometry = self.geometry
+        seeds, batch, _, groups, channels = rows.shape
+        image = geometry.narrow if narrow else geometry.wide
+        moving = rows.permute(1, 3, 0, 4, 2).reshape(batch, -1, *image)
+        small, large = (moving, fixed) if narrow else (fixed, moving)
+        full = [
+            (w + 2 * p - d * (k - 1) - 1) // s + 1
+            for w, _, k, s, p, d in zip(*geometry, strict=True)
+        ]
+        if tuple(full) != geometry.narrow:
+            margins = [(0, f - n) for f, n in zip(full, geometry.narrow, strict=True)]
+            small = F.pad(small, [side for margin in reversed(margins) for side in margin])
+        shape = (small.shape[1], large.shape[1] // groups, *geometry.kernel)
+        gradient = getattr(grad, f"conv{len(image)}d_weight")
+        product: Tensor = gradient(large, shape, small, *geometry[3:], groups).flatten(2)
+        if narrow:
+            return product.unflatten(0, (1, groups, seeds, channels))
+        product = product.unflatten(1, (seeds, channels)).unflatten(0, (1, groups, -1))
+        return product.movedim(2, 4)

@@ -1,0 +1,182 @@
+"""Any autograd node as an operation, derived from its own backward."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.errors import O2Error
+from o2grad.graph.walk import LEAF, backward_through, edge_of, forward_order, kind, propagate
+from o2grad.operations.node_view import NodeView
+from o2grad.operations.operation import Operation, Seeded, require_still, undefined_entries
+
+
+class Generic(Operation):
+    """Differentiates the node's backward ``g = f'ᵀ δ`` along a direction `u` of the inputs.
+
+    That gives ``f' u`` and ``(δ · f'') u``. Both are linear in `u`, so their transposes by `u`
+    are `pull`; and the transpose of `g` by ``δ`` is `push`. These small graphs own copies of all
+    they need, so that nothing done to the original graph afterwards can reach them.
+    """
+
+    def __init__(self, step: NodeView) -> None:
+        self._node = step.node
+        self._varies = [slot is not None for slot in step.inputs]
+        self._vectorises = True
+        self._copies: list[Tensor] = []
+        """What the small graphs hold, listed so that a budget can count it."""
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        node = self._node
+        self._deltas = [None if d is None else d[0].clone().requires_grad_() for d in deltas]
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(partial(_keep, self._copies), lambda t: t),
+        ):
+            # A custom backward may work in place, which a leaf would not allow.
+            gradients = backward_through(
+                node, [d if d is None else d.clone() for d in self._deltas]
+            )
+            self._gradients = [
+                g if v else None for g, v in zip(gradients, self._varies, strict=True)
+            ]
+            self._differentiate()
+        if self._involves_python():
+            self._check_transposes()
+        del self._node
+        return [None if g is None else g.detach()[None] for g in self._gradients]
+
+    def _differentiate(self) -> None:
+        edges = self._node.next_functions
+        self._directions = _noise(self._gradients, seed=0)
+        pairs = zip(self._gradients, self._directions, strict=True)
+        found = propagate([(g, u) for g, u in pairs if g is not None and u is not None], edges)
+        self._images = [None if d is None else found.pop(edge_of(d), None) for d in self._deltas]
+        self._bends: list[Tensor | None] = []
+        for edge, varies in zip(edges, self._varies, strict=True):
+            bend = found.pop(edge, None)
+            # A linear map that sends a random direction to zero is zero.
+            self._bends.append(bend if varies and bend is not None and bend.any() else None)
+        self.curved = any(bend is not None for bend in self._bends)
+        self._undefined = [
+            None if bend is None else undefined_entries(bend) for bend in self._bends
+        ]
+        steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
+        self.singular = any(entries is not None for entries in (*self._undefined, *steep))
+        self.strays = [edge for edge, bend in found.items() if bend.any()]
+        """Leaves that the backward depends on other than through the node's inputs."""
+
+    def _involves_python(self) -> bool:
+        ends = {child for child, _ in self._node.next_functions}
+
+        def inner(node: internals.Node) -> list[internals.Node]:
+            return [c for c, _ in node.next_functions if c and c not in ends and kind(c) != LEAF]
+
+        roots = [g.grad_fn for g in self._gradients if g is not None and g.grad_fn is not None]
+        return any(map(internals.is_python, forward_order([self._node, *roots], inner)))
+
+    def _check_transposes(self) -> None:
+        """A custom backward may leave autograd's sight, which would drop terms silently."""
+        values = [*self._images, *self._bends]
+        weights = _noise(values, seed=1)
+        back = _transpose(values, self._directions, weights)
+        sides = [
+            [(self._gradients, self._directions), (self._images, self._deltas)],
+            [(values, weights), (back, self._directions)],
+        ]
+        for left, right in sides:
+            (first, first_size), (second, second_size) = _inner(*left), _inner(*right)
+            if abs(first - second) > 1e-4 * (first_size + second_size):
+                raise O2Error(
+                    "Its backward is not a differentiable linear function of the incoming "
+                    "gradient. Write it in differentiable PyTorch operations, without detach(), "
+                    "NumPy or clipping."
+                )
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return self._map(self._gradients, self._deltas, tangents)
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        # The transposed graph can mask a NaN that stands for missing curvature.
+        for tangent, entries in zip(tangents, self._undefined, strict=True):
+            require_still(tangent, entries)
+        directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
+        return self._map([*self._images, *self._bends], directions, [*cotangents, *tangents])
+
+    def _map(self, outputs: Seeded, leaves: Seeded, seeded: Seeded) -> Seeded:
+        """`_transpose` for each seed."""
+        given = {
+            index: weight
+            for index, (output, weight) in enumerate(zip(outputs, seeded, strict=True))
+            if output is not None and output.requires_grad and weight is not None
+        }
+        if not given:
+            return [None] * len(leaves)
+        reached: list[bool] = []
+
+        def one_seed(*weights: Tensor) -> list[Tensor]:
+            results = _transpose([outputs[index] for index in given], leaves, weights)
+            reached[:] = [result is not None for result in results]
+            return [result for result in results if result is not None]
+
+        batches = list(given.values())
+        stacked = None
+        if self._vectorises and len(batches[0]) > 1:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    # Strided views of a batch need the seeds to be outermost in memory.
+                    stacked = torch.vmap(one_seed)(*(batch.contiguous() for batch in batches))
+            except (RuntimeError, ValueError):
+                self._vectorises = False
+        if stacked is None:
+            looped = [one_seed(*weights) for weights in zip(*batches, strict=True)]
+            stacked = [torch.stack(results) for results in zip(*looped, strict=True)]
+        results = iter(stacked)
+        return [next(results) if hit else None for hit in reached]
+
+
+def _keep(saved: list[Tensor], tensor: Tensor) -> Tensor:
+    saved.append(tensor.detach().clone())
+    return saved[-1]
+
+
+def _transpose(outputs: Seeded, leaves: Seeded, weights: Seeded) -> list[Tensor | None]:
+    """The gradient of ``Σ weights · outputs`` by each leaf. No node of the user's graph runs."""
+    pairs = [
+        (output, weight)
+        for output, weight in zip(outputs, weights, strict=True)
+        if output is not None and output.requires_grad and weight is not None
+    ]
+    targets = [leaf for leaf in leaves if leaf is not None]
+    if not pairs or not targets:
+        return [None] * len(leaves)
+    roots, seeds = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(roots, targets, seeds, retain_graph=True, allow_unused=True))
+    results = [None if leaf is None else next(found) for leaf in leaves]
+    return [r.to_dense() if r is not None and r.is_sparse else r for r in results]
+
+
+def _noise(models: Seeded, seed: int) -> list[Tensor | None]:
+    """Random leaves shaped like the models, drawn without touching the global random state."""
+    noise: list[Tensor | None] = [None] * len(models)
+    for index, like in enumerate(models):
+        if like is not None:
+            generator = torch.Generator(like.device).manual_seed(2 * index + seed)
+            empty = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            noise[index] = empty.normal_(generator=generator).requires_grad_()
+    return noise
+
+
+def _inner(left: Seeded, right: Seeded) -> tuple[float, float]:
+    """An inner product, and the size that its rounding error scales with."""
+    products = [
+        (a.detach().conj() * b.detach()).real
+        for a, b in zip(left, right, strict=True)
+        if a is not None and b is not None
+    ]
+    return sum(float(p.sum()) for p in products), math.hypot(*(float(p.norm()) for p in products))

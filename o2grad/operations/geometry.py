@@ -1,0 +1,98 @@
+"""The geometry of a convolution, and the kernels that apply it in either direction."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from o2grad.linalg import kernels, lanes
+from o2grad.operations.operation import Shape
+
+
+class Geometry(NamedTuple):
+    """An ordinary convolution from a `wide` image to a `narrow` one. A transpose runs it back."""
+
+    wide: Shape
+    narrow: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+    @property
+    def is_pointwise(self) -> bool:
+        steps = {*self.kernel, *self.stride}
+        return steps == {1} and not any(self.padding) and self.wide == self.narrow
+
+
+def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool) -> Tensor:
+    wide, narrow, kernel, stride, padding, dilation = geometry
+    size = wide if widen else narrow
+    leftover = [
+        w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
+        for w, n, k, s, p, d in zip(*geometry, strict=True)
+    ]
+    margins = tuple(d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True))
+    if widen and image.is_cpu and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
+        # With few channels, the CPU's transposed kernel is three times slower than this.
+        swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+        weight, padding, widen = swapped.flip(list(range(2, weight.ndim))), margins, False
+    result = torch.convolution(
+        image, weight, None, stride, padding, dilation, widen, leftover, groups
+    )
+    # A transpose's output padding can exceed its stride; running it back then overshoots.
+    crop = [slice(extent) for extent in (*result.shape[:2], *size)]
+    return result if result.shape[2:] == size else result[tuple(crop)]
+
+
+def convolve_lanes(
+    seeded: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool
+) -> Tensor:
+    """The seeds become one more axis of the image, along which nothing is mixed."""
+    further = (len(seeded), len(seeded), 1, 1, 0, 1)
+    deeper = Geometry(*((*old, new) for old, new in zip(geometry, further, strict=True)))
+    pixels, weight = lanes.last(seeded).movedim(1, -2), weight.unsqueeze(-1)
+    channels = weight.shape[1] * groups if widen else len(weight)
+    if groups == 1:
+        live = lanes.support(seeded, 2)
+        pixels, weight = pixels[..., live, :], weight[live] if widen else weight[:, live]
+        if geometry.is_pointwise:
+            matrix = weight.flatten(1).T if widen else weight.flatten(1)
+            rows = pixels.flatten(0, -3)
+            mixed = torch.bmm(matrix.expand(len(rows), -1, -1), rows)
+            return lanes.first(mixed.unflatten(0, pixels.shape[:-2]).movedim(-2, 1))
+        # Only multiples of four channels are transposed quickly.
+        more = [-size % 4 if size > 4 else 0 for size in weight.shape[:2]]
+        if any(more):
+            weight = F.pad(weight, [0, 0] * (weight.ndim - 2) + [0, more[1], 0, more[0]])
+        if extra := more[0 if widen else 1]:
+            pixels = F.pad(pixels, (0, 0, 0, extra))
+    # The kernel is twice as fast with the channels innermost.
+    result = convolve(kernels.transposed(pixels).movedim(-1, 1), weight, deeper, groups, widen)
+    if result.is_contiguous():
+        pixels = result.movedim(1, -2).contiguous()
+    else:
+        pixels = kernels.transposed(result.movedim(1, -1))
+    return lanes.first(pixels.movedim(-2, 1)[:, :channels])
+
+
+@lru_cache(maxsize=64)
+def tap_table(geometry: Geometry, from_narrow: bool, device: torch.device) -> Tensor:
+    """``[position, tap]`` → the flat position that is read, or one past the last for a zero."""
+    table = torch.zeros(1, 1, dtype=torch.long, device=device)
+    inside = torch.ones(1, 1, dtype=torch.bool, device=device)
+    for wide, narrow, kernel, stride, padding, dilation in zip(*geometry, strict=True):
+        offsets = torch.arange(kernel, device=device) * dilation - padding
+        if from_narrow:
+            distance = torch.arange(wide, device=device).unsqueeze(1) - offsets
+            size, source, exists = narrow, distance // stride, distance % stride == 0
+        else:
+            source = torch.arange(narrow, device=device).unsqueeze(1) * stride + offsets
+            size, exists = wide, torch.ones_like(source, dtype=torch.bool)
+        exists &= (source >= 0) & (source < size)
+        table = (table[:, None, :, None] * size + source[:, None]).flatten(2).flatten(0, 1)
+        inside = (inside[:, None, :, None] & exists[:, None]).flatten(2).flatten(0, 1)
+    return table.where(inside, math.prod(geometry.narrow if from_narrow else geometry.wide))

@@ -1,0 +1,164 @@
+"""What the layer families share.
+
+Each is ``z[row, position, g, o] = Σ_k W[g, o, k] a[row, position, g, k]`` for some patches `a`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from o2grad.linalg import lanes
+from o2grad.linalg.contract import BatchLayout, contract, contract_left, total
+from o2grad.operations.operation import Operation, Seeded, Shape, add
+
+INPUT, WEIGHT, BIAS = range(3)
+
+
+class Grid(NamedTuple):
+    """The sizes of a layer call. The weight is ``groups × channels × fan_in``."""
+
+    rows: int
+    positions: int
+    groups: int
+    channels: int
+    fan_in: int
+
+
+class Layer(Operation):
+    """A map that is linear in its input and in its weight, plus a bias per output channel.
+
+    Its inputs are ``(INPUT, WEIGHT, BIAS)``. `input` and `weight` hold their values, each where
+    a derivative by the other one is needed.
+    """
+
+    curved = True
+    grid: Grid
+    input: Tensor
+    weight: Tensor
+    delta: Tensor
+    weight_shape: Shape
+    bias_shape: Shape
+    output_shape: Shape
+
+    @abstractmethod
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        """The output without its bias. Both arguments are seeded, one of them with one seed.
+
+        The result shares no memory with them.
+        """
+
+    @abstractmethod
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        """The transpose of `forward` by its input, seeded likewise."""
+
+    @abstractmethod
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        """A seeded output, or input, as ``[seed, row, position, group, channel]``."""
+
+    @abstractmethod
+    def from_rows(self, rows: Tensor) -> Tensor:
+        """The inverse of `to_rows`."""
+
+    @abstractmethod
+    def arrange(self, weight: Tensor) -> Tensor:
+        """A seeded weight as ``[seed, group, channel, ·, ·]``; the last two axes span `fan_in`."""
+
+    def blank_rows(self, seeds: int, in_lanes: bool = False) -> Tensor:
+        """Zero output rows, in lanes or else laid out as this family works fastest."""
+        rows, positions, groups, channels, _ = self.grid
+        if in_lanes:
+            return lanes.first(self.delta.new_zeros(rows, positions, groups, channels, seeds))
+        blank = self.delta.new_zeros(rows, seeds, groups, channels, positions)
+        return blank.permute(1, 0, 4, 2, 3)
+
+    def unfold(self, columns: slice) -> Tensor:
+        """Some columns of the patches ``a[row, position, group, k]``."""
+        return self.to_rows(self.input[None])[0, ..., columns]
+
+    @cached_property
+    def patches(self) -> Tensor:
+        return self.unfold(slice(0, self.grid.fan_in))
+
+    def spanning_count(self) -> int:
+        return self.grid.rows * self.grid.positions
+
+    def spanning_patches(self) -> Tensor:
+        """`spanning_count` vectors whose span holds all patches of a layer with one group."""
+        return self.unfold(slice(0, self.grid.fan_in)).flatten(0, 2)
+
+    def drop_patches(self) -> None:
+        for name in [name for name in vars(self) if name.endswith("patches")]:
+            del vars(self)[name]
+
+    def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
+        """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
+        return contract(rows, self.patches, samples)
+
+    def input_term(self, rows: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
+        """``δ ȧᵀ`` for the input rows ``ẋ``, in the same axes; the last may be split in two."""
+        return contract_left(self.to_rows(self.delta)[0, ..., channels], rows, samples)
+
+    def weight_rows(
+        self, output: Tensor | None, input: Tensor | None, samples: BatchLayout, channels: slice
+    ) -> Tensor | None:
+        """``δ̇ aᵀ + δ ȧᵀ`` for some output channels, from output rows and input rows."""
+        first = None if output is None else self.output_term(output[..., channels], samples)
+        if input is None:
+            return first
+        second = self.input_term(input, samples, channels)
+        if first is None:
+            return second.flatten(4)
+        first.unflatten(4, second.shape[4:]).add_(second)
+        return first
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        self.delta = deltas[0]
+        return super().bind(deltas, wanted)
+
+    def push(self, tangents: Seeded) -> Seeded:
+        input, weight, bias = tangents
+        output = None if input is None else self.forward(input, self.weight[None])
+        if weight is not None:
+            output = _add_into(output, self.forward(self.input[None], weight))
+        if bias is not None:
+            rows, positions, groups, channels, _ = self.grid
+            spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, rows, positions, -1, -1)
+            output = add(output, self.from_rows(spread))
+        return [output]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (output,), (input, weight, _) = cotangents, tangents
+        results: list[Tensor | None] = [None, None, None]
+        if wanted[INPUT]:
+            results[INPUT] = _add_into(
+                None if output is None else self.pull_input(output, self.weight[None]),
+                None if weight is None else self.pull_input(self.delta, weight),
+            )
+        if wanted[WEIGHT]:
+            results[WEIGHT] = self.pull_weight(output, input)
+        if wanted[BIAS] and output is not None:
+            summed = total(self.to_rows(output), BatchLayout.single(self.grid.rows))
+            results[BIAS] = summed[0].transpose(0, 1).reshape(-1, *self.bias_shape)
+        return results
+
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        rows = self.weight_rows(
+            None if output is None else self.to_rows(output),
+            None if input is None else self.to_rows(input),
+            BatchLayout.single(self.grid.rows),
+            slice(None),
+        )
+        if rows is None:
+            return None
+        weight = rows.new_empty(rows.shape[2], *self.weight_shape)
+        arranged = self.arrange(weight)
+        arranged.copy_(rows[0].transpose(0, 1).reshape(arranged.shape))
+        return weight
+
+
+def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
+    return add(fresh, term) if fresh is None or term is None else fresh.add_(term)

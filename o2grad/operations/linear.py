@@ -1,0 +1,99 @@
+"""Matrix products: `Linear`, attention's projections, and attention's own two products."""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg import kernels, lanes
+from o2grad.linalg.contract import BatchLayout
+from o2grad.operations.layer import Grid, Layer
+from o2grad.operations.operation import Shape
+
+
+class Linear(Layer):
+    """``input @ weight``, or ``weight @ input`` if `flipped`. A batch axis counts as groups."""
+
+    def __init__(self, output_shape: Shape, fan_in: int, flipped: bool) -> None:
+        *batch, rows, channels = output_shape
+        if flipped:
+            rows, channels = channels, rows
+        self.flipped = flipped
+        self.grid = Grid(rows, 1, batch[0] if batch else 1, channels, fan_in)
+        self.pieces = 1 if batch or flipped else rows
+        self.output_shape = output_shape
+        self.weight_shape = (*batch, channels, fan_in) if flipped else (*batch, fan_in, channels)
+        self.bias_shape = (channels,)
+        self.extra_flops = 2 * rows * self.grid.groups * channels * fan_in
+
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        return self._restore(seeded_product(self._matrices(input), self._matrices(weight)))
+
+    def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
+
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        few = 2 * self.grid.rows <= min(self.grid.channels, self.grid.fan_in)
+        if few and output is not None and input is not None and len(output) == 1:
+            # The result is the largest tensor: write it once, and in the weight's own layout.
+            a = self._matrices(torch.cat([self.input[None], input])).transpose(0, 1).flatten(1, 2)
+            b = self._matrices(torch.cat([output, self.delta])).transpose(0, 1).flatten(1, 2)
+            if self._matrices(self.weight[None]).stride(2) == 1:
+                return self._restore(kernels.bmm(b.mT, a).mT[None])
+            return self._restore(kernels.bmm(a.mT, b)[None])
+        pairs = [] if output is None else [(self.input[None], output)]
+        pairs += [] if input is None else [(input, self.delta)]
+        terms = [seeded_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
+        return self._restore(reduce(Tensor.add_, terms)) if terms else None
+
+    def to_rows(self, seeded: Tensor) -> Tensor:
+        return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        return self._restore(rows.squeeze(2).transpose(1, 2))
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        return self._matrices(weight).mT.unsqueeze(-1)
+
+    def weight_rows(
+        self, output: Tensor | None, input: Tensor | None, samples: BatchLayout, channels: slice
+    ) -> Tensor | None:
+        if output is None or input is None or samples.number < self.grid.rows:
+            return super().weight_rows(output, input, samples, channels)
+        # One row per sample: both terms are outer products, and the second needs no temporary.
+        first = self.output_term(output[..., channels], samples)
+        delta = self.to_rows(self.delta)[..., channels]
+        return first.addcmul_(delta.permute(1, 3, 0, 4, 2), input.permute(1, 3, 0, 2, 4))
+
+    def _matrices(self, seeded: Tensor) -> Tensor:
+        """An operand as ``[seed, group, ·, ·]``, oriented so that the weight is on the right."""
+        if len(self.output_shape) == 2:
+            seeded = seeded.unsqueeze(1)
+        return seeded.mT if self.flipped else seeded
+
+    def _restore(self, matrices: Tensor) -> Tensor:
+        if self.flipped:
+            matrices = matrices.mT
+        return matrices.squeeze(1) if len(self.output_shape) == 2 else matrices
+
+
+def seeded_product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` for ``[seed, group, ·, ·]``, with the seeds folded into one matrix."""
+    if lanes.holds(right):
+        seeds, groups, inner, columns = right.shape
+        wide = lanes.last(right).reshape(groups, inner, columns * seeds)
+        return lanes.first(kernels.bmm(left[0], wide).view(groups, -1, columns, seeds))
+    if lanes.holds(left):
+        seeds, groups, rows, inner = left.shape
+        if left.stride(3) > left.stride(2):
+            return seeded_product(right.mT, left.mT).mT
+        each = right[0].mT.contiguous().unsqueeze(1).expand(-1, rows, -1, -1).flatten(0, 1)
+        product = torch.bmm(each, lanes.last(left).reshape(groups * rows, inner, seeds))
+        return lanes.first(product.view(groups, rows, -1, seeds))
+    if len(right) > 1:
+        seeds, groups, inner, columns = right.shape
+        wide = right.permute(1, 2, 0, 3).reshape(groups, inner, seeds * columns)
+        return kernels.bmm(left[0], wide).unflatten(2, (seeds, columns)).permute(2, 0, 1, 3)
+    seeds, groups, rows, inner = left.shape
+    tall = left.permute(1, 2, 0, 3).reshape(groups, rows * seeds, inner)
+    return kernels.bmm(tall, right[0]).unflatten(1, (rows, seeds)).permute(2, 0, 1, 3)

@@ -1,0 +1,161 @@
+"""Operations that mix their entries within rows, and three ways to apply them to many seeds."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg import lanes
+from o2grad.operations.operation import Operation, Seeded, Shape
+
+# Along a last axis this short, one small matrix per row beats several passes over the seeds.
+DENSE_WIDTH = 64
+DENSE_ENTRIES = 2**19
+# In lanes the passes are faster, so that holds for only this share of the width.
+DENSE_SHARE_IN_LANES = 1 / 4
+
+
+class LowRank(NamedTuple):
+    """The symmetric map ``v ↦ diagonal · v + Σ_i left[i] · sum(right[i] · v)`` in each row."""
+
+    diagonal: Tensor
+    left: Sequence[Tensor]
+    right: Sequence[Tensor]
+
+
+class Mixing(Operation):
+    """Works on its values reshaped to `view`, and mixes them along `axes` of that view.
+
+    A *row* holds the entries that are mixed with each other.
+    """
+
+    curved = True
+
+    def __init__(self, shape: Shape, view: Shape, axes: tuple[int, ...]) -> None:
+        self._shape, self._view = shape, view
+        self._axes = tuple(axis - len(view) for axis in axes)
+        self._ends = tuple(range(-len(axes), 0))
+        kept = [size for axis, size in enumerate(view) if axis not in axes]
+        self._moved = (*kept, *(view[axis] for axis in axes))
+        self._width, entries = math.prod(view[axis] for axis in axes), math.prod(view)
+        self._small = self._axes == (-1,) and self._width * entries <= DENSE_ENTRIES
+        self.pieces = math.prod(view[: min(axes)])
+        self.extra_flops = 64 * entries
+
+    @abstractmethod
+    def forward(self, tangent: Tensor) -> Tensor:
+        """``f' ẋ``"""
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        """``f'ᵀ δ̇``"""
+        return self.forward(cotangent)
+
+    @abstractmethod
+    def bend(self, tangent: Tensor) -> Tensor:
+        """``(δ · f'') ẋ``"""
+
+    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+        return self.transpose(cotangent).add_(self.bend(tangent))
+
+    def low_rank(self) -> tuple[LowRank, LowRank] | None:
+        """`forward` and `bend` in that form, if any. The second's `left` extends the first's."""
+        return None
+
+    def sum(self, values: Tensor) -> Tensor:
+        return lanes.add_up(values, self._axes, keepdim=True)
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        self.delta = deltas[0].reshape(1, *self._view)
+        self.gradient = self.transpose(self.delta)
+        return [self.gradient.reshape(1, *self._shape)]
+
+    def push(self, tangents: Seeded) -> Seeded:
+        (tangent,) = tangents
+        assert tangent is not None
+        if self._goes_dense(tangent):
+            return [self._by_matrices([(tangent, self._jacobians)])]
+        if lanes.holds(tangent) and self._factors:
+            return [self._by_factors([(tangent, self._factors[0])])]
+        return [lanes.reshape(self.forward(lanes.reshape(tangent, self._view)), self._shape)]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (cotangent,), (tangent,) = cotangents, tangents
+        given = [seeded for seeded in (cotangent, tangent) if seeded is not None]
+        if self._goes_dense(given[0]):
+            terms = [] if cotangent is None else [(cotangent, self._jacobians.mT)]
+            terms += [] if tangent is None else [(tangent, self._hessians)]
+            return [self._by_matrices(terms)]
+        if lanes.holds(given[0]) and self._factors:
+            pairs = zip((cotangent, tangent), self._factors, strict=True)
+            return [self._by_factors([(s, factors) for s, factors in pairs if s is not None])]
+        views = [lanes.reshape(seeded, self._view) for seeded in given]
+        if len(views) == 2:
+            result = self.both(*views)
+        else:
+            result = self.bend(views[0]) if cotangent is None else self.transpose(views[0])
+        return [lanes.reshape(result, self._shape)]
+
+    def _goes_dense(self, seeded: Tensor) -> bool:
+        limit = DENSE_WIDTH * (DENSE_SHARE_IN_LANES if lanes.holds(seeded) else 1)
+        return self._small and self._width <= limit and len(seeded) > 1
+
+    def to_columns(self, seeded: Tensor) -> Tensor:
+        """As ``[row, entry, seed]``."""
+        if self._axes != self._ends:
+            seeded = lanes.reshape(seeded, self._view).movedim(self._axes, self._ends)
+        return lanes.reshape(seeded, (-1, self._width)).permute(1, 2, 0)
+
+    def from_columns(self, columns: Tensor) -> Tensor:
+        seeded = columns.permute(2, 0, 1)
+        if self._axes != self._ends:
+            seeded = lanes.reshape(seeded, self._moved).movedim(self._ends, self._axes)
+        return lanes.reshape(seeded, self._shape)
+
+    def _by_matrices(self, terms: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """The sum of matrices, one for each row, times seeded values."""
+        pairs = [(matrices, self.to_columns(seeded)) for seeded, matrices in terms]
+        if not (in_lanes := lanes.holds(terms[0][0])):
+            pairs = [(columns.mT, matrices.mT) for matrices, columns in pairs]
+        result = torch.bmm(*pairs[0])
+        for pair in pairs[1:]:
+            result.baddbmm_(*pair)
+        return self.from_columns(result if in_lanes else result.mT)
+
+    def _by_factors(self, terms: list[tuple[Tensor, tuple[Tensor, ...]]]) -> Tensor:
+        """The same for low-rank maps, in lanes."""
+        seeded, (diagonal, left, right) = terms.pop()
+        columns = self.to_columns(seeded)
+        result, sums = columns * diagonal, torch.bmm(right, columns)
+        for seeded, (diagonal, _, right) in terms:
+            columns = self.to_columns(seeded)
+            result.addcmul_(columns, diagonal)
+            sums[:, : right.shape[1]] += torch.bmm(right, columns)
+        return self.from_columns(result.baddbmm_(left, sums))
+
+    def _units(self) -> Tensor:
+        identity = torch.eye(self._width, dtype=self.delta.dtype, device=self.delta.device)
+        return identity.view(self._width, *[1] * (len(self._view) - 1), -1).expand(-1, *self._view)
+
+    @cached_property
+    def _jacobians(self) -> Tensor:
+        return self.to_columns(self.forward(self._units())).mT.contiguous().mT
+
+    @cached_property
+    def _hessians(self) -> Tensor:
+        return self.to_columns(self.bend(self._units())).mT.contiguous().mT
+
+    @cached_property
+    def _factors(self) -> list[tuple[Tensor, ...]]:
+        def stacked(values: Sequence[Tensor]) -> Tensor:
+            seeded = torch.cat([value.expand(1, *self._view) for value in values])
+            return self.to_columns(seeded).contiguous()
+
+        return [
+            (stacked([diagonal]), stacked(left), stacked(right).mT.contiguous())
+            for diagonal, left, right in self.low_rank() or ()
+        ]

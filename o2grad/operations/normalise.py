@@ -1,0 +1,182 @@
+"""Softmax and standardisation: operations that mix the entries along some axes."""
+
+import math
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from o2grad.operations.mixing import LowRank, Mixing
+from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.operation import Operation, Shape
+from o2grad.operations.pointwise import Product
+from o2grad.operations.scale import Scale
+
+
+class Softmax(Mixing):
+    def __init__(self, probabilities: Tensor, axis: int) -> None:
+        shape = tuple(probabilities.shape)
+        super().__init__(shape, shape, (axis,))
+        self.probabilities = probabilities
+
+    def centre(self, tangent: Tensor) -> Tensor:
+        return tangent - self.sum(tangent * self.probabilities)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent).mul_(self.probabilities)
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        result = self.centre(tangent).mul_(self.gradient)
+        return result.addcmul_(self.probabilities, self.sum(result), value=-1)
+
+    def low_rank(self) -> tuple[LowRank, LowRank] | None:
+        p, g = self.probabilities, self.gradient
+        return LowRank(p, [p], [-p]), LowRank(g, [p, g], [-g, -p])
+
+
+class LogSoftmax(Softmax):
+    """Never forms ``1 - p`` for the likeliest class, where a confident net would lose all digits.
+
+    Instead it uses that a shift of all logits changes nothing.
+    """
+
+    def __init__(self, probabilities: Tensor, axis: int) -> None:
+        super().__init__(probabilities, axis)
+        self._likeliest = probabilities.argmax(axis, keepdim=True)[None]
+
+    def centre(self, tangent: Tensor) -> Tensor:
+        return super().centre(tangent - tangent.gather(self._axes[0], self._index(tangent)))
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        result = torch.addcmul(cotangent, self.probabilities, self.sum(cotangent), value=-1)
+        axis, index = self._axes[0], self._index(result)
+        return result.scatter_(axis, index, self.sum(result.scatter_(axis, index, 0)).neg_())
+
+    def _index(self, seeded: Tensor) -> Tensor:
+        return self._likeliest.expand(len(seeded), *self._likeliest.shape[1:])
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        return self.centre(tangent).mul_(self.probabilities * -self.sum(self.delta))
+
+    def low_rank(self) -> None:
+        return None
+
+
+class Standardise(Mixing):
+    """``y = (x - mean x) r``, where `r` is the reciprocal of the softened deviation.
+
+    Its Jacobian is symmetric: ``P v = r (v - mean v - y mean(v y))``. With ``g = P δ``, its
+    curvature is ``-r (mean(δ y) P ẋ + g mean(ẋ y) + y mean(ẋ g))``.
+    """
+
+    def __init__(self, shape: Shape, y: Tensor, r: Tensor, axes: tuple[int, ...]) -> None:
+        super().__init__(shape, tuple(y.shape), axes)
+        self.y, self.r = y, r
+        self._share = r.numel() / y.numel()
+
+    def _mean(self, values: Tensor) -> Tensor:
+        return self.sum(values).mul_(self._share)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        result = tangent - self._mean(tangent)
+        return result.addcmul_(self.y, self._mean(tangent * self.y), value=-1).mul_(self.r)
+
+    def bend(self, tangent: Tensor) -> Tensor:
+        return self._finish(tangent * self.stretch, tangent)
+
+    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+        return self._finish(torch.addcmul(cotangent, tangent, self.stretch), tangent)
+
+    def low_rank(self) -> tuple[LowRank, LowRank]:
+        y, g, r, stretch = self.y, self.gradient, self.r, self.stretch
+        one, mean = torch.ones_like(r), -r * self._share
+        bends = [mean * stretch, mean * (stretch * y + g), mean * y]
+        return LowRank(r, [one, y], [mean, mean * y]), LowRank(r * stretch, [one, y, g], bends)
+
+    @cached_property
+    def stretch(self) -> Tensor:
+        return -self.r * self._mean(self.delta * self.y)
+
+    def _finish(self, result: Tensor, tangent: Tensor) -> Tensor:
+        along_y = self._mean(torch.addcmul(result * self.y, tangent, self.gradient))
+        result.sub_(self._mean(result)).addcmul_(self.y, along_y, value=-1)
+        return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
+
+
+def _softmax(logarithmic: bool, step: NodeView) -> list[Instruction]:
+    if not step.shape:
+        raise Unsuited
+    result, axis = step.tensor("result"), step.option("dim") % len(step.shape)
+    return step.just(LogSoftmax(result.exp_(), axis) if logarithmic else Softmax(result, axis))
+
+
+def _affine(
+    step: NodeView, first: Operation, y: Tensor, start: int, stop: int
+) -> list[Instruction]:
+    """`first`, whose value is `y`, followed by the layer's gain and shift."""
+    if any(slot is not None for slot in step.outputs[1:]):
+        raise Unsuited  # The loss also depends on the statistics.
+    source, weight, bias = step.inputs
+    has_gain = step.option("weight") is not None
+    if not has_gain and bias is None:
+        return [Instruction(first, (source,), step.outputs[:1])]
+    scale = Scale(step.shape, start, stop, step.shape[start:stop])
+    scale.input = y.reshape(step.shape)
+    scale.weight = step.tensor("weight") if has_gain else y.new_ones(scale.weight_shape)
+    if source is None:
+        return [Instruction(scale, (None, weight, bias), step.outputs[:1])]
+    middle = step.temporary(step.shape)
+    return [
+        Instruction(first, (source,), (middle,)),
+        Instruction(scale, (middle, weight, bias), step.outputs[:1]),
+    ]
+
+
+def _within_samples(step: NodeView, view: Shape, start: int, stop: int) -> list[Instruction]:
+    mean, r = (step.tensor(name).reshape(*view[:-1], 1) for name in ("result1", "result2"))
+    y = step.tensor("input").reshape(view).sub_(mean).mul_(r)
+    return _affine(step, Standardise(step.shape, y, r, (len(view) - 1,)), y, start, stop)
+
+
+def _layer_norm(step: NodeView) -> list[Instruction]:
+    start = len(step.shape) - len(step.option("normalized_shape"))
+    view = (*step.shape[:start], math.prod(step.shape[start:]))
+    return _within_samples(step, view, start, len(step.shape))
+
+
+def _group_norm(step: NodeView) -> list[Instruction]:
+    groups = step.option("group")
+    return _within_samples(step, (step.shape[0], groups, math.prod(step.shape[1:]) // groups), 1, 2)
+
+
+def _batch_norm(epsilon_name: str, step: NodeView) -> list[Instruction]:
+    x = step.tensor("input").reshape(*step.shape[:2], -1).contiguous()
+    training = step.option("training")
+    if training:
+        variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
+    else:
+        variance, mean = (step.tensor(f"running_{name}").view(1, -1, 1) for name in ("var", "mean"))
+    r = (variance + step.option(epsilon_name)).rsqrt()
+    y = x.sub_(mean).mul_(r)
+    first: Operation
+    if training:
+        first = Standardise(step.shape, y, r, (0, 2))
+        # Instance normalisation also arrives here, as a batch of one with more channels.
+        first.couples_samples = len(x) > 1
+    else:
+        first = Product([r.view(-1, *[1] * (len(step.shape) - 2))], [step.shape], step.shape)
+    return _affine(step, first, y, 1, 2)
+
+
+RULES: dict[str, Rule] = {
+    "SoftmaxBackward0": partial(_softmax, False),
+    "SafeSoftmaxBackward0": partial(_softmax, False),
+    "LogSoftmaxBackward0": partial(_softmax, True),
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeGroupNormBackward0": _group_norm,
+    "NativeBatchNormBackward0": partial(_batch_norm, "eps"),
+    "CudnnBatchNormBackward0": partial(_batch_norm, "epsilon"),
+}

@@ -1,0 +1,185 @@
+"""Operations that treat each entry on its own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from o2grad.graph.walk import backward_through, propagate
+from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.operation import (
+    Operation,
+    Seeded,
+    Shape,
+    add,
+    align,
+    require_still,
+    unbroadcast,
+    undefined_entries,
+)
+
+
+class Factor:
+    """A fixed tensor, kept in each memory order in which tangents meet it."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+        self._orders: dict[tuple[int, ...], Tensor] = {}
+
+    def like(self, seeded: Tensor) -> Tensor:
+        strides = seeded.stride()[1:]
+        if seeded.shape[1:] != self.value.shape or 0 in strides:
+            return self.value
+        order = tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+        if order not in self._orders:
+            inverse = sorted(range(len(order)), key=order.__getitem__)
+            self._orders[order] = self.value.permute(order).contiguous().permute(inverse)
+        return self._orders[order]
+
+    def add_product(self, total: Tensor | None, seeded: Tensor | None) -> Tensor | None:
+        """``total + seeded * value``, written into `total`."""
+        if seeded is None:
+            return total
+        if total is None:
+            return seeded * self.like(seeded)
+        return total.addcmul_(seeded, self.like(total))
+
+
+class Pointwise(Operation):
+    """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
+
+    keeps_channels = True
+    pieces = 0
+
+    def __init__(self, step: NodeView, index: int, flat: bool) -> None:
+        self._node, self._index, self._flat = step.node, index, flat
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        delta, edges = deltas[0][0], self._node.next_functions
+        with torch.set_grad_enabled(not self._flat):
+            slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
+        assert slope is not None
+        self._slope = Factor(slope.detach())
+        if (bend := propagate([(slope, delta)], edges).get(edges[self._index])) is not None:
+            self._undefined = undefined_entries(bend)
+            self.curved, self.singular = True, self._undefined is not None
+            self._bend = Factor(
+                bend if self._undefined is None else bend.masked_fill(self._undefined, 0)
+            )
+        del self._node
+        return [(delta * self._slope.value)[None]]
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return [self._slope.add_product(None, tangents[0])]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (result,), (tangent,) = self.push(cotangents), tangents
+        if tangent is None or not self.curved:
+            return [result]
+        require_still(tangent, self._undefined)
+        return [self._bend.add_product(result, tangent)]
+
+
+class WeightedSum(Operation):
+    """``Σ weight_i · x_i`` with broadcasting and scalar weights."""
+
+    def __init__(self, weights: list[float], shapes: list[Shape | None], shape: Shape) -> None:
+        self._weights, self._shapes, self._shape = weights, shapes, shape
+        self.pieces = int(any(given not in (None, shape) for given in shapes))
+
+    def push(self, tangents: Seeded) -> Seeded:
+        result = None
+        for tangent, weight in zip(tangents, self._weights, strict=True):
+            if tangent is not None:
+                result = add(result, align(_times(tangent, weight), len(self._shape)))
+        return [None if result is None else result.expand(-1, *self._shape)]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (cotangent,) = cotangents
+        return [
+            _times(unbroadcast(cotangent, shape), weight)
+            if want and cotangent is not None and shape is not None
+            else None
+            for want, weight, shape in zip(wanted, self._weights, self._shapes, strict=True)
+        ]
+
+
+class Product(Operation):
+    """``x₀ · x₁`` with broadcasting. `partners` holds, for each input that varies, the other."""
+
+    def __init__(self, partners: list[Tensor | None], shapes: list[Shape], shape: Shape) -> None:
+        self._partners = {i: Factor(p) for i, p in enumerate(partners) if p is not None}
+        self._shapes, self._ndim = shapes, len(shape)
+        self.curved = len(self._partners) == 2
+        self.pieces = int(any(shapes[index] != shape for index in self._partners))
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        if self.curved and deltas[0] is not None:
+            self._delta = Factor(deltas[0][0])
+        return super().bind(deltas, wanted)
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return [self._sum([(tangents[i], partner) for i, partner in self._partners.items()])]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        results: list[Tensor | None] = [None] * len(wanted)
+        for index, partner in self._partners.items():
+            if wanted[index]:
+                terms = [(cotangents[0], partner)]
+                terms += [(tangents[1 - index], self._delta)] if self.curved else []
+                if (result := self._sum(terms)) is not None:
+                    results[index] = unbroadcast(result, self._shapes[index])
+        return results
+
+    def _sum(self, terms: list[tuple[Tensor | None, Factor]]) -> Tensor | None:
+        result = None
+        for seeded, factor in terms:
+            if seeded is not None:
+                pair = align(seeded, self._ndim), factor.like(seeded)
+                result = torch.mul(*pair) if result is None else result.addcmul_(*pair)
+        return result
+
+
+def _times(tensor: Tensor, weight: float) -> Tensor:
+    return tensor if weight == 1 else tensor * weight
+
+
+def _pointwise(flat: bool) -> Rule:
+    def rule(step: NodeView) -> list[Instruction]:
+        varying = [index for index, slot in enumerate(step.inputs) if slot is not None]
+        slot = step.inputs[varying[0]]
+        if len(varying) > 1 or len(step.outputs) > 1 or step.shape_of(slot) != step.shape:
+            raise Unsuited
+        return [Instruction(Pointwise(step, varying[0], flat), (slot,), step.outputs)]
+
+    return rule
+
+
+def weighted_sum(step: NodeView, weights: list[float]) -> list[Instruction]:
+    shapes = [None if slot is None else step.shape_of(slot) for slot in step.inputs]
+    return step.just(WeightedSum(weights, shapes, step.shape))
+
+
+def product(step: NodeView) -> list[Instruction]:
+    names = zip(step.inputs, ("other", "self"), strict=True)
+    partners = [None if slot is None else step.tensor(name) for slot, name in names]
+    shapes = [() if slot is None else step.shape_of(slot) for slot in step.inputs]
+    return step.just(Product(partners, shapes, step.shape))
+
+
+_FLAT = """
+    Abs0 Clamp1 ClampMax0 ClampMin0 Div1 Hardshrink0 Hardsigmoid0 Hardtanh0 LeakyRelu0 LeakyRelu1
+    MaskedFill0 Maximum0 Minimum0 Mul1 NativeDropout0 Neg0 Relu0 Rsub1 Softshrink0 Threshold0
+    Threshold1 Where0
+"""
+_CURVED = """
+    Atan0 Celu0 Celu1 Cos0 Cosh0 Div0 Elu0 Elu1 Erf0 Exp0 Expm10 Gelu0 Hardswish0 Log0 Log1P0
+    LogSigmoid0 Mish0 Pow0 Reciprocal0 Rsqrt0 Sigmoid0 Silu0 Sin0 Sinh0 Softplus0 Sqrt0 Tanh0
+"""
+
+RULES: dict[str, Rule] = {
+    **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=True) for name in _FLAT.split()},
+    **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=False) for name in _CURVED.split()},
+    "SubBackward0": lambda step: weighted_sum(step, [1, -step.option("alpha")]),
+}

@@ -1,0 +1,127 @@
+"""Pooling, which is linear once the maxima are known."""
+
+import math
+from functools import cached_property, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from o2grad.linalg import lanes
+from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.operation import LinearMap, Shape
+
+
+class MaxPool(LinearMap):
+    keeps_channels = True
+
+    def __init__(self, indices: Tensor, before: Shape) -> None:
+        self._before, self._after = before, indices.shape
+        self.pieces = before[0]
+        self._indices = indices.flatten(2).unsqueeze(1)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        if lanes.holds(tangent):
+            found = _pixels(tangent).reshape(-1, len(tangent)).index_select(0, self._lines)
+            return _images(found, self._after)
+        indices = self._indices.expand(-1, len(tangent), -1, -1)
+        found = tangent.transpose(0, 1).flatten(3).gather(3, indices)
+        return found.unflatten(3, self._after[2:]).transpose(0, 1)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        if lanes.holds(cotangent):
+            lines = _pixels(cotangent).reshape(-1, len(cotangent))
+            result = lines.new_zeros(math.prod(self._before), len(cotangent))
+            return _images(result.index_put_((self._lines,), lines, self._overlaps), self._before)
+        values = cotangent.transpose(0, 1).flatten(3)
+        result = values.new_zeros(*values.shape[:3], math.prod(self._before[2:]))
+        result.scatter_add_(3, self._indices.expand_as(values), values)
+        return result.unflatten(3, self._before[2:]).transpose(0, 1)
+
+    @cached_property
+    def _lines(self) -> Tensor:
+        """The maxima's places among the entries, both in the order of `_pixels`."""
+        places = torch.arange(math.prod(self._before), device=self._indices.device)
+        by_channel = places.view(self._before[0], -1, self._before[1]).mT
+        return by_channel.gather(2, self._indices[:, 0]).mT.flatten()
+
+    @cached_property
+    def _overlaps(self) -> bool:
+        return int(self._lines.bincount().max()) > 1
+
+
+class Separable(LinearMap):
+    """One small matrix for the height and one for the width, each ``before × after``."""
+
+    keeps_channels = True
+
+    def __init__(self, images: int, height: Tensor, width: Tensor) -> None:
+        self.pieces, self._height, self._width = images, height, width
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        if lanes.holds(tangent):
+            return _both_sides(self._height.T, self._width.T, tangent)
+        return (self._height.T @ (tangent.transpose(0, 1) @ self._width)).transpose(0, 1)
+
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        if lanes.holds(cotangent):
+            return _both_sides(self._height, self._width, cotangent)
+        return ((self._height @ cotangent.transpose(0, 1)) @ self._width.T).transpose(0, 1)
+
+
+def _pixels(images: Tensor) -> Tensor:
+    """Seeded images as ``[image, ..., channel, seed]``, which is their order in lanes."""
+    return lanes.last(images).movedim(1, -2)
+
+
+def _images(pixels: Tensor, shape: Shape) -> Tensor:
+    count, channels, *image = shape
+    return lanes.first(pixels.view(count, *image, channels, -1).movedim(-2, 1))
+
+
+def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
+    _, count, channels, rows, columns = images.shape
+    half = torch.bmm(height.expand(count, -1, -1), _pixels(images).reshape(count, rows, -1))
+    half = half.view(count * len(height), columns, -1)
+    pixels = torch.bmm(width.expand(len(half), -1, -1), half)
+    return _images(pixels, (count, channels, len(height), len(width)))
+
+
+def _max_pool(dimensions: int, step: NodeView) -> list[Instruction]:
+    if len(step.shape) != dimensions + 2:
+        raise Unsuited
+    return step.just(MaxPool(step.tensor("result1"), step.shape_of(step.inputs[0])))
+
+
+def _identities(step: NodeView) -> list[Tensor]:
+    sizes = step.shape_of(step.inputs[0])[-2:]
+    # Beyond this, the matrices cost more arithmetic than the pooling kernel costs time.
+    if len(step.shape) != 4 or max(sizes) > 128:
+        raise Unsuited
+    return [torch.eye(size, dtype=step.type.dtype, device=step.type.device) for size in sizes]
+
+
+def _average_pool(step: NodeView) -> list[Instruction]:
+    if step.option("divisor_override"):
+        raise Unsuited
+    kernel, stride, padding = map(step.option, ("kernel_size", "stride", "padding"))
+    options = step.option("ceil_mode"), step.option("count_include_pad")
+    matrices = [
+        F.avg_pool1d(identity, kernel[end], (stride or kernel)[end], padding[end], *options)
+        for end, identity in zip((0, -1), _identities(step), strict=True)
+    ]
+    return step.just(Separable(step.shape[0], *matrices))
+
+
+def _adaptive_average_pool(step: NodeView) -> list[Instruction]:
+    matrices = map(F.adaptive_avg_pool1d, _identities(step), step.shape[-2:])
+    return step.just(Separable(step.shape[0], *matrices))
+
+
+RULES: dict[str, Rule] = {
+    "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
+    "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
+    "AdaptiveMaxPool2DBackward0": partial(_max_pool, 2),
+    "AvgPool2DBackward0": _average_pool,
+    "AdaptiveAvgPool2DBackward0": _adaptive_average_pool,
+}

@@ -1,0 +1,35 @@
+"""Choosing the rule for a node. Rules only add speed: a node without one is just as exact."""
+
+from contextlib import suppress
+
+from o2grad.graph.walk import MODULE_HOOK, kind
+from o2grad.operations import layer_rules, normalise, pointwise, pooling, recurrent, shapes
+from o2grad.operations.generic import Generic
+from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+
+
+def _module_hook(step: NodeView) -> list[Instruction]:
+    """The identity that a module's backward hooks hang on."""
+    return [
+        Instruction(shapes.Reshape(step.shape_of(slot), step.shape_of(slot)), (source,), (slot,))
+        for source, slot in zip(step.inputs, step.outputs, strict=True)
+        if slot is not None and source is not None
+    ]
+
+
+RULES: dict[str, Rule] = {
+    **layer_rules.RULES,
+    **normalise.RULES,
+    **pointwise.RULES,
+    **pooling.RULES,
+    **recurrent.RULES,
+    **shapes.RULES,
+    MODULE_HOOK: _module_hook,
+}
+
+
+def translate(step: NodeView) -> list[Instruction]:
+    if (rule := RULES.get(kind(step.node))) and step.uniform:
+        with suppress(Unsuited):
+            return rule(step)
+    return step.just(Generic(step))

@@ -1,0 +1,166 @@
+"""Norms and distances. Each has a tip at zero, where only its square is smooth."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.graph import marks
+from o2grad.graph.walk import before_reshapes, kind
+from o2grad.internals import Node, saved
+from o2grad.repairs.repair import Repair, RepairRule, of_saved
+
+Measure = Callable[[Tensor], Tensor]
+"""Reduces the last axis."""
+
+# Below this share of the squared lengths, |a|² + |b|² - 2ab would lose too many digits.
+NEAR = 0.03
+
+
+def _length(p: float, vectors: Tensor) -> Tensor:
+    """The p-norm. A vector at the tip is harmless if it stays there, as in ``cdist(x, x)``."""
+    tip = (vectors == 0).all(-1, keepdim=True)
+    if not (1 < p < math.inf and tip.any()):
+        return torch.linalg.vector_norm(vectors, p, -1)
+    smooth = torch.linalg.vector_norm(vectors.masked_fill(tip, 1), p, -1)
+    # Zero, with no slope and infinite curvature: a read raises if any seed moves it.
+    tripwire = vectors.masked_fill(~tip, 1).pow(1.5).sum(-1).real
+    return torch.where(tip[..., 0], tripwire, smooth)
+
+
+def _squares(vectors: Tensor) -> Tensor:
+    return (vectors * vectors.conj()).real.sum(-1)
+
+
+def _along(axes: Sequence[int], measure: Measure, x: Tensor) -> Tensor:
+    x = torch.atleast_1d(x)
+    axes = tuple(axes) or tuple(range(x.ndim))
+    return measure(x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)))
+
+
+def _between(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    return measure(a.unsqueeze(-2) - b.unsqueeze(-3))
+
+
+def _within(measure: Measure, x: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return measure(x[first] - x[second])
+
+
+def _euclidean(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    """`_between` by a matrix product, with differences only for the pairs that are near."""
+    batches = torch.broadcast_shapes((1,), a.shape[:-2], b.shape[:-2])
+    a, b = (points.expand(*batches, -1, -1).flatten(0, -3) for points in (a, b))
+    lengths = _squares(a)[:, :, None] + _squares(b)[:, None]
+    squares = lengths - 2 * a @ b.mT
+    near = squares <= NEAR * lengths
+    result = squares if measure is _squares else squares.masked_fill(near, 1).sqrt()
+    if not near.any():
+        return result
+    batch, row, column = pairs = near.nonzero(as_tuple=True)
+    return result.index_put(pairs, measure(a[batch, row] - b[batch, column]))
+
+
+class _Norm(NamedTuple):
+    """A node's output is ``apply(the p-norm, *saved values)``, up to its shape."""
+
+    p: float
+    apply: Callable[..., Tensor]
+    names: tuple[str, ...] = ("self",)
+
+    def replacement(self, node: Node, measure: Measure, shape: Sequence[int]) -> Repair:
+        def function(*values: Tensor) -> Tensor:
+            return self.apply(measure, *values).reshape(shape)
+
+        return of_saved(node, function, *self.names)
+
+
+def _order(node: Node) -> float:
+    return 2 if (p := saved(node, "p")) is None else p
+
+
+def _cdist(node: Node) -> _Norm:
+    return _Norm(p := _order(node), _euclidean if p == 2 else _between, ("x1", "x2"))
+
+
+def _dist(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    return _along((), measure, a - b)
+
+
+_DISTANCES: dict[str, Callable[[Node], _Norm]] = {
+    "CdistBackward0": _cdist,
+    "EuclideanDistBackward0": lambda node: _Norm(2, _euclidean, ("x1", "x2")),
+    "PdistBackward0": lambda node: _Norm(_order(node), _within),
+}
+_NORMS: dict[str, Callable[[Node], _Norm]] = {
+    "LinalgVectorNormBackward0": lambda node: _Norm(
+        saved(node, "ord"), partial(_along, saved(node, "dim") or ())
+    ),
+    "NormBackward0": lambda node: _Norm(_order(node), partial(_along, ())),
+    "NormBackward1": lambda node: _Norm(_order(node), partial(_along, saved(node, "dim"))),
+    "DistBackward0": lambda node: _Norm(_order(node), _dist, ("self", "other")),
+}
+_SQUARED: dict[str, Callable[[Node], _Norm]] = {
+    **_DISTANCES,
+    **_NORMS,
+    "AbsBackward0": lambda node: _Norm(2, lambda measure, x: measure(x[..., None])),
+    # The square of a root is the identity, for which any value will do.
+    "SqrtBackward0": lambda node: _Norm(2, lambda _, root: root, ("result",)),
+}
+
+
+def _distance(node: Node) -> Repair | None:
+    norm = _SQUARED[kind(node)](node)
+    if kind(node) in _NORMS and (not 1 < norm.p < math.inf or saved(node, "result").all()):
+        return None
+    return norm.replacement(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
+
+
+def away_from_tips(node: Node) -> Repair | None:
+    """For training, whose gradients a tripwire would turn into NaN."""
+    return _distance(node) if _order(node) == 1 or saved(node, "result").all() else None
+
+
+def _square(node: Node) -> Repair | None:
+    """``norm(x) ** 2`` is smooth also at zero, and so is ``(norm(x) / width) ** 2``."""
+    edges = node.next_functions
+    base = before_reshapes(edges[0])[0]
+    sides = {"DivBackward0": 1, "MulBackward0": 2}.get(kind(base), 0)
+    inner = [before_reshapes(edge)[0] for edge in base.next_functions[:sides]] if sides else [base]
+    if (source := next((n for n in inner if kind(n) in _SQUARED), None)) is None:
+        return None
+    is_square = edges[0] == edges[1] if len(edges) == 2 else saved(node, "exponent") == 2
+    if not is_square or any(marks.PREDICTIONS in n.metadata for n in (base, source)):
+        return None
+    norm = _SQUARED[kind(source)](source)
+    if norm.p != 2 or (kind(base) not in _DISTANCES and saved(node, "self").all()):
+        return None
+    if not sides:
+        return norm.replacement(source, _squares, internals.output_type(node, 0).shape)
+    return _scaled_square(node, base, inner.index(source), norm)
+
+
+def _scaled_square(node: Node, product: Node, side: int, norm: _Norm) -> Repair:
+    """`product` multiplies or divides its operand number `side`, the norm, by the other."""
+    shape, dtype, device = internals.output_type(node, 0)
+    edge, factor_edge = product.next_functions[side], product.next_functions[1 - side]
+    source, own_shape = before_reshapes(edge)[0], internals.output_type(*edge).shape
+    power = -2 if kind(product) == "DivBackward0" else 2
+
+    def scaled(factor: Tensor, *values: Tensor) -> Tensor:
+        return (factor**power * norm.apply(_squares, *values).reshape(own_shape)).reshape(shape)
+
+    factor = saved(product, ("other", "self")[side]).to(device, dtype)
+    values = [factor, *(saved(source, name) for name in norm.names)]
+    return Repair(scaled, values, [factor_edge, *source.next_functions])
+
+
+REPAIRS: dict[str, RepairRule] = {
+    **dict.fromkeys([*_DISTANCES, *_NORMS], _distance),
+    "PowBackward0": _square,
+    "MulBackward0": _square,
+}

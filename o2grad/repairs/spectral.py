@@ -1,0 +1,82 @@
+"""`spectral_norm` in training mode, whose singular vectors follow the weight unseen by autograd.
+
+The graph is the same as in evaluation mode, where they are constants, so the mode is noted on it.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.errors import O2Error
+from o2grad.graph import marks
+from o2grad.graph.walk import LEAF, forward_order, kind
+from o2grad.internals import Node
+from o2grad.repairs.repair import Repair, of_saved
+
+
+class Iteration(NamedTuple):
+    """As of the graph's node number `time`. In evaluation mode it has no `steps`."""
+
+    time: int
+    steps: int
+    axis: int
+
+
+def note(net: nn.Module, names: Iterable[str], nodes: Iterable[Node]) -> None:
+    """Leave on `nodes` the present mode of each spectral norm among the named parameters."""
+    found = {
+        id(net.get_parameter(name)): Iteration(internals.sequence_number(), *setting)
+        for name in names
+        if name.endswith(("_orig", ".original"))
+        and (setting := internals.power_iteration(net, name))
+    }
+    for node in nodes if found else ():
+        notes = node.metadata
+        notes[marks.ITERATIONS] = found | notes.get(marks.ITERATIONS, {})
+
+
+def is_division_by_singular_value(node: Node) -> bool:
+    """Whether it is ``W / (u · W v)``."""
+    if kind(node) != "DivBackward0":
+        return False
+    (weight, _), (dot, _) = node.next_functions
+    if weight is None or kind(dot) not in ("DotBackward0", "VdotBackward0"):
+        return False
+    return [kind(child) for child, _ in dot.next_functions] == ["NoneType", "MvBackward0"]
+
+
+def replacement(node: Node, graph: Iterable[Node]) -> Repair | None:
+    notes = [other.metadata.get(marks.ITERATIONS, ()) for other in graph]
+    beneath = forward_order([node.next_functions[0][0]])
+    keys = [id(leaf.variable) for leaf in beneath if kind(leaf) == LEAF]
+    noted = [note[key] for note in notes for key in keys if key in note]
+    later = [iteration for iteration in noted if iteration.time > internals.sequence_number(node)]
+    if not later or not (iteration := min(later)).steps:
+        return None
+
+    def normalise(weight: Tensor) -> Tensor:
+        matrix = weight.movedim(iteration.axis, 0).flatten(1)
+        tall = matrix if len(matrix) >= matrix.shape[1] else matrix.T
+        return weight * _largest_eigenvalue(tall, iteration.steps).rsqrt()
+
+    return of_saved(node, normalise, "self")
+
+
+def _largest_eigenvalue(matrix: Tensor, steps: int) -> Tensor:
+    """That of ``MᵀM``, exact to second order, which `steps` power iterations must reach."""
+    fixed = matrix.detach()
+    values, vectors = torch.linalg.eigh(fixed.T @ fixed)
+    ratio = (values[-2] / values[-1]).clamp_min(0) if len(values) > 1 else 0
+    if not ratio ** (steps - 0.5) <= torch.finfo(matrix.dtype).eps ** 0.7:
+        raise O2Error(
+            f"In training mode, spectral_norm's n_power_iterations={steps} leaves its singular "
+            "vectors behind the weight, so the gradient is not that of any loss. Call eval() on "
+            "that layer for the steps that you read, which holds the vectors constant, or raise "
+            "n_power_iterations until they converge."
+        )
+    image = matrix @ vectors[:, -1]
+    couplings = image @ matrix @ vectors[:, :-1]
+    return image.square().sum() + (couplings.square() / (values[-1] - values[:-1])).sum()

@@ -1,0 +1,63 @@
+"""Replacements under `torch.func` and forward mode, which leave no node to put a hook on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from o2grad import internals
+from o2grad.repairs.elementary import hard_sigmoid
+from o2grad.repairs.normalisation import Normaliser, weight_norm
+
+LAYERS = (nn.LayerNorm, nn.Hardsigmoid, internals.ChannelNorm, internals.WeightNorm)
+"""PyTorch's modules that call these functions."""
+
+
+class Unfused(TorchFunctionMode):
+    """Any mode changes the route that a few of PyTorch's layers take, so keep it brief."""
+
+    @staticmethod
+    def if_transformed() -> "Unfused | None":
+        return Unfused() if internals.has_function_transform() else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _UNFUSED.get(func, func)(*args, **internals.all_keywords(func, kwargs))
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return Normaliser.over_features(normalized_shape, eps).forward(input, weight, bias)
+
+
+def _per_channel(fused: Callable[..., Tensor], flag: str, pooled: bool) -> Callable[..., Tensor]:
+    def normalise(x: Tensor, *statistics: Any, **options: Any) -> Tensor:
+        result = fused(x, *statistics, **options)  # It also updates the running statistics.
+        if not options[flag]:
+            return result
+        normaliser = Normaliser.per_channel(x, options["eps"], pooled=pooled)
+        return normaliser.forward(x, options["weight"], options["bias"])
+
+    return normalise
+
+
+def _hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
+    return x.copy_(hard_sigmoid(x.clone())) if inplace else hard_sigmoid(x)
+
+
+_UNFUSED: dict[object, Callable[..., Tensor]] = {
+    F.layer_norm: _layer_norm,
+    torch.layer_norm: _layer_norm,
+    F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
+    F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
+    F.hardsigmoid: _hardsigmoid,
+    internals.fused_weight_norm: lambda direction, length, _: weight_norm(direction, length),
+}

@@ -1,1 +1,0 @@
-"""How each node of an autograd graph becomes an `Operation`."""

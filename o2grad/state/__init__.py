@@ -1,0 +1,1 @@
+"""Keeping and putting back tensors, modules, generators and modes; walking containers."""

@@ -1,0 +1,215 @@
+"""Top eigenpairs, the density and iterative solves, which use products alone."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.workloads import mlp
+from o2grad import O2Error, O2Model
+from o2grad.curvature import exact as routes
+from o2grad.curvature import factors, iterative
+from o2grad.curvature.operator import Operator
+from o2grad.linalg import lanczos
+from tests.helpers import zoo
+from tests.helpers.oracle import assert_exact, watched
+from tests.model.test_zoo import SOUND, after_backward
+
+
+def quadratic(values):
+    """A Hessian with these eigenvalues, and its eigenvectors."""
+    vectors = torch.linalg.qr(torch.randn(len(values), len(values), dtype=values.dtype)).Q
+    net = nn.Linear(len(values), 1, bias=False, dtype=values.dtype)
+    return O2Model(net).hessian(0.5 * (net(vectors.T)[:, 0].square() * values).sum()), vectors
+
+
+def assert_top(hessian, expected, k, which="largest", **options):
+    key = iterative.KEYS[which]
+    values, vectors = hessian.top(k, which, **options)
+    exact = torch.linalg.eigvalsh(expected)
+    scale = exact.abs().max().item()
+    wanted = key(exact).sort(descending=True).values[:k]
+    torch.testing.assert_close(key(values), wanted, rtol=0, atol=1e-9 * scale)
+    assert (expected @ vectors - vectors * values).norm(dim=0).max() <= 2e-10 * scale
+    assert_exact(vectors.T @ vectors, torch.eye(k))
+
+
+@pytest.fixture(params=["roomy", "restarting"])
+def any_basis(request, monkeypatch):
+    if request.param == "restarting":
+        monkeypatch.setattr(lanczos, "ROOMY_VECTORS", 0)
+        monkeypatch.setattr(iterative, "STEP_OVERHEAD", 0)
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_zoo(name):
+    expected, hessian = zoo.reference(name), after_backward(name)[0].hessian()
+    for which, k in zip(iterative.KEYS, (3, 1, len(expected)), strict=True):
+        assert_top(hessian, expected, k, which)
+    b, damping = torch.randn(len(expected), 2), 0.01 * expected.norm().item()
+    exact = torch.linalg.solve(expected + damping * torch.eye(len(b)), b)
+    assert_exact(hessian.solve(b, damping, method="iterative"), exact, 1e-8)
+
+
+@pytest.mark.parametrize("which", iterative.KEYS)
+@pytest.mark.parametrize(
+    "values",
+    [
+        torch.linspace(-1.02, 1, 200),
+        torch.tensor([5.0] * 4 + [-5.0] * 3 + [4, -4.5] + [0.01 * n for n in range(150)]),
+        torch.tensor([3.0, 2, -1] + [0] * 100),
+        torch.ones(50),
+        torch.linspace(-1, 1, 60) * 1e-30,
+    ],
+    ids=["no gap", "repeated", "rank below k", "identity", "tiny"],
+)
+def test_awkward_spectra(values, which, any_basis):
+    hessian, vectors = quadratic(values.double())
+    assert_top(hessian, vectors * values.double() @ vectors.T, 6, which)
+
+
+def test_zero_hessian():
+    values, vectors = quadratic(torch.zeros(20))[0].top(3)
+    assert not values.any()
+    assert_exact(vectors.T @ vectors, torch.eye(3))
+
+
+def test_float32_reaches_its_default_tolerance(any_basis):
+    net, x = mlp(15, 12, 5, activation=nn.Tanh), torch.randn(40, 15)
+    model, expected = watched(net, nn.CrossEntropyLoss(), x, y := torch.randint(5, (40,)))
+    model.float().criterion(model(x.float()), y).backward()
+    values, vectors = model.hessian().top(5)
+    assert values.dtype == vectors.dtype == torch.float32
+    assert_exact(values.double(), torch.linalg.eigvalsh(expected).flip(0)[:5], 1e-6)
+
+
+def count_steps(hessian, **options):
+    calls, times = [], Operator.times
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Operator, "times", lambda *given: calls.append(0) or times(*given))
+        hessian.top(3, **options)
+    return len(calls)
+
+
+def test_a_warm_start_saves_steps_and_cannot_mislead(any_basis):
+    values = torch.cat([torch.tensor([9.0, 8, 7, 6]), torch.linspace(4, -4, 300)])
+    hessian, vectors = quadratic(values)
+    assert count_steps(hessian, start=vectors[:, :3]) < 0.6 * count_steps(hessian)
+    expected = vectors * values @ vectors.T
+    for start in (vectors[:, 1:4], vectors[:, -5:], vectors[:, 2], 0 * vectors[:, :3], vectors):
+        assert_top(hessian, expected, 3, start=start)
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 3}, {"tol": 1e-30}, {"tol": 0}])
+def test_top_raises_with_its_residuals(options):
+    with pytest.raises(O2Error, match=r"did not converge.*residuals are \d") as caught:
+        quadratic(torch.linspace(0, 1, 100))[0].top(2, **options)
+    assert caught.value.residuals.shape == (2,)
+
+
+def test_seeded_and_repeatable():
+    hessian, _ = quadratic(torch.linspace(-1, 2, 80))
+    assert torch.equal(hessian.top(2)[1], hessian.top(2)[1])
+    assert torch.equal(hessian.density(10).nodes, hessian.density(10).nodes)
+    assert not torch.equal(hessian.density(10).nodes, hessian.density(10, seed=1).nodes)
+
+
+@pytest.mark.parametrize("room", [lanczos.MOST_ENTRIES, 40_000], ids=["together", "in groups"])
+def test_density_estimates_traces_within_its_stated_error(room, monkeypatch):
+    monkeypatch.setattr(lanczos, "MOST_ENTRIES", room)
+    values = torch.cat([torch.zeros(200), torch.linspace(-1, 2, 99), torch.tensor([6.0])])
+    density = quadratic(values)[0].density(30, probes=200)
+    assert "estimate" in repr(density)
+    assert_exact(density.weights.sum(), torch.tensor(1.0))
+    assert_exact(density.nodes.max(), values.max(), 1e-8)
+    for f in (torch.sin, torch.square):
+        mean, error = density.mean(f)
+        assert (mean - f(values).mean()).abs() < 3 * error < 0.1 * f(values).mean()
+
+
+def test_density_is_exact_for_a_diagonal_hessian_of_few_values():
+    """Signs weigh all coordinates alike, and the recurrence ends after three steps."""
+    net, values = nn.Linear(40, 1, bias=False), torch.tensor([1.0] * 30 + [2.0] * 9 + [-4.0])
+    density = O2Model(net).hessian(0.5 * (net.weight.square() * values).sum()).density()
+    assert_exact(density.mean(lambda x: 1 / x)[0], (1 / values).mean())
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])
+def test_iterative_solve_is_as_exact_as_the_dtype(dtype, error):
+    values = torch.cat([torch.linspace(-2, -0.5, 50), torch.zeros(50), torch.linspace(1, 9, 50)])
+    hessian, vectors = quadratic(values.to(dtype))
+    b = torch.randn(150, 3, dtype=dtype) * torch.tensor([1, 0, 1e-9], dtype=dtype)
+    found = hessian.solve(b, 0.1, method="iterative")
+    exact = vectors / (values.to(dtype) + 0.1) @ (vectors.T @ b)
+    assert_exact(found[:, 0], exact[:, 0], error)
+    assert_exact(found[:, 2], exact[:, 2], error)
+    assert not found[:, 1].any()
+    rough = hessian.solve(b[:, 0], 0.1, method="iterative", tol=1e-2)
+    assert 1e-4 < (hessian @ rough + 0.1 * rough - b[:, 0]).norm() / b[:, 0].norm() <= 1e-2
+
+
+def test_iterative_solve_refuses_a_singular_matrix_even_for_a_b_in_its_range():
+    hessian, vectors = quadratic(torch.arange(30.0))
+    with pytest.raises(O2Error, match="singular"):
+        hessian.solve(vectors[:, 3], method="iterative")
+    with pytest.raises(O2Error, match="singular"):
+        hessian.solve(torch.randn(30), -4, method="iterative")
+
+
+def test_solve_chooses_its_method(monkeypatch):
+    values, b = torch.linspace(1, 50, 60), torch.randn(60)
+    hessian, vectors = quadratic(values)
+    exact = vectors / values @ (vectors.T @ b)
+    monkeypatch.setattr(routes, "DIRECT_RANK", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(factors, "LARGEST_CORE", 10)
+        assert_exact(hessian.solve(b), exact)
+        with pytest.raises(O2Error, match=r"did not converge.*residuals"):
+            hessian.solve(b, max_steps=2)
+        with pytest.raises(O2Error, match="at most 10 rows"):
+            hessian.solve(b, method="exact")
+    assert_exact(hessian.solve(b, max_steps=2), exact)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda h: h.top(0), "k cannot be 0"),
+        (lambda h: h.top(11), "from 1 to 10"),
+        (lambda h: h.top(1.5), "must be an integer"),
+        (lambda h: h.top(1, "LM"), "'magnitude'"),
+        (lambda h: h.top(1, tol=-1), "tol cannot be"),
+        (lambda h: h.top(1, start=torch.ones(3)), r"shape \(10,\)"),
+        (lambda h: h.density(probes=1), "probes cannot be"),
+        (lambda h: h.solve(torch.ones(10), method="cg"), "'iterative'"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(O2Error, match=message):
+        call(quadratic(torch.ones(10))[0])
+
+
+def test_float32_stays_accurate_over_millions_of_entries():
+    """A float32 sum of that many terms alone can be wrong in its fourth digit."""
+    size, dtype = 6_000_000, torch.float32
+    spread = torch.nn.functional.normalize(1 + torch.rand(1, size)).to(dtype)
+
+    def times(rows):
+        return 0.01 * rows + (rows.double() @ spread.double().T).to(dtype) * spread
+
+    goal = lanczos.Goal(1, torch.positive, 2e-6, 20, roomy=False)
+    generator = torch.Generator(spread.device).manual_seed(0)
+    values, rows = lanczos.extreme_pairs(lambda _: times, goal, spread[:0], 2, generator)
+    assert abs(values.item() - 1.01) < 2e-6
+    assert (times(rows) - values * rows).double().norm() < 2e-6
+
+
+@pytest.mark.parametrize("repeated", [1, 3])
+def test_long_rows_in_a_small_basis(repeated, monkeypatch):
+    """As for a model of many million parameters."""
+    for name, value in {"SUMMED": 16, "MOST_ENTRIES": 0, "ROOMY_ENTRIES": 0}.items():
+        monkeypatch.setattr(lanczos, name, value)
+    monkeypatch.setattr(iterative, "STEP_OVERHEAD", 0)
+    values = torch.cat([torch.full((repeated,), 3.0), torch.linspace(-1, 2, 30), torch.zeros(70)])
+    hessian, vectors = quadratic(values)
+    for start in (None, vectors[:, 1:40], vectors[:, [0, 0]]):
+        assert_top(hessian, vectors * values @ vectors.T, 4, start=start)

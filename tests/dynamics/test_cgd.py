@@ -1,0 +1,160 @@
+"""CGD against projections built from a dense Hessian."""
+
+import copy
+
+import pytest
+import torch
+
+from o2grad import CGD, O2Error
+from tests.helpers.dynamics import classifier, loss_at, position, quadratic, train
+from tests.helpers.oracle import assert_exact, flat, loop_hessian
+
+VALUES = [-3.0, -1.0, 0.0, 0.0, 0.5, 2.0, 25.0]
+
+
+def update(dtype=torch.float64, form=lambda h: h, **options):
+    """The direction of one step in the eigenbasis, for a gradient of ones there."""
+    model, loss, vectors = quadratic(torch.tensor(VALUES, dtype=dtype), at_rest=True)
+    x = model.module.value
+    optimizer = CGD([x], lr=0.1, **options)
+    model.watch(loss() + x @ vectors.sum(1)).backward()
+    gradient = x.grad.clone()
+    optimizer.step(hessian=form(model.hessian()))
+    assert torch.equal(x.grad, gradient)
+    return -10 * vectors.T @ x.detach(), optimizer.last_pruned
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("form", [lambda h: h, lambda h: h.eigh(), lambda h: h.to_dense().double()])
+@pytest.mark.parametrize(
+    ("options", "pruned"),
+    [
+        ({}, [0, 1, 6]),
+        ({"prune_set": "neg"}, [0, 1]),
+        ({"prune_set": "pos"}, [4, 5, 6]),
+        ({"k": 2}, [0, 6]),
+        ({"k": 9, "prune_set": "neg", "gamma": 0.25}, [0, 1]),
+        ({"k": 0}, []),
+        ({"prune_start": 1}, []),
+    ],
+)
+def test_prunes_the_chosen_set_and_never_the_null_space(options, pruned, form, dtype):
+    direction, count = update(dtype, form, **options)
+    expected = torch.ones(7, dtype=dtype)
+    expected[pruned] -= options.get("gamma", 1)
+    torch.testing.assert_close(direction, expected)
+    assert count == len(pruned)
+
+
+def test_random_choices_cover_the_set():
+    choices = {int(update(k=1, prune_k="rand")[0].argmin()) for _ in range(20)}
+    assert choices == {0, 1, 6}
+
+
+def test_noise_lies_on_the_pruned_directions():
+    def noise(**options):
+        torch.manual_seed(3)
+        return update(noise=True, **options)[0]
+
+    unit, default = noise(noise_fac=1), noise()
+    torch.manual_seed(3)
+    scale = quadratic(torch.tensor(VALUES))[2].sum(1).abs().mean()
+    torch.testing.assert_close(default[2:6], torch.ones(4))
+    torch.testing.assert_close(default[[0, 1, 6]], scale * unit[[0, 1, 6]])
+    draws = torch.stack([update(noise=True, noise_fac=2)[0][[0, 1, 6]] for _ in range(60)])
+    assert draws.std().item() == pytest.approx(2, rel=0.2)
+
+
+def test_without_pruning_it_is_sgd():
+    options = {"lr": 0.3, "momentum": 0.9, "weight_decay": 0.1, "nesterov": True}
+    ours, theirs = classifier(), classifier()
+    train(ours, CGD(ours.parameters(), prune_start=6, **options))
+    train(theirs, torch.optim.SGD(theirs.parameters(), **options))
+    assert torch.equal(position([ours]), position([theirs]))
+
+
+@pytest.mark.parametrize("case", ["groups", "groups, dense", "head", "restricted"])
+def test_rows_are_matched_to_parameters(case):
+    model = classifier(widths=(3, 3, 3))
+    parameters = list(model.parameters())
+    groups = [{"params": parameters[2:]}, {"params": parameters[:2]}]
+    optimizer = CGD(groups[:1] if case == "head" else groups, lr=0.1, prune_set="pos", k=2)
+    rows = slice(0 if "groups" in case else 12, None)
+    top = torch.linalg.eigh(loop_hessian(lambda: loss_at(model, 0), model)[rows, rows])[1][:, -2:]
+    loss_at(model, 0).backward()
+    expected, start = flat([p.grad for p in parameters], parameters), position([model])
+    expected[rows] -= top @ (top.T @ expected[rows])
+    expected[:12] *= case != "head"
+    h = model.hessian()
+    optimizer.step(
+        hessian={"groups, dense": h.to_dense(), "restricted": h.restrict("2")}.get(case, h)
+    )
+    assert_exact(start - position([model]), 0.1 * expected)
+
+
+def test_fixed_directions_need_no_hessian():
+    model, directions = classifier(), torch.randn(17, 4)
+    start = position([model])
+    optimizer = CGD(model.parameters(), lr=0.5, momentum=0.9, prune_global=directions)
+    train(model, optimizer)
+    moved = position([model]) - start
+    assert optimizer.last_pruned == 4
+    assert (directions.T @ moved).abs().max() < 1e-12 < moved.norm()
+
+
+def test_resumes_with_a_closure_and_the_same_noise():
+    def advance(model, optimizer, steps):
+        for step in steps:
+            optimizer.zero_grad()
+            optimizer.step(lambda n=step: loss_at(model, n).backward(), hessian=model.hessian)
+
+    model = classifier()
+    options = {"momentum": 0.5, "prune_start": 2, "noise": True, "k": 2, "prune_k": "rand"}
+    optimizer = CGD(model.parameters(), lr=0.1, **options)
+    advance(model, optimizer, range(3))
+    twin = copy.deepcopy(model)
+    resumed = CGD(twin.parameters(), lr=1)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    advance(model, optimizer, range(3, 6))
+    advance(twin, resumed, range(3, 6))
+    assert torch.equal(position([model]), position([twin]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prune_set": "all"},
+        {"prune_k": "top"},
+        {"k": -1},
+        {"gamma": 2},
+        {"noise": 0.1},
+        {"momentum": -1},
+        {"nesterov": True},
+        {"prune_global": torch.ones(17, 2)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_bad_options(options):
+    with pytest.raises(O2Error, match=next(iter(options))):
+        CGD(classifier().parameters(), lr=0.1, **options)
+
+
+def test_a_refused_step_moves_nothing():
+    model, other = classifier(), classifier(widths=(2, 4, 2))
+    first, *rest = model.parameters()
+    optimizer = CGD([{"params": first, "lr": 1}, {"params": rest}], lr=0.1)
+    start = position([model])
+    loss_at(model, 0).backward()
+    for hessian, message in [
+        (None, "needs this step's Hessian"),
+        (other.hessian(loss_at(other, 0)), "not by this optimizer's"),
+        (torch.eye(5), "5 rows"),
+        (torch.randn(17, 17), "not symmetric"),
+        (torch.eye(17) * torch.nan, "NaN"),
+        (torch.eye(17) * 5, "one group's learning rate"),
+    ]:
+        with pytest.raises(O2Error, match=message):
+            optimizer.step(hessian=hessian)
+    assert torch.equal(position([model]), start)
+    with pytest.raises(O2Error, match="whole Hessian"):
+        CGD([{"params": first, "k": 1}], lr=0.1)

@@ -1,0 +1,91 @@
+"""The pictures show the right numbers."""
+
+import subprocess
+import sys
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+from o2grad import O2Error, plot
+from tests.helpers.oracle import watched
+
+pytestmark = pytest.mark.cpu
+
+NAMES = [r"costs $\nonsense$", "_head"]
+
+
+@pytest.fixture
+def case():
+    layers = [(NAMES[0], nn.Linear(6, 5)), ("tanh", nn.Tanh()), (NAMES[1], nn.Linear(5, 3))]
+    net, x = nn.Sequential(OrderedDict(layers)), torch.randn(2, 6)
+    model, expected = watched(net, nn.CrossEntropyLoss(), x, torch.tensor([0, 2]))
+    return model.hessian(), expected.numpy()
+
+
+def drawn(draw, *arguments, **options):
+    ax = Figure().subplots()
+    assert draw(*arguments, ax=ax, **options) is ax
+    ax.figure.draw_without_rendering()
+    return ax
+
+
+def labels(ax):
+    return [label.get_text().replace(r"\$", "$") for label in ax.get_xticklabels()]
+
+
+def non_zero(matrix):
+    values = np.linalg.eigvalsh(matrix)
+    return values[abs(values) > 1e-13]
+
+
+def test_hessian(case, monkeypatch):
+    hessian, expected = case
+    ax = drawn(plot.hessian, hessian)
+    np.testing.assert_allclose(ax.images[0].get_array(), expected, atol=1e-12)
+    assert labels(ax) == NAMES and list(ax.get_yticks()) == [17.5, 44]
+    monkeypatch.setattr(plot.curvature, "PIXELS", 2)
+    corner = expected[:27, 27:]
+    assert drawn(plot.hessian, hessian).images[0].get_array()[0, 1] == pytest.approx(
+        corner.flat[abs(corner).argmax()]
+    )
+
+
+def test_spectrum(case):
+    hessian, expected = case
+    for source in (hessian, hessian.eigh(), hessian.eigvalsh()):
+        ax = drawn(plot.spectrum, source)
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), non_zero(expected), atol=1e-12)
+        assert ax.get_yscale() == "symlog"
+    ax = drawn(plot.spectrum, hessian, by_layer=True)
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), non_zero(expected[35:, 35:]), atol=1e-12)
+    assert labels(ax) == NAMES
+
+
+def test_density(case):
+    ax = drawn(plot.density, case[0])
+    grid, curve = ax.lines[0].get_data()
+    assert curve.sum() * (grid[1] - grid[0]) == pytest.approx(1, abs=1e-6)
+    assert "estimate" in ax.get_ylabel()
+
+
+@pytest.mark.parametrize("draw", [plot.hessian, plot.spectrum, plot.density])
+def test_a_zero_hessian_and_bad_arguments(draw, case):
+    assert drawn(draw, 0 * case[0]).has_data()
+    with pytest.raises(O2Error, match="Pass"):
+        draw(torch.eye(3))
+    with pytest.raises(O2Error, match="Axes"):
+        draw(case[0], Figure())
+
+
+def test_matplotlib_is_optional():
+    script = """
+import sys; sys.modules["matplotlib"] = None
+import torch, o2grad
+o2grad.plot.spectrum(torch.ones(3))
+"""
+    failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "O2Error: o2grad.plot needs matplotlib" in failed.stderr
