@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from o2grad.backprop import sweep
-from o2grad.blocks import block_assembly, deferred, flat, plan
-from o2grad.linalg import kernels, lanes
-from o2grad.operations import convolution, mixing
+from o2grad.blocks import plan
+from o2grad.tuning import tuning
 
 
 def pytest_addoption(parser):
@@ -32,39 +31,50 @@ def seeded_float64(request):
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets fields of `tuning` until the test ends, as in ``tune(tile_entries=40)``."""
+
+    def set_fields(**fields):
+        for name, value in fields.items():
+            monkeypatch.setattr(tuning, name, value)
+
+    return set_fields
+
+
 def _tiny_tiles(patch):
-    patch.setattr(block_assembly, "TILE", 40)
-    patch.setattr(block_assembly, "JOINED", 0)
-    patch.setattr(block_assembly, "MIRROR_TERMS", 1)
-    patch.setattr(flat, "GRADIENT_ENTRIES", 1)
-    patch.setattr(deferred, "TILE", 40)
-    patch.setattr(sweep, "TENSOR_BYTES", 3000)
-    patch.setattr(convolution, "UNFOLD_LIMIT", 0)
-    patch.setattr(mixing, "DENSE_WIDTH", 0)
+    patch.setattr(tuning, "tile_entries", 40)
+    patch.setattr(tuning, "joined_entries", 0)
+    patch.setattr(tuning, "mirror_terms", 1)
+    patch.setattr(tuning, "sample_gradient_entries", 1)
+    patch.setattr(tuning, "tile_entries", 40)
+    patch.setattr(tuning, "chunk_tensor_bytes", 3000)
+    patch.setattr(tuning, "unfold_entries", 0)
+    patch.setattr(tuning, "row_matrix_width", 0)
 
 
 def _prefer(patch, mix_first):
     """Seed outputs wherever the test of independence allows, at any cost."""
     patch.setattr(plan.BlockRow, "_cost_with", lambda job, count: -count)
-    patch.setattr(flat, "PATIENCE", 10**9 if mix_first else 0)
+    patch.setattr(tuning, "shared_backward_factor", 10**9 if mix_first else 0)
     patch.setattr(plan.BlockRow, "mixes_first", lambda job, target: mix_first)
 
 
 def _lanes(patch):
     """Lay even two seeds innermost, and treat the smallest tensors like large ones."""
-    patch.setattr(lanes, "LEAST_SEEDS", 2)
+    patch.setattr(tuning, "seed_minor_least_seeds", 2)
     patch.setattr(sweep.Sweep, "gains_from_lanes", lambda sweep, seeds: True)
-    patch.setattr(kernels, "SHUFFLE_ENTRIES", 0)
-    patch.setattr(lanes, "SPARSE_ENTRIES", 0)
+    patch.setattr(tuning, "shuffle_entries", 0)
+    patch.setattr(tuning, "zero_search_entries", 0)
 
 
 def _no_lanes(patch):
-    patch.setattr(lanes, "LEAST_SEEDS", math.inf)
+    patch.setattr(tuning, "seed_minor_least_seeds", math.inf)
 
 
 def _no_matrices(patch):
-    patch.setattr(convolution, "MATRIX_LIMIT", 0)
-    patch.setattr(mixing, "DENSE_WIDTH", 0)
+    patch.setattr(tuning, "convolution_matrix_entries", 0)
+    patch.setattr(tuning, "row_matrix_width", 0)
 
 
 def _per_parameter(patch):

@@ -12,14 +12,7 @@ from o2grad.operations.generic import Generic
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.operation import Operation, add
-
-# What one pass over an entry in memory costs, in units of a matrix product's arithmetic.
-PASS = 40
-# A step that must leave the lanes loses what this many others of its size gain by them.
-TRANSPOSING = 12
-# Seeds are chunked so that the largest tensor stays near the cache, and all of them together small.
-TENSOR_BYTES = 2**22
-TOTAL_BYTES = 48 * 2**20
+from o2grad.tuning import tuning
 
 Values = dict[Slot | None, Tensor | None]
 
@@ -157,8 +150,8 @@ class Sweep:
         return max(
             1,
             min(
-                budgeted_limit(TENSOR_BYTES) // largest,
-                budgeted_limit(TOTAL_BYTES) // max(self.bytes_per_seed, 1),
+                budgeted_limit(tuning.chunk_tensor_bytes) // largest,
+                budgeted_limit(tuning.chunk_total_bytes) // max(self.bytes_per_seed, 1),
             ),
         )
 
@@ -169,7 +162,7 @@ class Sweep:
             operation = step.operation
             loss += operation.lanes_overhead
             if isinstance(operation, Generic) or not operation.takes_lanes:
-                loss += seeds * TRANSPOSING * _cost(step, self._sizes)
+                loss += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
         return loss <= seeds * self.cost
 
     def run(
@@ -216,4 +209,7 @@ def _accumulate(
 def _cost(step: ActiveInstruction, sizes: list[int]) -> int:
     if step.operation.rearranges:
         return 0
-    return PASS * sum(sizes[slot] for slot in step.reads | step.writes) + step.operation.extra_flops
+    return (
+        tuning.memory_pass_cost * sum(sizes[slot] for slot in step.reads | step.writes)
+        + step.operation.extra_flops
+    )

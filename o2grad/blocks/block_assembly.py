@@ -16,13 +16,7 @@ from o2grad.linalg.contract import BatchLayout, mix_seeds
 from o2grad.linalg.tiles import length, spans, tiles
 from o2grad.linalg.twin import twin_squares, twin_squares_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
-
-# Entries in one tile of the Hessian, or in the weight rows behind it.
-TILE = 2**20
-# Weight rows up to this size are copied side by side rather than multiplied out on their own.
-JOINED = 2**18
-# A tile that sums fewer terms than this is computed faster than its mirror image is copied.
-MIRROR_TERMS = 24
+from o2grad.tuning import tuning
 
 Responses = dict[Site, Response]
 
@@ -79,10 +73,10 @@ class BlockAssembly:
             return (
                 ordinary
                 and window.parameter in self._untouched
-                and rows * window.size <= budgeted_limit(JOINED)
+                and rows * window.size <= budgeted_limit(tuning.joined_entries)
             )
 
-        return join(operands, self._sink, may_join, budgeted_limit(TILE) // rows)
+        return join(operands, self._sink, may_join, budgeted_limit(tuning.tile_entries) // rows)
 
     def _from_parameter_seeds(self, tile: Tile, columns: Columns, responses: Responses) -> None:
         halved = self._halves(columns)
@@ -102,7 +96,7 @@ class BlockAssembly:
         size = max(site.size, *(rows[0].numel() for rows in response if rows is not None))
         for g, o, span in self._sink.steps(
             self._source.column_tiles(
-                length(tile[0]), length(tile[1]), budgeted_limit(TILE) // size
+                length(tile[0]), length(tile[1]), budgeted_limit(tuning.tile_entries) // size
             )
         ):
             groups, channels = _shift(g, tile[0]), _shift(o, tile[1])
@@ -116,9 +110,11 @@ class BlockAssembly:
     def _rows_first(self, tile: Tile, columns: Columns, responses: Responses) -> None:
         """The twin product ``Jᵀ C J``: the target's side for each sample, then the source's."""
         terms = len(self._patches) * length(tile[2])
-        halved = self._halves(columns) and terms >= MIRROR_TERMS
+        halved = self._halves(columns) and terms >= tuning.mirror_terms
         per_channel = columns.groups * columns.window.columns
-        pairs = budgeted_limit(TILE) // (max(terms, self._source.width) * per_channel)
+        pairs = budgeted_limit(tuning.tile_entries) // (
+            max(terms, self._source.width) * per_channel
+        )
         for g, o in self._sink.steps(
             tiles((length(tile[0]), length(tile[1])), pairs // columns.channels)
         ):
@@ -127,7 +123,11 @@ class BlockAssembly:
             left = self._patches[:, tile[2], place[0]].permute(2, 3, 0, 1).flatten(2)
             first = place[1].start if halved else 0
             for span in self._sink.steps(
-                spans(first, columns.channels, budgeted_limit(TILE) // (terms * per_channel))
+                spans(
+                    first,
+                    columns.channels,
+                    budgeted_limit(tuning.tile_entries) // (terms * per_channel),
+                )
             ):
                 rows = columns.rows(part, self._job.layouts, span)
                 right = rows.unflatten(2, (-1, length(g), length(o))).permute(3, 0, 2, 4, 1, 5, 6)
@@ -142,7 +142,9 @@ class BlockAssembly:
         is_own = columns.sites[0] is source
         bias = columns.window is not source.weight
         for _, _, cut in self._sink.steps(
-            source.column_tiles(1, 1, budgeted_limit(TILE) // (len(left) * right.shape[2]), bias)
+            source.column_tiles(
+                1, 1, budgeted_limit(tuning.tile_entries) // (len(left) * right.shape[2]), bias
+            )
         ):
             product = kernels.bmm(left[:, cut], right)
             if cut.start == 0:
@@ -170,7 +172,7 @@ class BlockAssembly:
         if self._squares and self._squares.defer(weight, curvature, right):
             return
         left = right.T.contiguous()
-        halved = count >= MIRROR_TERMS
+        halved = count >= tuning.mirror_terms
         whole = self._sink.view(weight.cut(1, tile[1]), weight)
         if (
             whole is not None
@@ -180,11 +182,15 @@ class BlockAssembly:
         ):
             out = whole[0, :, :, 0, 0, :, :, 0]
             for o in self._sink.steps(
-                spans(0, len(out), 2 * budgeted_limit(TILE) // (weight.size * count))
+                spans(0, len(out), 2 * budgeted_limit(tuning.tile_entries) // (weight.size * count))
             ):
-                twin_squares_into(out[o], curvature[o], left, right, 2 * budgeted_limit(TILE))
+                twin_squares_into(
+                    out[o], curvature[o], left, right, 2 * budgeted_limit(tuning.tile_entries)
+                )
             return
-        limit = budgeted_limit(TILE) // (max(count, source.fan_in) * columns.channels)
+        limit = budgeted_limit(tuning.tile_entries) // (
+            max(count, source.fan_in) * columns.channels
+        )
         for _, o, cut in self._sink.steps(
             source.column_tiles(1, length(tile[1]), limit, bias=False)
         ):

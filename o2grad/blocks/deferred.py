@@ -8,11 +8,7 @@ from o2grad.blocks.sites import ParameterSlice
 from o2grad.linalg.tiles import tiles
 from o2grad.linalg.twin import twin_squares
 from o2grad.memory.limits import budgeted_limit
-
-# With this many samples, the arithmetic outweighs the pass.
-ENOUGH_SAMPLES = 256
-WAITING_BYTES = 2**23
-TILE = 2**20
+from o2grad.tuning import tuning
 
 
 class DeferredBlocks:
@@ -29,7 +25,7 @@ class DeferredBlocks:
         """Take a share that covers all the weight's channels, unless waiting would gain nothing."""
         count = curvature.nbytes + patches.nbytes
         plain = weight.shape[3] == 1 and len(curvature) == weight.shape[1]
-        if not plain or len(patches) >= ENOUGH_SAMPLES or 4 * count > self.room:
+        if not plain or len(patches) >= tuning.deferred_samples or 4 * count > self.room:
             return False
         if self._bytes + count > self.room:
             self.flush()
@@ -46,7 +42,7 @@ class DeferredBlocks:
     def _add(self, weight: ParameterSlice, curvature: Tensor, patches: Tensor) -> None:
         _, channels, fan_in, _ = weight.shape
         left = patches.T.contiguous()
-        limit = min(budgeted_limit(TILE) // (max(patches.shape) * channels), fan_in)
+        limit = min(budgeted_limit(tuning.tile_entries) // (max(patches.shape) * channels), fan_in)
         for own, cut in tiles((channels, fan_in), limit):
             later, beyond = slice(own.start, channels), slice(own.stop, channels)
             values = twin_squares(curvature[own, later], left[cut], patches)

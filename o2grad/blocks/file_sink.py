@@ -18,9 +18,7 @@ from o2grad.blocks.sites import ParameterSlice
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.allocation import format_bytes
 from o2grad.memory.limits import budgeted_limit
-
-# Entries in a square that is mirrored at one time.
-SQUARE = 2**22
+from o2grad.tuning import tuning
 
 
 class FileMatrix(Sink):
@@ -75,7 +73,7 @@ class FileMatrix(Sink):
             self._write(number, first, line)
 
     def finish(self) -> None:
-        cuts = spans(0, self._size, int(budgeted_limit(SQUARE) ** 0.5))
+        cuts = spans(0, self._size, int(budgeted_limit(tuning.file_tile_entries) ** 0.5))
         for index, rows in enumerate(cuts):
             for columns in cuts[index:]:
                 square = np.empty((length(rows), length(columns)), self._dtype)

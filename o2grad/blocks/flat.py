@@ -19,11 +19,7 @@ from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.node_view import Slot
-
-# Entries in the per-sample gradients of some of a weight's channels.
-GRADIENT_ENTRIES = 2**22
-# A layer takes part unless its own seeds would be this many times fewer.
-PATIENCE = 4
+from o2grad.tuning import tuning
 
 
 def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
@@ -40,7 +36,8 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
         and site.size
         and site.layer.pieces % count == 0
         and all(window.parameter in whole for window in site.windows)
-        and outputs <= PATIENCE * min(site.size, tape.sizes[site.output] // count)
+        and outputs
+        <= tuning.shared_backward_factor * min(site.size, tape.sizes[site.output] // count)
     ]
     head = Sweep(tape, Reach(wires, [last.output]), (), [last.output])
     if not chosen or head.singular or head.couples_samples:
@@ -111,7 +108,7 @@ def _entries(
     if site.weight and not one_slot:
         per_channel = samples.number * len(left) * site.grid.groups * site.fan_in
         for channels in spans(
-            0, site.grid.channels, budgeted_limit(GRADIENT_ENTRIES) // per_channel
+            0, site.grid.channels, budgeted_limit(tuning.sample_gradient_entries) // per_channel
         ):
             rows = [site.rows(site.weight, side, None, samples, channels) for side in sides]
             yield site.weight.cut(1, channels), paired(rows).sum(0)

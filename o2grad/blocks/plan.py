@@ -6,18 +6,15 @@ from functools import cached_property
 
 from torch import Tensor
 
-from o2grad.backprop.sweep import PASS, ActiveInstruction, Reach
+from o2grad.backprop.sweep import ActiveInstruction, Reach
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.independence import probe, sweep_to
 from o2grad.blocks.pooled import after_pooling
 from o2grad.blocks.recurrence import without_recurrences
 from o2grad.blocks.simplify import simplify
 from o2grad.blocks.sites import Site, covered_once
-from o2grad.linalg import lanes
 from o2grad.linalg.contract import BatchLayout, by_sample
-
-# The extra calls that mixing responses takes, in the units of `PASS`.
-MIXING_OVERHEAD = 5 * 10**7
+from o2grad.tuning import tuning
 
 Wants = Callable[[int, int], bool]
 """Whether a read needs the block between two parameters, in either order."""
@@ -67,7 +64,7 @@ class BlockRow:
 
     def suits_lanes(self, seeds: int) -> bool:
         """Whether a chunk of this many seeds is fastest with the seeds innermost in memory."""
-        if seeds < lanes.LEAST_SEEDS or not self.source.layer.delta.is_cpu:
+        if seeds < tuning.seed_minor_least_seeds or not self.source.layer.delta.is_cpu:
             return False
         # With one slot the sweep is light, and the other layout suits the twin product.
         several_slots = self.samples is None or self.source.slots(self.samples) > 1
@@ -102,7 +99,7 @@ class BlockRow:
         return self.source.grid.rows * self.source.grid.positions // count
 
     def _seed_cost(self) -> int:
-        return PASS * math.prod(self.source.grid[:4])
+        return tuning.memory_pass_cost * math.prod(self.source.grid[:4])
 
     def _cost_with(self, count: int) -> int:
         sweeps = self.source.channels * self._slots(count) * (self.sweep.cost + self._seed_cost())
@@ -114,14 +111,16 @@ class BlockRow:
     def _rows_cost(self, target: Site, count: int = 1) -> int:
         terms = 1 if target.input is None else 2
         flops = 2 * math.prod(target.grid[:4]) * target.width * terms
-        return flops + PASS * (self._response_size(target) + count * target.size * terms)
+        return flops + tuning.memory_pass_cost * (
+            self._response_size(target) + count * target.size * terms
+        )
 
     def _pair_costs(self, target: Site, count: int) -> tuple[int, int]:
         source, slots = self.source, self._slots(count)
         rows_first = source.channels * slots * self._rows_cost(target, count)
-        rows_first += source.size * target.size * (2 * slots * count + PASS)
-        mixing = (2 * slots + 2 * PASS) * self._response_size(target)
-        return rows_first, MIXING_OVERHEAD + source.size * (mixing + self._rows_cost(target))
+        rows_first += source.size * target.size * (2 * slots * count + tuning.memory_pass_cost)
+        mixing = (2 * slots + 2 * tuning.memory_pass_cost) * self._response_size(target)
+        return rows_first, tuning.mixing_cost + source.size * (mixing + self._rows_cost(target))
 
 
 class SeedPlan:

@@ -18,9 +18,7 @@ from o2grad.operations.convolution import Convolution
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation
 from o2grad.operations.scale import Scale
-
-# The patches of all channels may have at most this many entries.
-PATCH_LIMIT = 2**22
+from o2grad.tuning import tuning
 
 
 class PooledSite(Site):
@@ -90,7 +88,9 @@ def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
         if shape[:2] != site.layer.output_shape[:2]:
             break
         chain.append(step.operation)
-        if 2 * size <= tape.sizes[site.output] and size * site.width <= budgeted_limit(PATCH_LIMIT):
+        if 2 * size <= tape.sizes[site.output] and size * site.width <= budgeted_limit(
+            tuning.pooled_patch_entries
+        ):
             best = PooledSite(site, chain.copy(), slot, shape)
     return best
 

@@ -16,10 +16,7 @@ from o2grad.blocks.sites import ParameterSlice, Site
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.linear import Linear
 from o2grad.operations.shapes import Join, Pieces
-
-# Pairs of calls grow with the square of their number. Past this many that interact, it is cheaper
-# to seed the shared parameter in all of them at once.
-MOST_INTERACTING_CALLS = 4
+from o2grad.tuning import tuning
 
 
 def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
@@ -46,9 +43,11 @@ def _shared(network: Network) -> dict[int, list[Site]]:
 
     def interact(sites: list[Site]) -> bool:
         reached = Reach(network.wires, [sites[0].output]).cotangents
-        return sum(site.output in reached for site in sites) > MOST_INTERACTING_CALLS
+        return sum(site.output in reached for site in sites) > tuning.most_interacting_calls
 
-    return {p: s for p, s in calls.items() if len(s) > MOST_INTERACTING_CALLS and interact(s)}
+    return {
+        p: s for p, s in calls.items() if len(s) > tuning.most_interacting_calls and interact(s)
+    }
 
 
 def _stackable(calls: list[Site]) -> bool:

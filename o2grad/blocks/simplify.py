@@ -1,9 +1,8 @@
 """Rewriting the sites and wires of a dense read, so that the same Hessian takes less work."""
 
-from o2grad.backprop.sweep import TENSOR_BYTES, ActiveInstruction, connect
+from o2grad.backprop.sweep import ActiveInstruction, connect
 from o2grad.blocks.network import Chains, Network
 from o2grad.blocks.sites import Site
-from o2grad.linalg import lanes
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.batch_norm import BatchNorm
 from o2grad.operations.linear import Linear
@@ -12,11 +11,7 @@ from o2grad.operations.normalise import Standardise
 from o2grad.operations.pointwise import Pointwise
 from o2grad.operations.scale import Scale, Shift
 from o2grad.operations.shapes import Reshape
-
-# Outside lanes, the fused BatchNorm gathers each channel in runs of its positions.
-LEAST_POSITIONS = 8
-# What all fused operations together may hold.
-FUSED_BYTES = 2**25
+from o2grad.tuning import tuning
 
 
 def simplify(network: Network) -> None:
@@ -53,7 +48,7 @@ def _fuse_batch_norms(network: Network, chains: Chains) -> None:
     """The gain and shift then have a tiny site, whose rows come with the pull."""
     by_output = network.by_output()
     changes: dict[Slot, ActiveInstruction | None] = {}
-    room = budgeted_limit(FUSED_BYTES)
+    room = budgeted_limit(tuning.fused_norm_bytes)
     for step in network.wires:
         if not (isinstance(first := step.operation, Standardise) and first.couples_samples):
             continue
@@ -63,7 +58,7 @@ def _fuse_batch_norms(network: Network, chains: Chains) -> None:
         by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.rows == len(first.y)
         if not by_channel or second.reads != step.writes or scale.curved != first.curved:
             continue
-        if scale.grid.positions < LEAST_POSITIONS and not _fits_lanes(scale):
+        if scale.grid.positions < tuning.fused_norm_least_positions and not _fits_lanes(scale):
             continue
         if (room := room - BatchNorm.COPIES * scale.delta.nbytes) < 0:
             break
@@ -83,8 +78,10 @@ def _fuse_batch_norms(network: Network, chains: Chains) -> None:
 
 
 def _fits_lanes(scale: Scale) -> bool:
-    return scale.delta.is_cpu and 2 * lanes.LEAST_SEEDS * scale.delta.nbytes <= budgeted_limit(
-        TENSOR_BYTES
+    return (
+        scale.delta.is_cpu
+        and 2 * tuning.seed_minor_least_seeds * scale.delta.nbytes
+        <= budgeted_limit(tuning.chunk_tensor_bytes)
     )
 
 

@@ -10,11 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.int64]
+from o2grad.tuning import tuning
 
-# The search is exact up to these sizes, and the least peak is exact for the cuts considered.
-CUTS = 384
-STATES = 48
+Array = NDArray[np.int64]
 
 
 class Activation(NamedTuple):
@@ -141,11 +139,11 @@ def _running_sum(positions: Array, sizes: Array, count: int) -> Array:
 
 
 def _candidates(stored: Array, crossing: Array) -> Array:
-    """Every position, or else the narrowest in each of `CUTS` stretches of equal memory."""
+    """Every position, or else the narrowest in each of many stretches of equal memory."""
     count = len(stored) - 1
-    if count <= CUTS:
+    if count <= tuning.planner_cuts:
         return np.arange(count + 1)
-    stretch = (stored * (CUTS / max(stored[-1], 1))).astype(np.int64)
+    stretch = (stored * (tuning.planner_cuts / max(stored[-1], 1))).astype(np.int64)
     order = np.lexsort((crossing, stretch))
     narrowest = order[np.unique(stretch[order], return_index=True)[1]]
     return np.union1d(narrowest, [0, count])
@@ -174,6 +172,6 @@ def _front(held: Array, cost: Array) -> NDArray[np.intp]:
     better = np.ones(len(order), bool)
     better[1:] = cost[order[1:]] < np.minimum.accumulate(cost[order])[:-1]
     front = order[better]
-    if len(front) > STATES:
-        return front[np.linspace(0, len(front) - 1, STATES).round().astype(int)]
+    if len(front) > tuning.planner_states:
+        return front[np.linspace(0, len(front) - 1, tuning.planner_states).round().astype(int)]
     return front

@@ -12,11 +12,9 @@ from o2grad.curvature.operator import Operator
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.linalg.krylov import NotConverged
 from o2grad.state.modes import exact_arithmetic
+from o2grad.tuning import tuning
 
 T = TypeVar("T")
-
-# Past this size of the core, an iterative solve is tried before its eigenvectors are.
-DIRECT_RANK = 3000
 
 
 class FactorisationCache:
@@ -62,7 +60,9 @@ class FactorisationCache:
         if not damping and (nullity := self._layout.size - self.rank):
             raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
         may_be_exact = method == "auto" and has_room(self.rank, self._operator)
-        cheap = may_be_exact and (self.rank <= DIRECT_RANK or "eigenpairs" in self._kept)
+        cheap = may_be_exact and (
+            self.rank <= tuning.direct_solve_rank or "eigenpairs" in self._kept
+        )
         if method != "exact" and not cheap:
             try:
                 return iterative.solve(self._operator, columns, damping, tol, max_steps)

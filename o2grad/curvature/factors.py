@@ -18,15 +18,12 @@ from o2grad.linalg.tiles import length, spans
 from o2grad.memory import allocation, heap
 from o2grad.memory.budget import LOOK
 from o2grad.state.modes import exact_arithmetic
+from o2grad.tuning import tuning
 
 # The core, its eigenvectors, and the workspace of LAPACK's divide and conquer.
 CORES_IN_EIGH = 4
 # The size of that workspace, 2 r² + 6 r + 1, must fit in a 32-bit integer.
 LARGEST_CORE = 32_766
-# A dense read costs about as much as a product with each of P divided by this many vectors.
-DENSE_GAIN = 6
-# Its planning alone costs this much, in the units of `Sweep.cost`.
-DENSE_OVERHEAD = 10**8
 PROBES = 2
 
 
@@ -104,10 +101,10 @@ def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
 
 def _suits_dense(operator: Operator, basis: Basis) -> bool:
     layout = operator.layout
-    if not operator.replays and basis.rank * operator.product_cost() < DENSE_OVERHEAD:
+    if not operator.replays and basis.rank * operator.product_cost() < tuning.dense_planning_cost:
         return False
     count = (layout.size + basis.rank) * layout.size * layout.dtype.itemsize
-    gains = DENSE_GAIN * basis.rank > layout.size
+    gains = tuning.dense_gain * basis.rank > layout.size
     fits = operator.budget.limit is None and allocation.fits(2 * count, layout.device)
     return basis.is_identity or (gains and fits)
 

@@ -18,15 +18,13 @@ from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
 from o2grad.linalg.tiles import length, spans
 from o2grad.state.modes import exact_arithmetic
+from o2grad.tuning import tuning
 
 KEYS: dict[str, lanczos.Key] = {
     "largest": torch.positive,
     "smallest": torch.neg,
     "magnitude": torch.abs,
 }
-# A wider block takes fewer steps and more products. A step's fixed cost is about that of this much
-# work, in the units of `Sweep.cost`.
-STEP_OVERHEAD = 10**7
 WIDEST = 10
 VECTORS_IN_MINRES = 14
 VECTORS_IN_QUADRATURE = 4
@@ -89,7 +87,9 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
     steps, probes = whole_number(steps, "steps"), whole_number(probes, "probes", least=2)
     generator = _generator(operator, seed)
     steps = min(steps, layout.size)
-    together = min(max(lanczos.MOST_ENTRIES // (VECTORS_IN_QUADRATURE * layout.size), 1), probes)
+    together = min(
+        max(tuning.lanczos_most_entries // (VECTORS_IN_QUADRATURE * layout.size), 1), probes
+    )
     count = together * (VECTORS_IN_QUADRATURE * layout.size * layout.dtype.itemsize + 32 * steps**2)
     operator = operator.reserving(count, "This density", "Take fewer probes or steps.")
 
@@ -128,7 +128,7 @@ def _by_rows(operator: Operator) -> Times:
 def _width(operator: Operator) -> int:
     if operator.replays:
         return WIDEST // 2
-    return min(2 + STEP_OVERHEAD // max(operator.product_cost(), 1), WIDEST)
+    return min(2 + tuning.lanczos_step_cost // max(operator.product_cost(), 1), WIDEST)
 
 
 def _generator(operator: Operator, seed: Any) -> torch.Generator:

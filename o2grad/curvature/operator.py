@@ -12,7 +12,7 @@ from o2grad.backprop.products import Products
 from o2grad.backprop.tape import Tape
 from o2grad.blocks import sinks
 from o2grad.blocks.assemble import assemble
-from o2grad.blocks.deferred import WAITING_BYTES, DeferredBlocks
+from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.flat import add_flat_layers
 from o2grad.blocks.plan import SeedPlan, Wants
 from o2grad.curvature.dataset.ranks import Ranks
@@ -23,6 +23,7 @@ from o2grad.memory import allocation, heap
 from o2grad.memory.budget import Budget, DryRun
 from o2grad.memory.limits import applying
 from o2grad.state.modes import exact_arithmetic
+from o2grad.tuning import tuning
 
 Action = Callable[[Tape, float], object]
 """What a read does with one tape and its weight."""
@@ -195,7 +196,7 @@ class Operator:
             nonlocal squares
             _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
             squares = squares or DeferredBlocks(sink)
-            squares.room = min(WAITING_BYTES, self.budget.latest_slack / 16)
+            squares.room = min(tuning.deferred_bytes, self.budget.latest_slack / 16)
             if product:
                 self.products(tape).add_product(*product, scale)
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-# Unless it is switched on or off, a pass over a loader shows its bar after this many seconds.
-PATIENCE = 2
+from o2grad.tuning import tuning
 
 
 class Progress:
@@ -28,7 +27,7 @@ def progress_bar(shown: bool) -> AbstractContextManager[Progress]:
 
 def batch_bar(shown: bool | None, total: int | None) -> AbstractContextManager[Progress]:
     """An iterative method makes many passes, so each bar is cleared when it is done."""
-    delay = PATIENCE if shown is None else 0
+    delay = tuning.progress_delay if shown is None else 0
     return _bar(shown is not False, total=total, unit="batch", delay=delay, leave=False)
 
 

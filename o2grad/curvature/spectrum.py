@@ -18,9 +18,7 @@ from o2grad.linalg.tiles import spans
 from o2grad.memory import allocation
 from o2grad.state.interrupts import interruptible
 from o2grad.state.modes import exact_arithmetic
-
-# Entries in the part of the eigenvectors that is formed at one time.
-CHUNK = 2**22
+from o2grad.tuning import tuning
 
 Function = Callable[[Tensor], Tensor]
 
@@ -86,7 +84,7 @@ class Spectrum:
             gains, null_gain = self._evaluate(f)
             weights = torch.stack([gains, torch.ones_like(gains)], 1)
             sums = gains.new_zeros(size, 2)
-            for part in spans(0, len(gains), CHUNK // size):
+            for part in spans(0, len(gains), tuning.eigenvector_entries // size):
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
             return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
 

@@ -12,9 +12,7 @@ from o2grad.dynamics.ledger import Sources
 from o2grad.dynamics.optimizers import THETA, Update
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.pruning import Pruning
-
-# Up to this size, products with the identity cost less than planning a dense read.
-SMALL = 128
+from o2grad.tuning import tuning
 
 
 class Product:
@@ -30,7 +28,7 @@ class Product:
         self._add: Callable[..., object]
         if not isinstance(estimator, WholeMap):
             self._add = partial(Tensor.add_, other=operator.times(theta.to(layout.dtype)))
-        elif layout.size <= SMALL:
+        elif layout.size <= tuning.identity_product_size:
             units = torch.eye(layout.size, dtype=layout.dtype, device=layout.device)
             self._add = partial(Tensor.add_, other=operator.times(units).double() @ theta)
         else:

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg.basis import Basis, KroneckerBlock
-
-# With fewer units than this, looking at each costs too large a share of the whole eigenproblem.
-FEWEST_UNITS = 8
+from o2grad.tuning import tuning
 
 
 class NullSpaceDeflation:
@@ -22,7 +20,7 @@ class NullSpaceDeflation:
             if (
                 isinstance(block, KroneckerBlock)
                 and block.is_lone
-                and block.shape[0] >= FEWEST_UNITS
+                and block.shape[0] >= tuning.deflation_least_units
             ):
                 self._examine(rows, core[rows].unflatten(0, (-1, block.spanned)))
         self._rows = self._kept.nonzero()[:, 0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg.twin import twin_squares
+from o2grad.tuning import tuning
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int, bool], None]
 """``(out, curvature, patches, first, add)``: `twin_squares`, straight into ``out[i, j, k, l]``.
@@ -16,9 +17,6 @@ Kernel = Callable[[Tensor, Tensor, Tensor, int, bool], None]
 `curvature` has the rows `i` from `first` on. Their pairs with all ``k ≥ i`` are written, or with
 `add` added, and so are the mirror images of those.
 """
-
-# Channels, inputs and samples of the trial. None is a multiple of a tile.
-TRIAL = (12, 250, 50)
 
 
 def kernel_for(like: Tensor) -> Kernel | None:
@@ -52,7 +50,7 @@ def _chosen(device: torch.device, dtype: torch.dtype) -> Kernel | None:
 
 
 def passes_trial(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
-    out, curvature, patches = problem(*TRIAL, device, dtype)
+    out, curvature, patches = problem(*tuning.triton_trial, device, dtype)
     expected = torch.empty_like(out)
     usual = seconds(by_products, expected, curvature, patches)
     try:

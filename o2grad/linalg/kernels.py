@@ -10,12 +10,7 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.memory.limits import is_lean
-
-# Below these sizes, the cost of calling the faster kernel outweighs what it saves.
-ONEDNN_MULTIPLICATIONS = 2**21
-SHUFFLE_ENTRIES = 2**15
-# From here on, as in a language model's output layer, oneDNN wins on any CPU.
-HUGE_ENTRIES = 2**24
+from o2grad.tuning import tuning
 
 
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -25,11 +20,11 @@ def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor
     """
     sizes = (*left.shape[-2:], right.shape[-1])
     onednn = (
-        math.prod(sizes) >= ONEDNN_MULTIPLICATIONS
+        math.prod(sizes) >= tuning.onednn_multiplications
         and min(sizes) > 1
         and left.is_cpu
         and left.dtype == torch.float32
-        and (_has_wide_vectors() or sizes[1] * sizes[2] >= HUGE_ENTRIES)
+        and (_has_wide_vectors() or sizes[1] * sizes[2] >= tuning.onednn_huge_entries)
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
         and not is_lean()
@@ -60,7 +55,7 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
 
 def column_major(matrix: Tensor) -> Tensor:
     """The same matrix, copied to column-major order where that beats a strided read of it."""
-    if not (matrix.is_cpu and matrix.is_contiguous()) or matrix.numel() < SHUFFLE_ENTRIES:
+    if not (matrix.is_cpu and matrix.is_contiguous()) or matrix.numel() < tuning.shuffle_entries:
         return matrix
     return transposed(matrix).T
 
@@ -68,7 +63,7 @@ def column_major(matrix: Tensor) -> Tensor:
 def transposed(matrices: Tensor) -> Tensor:
     """``matrices.mT.contiguous()``"""
     *batch, rows, columns = matrices.shape
-    if not matrices.is_cpu or matrices.numel() < SHUFFLE_ENTRIES or min(rows, columns) == 1:
+    if not matrices.is_cpu or matrices.numel() < tuning.shuffle_entries or min(rows, columns) == 1:
         return matrices.mT.contiguous()
     # A channel shuffle is the one vectorised transpose that PyTorch exposes.
     pixels = matrices.contiguous().view(1, 1, -1, rows * columns).permute(0, 3, 1, 2)

@@ -9,17 +9,13 @@ from torch import Tensor
 from o2grad.linalg import eigen
 from o2grad.linalg.krylov import SUMMED, NotConverged, Times, inverse, norms
 from o2grad.linalg.tiles import spans
+from o2grad.tuning import tuning
 
 Key = Callable[[Tensor], Tensor]
 """Larger for the eigenvalues that are wanted more."""
 Provide = Callable[[int], Times]
 """Gives the product, once it has checked that this many bytes are free for the search."""
 
-# A larger basis needs fewer restarts. It grows to this many vectors while it has this few entries.
-ROOMY_VECTORS = 256
-ROOMY_ENTRIES = 2**24
-# Past this many entries it shrinks to a few blocks, and the search takes more products instead.
-MOST_ENTRIES = 2**30
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
 
@@ -56,8 +52,12 @@ class _Search:
         self._goal, self._generator = goal, generator
         size, block = start.shape[1], len(start) + width
         least = max(goal.k + 5 * width, goal.k + 3 * block)
-        usual = min(2 * goal.k + 8 * width, MOST_ENTRIES // size)
-        roomy = min(ROOMY_VECTORS, ROOMY_ENTRIES // size) if goal.roomy else 0
+        usual = min(2 * goal.k + 8 * width, tuning.lanczos_most_entries // size)
+        roomy = (
+            min(tuning.lanczos_roomy_vectors, tuning.lanczos_roomy_entries // size)
+            if goal.roomy
+            else 0
+        )
         capacity = min(max(least, usual, roomy), size + block)
         entries = (capacity + 2 * block) * size + 6 * block * min(size, 4 * SUMMED)
         self._times = provide(entries * start.element_size() + 40 * capacity**2)

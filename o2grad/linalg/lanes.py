@@ -9,15 +9,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from o2grad.linalg.kernels import transposed
-
-# With fewer seeds than this, runs along them are too short to be fast.
-LEAST_SEEDS = 16
-# In smaller tensors, looking for zeros takes longer than multiplying them.
-SPARSE_ENTRIES = 2**17
+from o2grad.tuning import tuning
 
 
 def holds(seeded: Tensor) -> bool:
-    return seeded.stride(0) == 1 and seeded.shape[0] >= LEAST_SEEDS
+    return seeded.stride(0) == 1 and seeded.shape[0] >= tuning.seed_minor_least_seeds
 
 
 def last(seeded: Tensor) -> Tensor:
@@ -71,7 +67,7 @@ def support(seeded: Tensor, axis: int) -> slice:
     A chunk's seeds lie in few channels, and stay there until a layer mixes them.
     """
     whole = slice(0, seeded.shape[axis])
-    if seeded.numel() < SPARSE_ENTRIES:
+    if seeded.numel() < tuning.zero_search_entries:
         return whole
     others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
     # A look at one row rules out most tensors.

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SIDE = 64
+from o2grad.tuning import tuning
+
 SAMPLES = 16
 
 
@@ -62,11 +63,11 @@ def _store(places, values, mask, ADD: tl.constexpr):  # type: ignore[no-untyped-
 def write_squares(out: Tensor, curvature: Tensor, patches: Tensor, first: int, add: bool) -> None:
     """See `o2grad.linalg.fused.Kernel`."""
     (own, channels, count), fan_in = curvature.shape, patches.shape[1]
-    programs = own * channels * triton.cdiv(fan_in, SIDE) ** 2
+    programs = own * channels * triton.cdiv(fan_in, tuning.triton_tile_side) ** 2
     squares_kernel[(programs,)](
         *(out, curvature.contiguous(), patches.contiguous(), first, channels, fan_in, count),
         *out.stride(),
         ADD=add,
-        SIDE=SIDE,
+        SIDE=tuning.triton_tile_side,
         SAMPLES=SAMPLES,
     )

@@ -15,13 +15,7 @@ from o2grad.operations.geometry import Geometry, convolve, convolve_lanes, tap_t
 from o2grad.operations.layer import Grid, Layer
 from o2grad.operations.linear import seeded_product
 from o2grad.operations.operation import Shape, map_as_batch
-
-# Unfolded patches larger than this are not kept just to be summed over the batch.
-UNFOLD_LIMIT = 2**21
-# A convolution is applied as a dense matrix of at most this size, if that multiplies its
-# arithmetic by no more than this. Convolution kernels are that much slower on few channels.
-MATRIX_LIMIT = 2**14
-MATRIX_WASTE = 8
+from o2grad.tuning import tuning
 
 
 class Convolution(Layer):
@@ -74,7 +68,7 @@ class Convolution(Layer):
 
     def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
         if samples.number > 1 or self.input.numel() * self._expansion <= budgeted_limit(
-            UNFOLD_LIMIT
+            tuning.unfold_entries
         ):
             return contract(rows, self.patches, samples)
         return self._correlate(rows, self.input, narrow=not self.transposed).flatten(4)
@@ -82,7 +76,7 @@ class Convolution(Layer):
     def input_term(self, rows: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
         if samples.number > 1 or self.delta.numel() * self._expansion <= budgeted_limit(
-            UNFOLD_LIMIT
+            tuning.unfold_entries
         ):
             patches = self._delta_patches[..., channels, :]
             product = contract_sparse(rows, patches.flatten(3), samples)
@@ -130,8 +124,11 @@ class Convolution(Layer):
         entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
         waste = 2 * entries * results * self.grid.rows / self.extra_flops
         own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
-        tiny = entries * results <= MATRIX_LIMIT and entries <= len(seeded) * self.grid.rows
-        if own and tiny and waste <= MATRIX_WASTE:
+        tiny = (
+            entries * results <= tuning.convolution_matrix_entries
+            and entries <= len(seeded) * self.grid.rows
+        )
+        if own and tiny and waste <= tuning.convolution_matrix_waste:
             forward = widen == self.transposed
             matrix = self._matrix if forward else self._matrix.mT
             rows = lanes.reshape(seeded, (1, self.grid.rows, -1))

@@ -11,12 +11,7 @@ from torch import Tensor
 
 from o2grad.linalg import lanes
 from o2grad.operations.operation import Operation, Seeded, Shape
-
-# Along a last axis this short, one small matrix per row beats several passes over the seeds.
-DENSE_WIDTH = 64
-DENSE_ENTRIES = 2**19
-# In lanes the passes are faster, so that holds for only this share of the width.
-DENSE_SHARE_IN_LANES = 1 / 4
+from o2grad.tuning import tuning
 
 
 class LowRank(NamedTuple):
@@ -42,7 +37,7 @@ class Mixing(Operation):
         kept = [size for axis, size in enumerate(view) if axis not in axes]
         self._moved = (*kept, *(view[axis] for axis in axes))
         self._width, entries = math.prod(view[axis] for axis in axes), math.prod(view)
-        self._small = self._axes == (-1,) and self._width * entries <= DENSE_ENTRIES
+        self._small = self._axes == (-1,) and self._width * entries <= tuning.row_matrix_entries
         self.pieces = math.prod(view[: min(axes)])
         self.extra_flops = 64 * entries
 
@@ -101,7 +96,9 @@ class Mixing(Operation):
         return [lanes.reshape(result, self._shape)]
 
     def _goes_dense(self, seeded: Tensor) -> bool:
-        limit = DENSE_WIDTH * (DENSE_SHARE_IN_LANES if lanes.holds(seeded) else 1)
+        limit = tuning.row_matrix_width * (
+            tuning.row_matrix_seed_minor_share if lanes.holds(seeded) else 1
+        )
         return self._small and self._width <= limit and len(seeded) > 1
 
     def to_columns(self, seeded: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from o2grad import O2Model, Residual
-from o2grad.blocks import simplify
 from o2grad.blocks.plan import SeedPlan
 from o2grad.linalg import kernels, lanes
 from o2grad.operations.batch_norm import BatchNorm
@@ -127,8 +126,8 @@ NORMALISED = {
 
 
 @pytest.mark.parametrize("name", NORMALISED)
-def test_batch_norm(name, every_strategy, tmp_path, monkeypatch):
-    monkeypatch.setattr(simplify, "LEAST_POSITIONS", 1)
+def test_batch_norm(name, every_strategy, tmp_path, tune):
+    tune(fused_norm_least_positions=1)
     build, count = NORMALISED[name]
     net, shape = build()
     model = check_all_reads(shake(net), torch.randn(shape), every_strategy, tmp_path)
@@ -285,9 +284,9 @@ def test_lstm_in_float32(name, steps, every_strategy):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("wide_vectors", [False, True])
-def test_lanes_in_float32_by_either_library(wide_vectors, monkeypatch, every_strategy):
+def test_lanes_in_float32_by_either_library(wide_vectors, monkeypatch, tune, every_strategy):
     monkeypatch.setattr(kernels, "_has_wide_vectors", lambda: wide_vectors)
-    monkeypatch.setattr(kernels, "ONEDNN_MULTIPLICATIONS", 0)
+    tune(onednn_multiplications=0)
     net = nn.Sequential(
         *(nn.Conv2d(2, 5, 2), nn.BatchNorm2d(5), nn.ReLU(), nn.Conv2d(5, 6, 1), nn.Tanh()),
         *(nn.ConvTranspose2d(6, 5, 2, 2), nn.MaxPool2d(3, 2), nn.Conv2d(5, 2, 2, padding=1)),
@@ -296,8 +295,8 @@ def test_lanes_in_float32_by_either_library(wide_vectors, monkeypatch, every_str
     assert_float32_exact(shake(net), torch.randn(3, 2, 4, 4), every_strategy())
 
 
-def test_support_misses_nothing_beyond_the_first_row(monkeypatch):
-    monkeypatch.setattr(lanes, "SPARSE_ENTRIES", 0)
+def test_support_misses_nothing_beyond_the_first_row(tune):
+    tune(zero_search_entries=0)
     seeded = lanes.first(torch.zeros(3, 8, 4, 16))
     seeded[0, 0, 2] = 1
     assert lanes.support(seeded, 2) == slice(2, 3)

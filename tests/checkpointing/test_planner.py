@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from o2grad.checkpointing import planner
 from o2grad.checkpointing.planner import Activation, Planner, Trace
 
 
@@ -65,9 +64,9 @@ def test_against_brute_force(seed):
         assert cost == min(cost for peak, cost in outcomes if peak <= budget)
 
 
-def test_a_thinned_search_still_meets_every_budget(monkeypatch):
-    monkeypatch.setattr(planner, "CUTS", 20)
-    monkeypatch.setattr(planner, "STATES", 3)
+def test_a_thinned_search_still_meets_every_budget(tune):
+    tune(planner_cuts=20)
+    tune(planner_states=3)
     chooser = Planner(trace := random_trace(random.Random(0), 200))
     assert 3 * chooser.least_peak < chooser.plain_peak
     for budget in range(chooser.least_peak, chooser.plain_peak, 200):

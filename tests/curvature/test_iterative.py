@@ -6,10 +6,10 @@ from torch import nn
 
 from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
-from o2grad.curvature import exact as routes
 from o2grad.curvature import factors, iterative
 from o2grad.curvature.operator import Operator
 from o2grad.linalg import lanczos
+from o2grad.tuning import tuning
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
 from tests.model.test_zoo import SOUND, after_backward
@@ -34,10 +34,10 @@ def assert_top(hessian, expected, k, which="largest", **options):
 
 
 @pytest.fixture(params=["roomy", "restarting"])
-def any_basis(request, monkeypatch):
+def any_basis(request, tune):
     if request.param == "restarting":
-        monkeypatch.setattr(lanczos, "ROOMY_VECTORS", 0)
-        monkeypatch.setattr(iterative, "STEP_OVERHEAD", 0)
+        tune(lanczos_roomy_vectors=0)
+        tune(lanczos_step_cost=0)
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -113,9 +113,11 @@ def test_seeded_and_repeatable():
     assert not torch.equal(hessian.density(10).nodes, hessian.density(10, seed=1).nodes)
 
 
-@pytest.mark.parametrize("room", [lanczos.MOST_ENTRIES, 40_000], ids=["together", "in groups"])
-def test_density_estimates_traces_within_its_stated_error(room, monkeypatch):
-    monkeypatch.setattr(lanczos, "MOST_ENTRIES", room)
+@pytest.mark.parametrize(
+    "room", [tuning.lanczos_most_entries, 40_000], ids=["together", "in groups"]
+)
+def test_density_estimates_traces_within_its_stated_error(room, tune):
+    tune(lanczos_most_entries=room)
     values = torch.cat([torch.zeros(200), torch.linspace(-1, 2, 99), torch.tensor([6.0])])
     density = quadratic(values)[0].density(30, probes=200)
     assert "estimate" in repr(density)
@@ -155,11 +157,11 @@ def test_iterative_solve_refuses_a_singular_matrix_even_for_a_b_in_its_range():
         hessian.solve(torch.randn(30), -4, method="iterative")
 
 
-def test_solve_chooses_its_method(monkeypatch):
+def test_solve_chooses_its_method(monkeypatch, tune):
     values, b = torch.linspace(1, 50, 60), torch.randn(60)
     hessian, vectors = quadratic(values)
     exact = vectors / values @ (vectors.T @ b)
-    monkeypatch.setattr(routes, "DIRECT_RANK", 0)
+    tune(direct_solve_rank=0)
     with monkeypatch.context() as patch:
         patch.setattr(factors, "LARGEST_CORE", 10)
         assert_exact(hessian.solve(b), exact)
@@ -204,11 +206,10 @@ def test_float32_stays_accurate_over_millions_of_entries():
 
 
 @pytest.mark.parametrize("repeated", [1, 3])
-def test_long_rows_in_a_small_basis(repeated, monkeypatch):
+def test_long_rows_in_a_small_basis(repeated, monkeypatch, tune):
     """As for a model of many million parameters."""
-    for name, value in {"SUMMED": 16, "MOST_ENTRIES": 0, "ROOMY_ENTRIES": 0}.items():
-        monkeypatch.setattr(lanczos, name, value)
-    monkeypatch.setattr(iterative, "STEP_OVERHEAD", 0)
+    monkeypatch.setattr(lanczos, "SUMMED", 16)
+    tune(lanczos_most_entries=0, lanczos_roomy_entries=0, lanczos_step_cost=0)
     values = torch.cat([torch.full((repeated,), 3.0), torch.linspace(-1, 2, 30), torch.zeros(70)])
     hessian, vectors = quadratic(values)
     for start in (None, vectors[:, 1:40], vectors[:, [0, 0]]):

@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from o2grad import CGD, Lyapunov, O2Model
-from o2grad.dynamics import step as stepping
 from o2grad.dynamics.estimators import WholeMap
 from tests.helpers import zoo
 from tests.helpers.dynamics import (
@@ -70,8 +69,8 @@ def test_optimizers(name):
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum"])
-def test_the_factored_hessian(name, monkeypatch):
-    monkeypatch.setattr(stepping, "SMALL", 0)
+def test_the_factored_hessian(name, tune):
+    tune(identity_product_size=0)
     assert_followed(single(OPTIMIZERS[name], widths=(9, 2, 2)), train)
 
 

@@ -15,7 +15,6 @@ from o2grad.memory import pages
 from tests.helpers.oracle import assert_exact, watched
 
 pytest.importorskip("triton")
-from o2grad.linalg import triton_squares
 from o2grad.linalg.triton_squares import write_squares
 
 
@@ -26,8 +25,8 @@ def reference(curvature, patches):
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
 @pytest.mark.parametrize("seed", range(6))
-def test_ragged_sizes_and_strided_outputs(seed, dtype, error, monkeypatch):
-    monkeypatch.setattr(triton_squares, "SIDE", 16)
+def test_ragged_sizes_and_strided_outputs(seed, dtype, error, tune):
+    tune(triton_tile_side=16)
     draw = random.Random(seed)
     channels, fan_in, count = draw.randint(1, 3), draw.randint(1, 40), draw.randint(1, 35)
     _, curvature, patches = fused.problem(
@@ -80,9 +79,9 @@ def broken(*arguments):
     raise OSError("no compiler")
 
 
-def test_the_trial_takes_only_a_kernel_that_is_right_and_faster(monkeypatch):
+def test_the_trial_takes_only_a_kernel_that_is_right_and_faster(monkeypatch, tune):
     device, seconds = torch.get_default_device(), fused.seconds
-    monkeypatch.setattr(fused, "TRIAL", (2, 5, 3))
+    tune(triton_trial=(2, 5, 3))
 
     def passes(kernel, time):
         def pretend(timed, *operands):
@@ -102,10 +101,11 @@ COMPILE = """
 import itertools, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from o2grad.linalg.triton_squares import SAMPLES, SIDE, squares_kernel
+from o2grad.linalg.triton_squares import SAMPLES, squares_kernel
+from o2grad.tuning import tuning
 
 for capability, (kind, add) in itertools.product((80, 90), (("*fp32", False), ("*fp64", True))):
-    constants = {"ADD": add, "SIDE": SIDE, "SAMPLES": SAMPLES}
+    constants = {"ADD": add, "SIDE": tuning.triton_tile_side, "SAMPLES": SAMPLES}
     signature = dict.fromkeys(squares_kernel.arg_names, "i32")
     signature |= dict.fromkeys(constants, "constexpr")
     signature |= dict.fromkeys(("out", "curvature", "patches"), kind)

@@ -238,8 +238,8 @@ def test_blocks_stay_cached_while_they_fit(options, computed, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_file(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(file_sink, "SQUARE", 50)
+def test_file(name, tmp_path, tune):
+    tune(file_tile_entries=50)
     model, path = after_backward(name)[0], tmp_path / "hessian.npy"
     assert_exact(model.get_hessian(as_file=path), zoo.reference(name))
     assert_exact(torch.tensor(np.load(path, mmap_mode="r")), zoo.reference(name))

@@ -8,7 +8,6 @@ from torch import nn
 
 from benchmarks.workloads import WORKLOADS, mlp
 from o2grad import CGD, Lyapunov, O2Model, Spectrum, dynamics, game_jacobian, internals, recompute
-from o2grad.backprop import sweep
 from o2grad.memory import budget
 from o2grad.state.modes import full_precision, plain_recurrences
 from tests.helpers import zoo
@@ -103,11 +102,11 @@ class Waits(internals.OperatorMode):
 
 
 @pytest.mark.parametrize("name", ["batchnorm_train", "multihead_attention", "dense_prediction"])
-def test_the_loops_over_seeds_and_tiles_never_wait(name, monkeypatch):
+def test_the_loops_over_seeds_and_tiles_never_wait(name, tune):
     hessian = after_backward(name)[0].hessian()
     counts = []
     for limit in (2**22, 1):
-        monkeypatch.setattr(sweep, "TENSOR_BYTES", limit)
+        tune(chunk_tensor_bytes=limit)
         with Waits() as waits:
             hessian.to_dense(), hessian @ torch.eye(hessian.shape[0])
         counts.append(waits.count)

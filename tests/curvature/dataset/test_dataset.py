@@ -273,10 +273,10 @@ def test_no_batch_waits_for_the_garbage_collector(name):
     assert meter.live <= 8 < meter.peak / 100
 
 
-def test_progress_bar(capsys, monkeypatch):
+def test_progress_bar(capsys, tune):
     model = O2Model(zoo.mlp(), MSE)
     loader = DataLoader(TensorDataset(torch.randn(7, 3), torch.randn(7, 2)), 3)
-    monkeypatch.setattr("o2grad.curvature.progress.PATIENCE", 0)
+    tune(progress_delay=0)
     for switch, shown in ((None, True), ("disable", False), ("enable", True)):
         if switch:
             getattr(model, f"{switch}_progressbar")()

@@ -1,0 +1,116 @@
+"""The constants that choose between routes. They change time and memory, never a result.
+
+The code reads them from the one object `tuning`. Tests set them with the `tune` fixture, so that
+small models take the routes of large ones. A *cost* counts the arithmetic operations of a matrix
+product that would take as long.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Tuning:
+    """Sizes and cost estimates, from profiles of the workloads in `benchmarks/`."""
+
+    # The cost model
+    memory_pass_cost: int = 40
+    """Of reading or writing one entry."""
+    mixing_cost: int = 5 * 10**7
+    """Of the extra calls that turn responses per output entry into responses per parameter."""
+    dense_planning_cost: int = 10**8
+    """Of planning a dense read."""
+    dense_gain: int = 6
+    """A dense read costs about as much as P divided by this many Hessian-vector products."""
+    lanczos_step_cost: int = 10**7
+    """Of one step besides its products. A wider block takes fewer steps and more products."""
+
+    # Chunks of seeds
+    chunk_tensor_bytes: int = 2**22
+    """The largest tensor of a chunk, which should stay near the cache."""
+    chunk_total_bytes: int = 48 * 2**20
+    """All the tensors of a chunk together."""
+    seed_minor_least_seeds: int = 16
+    """Fewer seeds than this are too short a run to lie innermost in memory."""
+    seed_minor_exit_factor: int = 12
+    """An operation that must leave that layout loses what this many of its size gain by it."""
+    zero_search_entries: int = 2**17
+    """In smaller tensors, looking for channels of zeros takes longer than multiplying them."""
+
+    # Assembly
+    tile_entries: int = 2**20
+    """One tile of the Hessian, or of the weight rows behind it."""
+    joined_entries: int = 2**18
+    """Weight rows up to this size are copied side by side rather than multiplied out alone."""
+    mirror_terms: int = 24
+    """A tile that sums fewer terms is computed faster than its mirror image is copied."""
+    file_tile_entries: int = 2**22
+    """The square of a file that is mirrored at one time."""
+    sample_gradient_entries: int = 2**22
+    """The per-sample gradients that the diagonal forms at one time."""
+    shared_backward_factor: int = 4
+    """A layer shares the diagonal's backward passes unless it needs this many times fewer."""
+    deferred_samples: int = 256
+    """With this many samples, a batch's arithmetic outweighs a pass over a weight's block."""
+    deferred_bytes: int = 2**23
+    """What smaller batches may hold while they wait to share that pass."""
+
+    # Rewrites of the plan
+    most_interacting_calls: int = 4
+    """Past this many calls that share a parameter and interact, all are seeded at once."""
+    fused_norm_least_positions: int = 8
+    """With seeds outermost, a fused BatchNorm gathers each channel in runs of its positions."""
+    fused_norm_bytes: int = 2**25
+    """What all fused BatchNorms together may hold."""
+    pooled_patch_entries: int = 2**22
+    """The largest patches with which a convolution is seeded after its pooling."""
+
+    # Operations and kernels
+    unfold_entries: int = 2**21
+    """Larger patches of a convolution are not kept just to be summed over the batch."""
+    convolution_matrix_entries: int = 2**14
+    """A convolution may be applied as a dense matrix of at most this size."""
+    convolution_matrix_waste: int = 8
+    """How many times the arithmetic that may take. Convolution is as slow on few channels."""
+    row_matrix_width: int = 64
+    """For a softmax or norm this narrow, a matrix per row beats several passes over the seeds."""
+    row_matrix_entries: int = 2**19
+    """All those matrices together."""
+    row_matrix_seed_minor_share: float = 1 / 4
+    """The share of that width up to which they also win with the seeds innermost."""
+    onednn_multiplications: int = 2**21
+    """In smaller products, calling oneDNN costs more than it saves."""
+    onednn_huge_entries: int = 2**24
+    """With a factor this large, as in a language model's output layer, oneDNN wins on any CPU."""
+    shuffle_entries: int = 2**15
+    """Smaller tensors are transposed by a plain copy."""
+    triton_tile_side: int = 64
+    """The side of the Triton kernel's tiles."""
+    triton_trial: tuple[int, int, int] = (12, 250, 50)
+    """Channels, inputs and samples on which that kernel is tried. None is a multiple of a tile."""
+
+    # Spectra
+    direct_solve_rank: int = 3000
+    """Past this size of the core, an iterative solve is tried before its eigenvectors are."""
+    deflation_least_units: int = 8
+    """With fewer units, looking for each one's null directions costs more than it saves."""
+    eigenvector_entries: int = 2**22
+    """The part of the eigenvectors that is formed at one time."""
+    lanczos_roomy_vectors: int = 256
+    """A larger basis needs fewer restarts, so one of short vectors grows to this many."""
+    lanczos_roomy_entries: int = 2**24
+    """The size up to which it grows so."""
+    lanczos_most_entries: int = 2**30
+    """Past this size it shrinks to a few blocks, and the search takes more products instead."""
+
+    # The rest
+    identity_product_size: int = 128
+    """Up to this many parameters, `Lyapunov` takes products with the identity, not a dense read."""
+    planner_cuts: int = 384
+    """The most places at which `recompute` considers a cut."""
+    planner_states: int = 48
+    """The most trade-offs between memory and work that it keeps at each."""
+    progress_delay: float = 2
+    """The seconds after which a pass over a loader shows its bar, unless that is set on or off."""
+
+
+tuning = Tuning()
