@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from o2grad.errors import O2Error
+from o2grad.state import interrupts
 
 
 class FileError(O2Error, OSError):
@@ -26,21 +27,23 @@ def replacing(path: Any) -> Iterator[Path]:
     """An empty file that takes the place of `path` once the block has ended without an error."""
     target = as_path(path).resolve()
     draft = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.part"
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError(0, "it is not a regular file")
-        draft.touch(exist_ok=False)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        with suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    except OSError as error:
-        raise FileError(
-            f"Cannot write {str(path)!r}: {error.strerror or error}. Any earlier file there is "
-            "unchanged. Check that the folder exists, is writable and has room."
-        ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with interrupts.deferred():
+        try:
+            if target.exists() and not target.is_file():
+                raise OSError(0, "it is not a regular file")
+            draft.touch(exist_ok=False)
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            interrupts.deliver()
+            os.replace(draft, target)
+        except OSError as error:
+            raise FileError(
+                f"Cannot write {str(path)!r}: {error.strerror or error}. Any earlier file there is "
+                "unchanged. Check that the folder exists, is writable and has room."
+            ) from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()

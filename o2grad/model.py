@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import build_tape
 from o2grad.capture import origins, scaler
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import own_pass, run_readably
@@ -21,7 +21,7 @@ from o2grad.curvature.dataset.keywords import names_arguments, own_loss
 from o2grad.curvature.dataset.lazy import sized
 from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.run import Run, as_pair
+from o2grad.curvature.dataset.run import Run, as_pair, map_once
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
@@ -31,8 +31,7 @@ from o2grad.memory import pages
 from o2grad.memory.budget import Budget
 from o2grad.memory.sizes import parse_bytes
 from o2grad.repairs import spectral
-from o2grad.state.interrupts import interruptible
-from o2grad.state.snapshot import leaving_no_trace, trainable
+from o2grad.state.snapshot import preserved, trainable
 
 AsFile = str | os.PathLike[str] | bool | None
 
@@ -83,8 +82,7 @@ class O2Model(nn.Module):
         if name == "criterion":
             value = bound_loss(value, self._watcher)
         elif name == "module" and "_watcher" in vars(self):
-            self._watcher.clear()
-            self._watcher.module = value
+            self._watcher.wrap(value)
         super().__setattr__(name, value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +114,6 @@ class O2Model(nn.Module):
             check_loss(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
-    @interruptible
     def hessian(self, loss: Tensor | None = None) -> Hessian:
         """The lazy Hessian of the last watched backward, or of `loss` while its graph is alive."""
         if loss is None:
@@ -129,10 +126,9 @@ class O2Model(nn.Module):
                 scaler.mark_scaled(roots)
                 spectral.note(self.module, parameters, [roots[0].edge[0]])
         layout = self._layout(parameters)
-        terms = [Term(1, Tape(roots, parameters))]
+        terms = [Term(1, build_tape(roots, parameters))]
         return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
 
-    @interruptible
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
 
@@ -143,7 +139,6 @@ class O2Model(nn.Module):
         with ranks.together():
             return self._over(batches, self._progress, False, ranks)
 
-    @interruptible
     def get_hessian(
         self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
     ) -> Tensor:
@@ -156,7 +151,6 @@ class O2Model(nn.Module):
         path = results.file_path(as_file, sparse)
         return results.as_matrix(self.hessian(), sparse, path, diagonal_blocks)
 
-    @interruptible
     def get_hessian_as_dict(
         self,
         as_type: str = "dense",
@@ -167,7 +161,6 @@ class O2Model(nn.Module):
         sparse = results.is_sparse(as_type)
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
-    @interruptible
     def get_hessian_from_input(
         self,
         input: Any,
@@ -187,7 +180,6 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_matrix(hessian, sparse, path, diagonal_blocks)
 
-    @interruptible
     def get_hessian_from_input_as_dict(
         self,
         input: Any,
@@ -202,7 +194,6 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_dict(hessian, sparse, diagonal_blocks, device)
 
-    @interruptible
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -265,10 +256,8 @@ class O2Model(nn.Module):
             for context in (self._watching(), torch.inference_mode(False), torch.enable_grad()):
                 stack.enter_context(context)
             stack.enter_context(own_pass(self.module))
-            for device in {parameter.device for parameter in self.module.parameters()}:
-                own = [p for p in self.module.parameters() if p.device == device]
-                stack.enter_context(leaving_no_trace(device, own))
-            *arguments, target = map(_usable_by_autograd, (*arguments, target))
+            stack.enter_context(preserved(self.module))
+            arguments, target = map_once(_copy, (arguments, target))
             return self.hessian(self.criterion(self._run(*arguments), target))
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -303,5 +292,5 @@ def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def _usable_by_autograd(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value

@@ -1,7 +1,7 @@
 """The part of a graph that a Hessian depends on, with replacements in place and faults refused."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -12,11 +12,16 @@ from o2grad.capture.opaque import OpaqueNodes
 from o2grad.capture.predictions import predictions
 from o2grad.capture.spent import behind
 from o2grad.errors import O2Error
-from o2grad.graph import marks
+from o2grad.graph import marks, saved
+from o2grad.graph.engine import ONCE_DIFFERENTIABLE
 from o2grad.graph.saved import GONE
-from o2grad.graph.walk import LEAF, ONCE_DIFFERENTIABLE, Edge, forward_order, kind
+from o2grad.graph.walk import LEAF, Edge, Root, forward_order, kind
 from o2grad.internals import Node
 from o2grad.repairs import frozen, table
+from o2grad.state import interrupts
+from o2grad.state.modes import exact_arithmetic, readable_attention
+from o2grad.state.rng import RandomState
+from o2grad.state.snapshot import Snapshot, preserved
 
 _FROZEN = (
     "The loss contains a derivative of this layer that PyTorch took with its statistics held "
@@ -24,6 +29,22 @@ _FROZEN = (
     "it. Where you do, as with a checkpoint, TorchScript or torch.func within forward(), write the "
     "normalisation out in simpler operations."
 )
+
+
+@contextmanager
+def readable_graph(
+    roots: Sequence[Root], parameters: dict[str, Tensor]
+) -> Iterator["ReadableGraph"]:
+    """The graph of some losses, whose nodes give the values of their backward within the block."""
+    device = roots[0].value.device
+    with (
+        exact_arithmetic(device),
+        internals.plain_tensors(),
+        readable_attention(device),
+        saved.reading(),
+        closing(ReadableGraph([root.edge[:2] for root in roots], parameters)) as graph,
+    ):
+        yield graph
 
 
 class ReadableGraph:
@@ -36,7 +57,7 @@ class ReadableGraph:
         }
         self._redirected: dict[Edge, Edge] = {}
         self._state = ExitStack()
-        self._applied: OpaqueNodes | None = None
+        self._applied: OpaqueNodes | Snapshot | None = None
         self._roots = roots
         self._replaced: list[tuple[range, Node]] = []
         """The numbers of the nodes that stand for each of the user's."""
@@ -149,8 +170,12 @@ class ReadableGraph:
                 raise O2Error(GONE)
             if keeper is not self._applied:
                 self._state.close()
-                self._state.enter_context(keeper.snapshot.applied())
+                self._state.enter_context(preserved(keeper.snapshot))
                 self._applied = keeper
+        elif self._applied is None and saved.may_run_modules(node):
+            self._applied = Snapshot(RandomState.of([internals.output_type(node, 0).device]))
+            self._state.enter_context(preserved(self._applied))
+        interrupts.deliver()
         try:
             yield
         except RuntimeError as error:

@@ -12,6 +12,7 @@ from o2grad.operations.generic import Generic
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.operation import Operation, add
+from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 Values = dict[Slot | None, Tensor | None]
@@ -172,6 +173,7 @@ class Sweep:
         in_lanes: bool = False,
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
+        interrupts.deliver()
         trim_heap()
         tangents: Values = dict(seeds.items())
         for (operation, inputs, outputs, *_), last_reads in self._pushes:

@@ -3,16 +3,15 @@
 import copy
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.backprop.readable import ReadableGraph
+from o2grad.backprop.readable import ReadableGraph, readable_graph
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
-from o2grad.graph import marks, saved
+from o2grad.graph import marks
 from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
 from o2grad.operations.generic import Generic
@@ -20,8 +19,6 @@ from o2grad.operations.node_view import Instruction, NodeView, Slot
 from o2grad.operations.operation import add
 from o2grad.operations.shapes import Pieces
 from o2grad.operations.table import translate
-from o2grad.state.modes import exact_arithmetic, readable_attention
-from o2grad.state.snapshot import leaving_no_trace
 
 _TOO_COARSE = (
     "It was computed in {}, which is too coarse for an exact Hessian. Keep the model in float32, "
@@ -65,21 +62,11 @@ class Tape:
         self._origin: Tape | None = None
         for root in roots:
             check_root(root, parameters)
-        device = roots[0].value.device
-        graph = ReadableGraph([root.edge[:2] for root in roots], parameters)
-        with (
-            internals.plain_tensors(),
-            exact_arithmetic(device),
-            readable_attention(device),
-            saved.reading(),
-            closing(graph),
-        ):
+        with readable_graph(roots, parameters) as graph:
             graph.survey()
             if not graph.nodes:
                 raise O2Error(NO_PARAMETER)
-            # A checkpoint runs its modules again when its values are asked for.
-            with leaving_no_trace(device):
-                self._bind(graph, self._translate(graph, roots))
+            self._bind(graph, self._translate(graph, roots))
         self.sizes = [math.prod(kind.shape) for kind in self.types]
 
     @property
@@ -184,8 +171,10 @@ class Tape:
             given = [None if slot is None else self._take(deltas, slot) for slot in outputs]
             wanted = [slot is not None and slot not in self.views for slot in inputs]
             with graph.working_on(node):
-                if node is not later and (witness := node.metadata.get(marks.WITNESS)):
-                    witness.verify(node, [None if delta is None else delta[0] for delta in given])
+                if node is not later and (fingerprint := node.metadata.get(marks.FINGERPRINT)):
+                    fingerprint.verify(
+                        node, [None if delta is None else delta[0] for delta in given]
+                    )
                 later = node
                 results = operation.bind(given, wanted)
                 if isinstance(operation, Generic):
@@ -203,6 +192,15 @@ class Tape:
         return torch.zeros(1, *shape, dtype=dtype, device=device)
 
 
+def build_tape(
+    roots: Sequence[Root],
+    parameters: dict[str, Tensor],
+    batch: Hashable = None,
+    graph_bytes: int = 0,
+) -> Tape:
+    return Tape(roots, parameters, batch, graph_bytes)
+
+
 def shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
@@ -213,8 +211,7 @@ def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
     if root.value.is_complex():
         raise O2Error("The loss is complex, but a Hessian needs a real one. Take .real or .abs().")
     if not math.isfinite(value := root.value.item()):
-        graph = ReadableGraph([root.edge[:2]], parameters)
-        with saved.reading(), closing(graph), leaving_no_trace(root.value.device):
+        with readable_graph([root], parameters) as graph:
             place = graph.first_not_finite()
         raise O2Error(
             f"The loss is {value}, which is not finite, so it has no Hessian. "

@@ -21,9 +21,11 @@ def assemble(
     scale: float,
     squares: DeferredBlocks | None,
     advance: Callable[[int], object],
+    *,
+    is_first_tape: bool,
 ) -> None:
-    """Add `scale` times the Hessian to `sink`. Only the first to do so has no `squares`."""
-    if first := squares is None:
+    """Add `scale` times the Hessian to `sink`. The first tape of a sum may overwrite it instead."""
+    if is_first_tape:
         sink.begin(overwritten=plan.fills_everything)
     checksums = []
     for job in plan.jobs:
@@ -35,7 +37,7 @@ def assemble(
         ):
             assembly = DiagonalAssembly(job, sink)
         else:
-            assembly = BlockAssembly(job, sink, plan.whole if first else set(), squares)
+            assembly = BlockAssembly(job, sink, plan.whole if is_first_tape else set(), squares)
         for tile, found in sink.steps(responses(job, scale)):
             assembly.add(tile, found)
             found.clear()

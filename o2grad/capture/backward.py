@@ -1,31 +1,19 @@
 """The backward of a watched loss: seal, run, and leave a record with each watcher."""
 
-import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from o2grad.capture import scaler
-from o2grad.capture.record import watched_backward
+from o2grad.capture.record import followers, watched_backward
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import cut_loose
 from o2grad.errors import not_scalar
 from o2grad.graph.walk import Root
 from o2grad.state.modes import full_precision, readable_attention
-
-
-class Follower(Protocol):
-    def around(
-        self, roots: list[Root], survey: Survey, seal: Seal | None
-    ) -> AbstractContextManager[None]:
-        """A context for one backward, whose graph stays readable for as long as `seal` is held."""
-
-
-followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-"""Those who see every watched backward, whichever model watches it."""
 
 
 def backward(
@@ -61,7 +49,7 @@ def backward(
         stack.enter_context(watched_backward(survey.leaves))
         # Recomputed values must be those of the forward pass.
         stack.enter_context(full_precision(losses[0].device))
-        for follower in list(followers):
+        for follower in followers(survey):
             stack.enter_context(follower.around(roots, survey, seal))
         if seal and seal.opaque:
             for module in (module for w in watchers for module in w.module.modules()):

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from o2grad.errors import O2Error
 from o2grad.graph import marks
 from o2grad.graph.saved import SavedTensorBox
-from o2grad.graph.walk import Edge, edge_of, tensors_in
+from o2grad.graph.walk import Edge, edge_of
 from o2grad.modules.custom import O2Module
+from o2grad.state.containers import find
 
 CustomLayers = Mapping[type[nn.Module], type[O2Module]]
 
@@ -77,7 +78,7 @@ def recording_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[N
 
 
 def _record(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    inputs = list(tensors_in((args, kwargs)))
+    inputs = find(Tensor, (args, kwargs))
     if not inputs or not isinstance(output, Tensor) or any(t.requires_grad for t in inputs[1:]):
         raise O2Error(
             f"The custom layer {type(wrapper.layer).__name__} must map its first tensor argument "

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.errors import O2Error
-from o2grad.graph.walk import backward_through
+from o2grad.graph.engine import backward_through
 from o2grad.internals import Node, output_types
 
 Gradients = Sequence[Tensor | None]

@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.capture.calls import Calls, eager_modules
 from o2grad.capture.custom import CustomLayers, recording_calls
 from o2grad.graph import marks
-from o2grad.graph.walk import tensors_in
 from o2grad.repairs import live, spectral, unfused
+from o2grad.state.containers import find, is_data
 from o2grad.state.modes import full_precision, plain_recurrences, readable_attention
 
 
@@ -43,7 +43,7 @@ def run_readably(
         output = net(*args, **kwargs)
     parameters = dict(net.named_parameters())
     marks.expose(output, (args, kwargs), parameters.values())
-    results = list(tensors_in(output)) or tensors_in(output, objects=True)
+    results = find(Tensor, output) or find(Tensor, output, objects=is_data)
     nodes = {tensor.grad_fn for tensor in results} - {None}
     calls.leave_on(nodes)
     spectral.note(net, parameters, nodes)

@@ -15,7 +15,7 @@ from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Watcher
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
-from o2grad.graph.walk import tensors_in
+from o2grad.state.containers import find
 
 
 class WatchedLoss(Tensor):
@@ -143,7 +143,7 @@ class O2Loss(nn.Module):
             if isinstance(result, Tensor):
                 result = watch(result, self._watcher)
             else:
-                for loss in tensors_in(result):
+                for loss in find(Tensor, result):
                     if loss.grad_fn is not None and type(loss) in (Tensor, WatchedLoss):
                         _mark(loss, self._watcher)
             marks.expose(result, (args, kwargs))

@@ -15,9 +15,11 @@ from torch.autograd.graph import GradientEdge
 from o2grad import internals
 from o2grad.capture.fingerprint import GradientFingerprint
 from o2grad.graph import marks
-from o2grad.graph.walk import MODULE_HOOK, tensors_in
+from o2grad.graph.walk import MODULE_HOOK
 from o2grad.internals import Node
-from o2grad.state.snapshot import Snapshot
+from o2grad.state.containers import find
+from o2grad.state.rng import RandomState
+from o2grad.state.snapshot import Snapshot, before_module_calls
 
 # In-place operations on views; TorchScript and C++ extensions.
 HIDING_KINDS = ("CopySlices", "CppFunction")
@@ -28,36 +30,47 @@ class OpaqueNodes:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._nodes: list[Node] = []
-        self.snapshot = Snapshot()
+        self.snapshot = Snapshot(RandomState.of({tensor.device for tensor in tensors}))
         self.snapshot.add_tensors(tensors)
 
     def add(self, node: Node) -> None:
         if internals.is_python(node):
-            self.snapshot.add_tensors(tensors_in(vars(node)))
+            self.snapshot.add_tensors(find(Tensor, vars(node)))
         node.metadata.setdefault(marks.KEEPERS, []).append(weakref.ref(self))
         self._nodes.append(node)
 
     @contextmanager
     def observing(self, retain: bool) -> Iterator[None]:
         """Note what the nodes read and do in the backward that runs in this block."""
-        witnesses = []
+        fingerprints = []
         with ExitStack() as hooks:
-            hooks.enter_context(self.snapshot.following_calls(inputs=True))
+            hooks.enter_context(before_module_calls(self._add_call))
             for node in self._nodes:
-                witness = node.metadata[marks.WITNESS] = GradientFingerprint()
-                hooks.enter_context(node.register_hook(witness.observe))
-                witnesses.append(witness)
+                fingerprint = node.metadata[marks.FINGERPRINT] = GradientFingerprint()
+                hooks.enter_context(node.register_hook(fingerprint.observe))
+                fingerprints.append(fingerprint)
             yield
-        for witness in witnesses:
-            witness.spent = witness.seen is not None and not retain
+        for fingerprint in fingerprints:
+            fingerprint.spent = fingerprint.seen is not None and not retain
+
+    def _add_call(self, module: torch.nn.Module, arguments: object) -> None:
+        self.snapshot.add_module(module)
+        self.snapshot.add_tensors(t for t in find(Tensor, arguments) if not t.requires_grad)
 
     def __del__(self) -> None:
         if sys.is_finalizing():
             return  # Autograd's engine aborts the process if it is run this late.
         checkpoints: Counter[object] = Counter()
         for node in self._nodes:
-            witness, keepers = node.metadata.get(marks.WITNESS), node.metadata[marks.KEEPERS]
-            if witness and witness.spent and all(keeper() in (None, self) for keeper in keepers):
+            fingerprint, keepers = (
+                node.metadata.get(marks.FINGERPRINT),
+                node.metadata[marks.KEEPERS],
+            )
+            if (
+                fingerprint
+                and fingerprint.spent
+                and all(keeper() in (None, self) for keeper in keepers)
+            ):
                 if frames := internals.checkpoint_frames(node):
                     checkpoints.update(frames)
                 elif not internals.is_python(node):

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from o2grad import internals
 from o2grad.graph import marks
-from o2grad.graph.walk import Edge, edge_of, tensors_in
+from o2grad.graph.walk import Edge, edge_of
 from o2grad.internals import Node
+from o2grad.state.containers import find, is_data
 
 
 class CriterionCall:
@@ -17,7 +19,7 @@ class CriterionCall:
 
     def __init__(self, arguments: Any) -> None:
         # An argument may be an object that holds the predictions, such as a distribution.
-        tensors = [t for t in tensors_in(arguments, objects=True) if t.requires_grad]
+        tensors = [t for t in find(Tensor, arguments, objects=is_data) if t.requires_grad]
         self._leaves = [edge_of(t) for t in tensors if t.is_leaf and torch.is_grad_enabled()]
         self._given = [
             (t, internals.version(t), _edge(t), _edge(internals.view_base(t)))
@@ -35,7 +37,7 @@ class CriterionCall:
             edges += [e for e in (edge, base if overwritten else None) if e is not None]
         for node, number in edges:
             node.metadata.setdefault(marks.PREDICTIONS, []).append((token, number))
-        for loss in tensors_in(result):
+        for loss in find(Tensor, result):
             if (end := _edge(loss)) is not None and end not in edges:
                 end[0].metadata.setdefault(marks.CRITERIA, {})[token] = self._leaves
 

@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from o2grad.capture.seal import Seal
+from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
 from o2grad.graph import marks
 from o2grad.graph.walk import Root, edge_of
@@ -52,13 +52,32 @@ def _accumulator(parameter: Tensor) -> Node:
         parameter.requires_grad_(was_trainable)
 
 
+class Follower(Protocol):
+    def around(
+        self, roots: list[Root], survey: Survey, seal: Seal | None
+    ) -> AbstractContextManager[None]:
+        """A context for one backward, whose graph stays readable for as long as `seal` is held."""
+
+
+wrapped_nets: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The nets that have been wrapped. From them `CGD` learns the order of a bare matrix's rows."""
+
+
+def followers(survey: Survey) -> list[Follower]:
+    """Those of the models that watch this loss, or whose parameters it reaches."""
+    watchers = set(survey.watchers)
+    for leaf in survey.leaves:
+        if listeners := leaf.metadata.get(marks.LISTENERS):
+            watchers.update(listeners.watchers)
+    return list(dict.fromkeys(follower for watcher in watchers for follower in watcher.followers))
+
+
 class Watcher:
     """One model's side of watching. Copies and pickles of it start with no record."""
 
-    alive: ClassVar["weakref.WeakSet[Watcher]"] = weakref.WeakSet()
-
     def __init__(self, module: nn.Module, enabled: bool = True) -> None:
-        self.alive.add(self)
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        wrapped_nets.add(module)
         self.module = module
         self.enabled = enabled
         self.replicated_by: nn.Module | None = None
@@ -69,6 +88,12 @@ class Watcher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self.module, self.enabled)
+
+    def wrap(self, module: nn.Module) -> None:
+        """Watch another net from now on."""
+        self.clear()
+        self.module = module
+        wrapped_nets.add(module)
 
     def record(self) -> Record:
         if self._record is None:
@@ -93,6 +118,13 @@ class Watcher:
         if accumulators != self._accumulators:
             self._listen_to(accumulators)
 
+    def follow(self, follower: Follower) -> None:
+        """Show `follower` each watched backward through this model, whichever model watches it."""
+        self.followers.add(follower)
+        if not self._accumulators:
+            with torch.inference_mode(False):
+                self._listen_to([_accumulator(p) for p in trainable(self.module).values()])
+
     def _listen_to(self, accumulators: list[Node]) -> None:
         for node in self._accumulators:
             Listeners.of(node).watchers.discard(self)
@@ -105,7 +137,8 @@ class Watcher:
 
     def clear(self) -> None:
         self.forget()
-        self._listen_to([])
+        if not self.followers:
+            self._listen_to([])
 
 
 class Listeners:

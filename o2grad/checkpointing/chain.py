@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.checkpointing.pieces import PIECE, Edge, Piece, Recomputed, latest_first
+from o2grad.checkpointing.pieces import PIECE, Piece, Recomputed
 from o2grad.checkpointing.recorder import Recorder
+from o2grad.graph.engine import latest_first
+from o2grad.graph.walk import Edge
 from o2grad.internals import Node
 from o2grad.state.containers import find, replace
 

@@ -16,8 +16,8 @@ from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Activation, Trace
 from o2grad.checkpointing.recorder import Block, Recorder
 from o2grad.checkpointing.replay import Packed
-from o2grad.state import rng
 from o2grad.state.containers import find
+from o2grad.state.rng import RandomState
 
 # Counted work, unlike time, gives the same plan on every run.
 FLOPS_PER_BYTE = 8
@@ -142,7 +142,7 @@ class Rehearsal(Tracer):
     @contextmanager
     def undone(self, module: nn.Module) -> Iterator[None]:
         with self._undo as undo:
-            undo.callback(rng.restore, rng.save(rng.OUTSIDE_TORCH))
+            undo.callback(RandomState.of([]).restore)
             for part in module.modules():
                 for state in (vars(part), *vars(part).values()):
                     if type(state) in (dict, OrderedDict, defaultdict):
@@ -156,7 +156,7 @@ class Rehearsal(Tracer):
         self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
         if operator.random:
-            self._undo.callback(rng.restore, rng.states_for((args, kwargs)))
+            self._undo.callback(RandomState.of_operator((args, kwargs)).restore)
         for tensor in find(Tensor, operator.written(args, kwargs)):
             if operator.replayable and not self._own_blocks(tensor):
                 now, before = Held(tensor), Held(tensor)

@@ -4,9 +4,6 @@ A backward with `create_graph` then builds no graph inside a piece. The next bac
 uses it and drops it, one piece at a time.
 """
 
-import heapq
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +12,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from o2grad import internals
 from o2grad.errors import O2Error
-from o2grad.internals import Node
-
-Edge = tuple[Node, int]
-Gradients = Sequence[Tensor | None]
+from o2grad.graph.engine import Gradients, backpropagate
+from o2grad.graph.walk import Edge
 
 PIECE = "o2grad.piece"
 """The key of `node.metadata` under which a `Recomputed` node has its `Piece`, until it is freed."""
@@ -95,70 +90,18 @@ def expand(piece: Piece, seeds: Gradients) -> tuple[list[Edge | None], list[Edge
     return roots, ends
 
 
-def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator[Node]:
-    """The nodes from `roots` on, in the engine's order. It holds none that it has given out."""
-    users = _count_users(roots, follows)
-    del roots
-    ready = [_ranked(node) for node, count in users.items() if not count]
-    heapq.heapify(ready)
-    while ready:
-        node = heapq.heappop(ready)[-1]
-        del users[node]
-        for child, _ in filter(follows, node.next_functions):
-            users[child] -= 1
-            if not users[child]:
-                heapq.heappush(ready, _ranked(child))
-        yield node
-
-
-def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> Counter[Node]:
-    users = Counter(dict.fromkeys(roots, 0))
-    nodes = list(users)
-    for node in nodes:
-        for child, _ in filter(follows, node.next_functions):
-            if child not in users:
-                nodes.append(child)
-            users[child] += 1
-    return users
-
-
-def _ranked(node: Node) -> tuple[int, int, Node]:
-    return -internals.sequence_number(node), id(node), node
-
-
 def _propagate(
     roots: list[Edge | None], gradients: Gradients, ends: list[Edge | None]
 ) -> list[Tensor | None]:
-    """Backpropagate to `ends`. The engine would go on from one end to reach another.
-
-    `roots` is emptied, so that a graph which nothing else holds is freed on the way.
-    """
-    pending: dict[Edge, Tensor] = {}
-    stops = set(ends)
-
-    def deposit(edges: Sequence[Edge | None], values: Gradients) -> None:
-        for edge, value in zip(edges, values, strict=True):
-            if edge is not None and edge[0] is not None and value is not None:
-                value = internals.fit_gradient(value, *edge)
-                pending[edge] = _sum(pending[edge], value) if edge in pending else value
-
-    def follows(edge: Edge) -> bool:
-        return edge[0] is not None and edge not in stops
-
-    deposit(roots, gradients)
+    """The gradients at `ends`. `roots` is emptied, so that the graph is freed on the way."""
+    pairs = zip(roots, gradients, strict=True)
+    seeds = [(edge, value) for edge, value in pairs if edge is not None and value is not None]
+    del pairs
     roots.clear()
-    for node in latest_first([edge[0] for edge in pending if follows(edge)], follows):
-        if not node.next_functions:
-            raise O2Error(
-                "A derivative of the recomputed module depends on a tensor that its forward did "
-                "not use. Differentiate the plain module instead."
-            )
-        edges = [(node, number) for number in range(internals.output_count(node))]
-        given = [None if edge in stops else pending.pop(edge, None) for edge in edges]
-        if any(gradient is not None for gradient in given):
-            deposit(node.next_functions, internals.run_node(node, given))
-    return [None if edge is None else pending.get(edge) for edge in ends]
-
-
-def _sum(first: Tensor, second: Tensor) -> Tensor:
-    return second + first if first.is_sparse else first + second
+    found = backpropagate(seeds, ends, dense=False)
+    if not found.keys() <= set(ends):
+        raise O2Error(
+            "A derivative of the recomputed module depends on a tensor that its forward did "
+            "not use. Differentiate the plain module instead."
+        )
+    return [None if edge is None else found.get(edge) for edge in ends]

@@ -16,8 +16,8 @@ from o2grad import internals
 from o2grad.checkpointing.held import Held, Layout, Operand, is_plain, make_private
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.replay import Call, Packed, Recipe, Saved, Store, Value
-from o2grad.state import rng
 from o2grad.state.containers import alive, find, replace
+from o2grad.state.rng import RandomState
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class Recorder(internals.OperatorMode):
                 _hold(block, tensor, for_good=True)
         elif self._recomputed and (operator.allocates or any(b and b.value for b in targets)):
             operands = replace(Tensor, lambda t: self._operand(t, blocks[id(t)]), (args, kwargs))
-            states = rng.states_for((args, kwargs)) if operator.random else None
+            states = RandomState.of_operator((args, kwargs)) if operator.random else None
             call = Call(operator, self.position, operands[0], operands[1] or None, states)
         self.protect(written)
 

@@ -14,8 +14,8 @@ from torch import Tensor, UntypedStorage
 from o2grad import internals
 from o2grad.checkpointing.held import Held, Layout, Operand, by_storage, make_private
 from o2grad.errors import O2Error
-from o2grad.state import rng
 from o2grad.state.containers import alive, find, replace
+from o2grad.state.rng import RandomState
 
 _NO_MEMORY = torch.empty(0, device="cpu")
 
@@ -28,7 +28,7 @@ class Call:
     position: int
     args: Any
     kwargs: dict[str, Any] | None
-    states: rng.States | None
+    states: RandomState | None
     layouts: tuple[Layout | None, ...] = ()
     """Those of the results that have memory of their own."""
 
@@ -182,7 +182,7 @@ def _run(call: Call, memory: dict[Value, UntypedStorage], wanted: Collection[Val
         return operand.get()
 
     args, kwargs = replace(Operand, tensor_for, arguments)
-    with rng.rewound(call.states) if call.states else nullcontext():
+    with call.states.rewound() if call.states else nullcontext():
         results = find(Tensor, operator.function(*args, **kwargs))
     if len(results) != len(call.layouts) or any(
         layout and layout != Layout.of(result)

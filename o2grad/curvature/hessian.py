@@ -27,7 +27,6 @@ from o2grad.curvature.exact import FactorisationCache
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
-from o2grad.state.interrupts import interruptible
 from o2grad.state.modes import exact_arithmetic
 
 
@@ -58,7 +57,6 @@ class Hessian:
         layout = self._layout
         return f"Hessian({layout.size} × {layout.size}, {len(self.layers)} layers, {layout.dtype})"
 
-    @interruptible
     def to_dense(self, out: Tensor | None = None, *, sharded: bool = False) -> Tensor:
         """The P × P matrix, written into `out` if that is given, or as a `DTensor` if `sharded`."""
         layout = self._layout
@@ -72,7 +70,6 @@ class Hessian:
         self._operator.fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
         return out
 
-    @interruptible
     def block(self, a: str, b: str | None = None) -> Tensor:
         """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
         rows, columns = self._layout.select([a]), self._layout.select([a if b is None else b])
@@ -87,7 +84,6 @@ class Hessian:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
         return Hessian(self._operator.replace(layout=self._layout.select(names)))
 
-    @interruptible
     def diagonal(self) -> Tensor:
         """The exact diagonal, without the matrix."""
         return self._operator.diagonal()
@@ -96,28 +92,23 @@ class Hessian:
         return self.diagonal().sum()
 
     @property
-    @interruptible
     def gradient(self) -> Tensor:
         """The loss's gradient as a flat vector, whatever has happened to ``.grad``."""
         return self._operator.gradient()
 
-    @interruptible
     def __matmul__(self, v: Tensor) -> Tensor:
         columns = as_columns(v, self._layout.size, "h @ v")
         return self._exact.times(columns).reshape(v.shape)
 
-    @interruptible
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
         with exact_arithmetic(self._layout.device):
             return spectrum.padded(*self._exact.eigenvalues, self._layout.size)
 
-    @interruptible
     def eigh(self) -> Spectrum:
         """All eigenpairs, exactly, from ``H = U K Uᵀ``. Refused at once if `K` cannot fit."""
         return spectrum.without_noise(self._exact.eigenpairs)
 
-    @interruptible
     def top(
         self,
         k: int,
@@ -135,12 +126,10 @@ class Hessian:
         """
         return iterative.top(self._operator, k, which, tol, start, max_steps, seed)
 
-    @interruptible
     def density(self, steps: int = 80, probes: int = 10, *, seed: int = 0) -> iterative.Density:
         """An estimate of the spectral density, by stochastic Lanczos quadrature."""
         return iterative.density(self._operator, steps, probes, seed)
 
-    @interruptible
     def solve(
         self,
         b: Tensor,
@@ -161,7 +150,6 @@ class Hessian:
         max_steps = whole_number(max_steps, "max_steps")
         return self._exact.solve(columns, damping, method, tol, max_steps).reshape(b.shape)
 
-    @interruptible
     def slogdet(self, damping: float = 0) -> inverse.SignedLog:
         """``(sign, logabsdet)`` of ``H + damping·I``; ``(0, -inf)`` if that is singular."""
         damping = finite(damping, "damping")
@@ -169,7 +157,6 @@ class Hessian:
             values, tolerance = self._exact.eigenvalues
             return inverse.slogdet(values, self._layout.size - len(values), tolerance, damping)
 
-    @interruptible
     def gauss_newton(self) -> "Hessian":
         """``Jᵀ Λ J``, with the Jacobian of the criterion's arguments and the Hessian by them.
 
@@ -177,7 +164,6 @@ class Hessian:
         """
         return Hessian(self._operator.derive(derived.gauss_newton))
 
-    @interruptible
     def output_block(self, a: str) -> Tensor:
         """The Hessian by the flattened output of the layer `a`; by all of them, if it ran often."""
         return outputs.output_block(self._operator, a)
@@ -226,7 +212,6 @@ class Hessian:
     def __neg__(self) -> "Hessian":
         return self * -1
 
-    @interruptible
     def flatten(self, tensors: Mapping[str, Tensor | None] | Iterable[Tensor | None]) -> Tensor:
         """One vector from a tensor per parameter, by name or in order. `None` stands for zeros."""
         return fill_flat(self._operator.zeros(self._layout.size), tensors, self._layout)
@@ -237,7 +222,6 @@ class Hessian:
         spans = self._layout.spans.items()
         return {entry.name: v[span].reshape(entry.shape + v.shape[1:]) for entry, span in spans}
 
-    @interruptible
     def explain(self) -> str:
         """A table of each layer's path, seeds and bytes in a dense read, and that read's peak."""
         return explain.describe(self._operator)

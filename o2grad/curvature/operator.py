@@ -18,7 +18,7 @@ from o2grad.blocks.plan import SeedPlan, Wants
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.progress import Progress, progress_bar
-from o2grad.errors import NOT_FINITE, O2Error, not_finite_at
+from o2grad.errors import NotFiniteError
 from o2grad.memory import allocation, heap
 from o2grad.memory.budget import Budget, DryRun
 from o2grad.memory.limits import applying
@@ -111,10 +111,8 @@ class Operator:
             try:
                 with applying(self.budget.limits(tape, kind)):
                     action(tape, scale)
-            except O2Error as error:
-                if str(error) != NOT_FINITE or not tape.singularities:
-                    raise
-                raise not_finite_at(tape.singularities) from None
+            except NotFiniteError:
+                raise NotFiniteError(tape.singularities) from None
 
         def run(shared: bool) -> None:
             for scale, source, *_ in (term for term in self.terms if term.shared == shared):
@@ -251,7 +249,7 @@ def _assemble(
     plan: SeedPlan, sink: sinks.Sink, scale: float, squares: DeferredBlocks | None, bar: Progress
 ) -> None:
     bar.extend(sum(job.seeds for job in plan.jobs))
-    assemble(plan, sink, scale, squares, bar.advance)
+    assemble(plan, sink, scale, squares, bar.advance, is_first_tape=squares is None)
 
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:

@@ -16,7 +16,6 @@ from o2grad.linalg.basis import Basis
 from o2grad.linalg.deflation import NullSpaceDeflation
 from o2grad.linalg.tiles import spans
 from o2grad.memory import allocation
-from o2grad.state.interrupts import interruptible
 from o2grad.state.modes import exact_arithmetic
 from o2grad.tuning import tuning
 
@@ -46,7 +45,6 @@ class Spectrum:
         return self._basis.size - len(self.values)
 
     @cached_property
-    @interruptible
     def vectors(self) -> Tensor:
         """P × r, with a column for each of `values`. The other methods do without it."""
         size, values = self._basis.size, self.values
@@ -63,7 +61,6 @@ class Spectrum:
             f"positive, tolerance {self.tolerance:.1e}, {self.values.dtype})"
         )
 
-    @interruptible
     def apply(self, f: Function, v: Tensor) -> Tensor:
         """``f(H) v``, with ``f(0)`` on the null space. `f` maps a tensor of eigenvalues."""
         columns = as_columns(v, self._basis.size, "apply(f, v)")
@@ -76,7 +73,6 @@ class Spectrum:
                 result.add_(columns - self._expand(weights), alpha=null_gain)
             return _checked(result).reshape(v.shape)
 
-    @interruptible
     def diagonal(self, f: Function) -> Tensor:
         """The diagonal of ``f(H)``, null space included."""
         size = self._basis.size
@@ -88,13 +84,11 @@ class Spectrum:
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
             return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
 
-    @interruptible
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to `path`. An earlier file there stays whole until the new one is."""
         storage.save(path, self._basis, self.values, self._coordinates, self.tolerance)
 
     @classmethod
-    @interruptible
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Spectrum":
         """Read what `save` wrote. Nothing in the file is executed."""
         return cls(*storage.load(path, torch.device(device)))

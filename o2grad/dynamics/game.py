@@ -14,7 +14,6 @@ from o2grad.curvature.operator import empty_block
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
-from o2grad.state.interrupts import interruptible
 
 
 class GameJacobian:
@@ -34,7 +33,6 @@ class GameJacobian:
     def __matmul__(self, v: Tensor) -> Tensor:
         return torch.cat([(h @ v)[self._layout.span_of(rows)] for rows, h in self._parts])
 
-    @interruptible
     def to_dense(self) -> Tensor:
         layout = self._layout
         matrix = empty_block(layout, layout).matrix
@@ -49,7 +47,6 @@ class GameJacobian:
         return values[values.real.argsort(stable=True)]
 
 
-@interruptible
 def game_jacobian(players: Iterable[tuple[nn.Module, Tensor]]) -> GameJacobian:
     """The Jacobian of the gradients that each model takes of its own loss, stacked in order.
 

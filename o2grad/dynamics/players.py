@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import build_tape
 from o2grad.capture.spent import behind
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian
@@ -70,7 +70,7 @@ class Players:
         budget = Budget(self._limit, self._frugal)
         ranks = ranks or Ranks()
         with ranks.together():
-            term = Term(1 / ranks.size, Tape(roots, self._named), shared=ranks.size > 1)
+            term = Term(1 / ranks.size, build_tape(roots, self._named), shared=ranks.size > 1)
         return Hessian(Operator([term], self.layout, budget, ranks=ranks))
 
     def ranks(self) -> Ranks:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.capture.record import Watcher
+from o2grad.capture.record import wrapped_nets
 from o2grad.curvature.arguments import describe
 from o2grad.curvature.factors import Factors
 from o2grad.curvature.hessian import Hessian
@@ -87,6 +87,6 @@ def matched(hessian: Hessian, parameters: Sequence[Tensor]) -> tuple[Hessian, li
 def _models(parameters: Sequence[Tensor]) -> list[dict[str, Tensor]]:
     """The trainable parameters of each `O2Model` that has any of these, the closest match first."""
     wanted = set(map(id, parameters))
-    models = [trainable(watcher.module) for watcher in list(Watcher.alive)]
+    models = [trainable(net) for net in list(wrapped_nets)]
     related = [named for named in models if not wanted.isdisjoint(map(id, named.values()))]
     return sorted(related, key=lambda named: len(wanted ^ set(map(id, named.values()))))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from o2grad.capture.backward import followers
 from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.estimators import Estimator
 from o2grad.dynamics.ledger import Ledger
@@ -40,7 +39,8 @@ class Tracker:
         """The parameters as the last step left them."""
         self._kinds = _kinds(players)
         self._seen: dict[int, set[int]] = {}
-        followers.add(self._ledger)
+        for model in players._models:
+            model._watcher.follow(self._ledger)
         self._hooks = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
         self._hooks += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
 
@@ -52,7 +52,8 @@ class Tracker:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        followers.discard(self._ledger)
+        for model in self._players._models:
+            model._watcher.followers.discard(self._ledger)
         self.restart()
 
     def _numbers(self, optimizer: Optimizer) -> list[int]:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from o2grad.graph.walk import tensors_in
 from o2grad.internals import Node
+from o2grad.state.containers import find
 
 WATCHERS = "o2grad.watchers"
 """On a loss: weak references to the watchers that asked for it."""
@@ -23,7 +23,7 @@ CUSTOM = "o2grad.custom"
 """On the output of a custom layer: its `CustomCall`."""
 KEEPERS = "o2grad.keepers"
 """On a node that cannot be sealed: weak references to the `OpaqueNodes` that keep its state."""
-WITNESS = "o2grad.witness"
+FINGERPRINT = "o2grad.witness"
 """On the same nodes: their `GradientFingerprint`."""
 DETACHED = "o2grad.detached"
 """On a model's results: weak references to the modules whose detached results it was given."""
@@ -49,9 +49,9 @@ class Exposed(NamedTuple):
 
 
 def expose(results: Any, arguments: Any, parameters: Iterable[Tensor] = ()) -> None:
-    outputs = list(tensors_in(results))
+    outputs = find(Tensor, results)
     note = Exposed(
-        [weakref.ref(tensor) for tensor in (*outputs, *tensors_in(arguments))],
+        [weakref.ref(tensor) for tensor in (*outputs, *find(Tensor, arguments))],
         [parameter for parameter in parameters if not parameter.requires_grad],
     )
     for output in outputs:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.errors import O2Error
+from o2grad.internals import Node
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time, after its saved tensors have been "
@@ -95,3 +96,9 @@ class SavedTensorBox:
         self.readers -= 1
         if not self.readers and self.live is None:
             self.snapshot = None
+
+
+def may_run_modules(node: Node) -> bool:
+    """Whether the user's code runs in this node's backward, or to recompute what it saved."""
+    hooks = internals.unpack_hooks(node)
+    return internals.is_python(node) or any(hook is not SavedTensorBox.unpack for hook in hooks)

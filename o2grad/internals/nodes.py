@@ -1,6 +1,7 @@
 """Autograd's nodes, and what they saved."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -63,6 +64,16 @@ def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
                 yield from (pair for pair in pairs if pair[1] is not None)
         except RuntimeError:
             continue
+
+
+def unpack_hooks(node: Node) -> list[Any]:
+    """The hooks that give out those of the node's stored tensors that have one."""
+    hooks = []
+    for raw_name, _ in saved_names(node.__class__):
+        with suppress(RuntimeError):  # Autograd has freed them, and will report that.
+            raw = getattr(node, raw_name)
+            hooks += [slot.unpack_hook for slot in (raw if type(raw) is tuple else (raw,))]
+    return [hook for hook in hooks if hook is not None]
 
 
 def saved_values(node: Node) -> list[Tensor]:

@@ -20,7 +20,19 @@ WeightNorm = torch.nn.utils.parametrizations._WeightNorm
 fused_weight_norm = torch._weight_norm
 
 
-def tensor_slots(module: torch.nn.Module) -> tuple[Any, Any]:
+def pytree_items(value: Any) -> list[Any] | None:
+    """What a container of a type that is registered with pytree holds; `None` for other types."""
+    registered = _pytree.SUPPORTED_NODES.get(type(value))
+    return None if registered is None else list(registered.flatten_fn(value)[0])
+
+
+def pytree_with_items(container: Any, items: list[Any]) -> Any:
+    """A container like such a one, with other items."""
+    registered = _pytree.SUPPORTED_NODES[type(container)]
+    return registered.unflatten_fn(items, registered.flatten_fn(container)[1])
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """The mappings that hold its own parameters and its own buffers."""
     return module._parameters, module._buffers
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from o2grad.errors import NOT_FINITE, O2Error
+from o2grad.errors import NotFiniteError, O2Error
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,7 +23,7 @@ def all_finite(tensor: Tensor) -> bool:
 def _carefully(matrix: Tensor, vectors: bool) -> list[Tensor]:
     # LAPACK can return finite eigenvalues for a matrix that holds a NaN.
     if not all_finite(matrix):
-        raise O2Error(NOT_FINITE)
+        raise NotFiniteError
     # In float64 already, the other triangle is the one thing left to vary.
     for dtype, triangle in ((matrix.dtype, "L"), (torch.float64, "U")):
         try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.state.containers import find
 
 
 class Meter(internals.OperatorMode):
@@ -32,24 +33,13 @@ class Meter(internals.OperatorMode):
 
 def bytes_held(holders: Iterable[Any]) -> int:
     """Of the tensors in these objects, in their containers, and in our own objects among those."""
-    tensors, seen, queue = [], set(), list(holders)
-    for item in queue:
-        if isinstance(item, Tensor):
-            tensors.append(item)
-        elif id(item) not in seen:
-            seen.add(id(item))
-            if isinstance(item, dict | list | tuple):
-                queue += item.values() if isinstance(item, dict) else item
-            elif type(item).__module__.startswith("o2grad."):
-                queue += getattr(item, "__dict__", {}).values()
+    tensors = find(Tensor, list(holders), objects=_is_ours, depth=16)
     return sum(storage.nbytes() for storage in _storages(tensors))
 
 
-def _storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
-    found: set[torch.UntypedStorage] = set()
-    for value in values:
-        if isinstance(value, list | tuple):
-            found |= _storages(value)
-        elif isinstance(value, Tensor) and value.layout == torch.strided:
-            found.add(value.untyped_storage())
-    return found
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith("o2grad.")
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {t.untyped_storage() for t in find(Tensor, values) if t.layout == torch.strided}

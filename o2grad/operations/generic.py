@@ -10,7 +10,8 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.errors import O2Error
-from o2grad.graph.walk import LEAF, backward_through, edge_of, forward_order, kind, propagate
+from o2grad.graph.engine import backpropagate, backward_through
+from o2grad.graph.walk import LEAF, edge_of, forward_order, kind
 from o2grad.operations.node_view import NodeView
 from o2grad.operations.operation import Operation, Seeded, require_still, undefined_entries
 
@@ -54,7 +55,8 @@ class Generic(Operation):
         edges = self._node.next_functions
         self._directions = _noise(self._gradients, seed=0)
         pairs = zip(self._gradients, self._directions, strict=True)
-        found = propagate([(g, u) for g, u in pairs if g is not None and u is not None], edges)
+        varying = [(g, u) for g, u in pairs if g is not None and u is not None and g.requires_grad]
+        found = backpropagate([(edge_of(g), u) for g, u in varying], edges)
         self._images = [None if d is None else found.pop(edge_of(d), None) for d in self._deltas]
         self._bends: list[Tensor | None] = []
         for edge, varies in zip(edges, self._varies, strict=True):

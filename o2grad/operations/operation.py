@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from o2grad.errors import NOT_FINITE, O2Error
+from o2grad.errors import NotFiniteError
 
 Seeded = Sequence[Tensor | None]
 Shape = tuple[int, ...]
@@ -75,7 +75,7 @@ def undefined_entries(curvature: Tensor) -> Tensor | None:
 def require_still(tangent: Tensor | None, undefined: Tensor | None) -> None:
     """Undefined curvature is harmless only where nothing moves, as behind a dead ReLU."""
     if tangent is not None and undefined is not None and tangent[:, undefined].any():
-        raise O2Error(NOT_FINITE)
+        raise NotFiniteError
 
 
 def add(left: Tensor | None, right: Tensor | None) -> Tensor | None:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from o2grad.graph.walk import backward_through, propagate
+from o2grad.graph.engine import backpropagate, backward_through
+from o2grad.graph.walk import edge_of
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
 from o2grad.operations.operation import (
     Operation,
@@ -61,7 +62,8 @@ class Pointwise(Operation):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
         self._slope = Factor(slope.detach())
-        if (bend := propagate([(slope, delta)], edges).get(edges[self._index])) is not None:
+        seeds = [(edge_of(slope), delta)] if slope.requires_grad else []
+        if (bend := backpropagate(seeds, edges).get(edges[self._index])) is not None:
             self._undefined = undefined_entries(bend)
             self.curved, self.singular = True, self._undefined is not None
             self._bend = Factor(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.graph.walk import backward_through
+from o2grad.graph.engine import backward_through
 from o2grad.linalg import lanes
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited

@@ -1,61 +1,128 @@
-"""Finding and replacing values in nested tuples, lists, dictionaries and dataclasses."""
+"""Finding and replacing values in nested containers, such as a model's inputs and outputs.
+
+The containers are tuples, lists, dictionaries, dataclasses, and the types that libraries register
+with PyTorch's pytree.
+"""
 
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
+
+from torch import Tensor
+
+from o2grad import internals
 
 T = TypeVar("T")
 
-_SCALARS = {int, float, bool, type(None)}
+_ATOMS = {int, float, bool, str, type(None), Tensor}
 # A container may hold itself.
 _DEPTH = 8
 
 
-def find(kind: type[T], value: Any, depth: int = _DEPTH) -> list[T]:
-    if isinstance(value, kind):
-        return [value]
-    found = []
-    for _, item in _items(value):
-        if isinstance(item, kind):
-            found.append(item)
-        elif depth and type(item) not in _SCALARS:
-            found += find(kind, item, depth - 1)
+def is_data(value: Any) -> bool:
+    """Whether an object is no function or module. Pass it to `find` to enter all such objects."""
+    return not callable(value)
+
+
+def find(
+    kind: type[T] | tuple[type[T], ...],
+    value: Any,
+    *,
+    objects: Callable[[Any], bool] | None = None,
+    depth: int = _DEPTH,
+) -> list[T]:
+    """Each instance of `kind` in `value`, in order, at most `depth` containers down.
+
+    It also looks at the attributes of the objects for which `objects` is true, once for each.
+
+    >>> find(str, [1, {"key": ("a", 2)}, "b"])
+    ['a', 'b']
+    """
+    found: list[T] = []
+    _collect(kind, (value,), depth, objects, {}, found)
     return found
 
 
-def replace(kind: type[T], function: Callable[[T], Any], value: Any, depth: int = _DEPTH) -> Any:
-    """`value` with `function` applied to each `kind`. Containers that change are copied."""
+def _collect(
+    kind: Any,
+    values: Iterable[Any],
+    depth: int,
+    objects: Callable[[Any], bool] | None,
+    entered: dict[int, int],
+    found: list[Any],
+) -> None:
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif depth and type(value) not in _ATOMS:
+            items = _items(value)
+            if items is None and objects and entered.get(id(value), 0) < depth and objects(value):
+                entered[id(value)], items = depth, _attributes(value)
+            if items:
+                _collect(kind, items, depth - 1, objects, entered, found)
+
+
+def replace(
+    kind: type[T] | tuple[type[T], ...],
+    function: Callable[[T], Any],
+    value: Any,
+    depth: int = _DEPTH,
+) -> Any:
+    """`value` with `function` applied to each instance of `kind`, in the order of `find`.
+
+    The containers that change are copied, and the others are shared.
+
+    >>> replace(str, str.upper, [1, {"key": ("a", 2)}])
+    [1, {'key': ('A', 2)}]
+    """
     if isinstance(value, kind):
         return function(value)
-    changes = [
-        (key, new)
-        for key, item in _items(value)
-        if depth
-        and type(item) not in _SCALARS
-        and (new := replace(kind, function, item, depth - 1)) is not item
-    ]
-    if not changes:
+    if not depth or type(value) in _ATOMS or not (items := _items(value)):
         return value
-    result = list(value) if isinstance(value, tuple) else copy.copy(value)
-    for key, new in changes:
-        if isinstance(result, list | dict):
-            result[key] = new
-        else:
-            object.__setattr__(result, key, new)
-    return getattr(value, "_make", type(value))(result) if isinstance(value, tuple) else result
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return enumerate(value)
-    if isinstance(value, dict):
-        return value.items()
-    if hasattr(type(value), "__dataclass_fields__"):
-        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    return ()
+    replaced = [replace(kind, function, item, depth - 1) for item in items]
+    if all(new is old for new, old in zip(replaced, items, strict=True)):
+        return value
+    return _with_items(value, replaced)
 
 
 def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    """The objects that these weak references still lead to."""
     return [target for reference in references if (target := reference()) is not None]
+
+
+def _items(value: Any) -> Sequence[Any] | None:
+    """What a container holds; `None` for anything else."""
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict) or UserDict in type(value).__mro__:
+        return list(value.values())
+    if hasattr(type(value), "__dataclass_fields__"):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return internals.pytree_items(value)
+
+
+def _with_items(container: Any, items: list[Any]) -> Any:
+    if isinstance(container, tuple):
+        return getattr(container, "_make", type(container))(items)
+    if isinstance(container, list | dict | UserDict):
+        result = copy.copy(container)
+        keys = range(len(items)) if isinstance(container, list) else container
+        for key, item in zip(keys, items, strict=True):
+            result[key] = item
+        return result
+    if hasattr(type(container), "__dataclass_fields__"):
+        result = copy.copy(container)
+        for field, item in zip(dataclasses.fields(container), items, strict=True):
+            object.__setattr__(result, field.name, item)  # It may be frozen.
+        return result
+    return internals.pytree_with_items(container, items)
+
+
+def _attributes(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    slots = (getattr(value, name, None) for name in getattr(type(value), "__slots__", ()))
+    return [*getattr(value, "__dict__", {}).values(), *slots]

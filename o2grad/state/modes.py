@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from o2grad.state import interrupts
+
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
@@ -46,8 +48,9 @@ def plain_recurrences(net: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """Undo the modes that the caller may be in."""
+    """The modes of every read: no gradients, no autocast or TF32, and Ctrl-C held back."""
     with (
+        interrupts.deferred(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),

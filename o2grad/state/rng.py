@@ -1,4 +1,4 @@
-"""Saving the states of random generators, and drawing from them again."""
+"""Keeping the states of random generators, so that the same numbers can be drawn again."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -8,93 +8,103 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
 
-from o2grad.state.containers import find
+from o2grad.state.containers import find, is_data
+
+_GENERATORS: tuple[type, ...] = (
+    torch.Generator,
+    random.Random,
+    np.random.RandomState,
+    np.random.Generator,
+    DistributedSampler,
+)
 
 
-class Source(NamedTuple):
-    """How to get the state of a generator, and how to set it."""
+class _Generator(NamedTuple):
+    """How to get the state of a generator of any library, and how to set it."""
 
     get: Callable[[], Any]
     put: Callable[[Any], object]
 
 
-States = list[tuple[Source, Any]]
+class RandomState:
+    """The states that some generators have when this object is made."""
 
-OUTSIDE_TORCH = (
-    Source(random.getstate, random.setstate),
-    Source(np.random.get_state, np.random.set_state),
-)
+    __slots__ = ("_states",)
+
+    def __init__(self, generators: Iterable[_Generator] = ()) -> None:
+        self._states = [(generator, generator.get()) for generator in generators]
+
+    @staticmethod
+    def of(devices: Iterable[torch.device], holders: Iterable[Any] = ()) -> "RandomState":
+        """The global generators of PyTorch, NumPy and Python, and those that the `holders` hold.
+
+        A holder is a module or a loader. PyTorch's are those of the CPU and of the `devices`.
+        """
+        held: list[Any] = find(_GENERATORS, list(holders), objects=_may_hold_generator, depth=4)
+        stateful = {id(g): g for g in held if not isinstance(g, random.SystemRandom)}
+        outside_torch = [
+            _Generator(random.getstate, random.setstate),
+            _Generator(np.random.get_state, np.random.set_state),
+        ]
+        return RandomState([*_defaults(devices), *outside_torch, *map(_wrap, stateful.values())])
+
+    @staticmethod
+    def of_operator(arguments: Any) -> "RandomState":
+        """The generators that one PyTorch operator with these arguments may draw from."""
+        devices = [*find(torch.device, arguments), *(t.device for t in find(Tensor, arguments))]
+        return RandomState([*_defaults(devices), *map(_wrap, find(torch.Generator, arguments))])
+
+    def now(self) -> "RandomState":
+        """The present states of the same generators."""
+        return RandomState(generator for generator, _ in self._states)
+
+    def restore(self) -> None:
+        for generator, state in self._states:
+            generator.put(state)
+
+    def has_advanced(self) -> bool:
+        """Whether any of the generators has left this state."""
+        return any(_digest(generator.get()) != _digest(state) for generator, state in self._states)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Run a block from this state, and then put the present one back."""
+        present = self.now()
+        try:
+            self.restore()
+            yield
+        finally:
+            present.restore()
 
 
-def default_sources(devices: Iterable[torch.device]) -> list[Source]:
-    """PyTorch's own generators, of the CPU and of these devices."""
-    sources = [Source(torch.get_rng_state, torch.set_rng_state)]
+def _defaults(devices: Iterable[torch.device]) -> list[_Generator]:
+    generators = [_Generator(torch.get_rng_state, torch.set_rng_state)]
     for device in dict.fromkeys(d for d in devices if d.type not in ("cpu", "meta")):
         backend = torch.get_device_module(device)
         get, put = backend.get_rng_state, backend.set_rng_state
-        sources.append(Source(partial(get, device), partial(put, device=device)))
-    return sources
+        generators.append(_Generator(partial(get, device), partial(put, device=device)))
+    return generators
 
 
-def save(sources: Iterable[Source]) -> States:
-    return [(source, source.get()) for source in sources]
+def _may_hold_generator(value: Any) -> bool:
+    return isinstance(value, nn.Module) or (is_data(value) and not isinstance(value, Tensor))
 
 
-def states_for(arguments: Any) -> States:
-    """Of the generators that an operator with these arguments may draw from."""
-    devices = [*find(torch.device, arguments), *(t.device for t in find(Tensor, arguments))]
-    given = [Source(g.get_state, g.set_state) for g in find(torch.Generator, arguments)]
-    return save([*default_sources(devices), *given])
+def _wrap(generator: Any) -> _Generator:
+    if isinstance(generator, random.Random):
+        return _Generator(generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return _Generator(partial(getattr, bits, "state"), partial(setattr, bits, "state"))
+    if isinstance(generator, DistributedSampler):  # Its epoch is the seed of its shuffle.
+        return _Generator(partial(getattr, generator, "epoch"), generator.set_epoch)
+    return _Generator(generator.get_state, generator.set_state)
 
 
-def restore(states: States) -> None:
-    for source, state in states:
-        source.put(state)
-
-
-@contextmanager
-def rewound(states: States) -> Iterator[None]:
-    present = save(source for source, _ in states)
-    try:
-        restore(states)
-        yield
-    finally:
-        restore(present)
-
-
-def states_around(holders: Iterable[Any], devices: Iterable[torch.device]) -> States:
-    """Of the global generators, and of those that the `holders` or the objects in them hold."""
-    held = (source for holder in holders for source in _held_by(holder, depth=3))
-    return save([*default_sources(devices), *OUTSIDE_TORCH, *held])
-
-
-def drawn_since(states: States) -> bool:
-    return any(_digest(source.get()) != _digest(state) for source, state in states)
-
-
-def _digest(state: Any) -> Any:
+def _digest(state: Any) -> list[Any]:
     """A state in a form that compares by value."""
-    if isinstance(state, torch.Tensor | np.ndarray):
-        return np.asarray(state).tobytes()
-    if isinstance(state, dict):
-        state = list(state.values())
-    if isinstance(state, list | tuple) and set(map(type, state)) != {int}:
-        return [_digest(part) for part in state]
-    return state
-
-
-def _held_by(holder: Any, depth: int) -> Iterator[Source]:
-    if isinstance(holder, torch.Generator | np.random.RandomState):
-        yield Source(holder.get_state, holder.set_state)
-    elif isinstance(holder, random.Random) and not isinstance(holder, random.SystemRandom):
-        yield Source(holder.getstate, holder.setstate)
-    elif isinstance(holder, np.random.Generator):
-        bits = holder.bit_generator
-        yield Source(partial(getattr, bits, "state"), partial(setattr, bits, "state"))
-    elif isinstance(holder, torch.utils.data.DistributedSampler):
-        yield Source(partial(getattr, holder, "epoch"), holder.set_epoch)
-    elif depth and (isinstance(holder, torch.nn.Module) or not callable(holder)):
-        for value in getattr(holder, "__dict__", {}).values():
-            yield from _held_by(value, depth - 1)
+    parts: list[Any] = find((Tensor, np.ndarray, int, float), state)
+    return [p if isinstance(p, int | float) else np.asarray(p).tobytes() for p in parts]

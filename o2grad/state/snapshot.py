@@ -1,11 +1,13 @@
-"""Putting tensors and modules back as they were, for the length of a `with` block.
+"""Keeping the state of a net, and putting it back: tensors, modules' attributes, random generators.
 
-Checkpoints, custom `Function`s and in-place operations on views keep values where no hook
-reaches them. Their backward can only be repeated in the state in which it first ran.
+`preserved` undoes what a block does to that state. Given a `Snapshot`, it also runs the block in
+that earlier state.
 """
 
+import operator
 import threading
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,12 +17,23 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from o2grad import internals
 from o2grad.errors import O2Error
-from o2grad.graph.walk import tensors_in
+from o2grad.state import interrupts
+from o2grad.state.rng import RandomState
 
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+_MUTABLE = {list, dict, OrderedDict, defaultdict}
 
 
-class _Kept(NamedTuple):
+def trainable(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters that are rows of the module's Hessian, by name and in order."""
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    }
+
+
+class _TensorState(NamedTuple):
     tensor: Tensor
     value: Tensor
     version: int
@@ -28,65 +41,56 @@ class _Kept(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self) -> None:
-        self._tensors: dict[int, _Kept] = {}
+    """Copies of some tensors and of some modules' attributes, and a `random` state."""
+
+    def __init__(self, random: RandomState | None = None) -> None:
+        self.random = random or RandomState()
+        self._tensors: dict[int, _TensorState] = {}
         self._modules: dict[nn.Module, dict[str, Any]] = {}
+
+    @classmethod
+    def of(cls, net: nn.Module, *loaders: Any) -> "Snapshot":
+        """Of all of `net`, and of the generators that it or the `loaders` may draw from."""
+        modules = list(net.modules())
+        devices = {parameter.device for parameter in net.parameters()}
+        snapshot = cls(RandomState.of(devices, [*loaders, *modules]))
+        for module in modules:
+            snapshot.add_module(module)
+        return snapshot
 
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
             if writable and id(tensor) not in self._tensors and not tensor.is_inference():
-                value = _distinct(tensor).clone()
-                self._tensors[id(tensor)] = _Kept(
-                    tensor, value, internals.version(tensor), tensor.requires_grad
+                self._tensors[id(tensor)] = _TensorState(
+                    tensor, _memory(tensor).clone(), internals.version(tensor), tensor.requires_grad
                 )
 
-    def add_module(self, module: nn.Module, *, parameters: bool = True) -> None:
-        """Keep the module's buffers and attributes, such as `training`; not its children."""
-        if module in self._modules or _is_lazy(module):
-            return
+    def add_module(self, module: nn.Module) -> None:
+        """Keep its own parameters, buffers and attributes, such as `training`; not its children."""
+        if module not in self._modules and not _is_lazy(module):
+            self._keep(module)
+
+    def _keep(self, module: nn.Module) -> None:
+        parameters, buffers = internals.tensor_tables(module)
         attributes = {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}
-        attributes.update(module.named_buffers(recurse=False))
+        attributes.update(buffers.items())
         self._modules[module] = attributes
-        self.add_tensors(t for t in attributes.values() if isinstance(t, Tensor) and t.is_leaf)
-        if parameters:
-            self.add_tensors(module.parameters(recurse=False))
-
-    def _add_lazy(self, module: Any, arguments: tuple[Any, ...]) -> None:
-        """Its own hook comes too late: the same call would go on to update its buffers."""
-        if buffers := list(module.buffers(recurse=False)):
-            module.initialize_parameters(*arguments)
-            self.add_tensors(buffers)
-            self._modules[module] = {}
-
-    @contextmanager
-    def following_calls(self, *, inputs: bool) -> Iterator[None]:
-        """Add each module that runs in the block, and with `inputs` all that its call reads."""
-        thread = threading.get_ident()
-
-        def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
-            # With `inputs` the block is a backward, which the engine may run on its own threads.
-            if inputs or threading.get_ident() == thread:
-                if _is_lazy(module) and arguments:
-                    self._add_lazy(module, arguments)
-                self.add_module(module, parameters=inputs)
-            if inputs:
-                self.add_tensors(t for t in tensors_in(arguments) if not t.requires_grad)
-
-        with register_module_forward_pre_hook(note):
-            yield
+        values = (*attributes.values(), *parameters.values())
+        self.add_tensors(value for value in values if isinstance(value, Tensor) and value.is_leaf)
 
     def restore(self) -> None:
+        """Write back what has changed. It raises, and writes nothing, if a tensor has been cast."""
         for tensor, value, *_ in self._tensors.values():
-            now = _distinct(tensor)
+            now = _memory(tensor)
             if (now.shape, now.dtype, now.device) != (value.shape, value.dtype, value.device):
                 raise O2Error(
                     "A tensor that this loss used has since changed its dtype, device or shape. "
                     "Run forward and backward() again, or hessian_over(), then read."
                 )
         for tensor, value, version, requires_grad in self._tensors.values():
-            if not torch.equal(_distinct(tensor), value):
-                _distinct(tensor).copy_(value)
+            if not torch.equal(now := _memory(tensor), value):
+                now.copy_(value)
             internals.set_version(tensor, version)
             if tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
@@ -94,50 +98,88 @@ class Snapshot:
             for name, value in attributes.items():
                 if getattr(module, name, None) is not value:
                     setattr(module, name, value)
+        self.random.restore()
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        present = Snapshot()
-        present.add_tensors(kept.tensor for kept in self._tensors.values())
-        for module in self._modules:
-            present.add_module(module, parameters=False)
-        try:
-            self.restore()
-            yield
-        finally:
-            present.restore()
 
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
-        """`applied`, where any further module that runs is added, and left as it was found."""
-        thread, found = threading.get_ident(), Snapshot()
+class _Present(Snapshot):
+    """The state to return to. It also undoes new attributes, and changes to lists and dicts."""
 
-        def note(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and module not in self._modules:
-                self.add_module(module)
-                found.add_module(module)
+    def __init__(self, random: RandomState | None = None) -> None:
+        super().__init__(random)
+        self._containers: list[tuple[Any, Any]] = []
 
-        with self.applied(), register_module_forward_pre_hook(note):
-            try:
-                yield
-            finally:
-                found.restore()
+    def _keep(self, module: nn.Module) -> None:
+        super()._keep(module)
+        containers = (vars(module), *vars(module).values())
+        self._containers += [(own, own.copy()) for own in containers if type(own) in _MUTABLE]
+
+    def add_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
+        """Keep a module that is about to run. A lazy one stays initialised afterwards."""
+        if _is_lazy(module) and arguments and (buffers := list(module.buffers(recurse=False))):
+            # Its own hook comes too late: the same call would go on to update these buffers.
+            module.initialize_parameters(*arguments)
+            self.add_tensors(buffers)
+            self._modules[module] = {}
+        self.add_module(module)
+
+    def restore(self) -> None:
+        for container, before in self._containers:
+            if (container or before) and not _same_items(container, before):
+                container.clear()
+                (container.extend if type(container) is list else container.update)(before)
+        super().restore()
 
 
 @contextmanager
-def leaving_no_trace(device: torch.device, tensors: Iterable[Tensor] = ()) -> Iterator[None]:
-    """Undo what modules run in the block do to their buffers, the random state and `tensors`."""
-    before = Snapshot()
-    before.add_tensors(tensors)
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with (
-            torch.random.fork_rng(devices, device_type=device.type if devices else "cpu"),
-            before.following_calls(inputs=False),
-        ):
-            yield
-    finally:
-        before.restore()
+def preserved(state: nn.Module | Snapshot) -> Iterator[None]:
+    """Undo what the block does to a net, to the other modules that it calls, and to generators.
+
+    With a `Snapshot` in place of the net, the block starts from that. The snapshot then also takes
+    in the other modules, so that each such block finds them as the first one did.
+    """
+    thread = threading.get_ident()
+
+    def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if threading.get_ident() == thread:
+            interrupts.deliver()
+            present.add_call(module, arguments)
+            if isinstance(state, Snapshot):
+                state.add_module(module)
+
+    present: Any
+    with interrupts.deferred():
+        if isinstance(state, Snapshot):
+            present = _Present(state.random.now())
+            present.add_tensors(kept.tensor for kept in state._tensors.values())
+            for module in state._modules:
+                present.add_module(module)
+        else:
+            present = _Present.of(state)
+        try:
+            if isinstance(state, Snapshot):
+                state.restore()
+            with before_module_calls(note):
+                yield
+        finally:
+            present.restore()
+
+
+@contextmanager
+def before_module_calls(hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
+    """Show `hook` each module that any thread calls during the block, with its arguments.
+
+    Only a global hook sees the modules that a criterion or a checkpoint reaches by a closure.
+    """
+    with register_module_forward_pre_hook(hook):
+        yield
+
+
+def _same_items(container: Any, before: Any) -> bool:
+    if len(container) != len(before):
+        return False
+    if type(container) is list:
+        return all(map(operator.is_, container, before))
+    return all(key in container and container[key] is item for key, item in before.items())
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -145,15 +187,8 @@ def _is_lazy(module: nn.Module) -> bool:
     return lazy and module.has_uninitialized_params()  # type: ignore[operator]
 
 
-def _distinct(tensor: Tensor) -> Tensor:
+def _memory(tensor: Tensor) -> Tensor:
     """The tensor's memory without its broadcast repeats, and without its version counter."""
-    index = tuple(slice(None) if stride else slice(0, 1) for stride in tensor.stride())
-    return tensor.data[index]
-
-
-def trainable(module: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: parameter
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    }
+    if all(strides := tensor.stride()):
+        return tensor.data
+    return tensor.data[tuple(slice(None) if stride else slice(0, 1) for stride in strides)]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.backprop.readable import ReadableGraph
+from o2grad.backprop.readable import readable_graph
 from o2grad.curvature.arguments import whole_number
 from o2grad.errors import O2Error
-from o2grad.graph.walk import LEAF, MODULE_HOOK, children, edge_of, forward_order, kind
+from o2grad.graph.walk import LEAF, MODULE_HOOK, Root, children, edge_of, forward_order, kind
 from o2grad.model import O2Model
-from o2grad.state.interrupts import interruptible
 from o2grad.state.snapshot import trainable
 from o2grad.verify.differences import Precision, Verdicts, judge
 from o2grad.verify.subject import Subject
@@ -26,7 +25,6 @@ OFFSET = 1e-3
 NEGLIGIBLE = 1e-3
 
 
-@interruptible
 def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: int = 0) -> None:
     """Compare the model's Hessian on one batch with finite differences, and raise if they differ.
 
@@ -192,7 +190,7 @@ class _Comparison:
         """The custom `Function`s that no confirmed layer feeds, the latest first."""
         parameters = trainable(self._subject.model.module)
         layers = [name.rpartition(".")[0] for name in parameters]
-        with closing(ReadableGraph([edge_of(loss)], parameters)) as graph:
+        with readable_graph([Root.of(loss)], parameters) as graph:
             graph.survey()
             cleared = set()
             for node, edges in graph.nodes.items():

@@ -13,8 +13,7 @@ from o2grad.capture.forward import own_pass
 from o2grad.curvature.dataset.run import map_once
 from o2grad.curvature.layout import Layout
 from o2grad.model import O2Model
-from o2grad.state.rng import rewound, states_around
-from o2grad.state.snapshot import leaving_no_trace, trainable
+from o2grad.state.snapshot import preserved, trainable
 
 T = TypeVar("T")
 
@@ -30,7 +29,6 @@ class Subject:
         self._batch = model._as_batch(x, y)
         self.parameters = trainable(model.module)
         self.layout: Layout = model._layout(self.parameters)
-        self._states = states_around(model.modules(), model._as_run().devices)
         flat = [p.detach().flatten().to(self.layout.device) for p in self.parameters.values()]
         self.point: Tensor = _widened(torch.cat(flat)) if widened else torch.cat(flat)
         """The model's own parameters."""
@@ -41,12 +39,11 @@ class Subject:
             if self.widened:
                 stack.enter_context(_with_float64_copies(self.model))
             run = self.model._as_run()
-            stack.enter_context(leaving_no_trace(self.layout.device, self.model.parameters()))
+            stack.enter_context(preserved(self.model))
             for parameter, span in zip(
                 run.parameters.values(), self.layout.spans.values(), strict=True
             ):
                 parameter.data.copy_(point[span].view(parameter.shape))
-            stack.enter_context(rewound(self._states))
             stack.enter_context(own_pass(self.model.module))
             stack.enter_context(torch.enable_grad())
             with _Widening() if self.widened else ExitStack():
@@ -65,7 +62,7 @@ def _with_float64_copies(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             # What a pass leaves in plain attributes would be in float64.
             undo.callback(_reset, vars(module), dict(vars(module)))
-            for slots in internals.tensor_slots(module):
+            for slots in internals.tensor_tables(module):
                 for name, tensor in list(slots.items()):
                     if tensor is not None and not nn.parameter.is_lazy(tensor):
                         undo.callback(slots.__setitem__, name, tensor)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from o2grad import O2Error, O2Model, recompute
-from o2grad.state import rng
+from o2grad.state.rng import RandomState
 from tests.helpers.recomputed import MODELS, Net, linears, loss_of, stack
 
 
@@ -159,9 +159,9 @@ def test_the_generator_of_every_device_is_rewound(monkeypatch):
     states = dict(zip(devices, "ab", strict=True))
     monkeypatch.setattr(torch.cuda, "get_rng_state", states.get)
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda s, device: states.update({device: s}))
-    before = rng.states_for(([devices[0]], {"device": devices[1]}))
+    before = RandomState.of_operator(([devices[0]], {"device": devices[1]}))
     states.update(zip(devices, "cd", strict=True))
-    with rng.rewound(before):
+    with before.rewound():
         assert list(states.values()) == ["a", "b"]
     assert list(states.values()) == ["c", "d"]
 

@@ -244,7 +244,7 @@ def test_a_scalers_factor(x):
 
 def test_tensor_slots():
     norm = torch.nn.BatchNorm1d(2)
-    parameters, buffers = internals.tensor_slots(norm)
+    parameters, buffers = internals.tensor_tables(norm)
     assert parameters["weight"] is norm.weight and buffers["running_var"] is norm.running_var
     assert isinstance(norm, internals.ChannelNorm)
 

@@ -143,42 +143,37 @@ def test_an_interrupted_read_leaves_no_trace(name, tmp_path):
     assert_exact(case.model.get_hessian(), case.expected)
 
 
-@contextmanager
-def pressed_on_exit(seconds=0):
-    yield
-    signal.raise_signal(signal.SIGINT)
-    wait(seconds)
+def test_an_interrupt_waits_only_for_the_next_safe_point():
+    reached = []
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        reached.append("the safe point")
+        interrupts.deliver()
+        reached.append("the end")
+    assert reached == ["the safe point"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def wait(seconds):
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        time.sleep(0.001)
+def test_a_second_interrupt_stops_code_that_hangs():
+    reached = []
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred():
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(1.1)
+        signal.raise_signal(signal.SIGINT)
+        reached.append("the end")
+    assert not reached
 
 
-def test_an_interrupt_that_had_to_wait_does_not_wait_for_the_end_of_the_read():
-    @interrupts.interruptible
-    def read():
-        with pressed_on_exit():
-            pass
-        wait(600)
-
-    with pytest.raises(KeyboardInterrupt) as caught:
-        read()
-    assert {"__exit__", "pressed_on_exit"}.isdisjoint(entry.name for entry in caught.traceback)
-
-
-def test_an_exit_that_hangs_is_interrupted(monkeypatch):
-    monkeypatch.setattr(interrupts, "MOST_PAUSES", 2)
-
-    @interrupts.interruptible
-    def read():
-        with pressed_on_exit(600):
-            pass
-
-    with pytest.raises(KeyboardInterrupt) as caught:
-        read()
-    assert "wait" in [entry.name for entry in caught.traceback]
+def test_a_long_read_stops_soon(tmp_path):
+    case, passes = Case(tmp_path), []
+    over = case.model.hessian_over(case.batches * 20)
+    case.net.head.register_forward_hook(
+        lambda *_: passes.append(signal.raise_signal(signal.SIGINT))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        over.trace()
+    assert len(passes) == 1
 
 
 def test_the_programs_own_handler_gets_the_signal_once(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from o2grad import internals
-from o2grad.backprop.tape import Tape, check_root
+from o2grad.backprop.tape import build_tape, check_root
 from o2grad.capture.forward import own_pass
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
@@ -28,8 +28,7 @@ from o2grad.graph.walk import Root
 from o2grad.memory.budget import LOOK, Budget, DryRun
 from o2grad.memory.meter import Meter, bytes_held
 from o2grad.state.modes import exact_arithmetic
-from o2grad.state.rng import drawn_since, rewound, states_around
-from o2grad.state.snapshot import Snapshot
+from o2grad.state.snapshot import Snapshot, preserved
 
 
 class Batches:
@@ -48,10 +47,7 @@ class Batches:
         self._run, self._criterion, self._parameters = run, run.criterion, run.parameters
         self._metered = budget.limit is not None
         self._sizes: dict[Hashable, float] = {}
-        self._states = states_around([loader, *run.net.modules()], run.devices)
-        self._snapshot = Snapshot()
-        for module in run.net.modules():
-            self._snapshot.add_module(module)
+        self._snapshot = Snapshot.of(run.net, loader)
         with exact_arithmetic(next(run.net.parameters()).device):
             self._weights = self._calibrate(ranks := ranks or Ranks())
             self._first = self._pass(None, budget, LOOK)
@@ -66,7 +62,7 @@ class Batches:
         with self._as_it_was():
             for batch in self._pairs():
                 self._criterion(*self._run(batch))
-            return drawn_since(self._states)
+            return self._snapshot.random.has_advanced()
 
     def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None:
         unit = scale / self._total if self._weights and self._weights.averages else scale
@@ -138,7 +134,7 @@ class Batches:
         if root:
             totals.add(root.value, weight)
             if action:
-                tape = Tape([root], self._parameters, key, count)
+                tape = build_tape([root], self._parameters, key, count)
                 del root
                 with torch.no_grad():
                     action(tape, weight)
@@ -170,7 +166,7 @@ class Batches:
             if root is None:
                 return 4 * count
             with torch.no_grad():
-                return budget.least(Tape([root], self._parameters, None, count), work)
+                return budget.least(build_tape([root], self._parameters, None, count), work)
 
         most = int(min(max(splitting.count_samples(batch), 1), self._largest))
         key = work.key, budget.spare, most, splitting.sample_bytes(batch)
@@ -187,8 +183,7 @@ class Batches:
     def _as_it_was(self) -> Iterator[None]:
         vars(self).pop("_replay_bytes", None)  # A pass may add modules to the snapshot.
         with (
-            self._snapshot.replaying(),
-            rewound(self._states),
+            preserved(self._snapshot),
             own_pass(self._run.net),
             torch.enable_grad(),
         ):

@@ -9,8 +9,7 @@ from torch import nn
 
 from o2grad.curvature.dataset.run import Run, as_pair, check_loader
 from o2grad.state.modes import exact_arithmetic
-from o2grad.state.rng import rewound, states_around
-from o2grad.state.snapshot import Snapshot, trainable
+from o2grad.state.snapshot import Snapshot, preserved, trainable
 
 
 def sized(run: Run, loader: Iterable[Any]) -> Run:
@@ -18,11 +17,10 @@ def sized(run: Run, loader: Iterable[Any]) -> Run:
     if not (lazy := list(filter(_is_lazy, run.net.modules()))):
         return run
     check_loader(loader)
-    states = states_around([loader, *run.net.modules()], run.devices)
     device = next(run.net.parameters()).device
     with exact_arithmetic(device), ExitStack() as afterwards:
         afterwards.callback(_reset_statistics, lazy)
-        with Snapshot().replaying(), rewound(states), torch.enable_grad():
+        with preserved(Snapshot.of(run.net, loader)), torch.enable_grad():
             for batch in loader:
                 run(as_pair(batch, run.net))
                 if not any(map(_is_lazy, lazy)):

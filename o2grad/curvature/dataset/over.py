@@ -17,7 +17,7 @@ from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
 from o2grad.errors import O2Error
 from o2grad.memory.budget import Budget
-from o2grad.state.rng import rewound, states_around
+from o2grad.state.rng import RandomState
 
 # The most samples in a piece, if `per_batch` asks for pieces.
 PER_BATCH = 32
@@ -43,7 +43,7 @@ def operator_over(
 
     largest: float | None = None
     if per_batch or budget.limit is not None:
-        with rewound(states_around([loader], run.devices)):
+        with RandomState.of(run.devices, [loader]).rewound():
             first = next((as_pair(batch, run.net) for batch in loader), None)
         if first and (count := splitting.count_samples(first)) > 1:
             if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):

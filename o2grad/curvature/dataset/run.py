@@ -13,7 +13,7 @@ from o2grad.checkpointing.module import RecomputedModule
 from o2grad.curvature.dataset import keywords
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.errors import O2Error
-from o2grad.graph.walk import tensors_in
+from o2grad.state.containers import find
 
 
 class Run(NamedTuple):
@@ -32,7 +32,7 @@ class Run(NamedTuple):
         """The output for a batch, and its target."""
         first = next(self.net.parameters()).device
         # Inputs that are partly on the model's device have been placed on purpose.
-        placed = any(tensor.device == first for tensor in tensors_in(batch[0]))
+        placed = any(tensor.device == first for tensor in find(Tensor, batch[0]))
         copy = partial(_copy, device=None if placed else first)
         inputs, target = map_once(copy, batch)
         if self.criterion is keywords.own_loss:
@@ -43,7 +43,7 @@ class Run(NamedTuple):
             spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self.net))
             output = self.forward(*(inputs if spread else [inputs]))
         # The last layer may sit on another device than the first.
-        device = next((tensor.device for tensor in tensors_in(output)), first)
+        device = next((tensor.device for tensor in find(Tensor, output)), first)
         return output, internals.tree_map(
             lambda t: t.to(device) if isinstance(t, Tensor) else t, target, is_leaf=_is_packed
         )

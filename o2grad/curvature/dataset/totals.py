@@ -7,7 +7,7 @@ from torch import Tensor
 
 from o2grad.curvature.dataset.probes import Pair
 from o2grad.errors import O2Error
-from o2grad.graph.walk import tensors_in
+from o2grad.state.containers import find
 
 _CHANGED = (
     "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
@@ -30,7 +30,7 @@ class Totals:
     def note(self, batch: Pair) -> None:
         """The loss alone may not show a change, as behind a last layer that is still zero."""
         self.count += 1
-        for tensor in tensors_in(batch):
+        for tensor in find(Tensor, batch):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
 

@@ -1,0 +1,109 @@
+"""Running parts of a graph without autograd's engine.
+
+That engine would fire the user's hooks, and would go on from one wanted edge to reach another.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from torch import Tensor
+
+from o2grad import internals
+from o2grad.errors import O2Error
+from o2grad.graph.walk import LEAF, Edge, kind
+from o2grad.internals import Node
+
+Gradients = Sequence[Tensor | None]
+
+ONCE_DIFFERENTIABLE = (
+    "Its backward is marked once_differentiable, so its curvature is unknown. Write the backward "
+    "in differentiable PyTorch operations and remove that decorator."
+)
+
+
+def backward_through(
+    node: Node, gradients: Gradients, *, dense: bool = True
+) -> list[Tensor | None]:
+    """The gradients that `node` hands on, in the shapes and dtypes of its inputs.
+
+    Sparse ones are made dense if `dense`.
+    """
+    if kind(node) == "Error":
+        raise O2Error(ONCE_DIFFERENTIABLE)
+    results = zip(node.next_functions, internals.run_node(node, gradients), strict=True)
+    return [
+        None
+        if edge[0] is None or result is None
+        else internals.fit_gradient(result.to_dense() if dense else result, *edge)
+        for edge, result in results
+    ]
+
+
+def backpropagate(
+    seeds: list[tuple[Edge, Tensor]], ends: Collection[Edge | None], *, dense: bool = True
+) -> dict[Edge, Tensor]:
+    """The gradients that reach `ends` and leaves from some edges' `seeds`. It goes no further.
+
+    `seeds` is emptied, so that a graph which nothing else holds is freed on the way.
+    """
+    pending: dict[Edge, Tensor] = {}
+    stops = set(ends)
+
+    def deposit(pairs: Iterable[tuple[Edge, Tensor | None]]) -> None:
+        for edge, gradient in pairs:
+            if gradient is not None:
+                pending[edge] = _sum(pending[edge], gradient) if edge in pending else gradient
+
+    def follows(edge: Edge) -> bool:
+        return edge[0] is not None and edge not in stops and kind(edge[0]) != LEAF
+
+    deposit((edge, internals.fit_gradient(gradient, *edge)) for edge, gradient in seeds)
+    seeds.clear()
+    for node in latest_first([edge[0] for edge in pending if follows(edge)], follows):
+        edges = [(node, number) for number in range(internals.output_count(node))]
+        given = [None if edge in stops else pending.pop(edge, None) for edge in edges]
+        if any(gradient is not None for gradient in given):
+            deposit(
+                zip(node.next_functions, backward_through(node, given, dense=dense), strict=True)
+            )
+    return pending
+
+
+def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator[Node]:
+    """The nodes that `roots` reach by the edges that it `follows`, in the engine's order.
+
+    It holds no node that it has given out.
+    """
+    users = _count_users(roots, follows)
+    del roots
+    ready = [_ranked(node) for node, count in users.items() if not count]
+    heapq.heapify(ready)
+    while ready:
+        node = heapq.heappop(ready)[-1]
+        del users[node]
+        for child, _ in filter(follows, node.next_functions):
+            users[child] -= 1
+            if not users[child]:
+                heapq.heappush(ready, _ranked(child))
+        yield node
+
+
+def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> Counter[Node]:
+    users = Counter(dict.fromkeys(roots, 0))
+    nodes = list(users)
+    for node in nodes:
+        for child, _ in filter(follows, node.next_functions):
+            if child not in users:
+                nodes.append(child)
+            users[child] += 1
+    return users
+
+
+def _ranked(node: Node) -> tuple[int, int, Node]:
+    return -internals.sequence_number(node), id(node), node
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    # PyTorch adds a sparse tensor to a dense one, but not the other way round.
+    return second + first if first.is_sparse else first + second
