@@ -4,7 +4,7 @@ import difflib
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -32,12 +32,17 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """Which parameters a Hessian's rows stand for, in order, and where each one's rows lie."""
+
     entries: tuple[Entry, ...]
     aliases: Mapping[str, str]
     """The further names of tied parameters, each with the first name."""
     dtype: torch.dtype
     device: torch.device
     signatures: Mapping[str, Signature]
+    """How to recognise each layer's calls on a tape, by the layer's name."""
+    all_parameters: tuple[Tensor, ...] = field(compare=False, repr=False)
+    """The model's trainable parameters by `Entry.number`, whichever of them are selected."""
 
     @staticmethod
     def of(module: nn.Module, parameters: Mapping[str, Tensor]) -> "Layout":
@@ -58,7 +63,13 @@ class Layout:
         device = next(iter(parameters.values())).device
         numbers = {entry.name: entry.number for entry in entries}
         numbers |= {name: numbers[first] for name, first in aliases.items()}
-        return Layout(entries, aliases, dtype, device, signatures(module, numbers))
+        tensors = tuple(parameters.values())
+        return Layout(entries, aliases, dtype, device, signatures(module, numbers), tensors)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The live parameter of each entry, in the order of the rows."""
+        return [self.all_parameters[entry.number] for entry in self.entries]
 
     @functools.cached_property
     def size(self) -> int:
