@@ -23,8 +23,7 @@ from tests.helpers.recomputed import (
     repeated,
     stack,
 )
-from tests.helpers.zoo import CASES
-from tests.model.test_zoo import SOUND
+from tests.helpers.zoo import CASES, SOUND
 
 
 def derivatives(net, inputs, order, loss=loss_of):

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from o2grad import O2Error, O2Model
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, assert_spectrum_exact, flat
-from tests.model.test_zoo import SOUND, after_backward
+from tests.helpers.zoo import SOUND, after_backward
 
 MSE = nn.MSELoss()
 

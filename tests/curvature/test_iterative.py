@@ -12,7 +12,7 @@ from o2grad.linalg import lanczos
 from o2grad.tuning import tuning
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
-from tests.model.test_zoo import SOUND, after_backward
+from tests.helpers.zoo import SOUND, after_backward
 
 
 def quadratic(values):

@@ -14,7 +14,7 @@ from o2grad import O2Error, O2Model, Reshape
 from o2grad.curvature import factors
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, assert_spectrum_exact, loop_hessian, watched
-from tests.model.test_zoo import SOUND, after_backward
+from tests.helpers.zoo import SOUND, after_backward
 
 CE, MSE = nn.CrossEntropyLoss(), nn.MSELoss()
 

@@ -20,7 +20,7 @@ from tests.helpers.dynamics import (
     train,
 )
 from tests.helpers.oracle import assert_exact
-from tests.model.test_zoo import SOUND
+from tests.helpers.zoo import SOUND
 
 
 def assert_followed(build, loop, tolerance=1e-7):

@@ -17,6 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+from o2grad import O2Model
+
 CASES = {}
 TORCH_FAULTS = {}  # name -> "raises", "wrong" or "nan"
 
@@ -555,6 +557,19 @@ def finite_difference(case, step=1e-6):
 def truth(name):
     """The best Hessian available: reference(), or finite differences where it fails."""
     return finite_difference(name) if name in TORCH_FAULTS else reference(name)
+
+
+SOUND = [name for name in CASES if name not in TORCH_FAULTS]
+if torch.__version__ < "2.13":
+    SOUND.remove("grid_sample")  # It has no second derivative there.
+
+
+def after_backward(name):
+    net, criterion, inputs, target = CASES[name]()
+    model = O2Model(net, criterion)
+    torch.manual_seed(0)
+    model.criterion(model(*inputs), target).backward()
+    return model, inputs, target
 
 
 def _check(name):

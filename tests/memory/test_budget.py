@@ -22,7 +22,7 @@ from o2grad.memory.meter import Meter, bytes_held
 from o2grad.memory.sizes import parse_bytes
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, watched
-from tests.model.test_zoo import SOUND, after_backward
+from tests.helpers.zoo import SOUND, after_backward
 
 pytestmark = pytest.mark.cpu
 

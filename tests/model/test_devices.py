@@ -12,7 +12,7 @@ from o2grad.memory import budget
 from o2grad.state.modes import full_precision, plain_recurrences
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
-from tests.model.test_zoo import SOUND, after_backward
+from tests.helpers.zoo import SOUND, after_backward
 
 CUDA = torch.device("cuda")
 

@@ -9,18 +9,7 @@ from o2grad import O2Error, O2Model, check
 from o2grad.internals import tree_map
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_every_read_exact, assert_exact
-
-SOUND = [name for name in zoo.CASES if name not in zoo.TORCH_FAULTS]
-if torch.__version__ < "2.13":
-    SOUND.remove("grid_sample")  # It has no second derivative there.
-
-
-def after_backward(name):
-    net, criterion, inputs, target = zoo.CASES[name]()
-    model = O2Model(net, criterion)
-    torch.manual_seed(0)
-    model.criterion(model(*inputs), target).backward()
-    return model, inputs, target
+from tests.helpers.zoo import SOUND, after_backward
 
 
 @pytest.mark.parametrize("name", SOUND)

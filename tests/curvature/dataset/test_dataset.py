@@ -16,7 +16,7 @@ from o2grad import O2Error, O2Model
 from o2grad.memory.meter import Meter
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, assert_spectrum_exact, loop_hessian
-from tests.model.test_zoo import SOUND
+from tests.helpers.zoo import SOUND
 
 CE, MSE = nn.CrossEntropyLoss(), nn.MSELoss()
 WEIGHT = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
