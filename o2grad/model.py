@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
-from o2grad.backprop.tape import build_tape
+from o2grad.backprop.builder import build_tape
 from o2grad.capture import origins, scaler
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import own_pass, run_readably

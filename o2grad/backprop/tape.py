@@ -192,15 +192,6 @@ class Tape:
         return torch.zeros(1, *shape, dtype=dtype, device=device)
 
 
-def build_tape(
-    roots: Sequence[Root],
-    parameters: dict[str, Tensor],
-    batch: Hashable = None,
-    graph_bytes: int = 0,
-) -> Tape:
-    return Tape(roots, parameters, batch, graph_bytes)
-
-
 def shares_memory(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 

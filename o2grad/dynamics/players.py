@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.backprop.tape import build_tape
+from o2grad.backprop.builder import build_tape
 from o2grad.capture.spent import behind
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from o2grad import internals
-from o2grad.backprop.tape import build_tape, check_root
+from o2grad.backprop.builder import build_tape, check_root
 from o2grad.capture.forward import own_pass
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
