@@ -9,9 +9,7 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.capture.opaque import OpaqueNodes, is_opaque
-from o2grad.capture.recomputed import RecipeBox
-from o2grad.checkpointing.pieces import PIECE
-from o2grad.checkpointing.replay import Packed, Store
+from o2grad.checkpointing import seam
 from o2grad.graph import marks
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import COMPILED, LEAF, kind
@@ -57,7 +55,7 @@ class Survey:
         """Collect the notes, and return the further edges that they lead to."""
         self.watchers.update(dict.fromkeys(alive(notes.get(marks.WATCHERS, ()))))
         self._exposed += notes.get(marks.EXPOSED, ())
-        edges = list(notes[PIECE].roots) if PIECE in notes else []
+        edges = list(seam.hidden_edges(notes))
         if call := notes.get(marks.CUSTOM):
             self.cells += call.cells
             edges += [edge for edge in call.edges if edge]
@@ -76,9 +74,9 @@ class Seal:
         for cell in survey.cells:
             self._hold(cell)
         copies: dict[Hashable, Tensor] = {}
-        isolated: set[Store] = set()
+        isolated: set[object] = set()
         for node in survey.holders:
-            opaque = is_opaque(node.__class__) and PIECE not in node.metadata
+            opaque = is_opaque(node.__class__) and not seam.is_segment(node)
             for slot, value in internals.saved_slots(node):
                 if type(value) is Tensor and not value.dim():
                     # It may stand for a Python number, which a dispatch mode would turn it into.
@@ -88,8 +86,8 @@ class Seal:
                     self._take_over(slot, value, copies)
                 elif isinstance(slot.data, SavedTensorBox):
                     self._hold(slot.data)
-                elif isinstance(slot.data, Packed):
-                    self._hold(RecipeBox.of(slot.data, isolated))
+                elif box := seam.recipe_box(slot.data, isolated):
+                    self._hold(box)
                 else:
                     opaque = True
             if opaque:

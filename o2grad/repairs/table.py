@@ -6,8 +6,7 @@ its own kernels.
 
 from collections.abc import Iterable
 
-from o2grad.capture.recomputed import opened
-from o2grad.checkpointing.pieces import PIECE
+from o2grad.checkpointing import seam
 from o2grad.errors import O2Error
 from o2grad.graph import marks
 from o2grad.graph.walk import COMPILED, Edge, kind
@@ -60,20 +59,20 @@ _MAYBE_SCALED = (
     "The loss is multiplied by what may be a GradScaler's factor. Scale the watched loss itself, "
     "as in scaler.scale(model.watch(loss)).backward(), or write your own factor as a float."
 )
-_NOTED = {marks.CUSTOM, marks.SCALED, PIECE}
+_NOTED = {marks.CUSTOM, marks.SCALED}
 
 
 def may_be_replaced(node: Node) -> bool:
     if kind(node) in _REPAIRS or spectral.is_division_by_singular_value(node):
         return True
-    return not _NOTED.isdisjoint(node.metadata)
+    return not _NOTED.isdisjoint(node.metadata) or seam.is_segment(node)
 
 
 def redirections(node: Node, graph: Iterable[Node]) -> dict[Edge, Edge]:
     """The edges that lead around the node, through what replaces it. There may be none."""
     name, notes = kind(node), node.metadata
-    if PIECE in notes:
-        return opened(node)
+    if seam.is_segment(node):
+        return seam.opened(node)
     if marks.SCALED in notes:
         if not notes[marks.SCALED]:
             raise O2Error(_MAYBE_SCALED)

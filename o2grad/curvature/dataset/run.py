@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.checkpointing.module import RecomputedModule
+from o2grad.checkpointing.seam import plain_module
 from o2grad.curvature.dataset import keywords
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.errors import O2Error
@@ -115,10 +115,8 @@ def _is_packed(value: Any) -> bool:
 
 def _takes_one(net: nn.Module) -> bool:
     """A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell."""
-    if isinstance(net, RecomputedModule):
-        net = net._original
     try:
-        inspect.signature(net.forward).bind(None)
+        inspect.signature(plain_module(net).forward).bind(None)
     except TypeError:
         return False
     return True
