@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.checkpointing.pieces import PIECE, Piece, Recomputed
+from o2grad.checkpointing.hidden import HIDDEN_GRAPH, HiddenGraph, Recomputed
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.graph.engine import latest_first
 from o2grad.graph.walk import Edge
@@ -18,7 +18,7 @@ from o2grad.internals import Node
 from o2grad.state.containers import find, replace
 
 
-class Place(NamedTuple):
+class NodeGroup(NamedTuple):
     """What the nodes of one piece have in common."""
 
     segment: int
@@ -50,17 +50,17 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
     nodes = list(latest_first([node for node, _ in outputs], is_inside))[::-1]
     if not nodes or any(map(internals.is_python, nodes)):
         return None
-    places = _places(nodes, recorder.cuts, outputs)
-    roots: dict[Place, dict[Edge, None]] = {place: {} for place in places.values()}
-    ends: dict[Place, dict[Edge, None]] = {place: {} for place in roots}
+    groups = _groups(nodes, recorder.cuts, outputs)
+    roots: dict[NodeGroup, dict[Edge, None]] = {group: {} for group in groups.values()}
+    ends: dict[NodeGroup, dict[Edge, None]] = {group: {} for group in roots}
     anchors: dict[Edge, Tensor] = {}
-    for node, place in places.items():
+    for node, group in groups.items():
         for edge in node.next_functions:
-            if edge[0] is None or places.get(edge[0]) == place:
+            if edge[0] is None or groups.get(edge[0]) == group:
                 continue
-            ends[place][edge] = None
-            if edge[0] in places:
-                roots[places[edge[0]]][edge] = None
+            ends[group][edge] = None
+            if edge[0] in groups:
+                roots[groups[edge[0]]][edge] = None
             elif hasattr(edge[0], "variable"):
                 anchors[edge] = edge[0].variable
             elif edge not in others:
@@ -68,14 +68,16 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
             elif edge not in anchors:
                 anchors[edge] = Anchor.apply(others[edge])
     for edge in outputs:
-        roots[places[edge[0]]][edge] = None
+        roots[groups[edge[0]]][edge] = None
 
     replaced = {}
-    for place in sorted(roots, key=lambda place: (place.segment, -place.outputs.bit_count())):
-        piece = Piece([*roots[place]], [*ends[place]], [anchors[edge] for edge in ends[place]])
-        values = [outputs[edge] if edge in outputs else _hollow(edge) for edge in roots[place]]
-        results = Recomputed.apply(piece, values, *piece.anchors)
-        for edge, value, result in zip(roots[place], values, results, strict=True):
+    for group in sorted(roots, key=lambda group: (group.segment, -group.outputs.bit_count())):
+        graph = HiddenGraph(
+            [*roots[group]], [*ends[group]], [anchors[edge] for edge in ends[group]]
+        )
+        values = [outputs[edge] if edge in outputs else _placeholder(edge) for edge in roots[group]]
+        results = Recomputed.apply(graph, values, *graph.anchors)
+        for edge, value, result in zip(roots[group], values, results, strict=True):
             replaced[id(value)] = result
             anchors[edge] = Anchor.apply(result) if edge in outputs else result
     originals = {id(tensor) for tensor in outputs.values()}
@@ -131,22 +133,24 @@ def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
     )
 
 
-def _places(nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]) -> dict[Node, Place]:
+def _groups(
+    nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]
+) -> dict[Node, NodeGroup]:
     """Where each node goes. `nodes` has each after its inputs, and so has the result."""
     served = dict.fromkeys(nodes, 0) | {node: 1 << bit for bit, (node, _) in enumerate(outputs)}
     for node in reversed(nodes):
         for child, _ in node.next_functions:
             if child in served:
                 served[child] |= served[node]
-    places: dict[Node, Place] = {}
+    groups: dict[Node, NodeGroup] = {}
     for node in nodes:
-        earlier = [places[child].segment for child, _ in node.next_functions if child in places]
+        earlier = [groups[child].segment for child, _ in node.next_functions if child in groups]
         segment = max([bisect.bisect(cuts, internals.sequence_number(node)), *earlier])
-        places[node] = Place(segment, served[node])
-    return places
+        groups[node] = NodeGroup(segment, served[node])
+    return groups
 
 
-def _hollow(edge: Edge) -> Tensor:
+def _placeholder(edge: Edge) -> Tensor:
     """A tensor of the edge's type that takes no memory."""
     shape, dtype, device = internals.output_type(*edge)
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
@@ -158,8 +162,8 @@ class Anchor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.metadata[PIECE] = Piece([_edge(tensor)], [], [])
-        return _hollow(_edge(tensor)).detach()
+        ctx.metadata[HIDDEN_GRAPH] = HiddenGraph([_edge(tensor)], [], [])
+        return _placeholder(_edge(tensor)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:

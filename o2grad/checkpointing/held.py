@@ -12,15 +12,17 @@ from o2grad.errors import O2Error
 _ALIGNMENT = 64
 
 
-class Layout(NamedTuple):
+class StorageView(NamedTuple):
     dtype: torch.dtype
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        return Layout(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+    def of(tensor: Tensor) -> "StorageView":
+        return StorageView(
+            tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        )
 
     def on(self, storage: UntypedStorage) -> Tensor:
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -37,13 +39,13 @@ def is_plain(tensor: Tensor) -> bool:
     return internals.has_own_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
-class Operand:
+class CallOperand:
     """Stands for a tensor among the arguments of a recorded call."""
 
     __slots__ = ()
 
 
-class Held(Operand):
+class HeldTensor(CallOperand):
     """A tensor without its history, and a check that nothing has overwritten it."""
 
     __slots__ = ("__weakref__", "tensor", "version")
@@ -71,9 +73,9 @@ class Held(Operand):
         return 0 if self.tensor.is_inference() else internals.version(self.tensor)
 
 
-def by_storage(holders: Iterable[Held]) -> dict[UntypedStorage | None, list[Held]]:
+def by_storage(holders: Iterable[HeldTensor]) -> dict[UntypedStorage | None, list[HeldTensor]]:
     """The intact holders, under `None` where their tensor is empty or not plain."""
-    groups: dict[UntypedStorage | None, list[Held]] = {}
+    groups: dict[UntypedStorage | None, list[HeldTensor]] = {}
     for held in holders:
         if held.is_intact():
             plain = is_plain(held.tensor) and held.tensor.numel()
@@ -81,18 +83,18 @@ def by_storage(holders: Iterable[Held]) -> dict[UntypedStorage | None, list[Held
     return groups
 
 
-def make_private(holders: Iterable[Held]) -> None:
+def make_private(holders: Iterable[HeldTensor]) -> None:
     """Move the holders to copies with the same strides. Those that shared memory still do."""
     for storage, group in by_storage(holders).items():
         if storage is None:
             for held in group:
                 held.take(held.tensor.clone())
             continue
-        layouts = [Layout.of(held.tensor) for held in group]
-        starts, stops = zip(*(layout.span() for layout in layouts), strict=True)
+        views = [StorageView.of(held.tensor) for held in group]
+        starts, stops = zip(*(view.span() for view in views), strict=True)
         start = min(starts) // _ALIGNMENT * _ALIGNMENT
-        used = Layout(torch.uint8, start, torch.Size([max(stops) - start]), (1,))
+        used = StorageView(torch.uint8, start, torch.Size([max(stops) - start]), (1,))
         copy = used.on(storage).clone().untyped_storage()
-        for held, layout in zip(group, layouts, strict=True):
-            offset = layout.offset - start // layout.dtype.itemsize
-            held.take(layout._replace(offset=offset).on(copy))
+        for held, view in zip(group, views, strict=True):
+            offset = view.offset - start // view.dtype.itemsize
+            held.take(view._replace(offset=offset).on(copy))

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.checkpointing.held import Held, make_private
+from o2grad.checkpointing.held import HeldTensor, make_private
 from o2grad.checkpointing.plan import Plan
-from o2grad.checkpointing.planner import Activation, Trace
-from o2grad.checkpointing.recorder import Block, Recorder
-from o2grad.checkpointing.replay import Packed
+from o2grad.checkpointing.planner import Activation, Profile
+from o2grad.checkpointing.recorder import Allocation, Recorder
+from o2grad.checkpointing.replay import PackedTensor
 from o2grad.state.containers import find
 from o2grad.state.rng import RandomState
 
@@ -23,19 +23,19 @@ from o2grad.state.rng import RandomState
 FLOPS_PER_BYTE = 8
 
 
-class _Step(NamedTuple):
-    read: list[Block]
-    made: list[Block]
-    glimpsed: set[Block]
+class _MeasuredCall(NamedTuple):
+    read: list[Allocation]
+    made: list[Allocation]
+    partly_read: set[Allocation]
     """The blocks of which it reads a small part, whose gradient is then small as well."""
     cost: int
     scratch: int
     """A kernel that multiplies may repack its operands, and a gradient is added to another."""
-    joins: bool
+    takes_list: bool
     """Whether it takes a list of tensors, whose gradients are then views of its own."""
 
 
-class Tracer(Recorder):
+class Profiler(Recorder):
     """A recorder without a plan, which notes what a plan needs."""
 
     def __init__(self) -> None:
@@ -43,8 +43,8 @@ class Tracer(Recorder):
         self.layers: list[str] = []
         """For each call, the name of the module that was entered last."""
         self._layer = ""
-        self._steps: list[_Step] = []
-        self._saved_at: dict[Block, list[int]] = {}
+        self._calls: list[_MeasuredCall] = []
+        self._saved_at: dict[Allocation, list[int]] = {}
 
     @contextmanager
     def naming(self, module: nn.Module) -> Iterator[None]:
@@ -57,82 +57,82 @@ class Tracer(Recorder):
                     hooks.enter_context(part.register_forward_pre_hook(partial(enter, name)))
             yield
 
-    def pack(self, tensor: Tensor) -> Packed:
-        for block in self._own_blocks(tensor):
-            self._saved_at.setdefault(block, []).append(max(self.position - 1, 0))
+    def pack(self, tensor: Tensor) -> PackedTensor:
+        for memory in self._made_here(tensor):
+            self._saved_at.setdefault(memory, []).append(max(self.position - 1, 0))
         return super().pack(tensor)
 
     def run(
         self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
         result = super().run(operator, inputs, args, kwargs)
-        if self.position > len(self._steps):
-            read = self._own_blocks(inputs)
-            made = [block for block in self._own_blocks(result) if block not in read]
-            made += self._own_blocks(operator.written(args, kwargs))
+        if self.position > len(self._calls):
+            read = self._made_here(inputs)
+            made = [memory for memory in self._made_here(result) if memory not in read]
+            made += self._made_here(operator.written(args, kwargs))
             sizes = {t: t.numel() * t.element_size() for t in find(Tensor, (inputs, result))}
             flops = operator.flops(args, kwargs, result)
             cost = flops + FLOPS_PER_BYTE * sum(sizes.values())
-            own = [size for tensor, size in sizes.items() if self._own_blocks(tensor)]
+            own = [size for tensor, size in sizes.items() if self._made_here(tensor)]
             scratch = sum(own) if flops else max(own, default=0)
-            glimpsed = {b for t in inputs for b in self._own_blocks(t) if 2 * sizes[t] < b.size}
-            joins = any(isinstance(item, list) and find(Tensor, item) for item in args)
-            self._steps.append(_Step(read, made, glimpsed, cost, scratch, joins))
+            partly_read = {m for t in inputs for m in self._made_here(t) if 2 * sizes[t] < m.size}
+            takes_list = any(isinstance(item, list) and find(Tensor, item) for item in args)
+            self._calls.append(_MeasuredCall(read, made, partly_read, cost, scratch, takes_list))
             self.layers.append(self._layer)
         return result
 
-    def trace(self, output: Any) -> Trace:
-        steps, end = self._steps, len(self._steps) - 1
-        needed = {block: list(positions) for block, positions in self._saved_at.items()}
-        last_read: dict[Block, int] = {}
-        costs = [0] * len(steps)
-        for position, step in reversed(list(enumerate(steps))):
-            useful = any(block in needed and block.replayable for block in step.made)
-            costs[position] = step.cost * useful
-            for block in step.read:
-                last_read.setdefault(block, position)
-                if useful or block in self._saved_at:
-                    needed.setdefault(block, []).append(position)
+    def profile(self, output: Any) -> Profile:
+        calls, end = self._calls, len(self._calls) - 1
+        needed = {memory: list(positions) for memory, positions in self._saved_at.items()}
+        last_read: dict[Allocation, int] = {}
+        costs = [0] * len(calls)
+        for position, call in reversed(list(enumerate(calls))):
+            useful = any(memory in needed and memory.replayable for memory in call.made)
+            costs[position] = call.cost * useful
+            for memory in call.read:
+                last_read.setdefault(memory, position)
+                if useful or memory in self._saved_at:
+                    needed.setdefault(memory, []).append(position)
         activations = [
-            Activation(block.size, _birth(block), max(positions), block in self._saved_at)
-            if block.replayable
-            else Activation(block.size, min(min(positions) + 1, end), end, True)
-            for block, positions in needed.items()
+            Activation(memory.size, _birth(memory), max(positions), memory in self._saved_at)
+            if memory.replayable
+            else Activation(memory.size, min(min(positions) + 1, end), end, True)
+            for memory, positions in needed.items()
         ]
-        return Trace(activations, costs, self._working(last_read, self._own_blocks(output)))
+        return Profile(activations, costs, self._working(last_read, self._made_here(output)))
 
-    def _working(self, last_read: dict[Block, int], outputs: list[Block]) -> list[int]:
+    def _working(self, last_read: dict[Allocation, int], outputs: list[Allocation]) -> list[int]:
         """A gradient is as large as its value, and lives between the same calls."""
-        end = len(self._steps) - 1
+        end = len(self._calls) - 1
         changes = np.zeros(end + 2, np.int64)
 
-        def occupy(block: Block, start: int, last: int) -> None:
-            changes[start] += block.size
-            changes[last + 1] -= block.size
+        def occupy(memory: Allocation, start: int, last: int) -> None:
+            changes[start] += memory.size
+            changes[last + 1] -= memory.size
 
         joined = {
-            position: min((_birth(b) for b in step.read if last_read[b] == position), default=0)
-            for position, step in enumerate(self._steps)
-            if step.joins
+            position: min((_birth(m) for m in call.read if last_read[m] == position), default=0)
+            for position, call in enumerate(self._calls)
+            if call.takes_list
         }
-        for block in {block for step in self._steps for block in (*step.read, *step.made)}:
-            last = end if block in outputs else last_read.get(block, _birth(block))
-            start = joined.get(last, _birth(block))
-            occupy(block, start, last - (block in self._steps[last].glimpsed))
-        for block in outputs:
-            occupy(block, 0, end)
-        return (changes.cumsum()[:-1] + [step.scratch for step in self._steps]).tolist()
+        for memory in {memory for call in self._calls for memory in (*call.read, *call.made)}:
+            last = end if memory in outputs else last_read.get(memory, _birth(memory))
+            start = joined.get(last, _birth(memory))
+            occupy(memory, start, last - (memory in self._calls[last].partly_read))
+        for memory in outputs:
+            occupy(memory, 0, end)
+        return (changes.cumsum()[:-1] + [call.scratch for call in self._calls]).tolist()
 
-    def _own_blocks(self, value: Any) -> list[Block]:
-        blocks = dict.fromkeys(map(self._block, find(Tensor, value)))
-        return [block for block in blocks if block and block.birth is not None]
-
-
-def _birth(block: Block) -> int:
-    return block.birth or 0
+    def _made_here(self, value: Any) -> list[Allocation]:
+        allocations = dict.fromkeys(map(self._memory_of, find(Tensor, value)))
+        return [memory for memory in allocations if memory and memory.birth is not None]
 
 
-class Rehearsal(Tracer):
+def _birth(memory: Allocation) -> int:
+    return memory.birth or 0
+
+
+class ExampleProfiler(Profiler):
     """A tracer for an example, which can undo what the module does to itself and to generators."""
 
     def __init__(self) -> None:
@@ -158,14 +158,14 @@ class Rehearsal(Tracer):
         if operator.random:
             self._undo.callback(RandomState.of_operator((args, kwargs)).restore)
         for tensor in find(Tensor, operator.written(args, kwargs)):
-            if operator.replayable and not self._own_blocks(tensor):
-                now, before = Held(tensor), Held(tensor)
+            if operator.replayable and not self._made_here(tensor):
+                now, before = HeldTensor(tensor), HeldTensor(tensor)
                 make_private([before])
                 self._undo.callback(_put_back, now, before)
         return super().run(operator, inputs, args, kwargs)
 
 
-def _put_back(now: Held, before: Held) -> None:
+def _put_back(now: HeldTensor, before: HeldTensor) -> None:
     with torch.no_grad():
         now.tensor.copy_(before.tensor)
     internals.set_version(now.tensor, now.version)

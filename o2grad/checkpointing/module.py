@@ -15,11 +15,11 @@ from torch.utils.hooks import RemovableHandle
 
 from o2grad import internals
 from o2grad.checkpointing.chain import chained
-from o2grad.checkpointing.measure import Rehearsal, Tracer
+from o2grad.checkpointing.measure import ExampleProfiler, Profiler
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.checkpointing.recurrent import AlongTime
-from o2grad.checkpointing.replay import Packed
+from o2grad.checkpointing.replay import PackedTensor
 from o2grad.errors import O2Error
 from o2grad.memory.allocation import format_bytes
 from o2grad.memory.sizes import parse_bytes
@@ -55,7 +55,7 @@ def recompute(
         raise O2Error("The module has lazy parameters. Run it once before recompute().")
     limit = None if budget is None else parse_bytes(budget, "budget")
     with torch.inference_mode(False), torch.enable_grad():
-        plan = _rehearse(module, example_inputs, keywords, limit)
+        plan = _plan_for_example(module, example_inputs, keywords, limit)
     if limit is not None and plan.peak > limit:
         raise O2Error(
             f"A budget of {format_bytes(limit)} is too small for this example. The least that "
@@ -77,12 +77,17 @@ class RecomputedModule(nn.Module):
     def __init__(self, original: nn.Module, plan: Plan, budget: int | None) -> None:
         own = vars(self)
         own.update(vars(nn.Module()), _original=original, _budget=budget)
-        own.update({name: vars(original)[name] for name in _SHARED}, _plans={_mode(original): plan})
+        own.update(
+            {name: vars(original)[name] for name in _SHARED},
+            _plans={_settings_digest(original): plan},
+        )
         del own["training"]
 
     def explain(self) -> str:
         """The plan: its segments, its predicted peak and its extra work."""
-        return self._plans.get(_mode(self._original), next(iter(self._plans.values()))).describe()
+        return self._plans.get(
+            _settings_digest(self._original), next(iter(self._plans.values()))
+        ).describe()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         module = self._original
@@ -92,17 +97,17 @@ class RecomputedModule(nn.Module):
             or internals.mode_is_on(Recorder)
         ):
             return module(*args, **kwargs)
-        plan = self._plans.get(mode := _mode(module))
+        plan = self._plans.get(mode := _settings_digest(module))
         if plan is not None and not plan.segments:
             return module(*args, **kwargs)
-        recorder = Tracer() if plan is None else Recorder(plan)
+        recorder = Profiler() if plan is None else Recorder(plan)
         box, hooked = _record(module, recorder, args, kwargs)
-        if isinstance(recorder, Tracer):
+        if isinstance(recorder, Profiler):
             if len(self._plans) == _PLANS:
                 self._plans.popitem()
-            self._plans[mode] = Plan.of(recorder.trace(box), recorder.layers, self._budget)
+            self._plans[mode] = Plan.of(recorder.profile(box), recorder.layers, self._budget)
         # Only autograd's engine calls hooks, and a piece runs its nodes without it.
-        output = None if hooked or not recorder.ordinary else chained(box, recorder)
+        output = None if hooked or not recorder.chainable else chained(box, recorder)
         return box[0] if output is None else output
 
     def train(self, mode: bool = True) -> Self:
@@ -164,7 +169,7 @@ class RecomputedModule(nn.Module):
         vars(self).update(state, **{name: vars(state["_original"])[name] for name in _SHARED})
 
 
-def _mode(module: nn.Module) -> int:
+def _settings_digest(module: nn.Module) -> int:
     """A digest of the settings that change which operators run."""
     parameters = [(p.dtype, p.device.type, p.requires_grad) for p in module.parameters()]
     devices = sorted(filter(torch.amp.is_autocast_available, {kind for _, kind, _ in parameters}))
@@ -177,12 +182,12 @@ def _record(
 ) -> tuple[list[Any], bool]:
     """The output, as the only item of a list, and whether the pass registered any hook."""
     with ExitStack() as stack:
-        if isinstance(recorder, Tracer):
+        if isinstance(recorder, Profiler):
             stack.enter_context(recorder.naming(module))
         if any(isinstance(part, nn.RNNBase) for part in module.modules()):
             stack.enter_context(AlongTime())
         stack.enter_context(internals.uncompiled())
-        stack.enter_context(saved_tensors_hooks(recorder.pack, Packed.unpack))
+        stack.enter_context(saved_tensors_hooks(recorder.pack, PackedTensor.unpack))
         stack.enter_context(recorder)
         hooks, imports = RemovableHandle.next_id, len(sys.modules)
         box = [module(*args, **kwargs)]
@@ -192,14 +197,14 @@ def _record(
     return box, RemovableHandle.next_id != hooks
 
 
-def _rehearse(module: nn.Module, args: Any, kwargs: Any, budget: int | None) -> Plan:
-    rehearsal = Rehearsal()
-    with rehearsal.undone(module):
+def _plan_for_example(module: nn.Module, args: Any, kwargs: Any, budget: int | None) -> Plan:
+    profiler = ExampleProfiler()
+    with profiler.undone(module):
         try:
-            box, _ = _record(module, rehearsal, *replace(Tensor, torch.clone, (args, kwargs)))
+            box, _ = _record(module, profiler, *replace(Tensor, torch.clone, (args, kwargs)))
         except Exception as error:
             raise O2Error(
                 f"The module fails on the example, with {type(error).__name__}: {error}\n"
                 "Pass the arguments of one call, as in recompute(net, x, mask=mask)."
             ) from error
-    return Plan.of(rehearsal.trace(box), rehearsal.layers, budget)
+    return Plan.of(profiler.profile(box), profiler.layers, budget)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from o2grad.checkpointing.planner import Planner, Segment, Trace
+from o2grad.checkpointing.planner import Planner, Profile, Segment
 from o2grad.memory.allocation import format_bytes
 
 
@@ -11,7 +11,7 @@ class Plan(NamedTuple):
     segments: tuple[Segment, ...] = ()
     layers: tuple[str, ...] = ()
     """The module in which each segment starts."""
-    seams: frozenset[int] = frozenset()
+    splits: frozenset[int] = frozenset()
     plain_peak: int = 0
     peak: int = 0
     repeated: float = 0
@@ -19,11 +19,11 @@ class Plan(NamedTuple):
     can_save: bool = False
 
     @staticmethod
-    def of(trace: Trace, layers: Sequence[str], budget: int | None) -> "Plan":
+    def of(profile: Profile, layers: Sequence[str], budget: int | None) -> "Plan":
         """The cheapest plan within `budget`, or else the smallest."""
-        if not trace.costs:
+        if not profile.costs:
             return Plan()
-        planner = Planner(trace)
+        planner = Planner(profile)
         plain, can_save = planner.plain_peak, planner.least_peak < planner.plain_peak
         if not can_save or (budget or 0) >= plain:
             return Plan(plain_peak=plain, peak=plain, can_save=can_save)
@@ -32,11 +32,11 @@ class Plan(NamedTuple):
         else:
             # A twentieth is left for what the estimate misses.
             segments = tuple(planner.cheapest(max(budget - budget // 20, planner.least_peak)))
-        twice = sum(sum(trace.costs[s.start : s.stop]) for s in segments if s.recomputed)
+        twice = sum(sum(profile.costs[s.start : s.stop]) for s in segments if s.recomputed)
         names = tuple(layers[segment.start] for segment in segments)
         peak = max(segment.peak for segment in segments)
-        repeated = twice / max(sum(trace.costs), 1)
-        return Plan(segments, names, planner.seams(segments), plain, peak, repeated, can_save)
+        repeated = twice / max(sum(profile.costs), 1)
+        return Plan(segments, names, planner.splits(segments), plain, peak, repeated, can_save)
 
     def describe(self) -> str:
         plain = format_bytes(self.plain_peak)

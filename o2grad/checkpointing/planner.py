@@ -24,7 +24,7 @@ class Activation(NamedTuple):
     saved: bool
 
 
-class Trace(NamedTuple):
+class Profile(NamedTuple):
     """For each call, its `costs`, and the bytes `working` beside the saved ones in its backward."""
 
     activations: Sequence[Activation]
@@ -45,19 +45,19 @@ class Segment(NamedTuple):
 class Planner:
     """Its tables are indexed by the numbers of the cuts at which a segment starts and stops."""
 
-    def __init__(self, trace: Trace) -> None:
-        count = len(trace.costs)
-        size, birth, last, saved = np.array(trace.activations, np.int64).reshape(-1, 4).T
+    def __init__(self, profile: Profile) -> None:
+        count = len(profile.costs)
+        size, birth, last, saved = np.array(profile.activations, np.int64).reshape(-1, 4).T
         stored = _running_sum(birth + 1, size * saved, count)
         crossing = _running_sum(birth + 1, size, count) - _running_sum(last + 1, size, count)
         self._cuts = cuts = _candidates(stored, crossing)
         self._stored, self._crossing = stored, crossing
-        self._costs = np.cumsum([0, *trace.costs], dtype=np.int64)[cuts]
+        self._costs = np.cumsum([0, *profile.costs], dtype=np.int64)[cuts]
         first, final = (np.searchsorted(cuts, calls, side="right") - 1 for calls in (birth, last))
         self._kept_if_recomputed = _outliving(first, final, size, len(cuts))
         self._kept_if_stored = _outliving(first, final, size * (1 - saved), len(cuts))
         self._kept_if_stored += stored[cuts] - stored[cuts, None]
-        self._peaks = _maxima(stored[1:] + np.array(trace.working, np.int64), cuts)
+        self._peaks = _maxima(stored[1:] + np.array(profile.working, np.int64), cuts)
         self._peaks -= stored[cuts, None]
         self.plain_peak = int(self._peaks[0, -1])
         self.least_peak = -int(self._spare(-self._peaks)[0])
@@ -119,16 +119,16 @@ class Planner:
             stop, held, _, row, recomputed = rows[row].tolist()
         return segments[::-1]
 
-    def seams(self, segments: Sequence[Segment]) -> frozenset[int]:
+    def splits(self, segments: Sequence[Segment]) -> frozenset[int]:
         """Where to halve the largest segments at second order, which triples their memory."""
         sizes = [self._stored[s.stop] - self._stored[s.start] for s in segments]
-        seams = set()
+        splits = set()
         for (start, stop, *_), size in zip(segments, sizes, strict=True):
             if 3 * size > 2 * max(sizes):
                 before = self._stored[start:stop] - self._stored[start]
                 needs = 2 * np.maximum(before, size - before) + self._crossing[start:stop]
-                seams.add(start + int(needs.argmin()))
-        return frozenset(seams)
+                splits.add(start + int(needs.argmin()))
+        return frozenset(splits)
 
 
 def _running_sum(positions: Array, sizes: Array, count: int) -> Array:

@@ -13,9 +13,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from o2grad import internals
-from o2grad.checkpointing.held import Held, Layout, Operand, is_plain, make_private
+from o2grad.checkpointing.held import CallOperand, HeldTensor, StorageView, is_plain, make_private
 from o2grad.checkpointing.plan import Plan
-from o2grad.checkpointing.replay import Call, Packed, Recipe, Saved, Store, Value
+from o2grad.checkpointing.replay import (
+    CallResult,
+    OperatorCall,
+    PackedTensor,
+    Recipe,
+    ReplayStore,
+    SavedTensor,
+)
 from o2grad.state.containers import alive, find, replace
 from o2grad.state.rng import RandomState
 
@@ -23,60 +30,62 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Allocation:
     """One allocation, with all its views."""
 
     size: int
     birth: int | None = None
     """The position of the call that made it, if this pass did."""
-    value: Value | None = None
+    value: CallResult | None = None
     """How to recompute it as it is now; `None` once it has to be held."""
     replayable: bool = False
     """Whether other cuts would give it a value."""
     blank: bool = False
     """Whether no operator has yet filled it."""
-    saved: list[weakref.ref[Saved]] = field(default_factory=list)
-    readers: dict[Hashable, weakref.ref[Held]] = field(default_factory=dict)
+    saved: list[weakref.ref[SavedTensor]] = field(default_factory=list)
+    readers: dict[Hashable, weakref.ref[HeldTensor]] = field(default_factory=dict)
 
 
 class Recorder(internals.OperatorMode):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.store = Store()
+        self.store = ReplayStore()
         self.position = 0
         """The number of replayable calls so far."""
         self.cuts = [internals.sequence_number()]
         """The number of the first graph node after each cut or seam."""
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """All that the pass has met."""
-        self.ordinary = True
+        self.chainable = True
         """Whether each tensor with a gradient is strided, and no other hooks save tensors."""
-        self._blocks: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
-        self._layouts: dict[Any, Any] = {}
-        self._planned, self._seams = iter(plan.segments), plan.seams
+        self._allocations: weakref.WeakKeyDictionary[UntypedStorage, Allocation] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._views: dict[Any, Any] = {}
+        self._planned, self._splits = iter(plan.segments), plan.splits
         self._held_bytes = 0
-        self._updated: set[Block] = set()
-        self._dropped: list[tuple[weakref.ref[UntypedStorage], Block]] = []
+        self._updated: set[Allocation] = set()
+        self._dropped: list[tuple[weakref.ref[UntypedStorage], Allocation]] = []
         self._begin_segment()
 
-    def pack(self, tensor: Tensor) -> Packed:
-        saved = Saved(tensor, self.store, self._members)
-        if block := self._read(tensor):
-            if block.value is not None:
-                saved.drop(Recipe(block.value, self._shared(Layout.of(tensor))))
-                if not block.saved:
-                    self._dropped.append((weakref.ref(tensor.untyped_storage()), block))
-                    self._dropped_bytes += block.size
-            block.saved.append(weakref.ref(saved))
-        return Packed(saved)
+    def pack(self, tensor: Tensor) -> PackedTensor:
+        saved = SavedTensor(tensor, self.store, self._members)
+        if memory := self._read(tensor):
+            if memory.value is not None:
+                saved.drop(Recipe(memory.value, self._shared(StorageView.of(tensor))))
+                if not memory.saved:
+                    self._dropped.append((weakref.ref(tensor.untyped_storage()), memory))
+                    self._dropped_bytes += memory.size
+            memory.saved.append(weakref.ref(saved))
+        return PackedTensor(saved)
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
         """Give the calls that read this memory copies of their own."""
-        _make_private(map(self._block, tensors))
+        _make_private(map(self._memory_of, tensors))
 
     def finish(self, buffers: Iterable[Tensor]) -> None:
         """Before this pass's backward, another may update the buffers and all that this one did."""
-        _make_private([*map(self._block, buffers), *self._updated])
+        _make_private([*map(self._memory_of, buffers), *self._updated])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,126 +112,132 @@ class Recorder(internals.OperatorMode):
         replayable = operator.replayable and torch.is_grad_enabled() and all(map(is_plain, written))
         if replayable:
             self._advance()
-            blocks = {id(t): self._read(t, filling=any(t is w for w in written)) for t in inputs}
+            allocations = {
+                id(t): self._read(t, filling=any(t is w for w in written)) for t in inputs
+            }
         else:
-            blocks = {id(tensor): self._block(tensor) for tensor in inputs}
-        targets = [blocks[id(tensor)] for tensor in written]
-        self._updated.update(block for block in targets if block and block.birth is None)
+            allocations = {id(tensor): self._memory_of(tensor) for tensor in inputs}
+        targets = [allocations[id(tensor)] for tensor in written]
+        self._updated.update(memory for memory in targets if memory and memory.birth is None)
         call = None
         if not replayable:
-            for block, tensor in zip(targets, written, strict=True):
-                _hold(block, tensor, for_good=True)
-        elif self._recomputed and (operator.allocates or any(b and b.value for b in targets)):
-            operands = replace(Tensor, lambda t: self._operand(t, blocks[id(t)]), (args, kwargs))
+            for memory, tensor in zip(targets, written, strict=True):
+                _hold(memory, tensor, for_good=True)
+        elif self._recomputed and (operator.allocates or any(m and m.value for m in targets)):
+            operands = replace(
+                Tensor, lambda t: self._operand(t, allocations[id(t)]), (args, kwargs)
+            )
             states = RandomState.of_operator((args, kwargs)) if operator.random else None
-            call = Call(operator, self.position, operands[0], operands[1] or None, states)
+            call = OperatorCall(operator, self.position, operands[0], operands[1] or None, states)
         self.protect(written)
 
         result = operator.function(*args, **kwargs)
 
-        layouts = [
-            self._add_block(tensor, operator.blank, (call, number) if call else None, replayable)
+        views = [
+            self._add_result(tensor, operator.blank, (call, number) if call else None, replayable)
             for number, tensor in enumerate(find(Tensor, result))
         ]
         if call:
-            call.layouts = self._shared(tuple(layouts))
-            for number, block in enumerate(targets, len(layouts)):
-                if block and block.value:
-                    block.value = call, number
-                    for saved in alive(block.saved):
-                        saved.recipe.value = block.value
+            call.views = self._shared(tuple(views))
+            for number, memory in enumerate(targets, len(views)):
+                if memory and memory.value:
+                    memory.value = call, number
+                    for saved in alive(memory.saved):
+                        saved.recipe.value = memory.value
         return result
 
-    def _add_block(
-        self, result: Tensor, blank: bool, value: Value | None, replayable: bool
-    ) -> Layout | None:
+    def _add_result(
+        self, result: Tensor, blank: bool, value: CallResult | None, replayable: bool
+    ) -> StorageView | None:
         """The layout of a result that has new memory."""
         if not is_plain(result):
-            self.ordinary &= internals.has_own_memory(result)
-        elif (storage := result.untyped_storage()) not in self._blocks:
+            self.chainable &= internals.has_own_memory(result)
+        elif (storage := result.untyped_storage()) not in self._allocations:
             birth = max(self.position - 1, 0)
-            self._blocks[storage] = Block(storage.nbytes(), birth, value, replayable, blank)
-            return Layout.of(result)
+            self._allocations[storage] = Allocation(
+                storage.nbytes(), birth, value, replayable, blank
+            )
+            return StorageView.of(result)
         return None
 
-    def _shared(self, layout: T) -> T:
-        return self._layouts.setdefault(layout, layout)
+    def _shared(self, view: T) -> T:
+        return self._views.setdefault(view, view)
 
     def _advance(self) -> None:
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
         full = self._dropped_bytes > self._held_bytes
         if full if self._stop is None else self.position >= self._stop:
             self._begin_segment()
-        if self.position and (self.position == self._start or self.position in self._seams):
+        if self.position and (self.position == self._start or self.position in self._splits):
             # Autograd has already made the node of this call.
             self.cuts.append(max(internals.sequence_number() - 1, self.cuts[-1]))
         self.position += 1
-        self.ordinary &= internals.pack_hook() == self.pack
+        self.chainable &= internals.pack_hook() == self.pack
 
     def _begin_segment(self) -> None:
         planned = next(self._planned, None)
         self._stop = None if planned is None else planned.stop
         self._recomputed = planned is None or planned.recomputed
         self._start = self.position
-        self._members: list[weakref.ref[Saved]] = []
-        for storage, block in self._dropped:
-            for saved in alive(block.saved) if storage() is None else ():
-                saved.settle()
+        self._members: list[weakref.ref[SavedTensor]] = []
+        for storage, memory in self._dropped:
+            for saved in alive(memory.saved) if storage() is None else ():
+                saved.drop_version_counter()
         self._dropped, self._dropped_bytes = [], 0
 
-    def _block(self, tensor: Tensor) -> Block | None:
+    def _memory_of(self, tensor: Tensor) -> Allocation | None:
         if not internals.has_own_memory(tensor):
-            self.ordinary &= not tensor.requires_grad
+            self.chainable &= not tensor.requires_grad
             return None
         storage = tensor.untyped_storage()
-        if (block := self._blocks.get(storage)) is None:
-            block = self._blocks[storage] = Block(storage.nbytes())
-        return block
+        if (memory := self._allocations.get(storage)) is None:
+            memory = self._allocations[storage] = Allocation(storage.nbytes())
+        return memory
 
-    def _read(self, tensor: Tensor, filling: bool = False) -> Block | None:
+    def _read(self, tensor: Tensor, filling: bool = False) -> Allocation | None:
         """The tensor's block, held from now on unless this segment can recompute it."""
-        block = self._block(tensor)
-        if block and block.replayable:
-            if (block.blank and not filling) or _escaped(block, tensor):
-                _hold(block, tensor, for_good=True)
-            elif block.value and block.value[0].position <= self._start:
-                _hold(block, tensor, for_good=False)
-                self._held_bytes += block.size
-            block.blank = False
-        return block
+        memory = self._memory_of(tensor)
+        if memory and memory.replayable:
+            if (memory.blank and not filling) or _escaped(memory, tensor):
+                _hold(memory, tensor, for_good=True)
+            elif memory.value and memory.value[0].position <= self._start:
+                _hold(memory, tensor, for_good=False)
+                self._held_bytes += memory.size
+            memory.blank = False
+        return memory
 
-    def _operand(self, tensor: Tensor, block: Block | None) -> Operand:
-        layout = self._shared(Layout.of(tensor)) if block else None
-        if block and block.value and layout:
-            return Recipe(block.value, layout)
-        key = layout, tensor.is_conj(), tensor.is_neg()
-        held = block.readers[key]() if block and key in block.readers else None
+    def _operand(self, tensor: Tensor, memory: Allocation | None) -> CallOperand:
+        view = self._shared(StorageView.of(tensor)) if memory else None
+        if memory and memory.value and view:
+            return Recipe(memory.value, view)
+        key = view, tensor.is_conj(), tensor.is_neg()
+        held = memory.readers[key]() if memory and key in memory.readers else None
         if held is None or not held.is_intact():
-            self.store.held.add(held := Held(tensor))
-            if block:
-                block.readers[key] = weakref.ref(held)
+            self.store.held.add(held := HeldTensor(tensor))
+            if memory:
+                memory.readers[key] = weakref.ref(held)
         return held
 
 
-def _make_private(blocks: Iterable[Block | None]) -> None:
-    for block in blocks:
-        if block and block.readers:
-            make_private(alive(block.readers.values()))
-            block.readers.clear()
+def _make_private(allocations: Iterable[Allocation | None]) -> None:
+    for memory in allocations:
+        if memory and memory.readers:
+            make_private(alive(memory.readers.values()))
+            memory.readers.clear()
 
 
-def _hold(block: Block | None, tensor: Tensor, *, for_good: bool) -> None:
-    if block:
-        if block.value:
-            for saved in alive(block.saved):
+def _hold(memory: Allocation | None, tensor: Tensor, *, for_good: bool) -> None:
+    if memory:
+        if memory.value:
+            for saved in alive(memory.saved):
                 saved.keep(tensor.untyped_storage())
-        block.value, block.replayable = None, block.replayable and not for_good
+        memory.value, memory.replayable = None, memory.replayable and not for_good
 
 
-def _escaped(block: Block, tensor: Tensor) -> bool:
+def _escaped(memory: Allocation, tensor: Tensor) -> bool:
     """Whether the memory may have changed without an operator: by NumPy, or a custom kernel."""
     storage, base = tensor.untyped_storage(), internals.view_base(tensor)
     if internals.is_python((tensor if base is None else base).grad_fn):
         return True
     # Sharing memory with NumPy fixes its size.
-    return not (is_plain(tensor) and storage.resizable() and storage.nbytes() == block.size)
+    return not (is_plain(tensor) and storage.resizable() and storage.nbytes() == memory.size)

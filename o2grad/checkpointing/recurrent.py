@@ -83,7 +83,7 @@ def _side_by_side(onward: list[Tensor], back: list[Tensor]) -> Iterator[Tensor]:
         yield torch.cat([onward.pop(0), back.pop()], -1)
 
 
-class _Known(internals.OperatorMode):
+class _KnownResult(internals.OperatorMode):
     """Lets autograd record a call of `operator` whose result is already there."""
 
     def __init__(self, operator: Any, result: Tensor) -> None:
@@ -96,17 +96,17 @@ class _Known(internals.OperatorMode):
 
 def _gather(parts: Iterator[Tensor], rows: int) -> Tensor:
     """`torch.cat`, which frees each part before the next is computed."""
-    hollows: list[Tensor] = []
+    placeholders: list[Tensor] = []
     for part in parts:
         with torch.no_grad():
-            if not hollows:
+            if not placeholders:
                 whole, done = part.new_empty(rows, *part.shape[1:]), 0
             whole[done : (done := done + len(part))] = part
-            hollow = part.new_empty_strided(part.shape, [0] * part.dim())
-        with _Known(torch.ops.aten.clone.default, hollow):
-            hollows.append(part.clone())
-    with _Known(torch.ops.aten.cat.default, whole):
-        return torch.cat(hollows)
+            placeholder = part.new_empty_strided(part.shape, [0] * part.dim())
+        with _KnownResult(torch.ops.aten.clone.default, placeholder):
+            placeholders.append(part.clone())
+    with _KnownResult(torch.ops.aten.cat.default, whole):
+        return torch.cat(placeholders)
 
 
 def _stretches(batches: list[int]) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from o2grad import internals
-from o2grad.checkpointing.held import Held, Layout, Operand, by_storage, make_private
+from o2grad.checkpointing.held import CallOperand, HeldTensor, StorageView, by_storage, make_private
 from o2grad.errors import O2Error
 from o2grad.state.containers import alive, find, replace
 from o2grad.state.rng import RandomState
@@ -21,34 +21,36 @@ _NO_MEMORY = torch.empty(0, device="cpu")
 
 
 @dataclass(eq=False, slots=True)
-class Call:
-    """One call of an operator, with an `Operand` in place of each tensor."""
+class OperatorCall:
+    """One call of an operator, with an `CallOperand` in place of each tensor."""
 
     operator: internals.OperatorInfo
     position: int
     args: Any
     kwargs: dict[str, Any] | None
     states: RandomState | None
-    layouts: tuple[Layout | None, ...] = ()
+    views: tuple[StorageView | None, ...] = ()
     """Those of the results that have memory of their own."""
 
 
-Value = tuple[Call, int]
+CallResult = tuple[OperatorCall, int]
 """The memory of a call's result, just after the call. Overwritten arguments follow the results."""
 
 
 @dataclass(eq=False, slots=True)
-class Recipe(Operand):
-    value: Value
-    layout: Layout
+class Recipe(CallOperand):
+    value: CallResult
+    view: StorageView
 
 
-class Saved(Held):
+class SavedTensor(HeldTensor):
     """A tensor that autograd saved. With a recipe, it keeps only the version counter."""
 
     __slots__ = ("recipe", "segment", "stamp", "store")
 
-    def __init__(self, tensor: Tensor, store: "Store", segment: list[weakref.ref["Saved"]]) -> None:
+    def __init__(
+        self, tensor: Tensor, store: "ReplayStore", segment: list[weakref.ref["SavedTensor"]]
+    ) -> None:
         super().__init__(tensor)
         self.store, self.segment = store, segment
         self.recipe: Recipe | None = None
@@ -63,10 +65,10 @@ class Saved(Held):
 
     def keep(self, storage: UntypedStorage) -> None:
         if self.recipe is not None:
-            internals.set_memory(self.tensor, self.recipe.layout.on(storage))
+            internals.set_memory(self.tensor, self.recipe.view.on(storage))
             self.recipe = None
 
-    def settle(self) -> None:
+    def drop_version_counter(self) -> None:
         """Let go of the version counter too, now that the memory is gone. A long loop has many."""
         if self.recipe is not None and self.is_intact():
             self.tensor, self.version = _NO_MEMORY, 0
@@ -77,34 +79,34 @@ class Saved(Held):
         return self.store.fetch(self)
 
 
-class Source(Protocol):
+class Unpackable(Protocol):
     def unpack(self) -> Tensor: ...
 
 
 @dataclass(eq=False, slots=True)
-class Packed:
-    """What a graph node holds. A seal puts a cell of its own in place of the `Saved`."""
+class PackedTensor:
+    """What a graph node holds. A seal puts a cell of its own in place of the `SavedTensor`."""
 
-    source: Source
+    source: Unpackable
 
     def unpack(self) -> Tensor:
         return self.source.unpack()
 
 
-class Store:
+class ReplayStore:
     """What one forward pass holds, and the one segment that is recomputed at a time."""
 
     def __init__(self) -> None:
-        self.held: weakref.WeakSet[Held] = weakref.WeakSet()
+        self.held: weakref.WeakSet[HeldTensor] = weakref.WeakSet()
         self.replaying = False
         self._lock = threading.Lock()
-        self._cache: dict[Value, UntypedStorage] = {}
-        self._awaited: dict[Value, set[int]] = {}
+        self._cache: dict[CallResult, UntypedStorage] = {}
+        self._awaited: dict[CallResult, set[int]] = {}
         """For each cached value, the ids of the saved tensors that a backward has yet to use."""
-        self._finished: set[Value] = set()
+        self._finished: set[CallResult] = set()
         self._stamp = -1
 
-    def fetch(self, saved: Saved) -> Tensor:
+    def fetch(self, saved: SavedTensor) -> Tensor:
         # The engine has a thread for each device.
         with self._lock:
             # A node may ask twice, so what it has used goes only when the next node asks.
@@ -118,7 +120,7 @@ class Store:
             try:
                 if recipe.value not in self._cache:
                     self._load(alive(saved.segment))
-                tensor = recipe.layout.on(self._cache[recipe.value])
+                tensor = recipe.view.on(self._cache[recipe.value])
             finally:
                 self.replaying = False
             # A read of the Hessian, or a backward that builds a graph, comes back for more.
@@ -128,7 +130,7 @@ class Store:
                     self._finished.add(recipe.value)
             return tensor
 
-    def _load(self, members: list[Saved]) -> None:
+    def _load(self, members: list[SavedTensor]) -> None:
         self._cache, self._awaited, self._finished = {}, {}, set()
         for member in members:
             if member.recipe is not None:
@@ -148,18 +150,18 @@ class Store:
                 make_private(group)
 
 
-def _replay(targets: Collection[Value]) -> dict[Value, UntypedStorage]:
+def _replay(targets: Collection[CallResult]) -> dict[CallResult, UntypedStorage]:
     """Run what the targets depend on in its first order, so that in-place calls stay in place."""
     readers = Counter(iter(targets))
-    reads: dict[Call, list[Value]] = {}
+    reads: dict[OperatorCall, list[CallResult]] = {}
     calls = [call for call, _ in targets]
     for call in calls:
         if call not in reads:
-            operands = find(Operand, (call.args, call.kwargs))
+            operands = find(CallOperand, (call.args, call.kwargs))
             reads[call] = [operand.value for operand in operands if isinstance(operand, Recipe)]
             readers.update(reads[call])
             calls += [source for source, _ in reads[call]]
-    memory: dict[Value, UntypedStorage] = {}
+    memory: dict[CallResult, UntypedStorage] = {}
     for call in sorted(reads, key=lambda call: call.position):
         _run(call, memory, readers)
         for value in reads[call]:
@@ -169,24 +171,26 @@ def _replay(targets: Collection[Value]) -> dict[Value, UntypedStorage]:
     return memory
 
 
-def _run(call: Call, memory: dict[Value, UntypedStorage], wanted: Collection[Value]) -> None:
+def _run(
+    call: OperatorCall, memory: dict[CallResult, UntypedStorage], wanted: Collection[CallResult]
+) -> None:
     operator, arguments = call.operator, (call.args, call.kwargs or {})
-    overwritten = find(Operand, operator.written(*arguments))
+    overwritten = find(CallOperand, operator.written(*arguments))
 
     def tensor_for(operand: Any) -> Tensor:
         if isinstance(operand, Recipe):
-            return operand.layout.on(memory[operand.value])
+            return operand.view.on(memory[operand.value])
         if operand in overwritten:
-            operand = Held(operand.get())
+            operand = HeldTensor(operand.get())
             make_private([operand])
         return operand.get()
 
-    args, kwargs = replace(Operand, tensor_for, arguments)
+    args, kwargs = replace(CallOperand, tensor_for, arguments)
     with call.states.rewound() if call.states else nullcontext():
         results = find(Tensor, operator.function(*args, **kwargs))
-    if len(results) != len(call.layouts) or any(
-        layout and layout != Layout.of(result)
-        for layout, result in zip(call.layouts, results, strict=True)
+    if len(results) != len(call.views) or any(
+        view and view != StorageView.of(result)
+        for view, result in zip(call.views, results, strict=True)
     ):
         raise O2Error(
             f"{operator.function} gave a result of another layout when it was recomputed. Leave "

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from o2grad.checkpointing.hidden import HIDDEN_GRAPH, expand, leaf_like
 from o2grad.checkpointing.module import RecomputedModule
-from o2grad.checkpointing.pieces import PIECE, expand, leaf_like
-from o2grad.checkpointing.replay import Packed, Saved
+from o2grad.checkpointing.replay import PackedTensor, SavedTensor
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import Edge, edge_of
 from o2grad.internals import Node
@@ -28,23 +28,23 @@ def plain_module(module: nn.Module) -> nn.Module:
 
 def is_segment(node: Node) -> bool:
     """Whether the node stands for a hidden graph."""
-    return PIECE in node.metadata
+    return HIDDEN_GRAPH in node.metadata
 
 
 def hidden_edges(metadata: Mapping[str, Any]) -> Sequence[Edge]:
     """The edges into the graph that is hidden behind the node with this `metadata`, if any."""
-    return metadata[PIECE].roots if PIECE in metadata else ()
+    return metadata[HIDDEN_GRAPH].roots if HIDDEN_GRAPH in metadata else ()
 
 
 def opened(node: Node) -> dict[Edge, Edge]:
     """The redirections that lead from a segment's node into its hidden graph, and back out."""
-    piece = node.metadata[PIECE]
+    graph = node.metadata[HIDDEN_GRAPH]
     seeds = [leaf_like(seed) for seed in node.saved_tensors]
     leaves = [edge_of(seed) for seed in seeds if seed is not None]
-    sources = zip(leaves, node.next_functions[len(piece.anchors) :], strict=False)
+    sources = zip(leaves, node.next_functions[len(graph.anchors) :], strict=False)
     redirected = {leaf: edge for leaf, edge in sources if edge[0] is not None}
     constant = edge_of(nn.Parameter(_NOTHING))
-    for number, root in enumerate(expand(piece, seeds)[0]):
+    for number, root in enumerate(expand(graph, seeds)[0]):
         redirected[node, number] = root or constant
     return redirected
 
@@ -55,9 +55,9 @@ def recipe_box(packed: object, isolated: set[object]) -> SavedTensorBox | None:
     The first box of a forward pass copies those of the pass's held tensors that could be
     overwritten. `isolated` lists the passes that this seal has done so for, and starts empty.
     """
-    if not isinstance(packed, Packed):
+    if not isinstance(packed, PackedTensor):
         return None
-    if isinstance(saved := packed.source, Saved):
+    if isinstance(saved := packed.source, SavedTensor):
         if saved.store not in isolated:
             isolated.add(saved.store)
             saved.store.isolate()
@@ -71,7 +71,7 @@ class _RecipeBox(SavedTensorBox):
 
     __slots__ = ("_source",)
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedTensor) -> None:
         super().__init__(_NOTHING, _NOTHING)
         self._source = [saved]
 

@@ -2,9 +2,8 @@
 
 from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.game import GameJacobian, game_jacobian
-from o2grad.dynamics.local import local_exponents
 from o2grad.dynamics.lyapunov import Lyapunov
-from o2grad.dynamics.subspaces import subspace_similarity
+from o2grad.dynamics.measures import local_exponents, subspace_similarity
 from o2grad.dynamics.twins import PERTURBATIONS, DistanceFit, fit_distance, perturbation
 
 __all__ = [

@@ -12,8 +12,8 @@ from torch.optim.sgd import sgd
 from o2grad.curvature.arguments import finite, whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.dynamics.pruning import Pruning, identity, in_model_order, matched, spectrum_of
-from o2grad.dynamics.subspaces import orthonormal_columns
+from o2grad.dynamics.measures import identity, orthonormal_columns, spectrum_of
+from o2grad.dynamics.pruning import Pruning, in_model_order, matched
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis
 from o2grad.state.modes import exact_arithmetic
@@ -156,8 +156,8 @@ class CGD(Optimizer):
             draws = torch.randn(count, 1, generator=self._random(1), device="cpu")
             noise = scale * draws.to(gradient)
         pruning.remove(gradient, noise)
-        pieces = gradient.split([p.numel() for p in parameters])
-        return {p: piece.view(p.shape).to(p) for p, piece in zip(parameters, pieces, strict=True)}
+        parts = gradient.split([p.numel() for p in parameters])
+        return {p: part.view(p.shape).to(p) for p, part in zip(parameters, parts, strict=True)}
 
     def _random(self, stream: int) -> torch.Generator:
         """One seed comes from the global generator, so that a resumed run draws the same."""

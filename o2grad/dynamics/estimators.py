@@ -35,14 +35,14 @@ class Estimator(ABC):
         return self.blocks[name]
 
     @abstractmethod
-    def settle(self, carried: list[Tensor]) -> None:
+    def renormalise(self, carried: list[Tensor]) -> None:
         """Recombine the columns if a step has made that due, and those of `carried` alike."""
 
     @abstractmethod
     def growth(self) -> Growth: ...
 
     def logs(self) -> list[float]:
-        """Those of `growth`, just after `settle`."""
+        """Those of `growth`, just after `renormalise`."""
         return self.growth().logs.tolist()
 
     def _stacked(self) -> Tensor:
@@ -58,7 +58,7 @@ class Estimator(ABC):
             )
 
 
-class Rates(Estimator):
+class GrowthRates(Estimator):
     """The logs of the diagonal of R in ``Y start = Q R`` (Benettin et al., 1980)."""
 
     # Products may be in float32, so columns must stay close to orthonormal.
@@ -71,9 +71,9 @@ class Rates(Estimator):
             start.T.clone(memory_format=torch.contiguous_format).T, start, len(start.T)
         )
         self._pivots: list[float] | None = None
-        """R's diagonal for the parameters' block, where `settle` has found it cheaply."""
+        """R's diagonal for the parameters' block, where `renormalise` has found it cheaply."""
 
-    def settle(self, carried: list[Tensor]) -> None:
+    def renormalise(self, carried: list[Tensor]) -> None:
         own, *others = (block.T @ block for block in self.blocks.values())
         pivots, longest = _cholesky(sum(others, own))
         if min(pivots) > 1 / self._SLACK and longest < self._SLACK:
@@ -137,7 +137,7 @@ class WholeMap(Estimator):
         self.depth = math.inf
         """How far below the largest log σ the others can be trusted."""
 
-    def settle(self, carried: list[Tensor]) -> None:
+    def renormalise(self, carried: list[Tensor]) -> None:
         probes = self.blocks[THETA][:, self.count :]
         self.clock += (probes - self.probes).norm().item() / self.probes.shape[1] ** 0.5
         probes.copy_(self.probes)
@@ -146,7 +146,7 @@ class WholeMap(Estimator):
             raise O2Error("The tangent of this step is not finite. With Adam, pass an eps above 0.")
         if self.clock < self.alarm and self.waited < self.count / 2:
             return
-        found = graded.sweep(self._stacked(), self.scales, self.right)
+        found = graded.qr(self._stacked(), self.scales, self.right)
         self._replace(found.q, found.r, found.order, carried)
         self.scales, self.right = found.scales, found.right
         self.depth = min(self.depth, self.scales.max().item() - found.noise)

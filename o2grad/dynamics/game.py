@@ -66,15 +66,15 @@ def game_jacobian(players: Iterable[tuple[nn.Module, Tensor]]) -> GameJacobian:
     joint = Players([model for model, _ in pairs])
     with internals.plain_tensors(), torch.inference_mode(False):
         roots = [Root.of(loss) for _, loss in pairs]
-    sights = [joint.look_at([root]) for root in roots]
-    for player, sight in enumerate(sights):
-        joint.check_whole(sight)
-        if player not in sight.players:
+    graphs = [joint.dependencies_of([root]) for root in roots]
+    for player, graph in enumerate(graphs):
+        joint.check_nothing_hidden(graph)
+        if player not in graph.players:
             raise O2Error(
                 f"The loss of player {player} reaches none of that player's parameters. Pair "
                 "each model with the loss that it descends, computed without detach()."
             )
-    joint.check_coupled({player: sight.players for player, sight in enumerate(sights)})
+    joint.check_coupled({player: graph.players for player, graph in enumerate(graphs)})
     layout, parts = joint.layout, []
     for player, root in enumerate(roots):
         own = tuple(entry for entry in layout.entries if joint.owners[entry.number] == player)

@@ -17,7 +17,7 @@ _TRUSTED = 1e-11
 _DEPTH, _ABOVE, _BELOW = 16.0, 7.0, 16.0
 
 
-class Sweep(NamedTuple):
+class GradedQR(NamedTuple):
     """The same product, in which `q` is orthonormal: ``z[:, order] = q @ r``."""
 
     q: Tensor
@@ -31,7 +31,7 @@ class Sweep(NamedTuple):
     """The log σ below which cancellation has left only rounding; −inf if it has not."""
 
 
-def sweep(z: Tensor, scales: Tensor, right: Tensor) -> Sweep:
+def qr(z: Tensor, scales: Tensor, right: Tensor) -> GradedQR:
     """Orthonormalise `z`, whose columns started at unit length, by QR with the largest first."""
     lengths = z.norm(dim=0)
     largest = max(1.0, lengths.max().item())
@@ -49,10 +49,10 @@ def sweep(z: Tensor, scales: Tensor, right: Tensor) -> Sweep:
     ]
     norms = right.norm(dim=1).clamp_min(torch.finfo(z.dtype).tiny)
     spread = math.log(largest / max(pivots.min().item(), rounding))
-    return Sweep(q, r, order, sizes + norms.log(), right.div_(norms[:, None]), spread, noise)
+    return GradedQR(q, r, order, sizes + norms.log(), right.div_(norms[:, None]), spread, noise)
 
 
-class Singular(NamedTuple):
+class GradedSVD(NamedTuple):
     left: Tensor
     logs: Tensor
     """log σ, descending."""
@@ -60,18 +60,18 @@ class Singular(NamedTuple):
     noise: float
 
 
-def svd(z: Tensor, scales: Tensor, right: Tensor) -> Singular:
+def svd(z: Tensor, scales: Tensor, right: Tensor) -> GradedSVD:
     """The SVD of the product, with small singular values as accurate as large ones."""
-    first = sweep(z, scales, right)
+    first = qr(z, scales, right)
     # A sweep from the other side leaves a nearly diagonal matrix between orthonormal ones.
-    second = sweep(first.right.T, first.scales, torch.ones_like(scales).diag())
+    second = qr(first.right.T, first.scales, torch.ones_like(scales).diag())
     left, right, noise = first.q, second.q, max(first.noise, second.noise)
     scales, order = second.scales.sort(descending=True, stable=True)
     middle, right = second.right[order].T, right[:, order]
     del first, second
     q, triangle = torch.linalg.qr(middle)
     u, logs, v = _graded_svd(triangle, scales)
-    return Singular(left @ (q @ u), logs, right @ v, noise)
+    return GradedSVD(left @ (q @ u), logs, right @ v, noise)
 
 
 def _graded_svd(triangle: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:

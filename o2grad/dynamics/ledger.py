@@ -20,7 +20,7 @@ from o2grad.graph.walk import Root
 # A few earlier values are kept, for loops that put a gradient aside and back again.
 _REMEMBERED = 3
 # Steps of other players that a backward outlives. Most such gradients are only ever zeroed.
-_PATIENCE = 8
+_MOST_AGE = 8
 _NO_SUM = (
     "The gradient of {} is not the sum of watched backwards since its last step, so this step "
     "cannot be followed. Take every loss from model.criterion or model.watch, call zero_grad() "
@@ -28,15 +28,17 @@ _NO_SUM = (
 )
 
 
-class Backward:
+class WatchedBackward:
     """One watched backward, readable for as long as this object lives."""
 
     def __init__(
         self, players: Players, roots: list[Root], seal: Seal | None, stepped: Mapping[int, int]
     ) -> None:
         self._players, self._roots, self._seal = players, roots, seal
-        self.sight = players.look_at(roots)
-        self.stale = [n for n, time in self.sight.first_use.items() if time < stepped.get(n, 0)]
+        self.dependencies = players.dependencies_of(roots)
+        self.stale = [
+            n for n, time in self.dependencies.first_use.items() if time < stepped.get(n, 0)
+        ]
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
         self.product: Tensor | None = None
@@ -59,20 +61,20 @@ class Backward:
         return max(differences)
 
 
-class _Entry(NamedTuple):
+class _GradientRecord(NamedTuple):
     value: Tensor
-    backwards: tuple[Backward, ...]
+    backwards: tuple[WatchedBackward, ...]
     stamp: tuple[int, int] | None
 
 
-Sources = dict[Backward, list[int]]
+GradientSources = dict[WatchedBackward, list[int]]
 """The backwards behind a step, each with the parameters whose ``.grad`` it went into."""
 
 
 class Ledger:
     def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
         self._players, self._optimized = players, optimized
-        self._entries = [deque[_Entry](maxlen=_REMEMBERED) for _ in players.parameters]
+        self._records = [deque[_GradientRecord](maxlen=_REMEMBERED) for _ in players.parameters]
         self._stepped: dict[int, int] = {}
         self._epsilon = max(torch.finfo(p.dtype).eps for p in players.parameters)
         self._rounding = 0.0
@@ -84,47 +86,49 @@ class Ledger:
         if not (reached := reached and list(set(reached).intersection(self._optimized()))):
             yield
             return
-        backward = Backward(self._players, roots, seal, self._stepped)
+        backward = WatchedBackward(self._players, roots, seal, self._stepped)
         # Holding the old tensor keeps its id from going to a new one.
-        before = [(n, parameters[n].grad, _stamp(parameters[n]), self._start(n)) for n in reached]
+        before = [
+            (n, parameters[n].grad, _stamp(parameters[n]), self._accumulated(n)) for n in reached
+        ]
         yield
         for number, _, stamp, earlier in before:
             gradient, now = parameters[number].grad, _stamp(parameters[number])
             if gradient is not None and now != stamp and earlier is not None:
                 value = gradient.detach().to_dense().clone()
-                self._entries[number].appendleft(_Entry(value, (*earlier, backward), now))
+                self._records[number].appendleft(_GradientRecord(value, (*earlier, backward), now))
 
-    def _start(self, number: int) -> tuple[Backward, ...] | None:
+    def _accumulated(self, number: int) -> tuple[WatchedBackward, ...] | None:
         """What a new backward adds to. A gradient of zeros may be a result, or have been reset."""
-        parameter, entries = self._players.parameters[number], self._entries[number]
-        untouched = entries and entries[0].stamp == _stamp(parameter)
+        parameter, records = self._players.parameters[number], self._records[number]
+        untouched = records and records[0].stamp == _stamp(parameter)
         if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
             return ()
-        return self._held(number)
+        return self._backwards_behind(number)
 
-    def _held(self, number: int) -> tuple[Backward, ...] | None:
+    def _backwards_behind(self, number: int) -> tuple[WatchedBackward, ...] | None:
         """The backwards that add up to this ``.grad``, or `None` if none do."""
         if (gradient := self._players.parameters[number].grad) is None:
             return ()
         gradient = gradient.to_dense()
-        for entry in self._entries[number]:
-            if torch.equal(entry.value, gradient):
-                return entry.backwards
+        for record in self._records[number]:
+            if torch.equal(record.value, gradient):
+                return record.backwards
         return None if gradient.any() else ()
 
-    def sources(self, numbers: list[int]) -> Sources:
+    def sources(self, numbers: list[int]) -> GradientSources:
         """The backwards behind these parameters' gradients. Raises unless all can be followed."""
         players = self._players
-        sources: Sources = {}
+        sources: GradientSources = {}
         for number in numbers:
-            if (backwards := self._held(number)) is None:
+            if (backwards := self._backwards_behind(number)) is None:
                 raise self._no_sum(number)
             for backward in backwards:
                 sources.setdefault(backward, []).append(number)
         if numbers and not sources:
             raise self._no_sum(numbers[0])
         for backward in sources:
-            players.check_whole(backward.sight)
+            players.check_nothing_hidden(backward.dependencies)
             if backward.stale:
                 raise O2Error(
                     f"{players.names[backward.stale[0]]!r} was stepped between a loss's forward "
@@ -144,7 +148,7 @@ class Ledger:
             )
         return O2Error(_NO_SUM.format(repr(name)))
 
-    def _check_sum(self, sources: Sources) -> None:
+    def _check_sum(self, sources: GradientSources) -> None:
         """Hooks change gradients within a backward, so compare with the losses' own."""
         spans, parameters = self._players.spans, self._players.parameters
         excess: dict[int, Tensor] = {}
@@ -166,23 +170,23 @@ class Ledger:
     def spend(self, numbers: list[int]) -> None:
         """Note a step of the optimizer that has these parameters."""
         for number in numbers:
-            self._entries[number].clear()
+            self._records[number].clear()
             if self._players.parameters[number].grad is not None:
                 self._stepped[number] = internals.sequence_number()
         for backward in self.pending():
             backward.age += 1
-        for entries in self._entries:
-            while entries and entries[-1].backwards[0].age > _PATIENCE:
-                entries.pop()
+        for records in self._records:
+            while records and records[-1].backwards[0].age > _MOST_AGE:
+                records.pop()
 
-    def pending(self, spent: Collection[int] = ()) -> list[Backward]:
+    def pending(self, spent: Collection[int] = ()) -> list[WatchedBackward]:
         """Those that may yet be behind a step of other parameters, in one order on all ranks."""
-        others = (entries for n, entries in enumerate(self._entries) if n not in spent)
-        return list(dict.fromkeys(b for own in others for entry in own for b in entry.backwards))
+        others = (records for n, records in enumerate(self._records) if n not in spent)
+        return list(dict.fromkeys(b for own in others for record in own for b in record.backwards))
 
     def clear(self) -> None:
-        for entries in self._entries:
-            entries.clear()
+        for records in self._records:
+            records.clear()
 
 
 def _stamp(parameter: Tensor) -> tuple[int, int] | None:

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.layout import Layout
-from o2grad.dynamics.estimators import Estimator, Growth, Rates, WholeMap
+from o2grad.dynamics.estimators import Estimator, Growth, GrowthRates, WholeMap
 from o2grad.dynamics.graded import orthonormal
+from o2grad.dynamics.measures import orthonormal_columns
 from o2grad.dynamics.players import Players
-from o2grad.dynamics.subspaces import orthonormal_columns
 from o2grad.dynamics.tracker import Tracker
 from o2grad.errors import O2Error
 from o2grad.memory import allocation
@@ -29,9 +29,13 @@ _VERSION = 1
 _COPIES = {"rates": 4, "all": 14}
 
 
-class Snapshot(NamedTuple):
+class HistoryEntry(NamedTuple):
     step: int
     exponents: Tensor
+
+
+Snapshot = HistoryEntry
+"""The name under which pickles of version 0.1.0 hold the entries of a history."""
 
 
 class Lyapunov:
@@ -100,14 +104,14 @@ class Lyapunov:
         return (growth.now if at == "now" else growth.start).clone()
 
     @property
-    def history(self) -> list[Snapshot]:
+    def history(self) -> list[HistoryEntry]:
         """Pairs of a step and the exponents up to it. The last is the present."""
         if not self.steps:
             return []
         present = self._read().logs
         logs = present.new_tensor(self._logs).view(-1, len(present))
         past = [(t, row) for t, row in zip(self._times, logs, strict=True) if t < self.steps]
-        return [Snapshot(t, row / t) for t, row in (*past, (self.steps, present))]
+        return [HistoryEntry(t, row / t) for t, row in (*past, (self.steps, present))]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a resumed run needs, which `torch.load` reads with `weights_only`."""
@@ -212,7 +216,7 @@ def _estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Esti
 
     if k is None:
         return WholeMap(start, random(2))
-    return Rates(orthonormal(random(k))[0] if start is None else start)
+    return GrowthRates(orthonormal(random(k))[0] if start is None else start)
 
 
 def _copied(value: Any, device: torch.device) -> Any:

@@ -15,7 +15,7 @@ from o2grad.errors import O2Error
 THETA = "theta"
 
 
-class Update(NamedTuple):
+class TangentUpdate(NamedTuple):
     move: Callable[[Callable[[str], Tensor], Tensor], None]
     """Takes one parameter's tangents by the name of the state, and its gradient's, which it may
     overwrite, and moves the former. All are entries × directions."""
@@ -23,11 +23,11 @@ class Update(NamedTuple):
     """The learning rate, if the step is no more than that times the gradient."""
 
 
-Rule = Callable[[Tensor, Mapping[str, Any], Mapping[str, Any]], Update]
-"""Makes an `Update` from a parameter, its group and its state, just before the step."""
+UpdateRule = Callable[[Tensor, Mapping[str, Any], Mapping[str, Any]], TangentUpdate]
+"""Makes an `TangentUpdate` from a parameter, its group and its state, just before the step."""
 
 
-def rule_for(optimizer: Optimizer) -> Rule:
+def rule_for(optimizer: Optimizer) -> UpdateRule:
     """A subclass is known only if it leaves `step` alone."""
     step = inspect.unwrap(getattr(type(optimizer), "step", rule_for))
     for kind, rule in ((SGD, _sgd), (CGD, _sgd), (Adam, _adam), (AdamW, _adam)):
@@ -39,7 +39,7 @@ def rule_for(optimizer: Optimizer) -> Rule:
     )
 
 
-def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> Update:
+def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> TangentUpdate:
     lr, decay, momentum, dampening = (
         float(group[name]) for name in ("lr", "weight_decay", "momentum", "dampening")
     )
@@ -55,10 +55,10 @@ def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) 
             gradient = gradient.add_(buffer, alpha=momentum) if nesterov else buffer
         theta.sub_(gradient, alpha=lr)
 
-    return Update(update, None if momentum or decay or maximize else lr)
+    return TangentUpdate(update, None if momentum or decay or maximize else lr)
 
 
-def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> Update:
+def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> TangentUpdate:
     lr, decay, epsilon = (float(group[name]) for name in ("lr", "weight_decay", "eps"))
     beta1, beta2 = map(float, group["betas"])
     maximize, amsgrad = group["maximize"], group["amsgrad"]
@@ -90,7 +90,7 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
             second = tangent("peak").copy_(torch.where(rises, second, tangent("peak")))
         theta.mul_(shrink).addcmul_(by_m, first, value=-1).addcmul_(by_v, second)
 
-    return Update(update)
+    return TangentUpdate(update)
 
 
 def _descent(gradient: Tensor, theta: Tensor, maximize: bool, decay: float) -> None:

@@ -83,7 +83,7 @@ class Players:
             )
         return first
 
-    def look_at(self, roots: Iterable[Root]) -> GraphDependencies:
+    def dependencies_of(self, roots: Iterable[Root]) -> GraphDependencies:
         first_use: dict[int, int] = {}
         frozen: list[Tensor] = [p for p in self.parameters if not p.requires_grad]
         detached: list[nn.Module | None] = []
@@ -116,10 +116,10 @@ class Players:
     def _has(self, parameter: Tensor) -> bool:
         return id(parameter) in self.numbers
 
-    def check_whole(self, sight: GraphDependencies) -> None:
-        if sight.hidden:
+    def check_nothing_hidden(self, dependencies: GraphDependencies) -> None:
+        if dependencies.hidden:
             raise O2Error(
-                f"The graph of a loss lacks part of what it depends on: {sight.hidden} in the "
+                f"The graph of a loss lacks part of what it depends on: {dependencies.hidden} in the "
                 f"forward pass. {_REMEDY}"
             )
 

@@ -1,19 +1,14 @@
 """Directions to remove from a gradient, and which parameters their rows belong to."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from o2grad.capture.record import wrapped_nets
-from o2grad.curvature.arguments import describe
-from o2grad.curvature.factors import Factors
 from o2grad.curvature.hessian import Hessian
-from o2grad.curvature.spectrum import Spectrum, decompose, without_noise
 from o2grad.errors import O2Error
-from o2grad.linalg.basis import Basis, Whole
-from o2grad.linalg.eigen import all_finite
+from o2grad.linalg.basis import Basis
 from o2grad.state.snapshot import trainable
 
 
@@ -30,34 +25,6 @@ class Pruning(NamedTuple):
         basis, coordinates = self.basis.to(vectors.dtype), self.coordinates.to(vectors)
         weights = replacement - self.share * (coordinates.T @ basis.project(vectors))
         basis.add_expanded(vectors, coordinates @ weights)
-
-
-def identity(size: int) -> Basis:
-    return Basis(size, [Whole(0, size)])
-
-
-def spectrum_of(hessian: Any, dtype: torch.dtype | None = None) -> Spectrum:
-    """Of a `Hessian`, a `Spectrum`, or a matrix that is at best as precise as `dtype`."""
-    if isinstance(hessian, Hessian):
-        return hessian.eigh()
-    if isinstance(hessian, Spectrum):
-        return hessian
-    square = isinstance(hessian, Tensor) and hessian.ndim == 2 and len(set(hessian.shape)) == 1
-    if not (square and hessian.is_floating_point() and hessian.numel()):
-        raise O2Error(
-            f"Expected a Hessian, a Spectrum or a square matrix, not {describe(hessian)}. Pass "
-            "model.hessian()."
-        )
-    matrix = hessian.detach().to_dense()
-    if dtype is not None and torch.float32.itemsize <= dtype.itemsize < matrix.dtype.itemsize:
-        matrix = matrix.to(dtype)
-    slack = torch.finfo(matrix.dtype).eps ** 0.5 * matrix.abs().max()
-    if not all_finite(matrix) or (matrix - matrix.T).abs().max() > slack:
-        raise O2Error(
-            "The matrix is not symmetric, or has NaN or infinite entries, so it is no Hessian. "
-            "Pass model.hessian() or model.get_hessian()."
-        )
-    return without_noise(decompose(Factors(identity(len(matrix)), matrix, 0.0)))
 
 
 def in_model_order(parameters: Sequence[Tensor]) -> list[Tensor]:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from o2grad.curvature.hessian import Hessian
 from o2grad.dynamics.estimators import Estimator, WholeMap
-from o2grad.dynamics.ledger import Sources
-from o2grad.dynamics.optimizers import THETA, Update
+from o2grad.dynamics.ledger import GradientSources
+from o2grad.dynamics.optimizers import THETA, TangentUpdate
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.pruning import Pruning
 from o2grad.tuning import tuning
 
 
-class Product:
+class TangentProduct:
     """Multiplies the estimator's present tangents by a Hessian.
 
     For the whole map the matrix is cast to float64. Rounding the tangents to float32 instead would
@@ -45,29 +45,33 @@ class Product:
         return self.add_to(torch.zeros_like(self._theta))
 
 
-class Step:
+class TangentStep:
     """What must be read before a step, to move the tangents after it."""
 
     def __init__(
-        self, players: Players, estimator: Estimator, sources: Sources, updates: dict[int, Update]
+        self,
+        players: Players,
+        estimator: Estimator,
+        sources: GradientSources,
+        updates: dict[int, TangentUpdate],
     ) -> None:
         self._players, self._estimator, self._updates = players, estimator, updates
-        self._gradient: Product | Tensor
+        self._gradient: TangentProduct | Tensor
         """The change of ``.grad`` along the tangents."""
         only = next(iter(sources)) if len(sources) == 1 else None
         if only and only.product is None and len(sources[only]) == len(players.parameters):
-            self._gradient = Product(only.hessian, estimator)
+            self._gradient = TangentProduct(only.hessian, estimator)
             return
         self._gradient = torch.zeros_like(estimator.blocks[THETA])
         for backward, numbers in sources.items():
             if (product := backward.product) is None:
-                product = Product(backward.hessian, estimator).dense()
+                product = TangentProduct(backward.hessian, estimator).dense()
             for span in (players.spans[number] for number in numbers):
                 self._gradient[span] += product[span]
 
     def take(self, pruning: Pruning | None) -> None:
         gradient = self._gradient
-        if isinstance(gradient, Product):
+        if isinstance(gradient, TangentProduct):
             rates = {update.plain_rate for update in self._updates.values()}
             if pruning is None and len(rates) == 1 and (rate := rates.pop()) is not None:
                 gradient.add_to(self._estimator.blocks[THETA], -rate)
@@ -87,6 +91,6 @@ class Step:
         places = [players.spans[players.numbers[id(p)]] for p in pruning.parameters]
         part = torch.cat([gradient[place] for place in places])
         pruning.remove(part)
-        pieces = part.split([p.numel() for p in pruning.parameters])
-        for place, piece in zip(places, pieces, strict=True):
-            gradient[place] = piece
+        parts = part.split([p.numel() for p in pruning.parameters])
+        for place, values in zip(places, parts, strict=True):
+            gradient[place] = values

@@ -12,11 +12,11 @@ from o2grad.dynamics.estimators import Estimator
 from o2grad.dynamics.ledger import Ledger
 from o2grad.dynamics.optimizers import rule_for
 from o2grad.dynamics.players import Players
-from o2grad.dynamics.step import Product, Step
+from o2grad.dynamics.step import TangentProduct, TangentStep
 from o2grad.errors import O2Error
 from o2grad.state.modes import exact_arithmetic
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Tracker:
@@ -34,11 +34,11 @@ class Tracker:
         self._rules = [rule_for(optimizer) for optimizer in optimizers]
         self._check_optimizers()
         self._ledger = Ledger(players, self._optimized)
-        self._step: Step | None = None
-        self._left: list[Tensor] = []
+        self._step: TangentStep | None = None
+        self._after_last_step: list[Tensor] = []
         """The parameters as the last step left them."""
-        self._kinds = _kinds(players)
-        self._seen: dict[int, set[int]] = {}
+        self._placements = _placements(players)
+        self._reached: dict[int, set[int]] = {}
         for model in players._models:
             model._watcher.follow(self._ledger)
         self._hooks = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
@@ -47,7 +47,7 @@ class Tracker:
     def restart(self) -> None:
         """Forget what was seen of the parameters, as when a checkpoint replaces them."""
         self._ledger.clear()
-        self._step, self._left = None, []
+        self._step, self._after_last_step = None, []
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -72,7 +72,9 @@ class Tracker:
         if len(optimized := self._optimized()) > len(set(optimized)):
             raise O2Error("A parameter is listed twice in the optimizers. List each once.")
 
-    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Call | None:
+    def _before(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any
+    ) -> StepArguments | None:
         self._step = None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
@@ -100,18 +102,18 @@ class Tracker:
             seen: dict[int, set[int]] = {}
             for backward, numbers in sources.items():
                 for player in {players.owners[number] for number in numbers}:
-                    seen.setdefault(player, set()).update(backward.sight.players)
-            players.check_coupled(self._seen | seen)
-            self._seen |= seen
+                    seen.setdefault(player, set()).update(backward.dependencies.players)
+            players.check_coupled(self._reached | seen)
+            self._reached |= seen
 
             for backward in self._ledger.pending(set(self._numbers(optimizer))):
                 if backward.product is None:
-                    backward.product = Product(backward.hessian, estimator).dense()
+                    backward.product = TangentProduct(backward.hessian, estimator).dense()
             rule, updates = self._rules[self._optimizers.index(optimizer)], {}
             for number, group in groups.items():
                 parameter = players.parameters[number]
                 updates[number] = rule(parameter, group, optimizer.state.get(parameter, {}))
-            self._step = Step(players, estimator, sources, updates)
+            self._step = TangentStep(players, estimator, sources, updates)
 
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         step, self._step = self._step, None
@@ -121,8 +123,8 @@ class Tracker:
             step.take(optimizer._pruning if isinstance(optimizer, CGD) else None)
             self._ledger.spend(self._numbers(optimizer))
             carried = (backward.product for backward in self._ledger.pending())
-            self._estimator.settle([product for product in carried if product is not None])
-            self._left = [parameter.clone() for parameter in self._players.parameters]
+            self._estimator.renormalise([product for product in carried if product is not None])
+            self._after_last_step = [parameter.clone() for parameter in self._players.parameters]
             self._stepped(self._optimizers.index(optimizer))
 
     def _number(self, parameter: Tensor) -> int:
@@ -136,11 +138,13 @@ class Tracker:
 
     def _check_unmoved(self) -> None:
         players = self._players
-        if self._kinds != _kinds(players):
+        if self._placements != _placements(players):
             raise O2Error(
                 "The model has been cast or moved since the Lyapunov was made. Make it afterwards."
             )
-        for name, now, left in zip(players.names, players.parameters, self._left, strict=False):
+        for name, now, left in zip(
+            players.names, players.parameters, self._after_last_step, strict=False
+        ):
             if not torch.equal(now, left):
                 raise O2Error(
                     f"{name!r} has changed outside the steps that were followed, as by weight "
@@ -149,5 +153,5 @@ class Tracker:
                 )
 
 
-def _kinds(players: Players) -> list[tuple[torch.dtype, torch.device]]:
+def _placements(players: Players) -> list[tuple[torch.dtype, torch.device]]:
     return [(parameter.dtype, parameter.device) for parameter in players.parameters]

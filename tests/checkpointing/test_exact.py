@@ -13,8 +13,8 @@ from o2grad import O2Error, O2Model, recompute
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, paths
 from tests.helpers.recomputed import (
     MODELS,
+    AllocationCounter,
     Net,
-    Scale,
     cut_at_random,
     floats,
     linears,
@@ -298,6 +298,6 @@ class Twice(torch.autograd.Function):
 )
 def test_each_operator_runs_at_most_twice(step):
     lean = recompute(repeated(step, 30), x := torch.randn(50, 4))
-    with Scale() as scale:
+    with AllocationCounter() as counter:
         lean(x).sum().backward()
-    assert 30 < scale.calls.count("addmm.default") <= 60
+    assert 30 < counter.calls.count("addmm.default") <= 60

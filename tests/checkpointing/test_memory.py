@@ -9,7 +9,7 @@ from torch import nn
 
 from o2grad import O2Error, O2Model, recompute
 from tests.helpers.recomputed import (
-    Scale,
+    AllocationCounter,
     cell_loop,
     densenet,
     loss_of,
@@ -81,13 +81,13 @@ def test_budgets_hold_and_more_room_means_less_work(name):
     calls = []
     for budget in (least, 2 * least, 100 * least):
         lean = recompute(net, x, budget=budget)
-        with Scale() as scale:
+        with AllocationCounter() as counter:
             lean(x).sum().backward()
-        assert scale.peak <= budget
-        calls.append(len(scale.calls))
-    with Scale() as scale:
+        assert counter.peak <= budget
+        calls.append(len(counter.calls))
+    with AllocationCounter() as counter:
         net(x).sum().backward()
-    assert calls[0] > calls[1] > calls[2] == len(scale.calls)
+    assert calls[0] > calls[1] > calls[2] == len(counter.calls)
     assert "Nothing is recomputed" in lean.explain()
 
 
@@ -102,21 +102,21 @@ def test_nothing_is_left_after_a_step():
     net, x, *_ = DEEP["mlp"]()
     lean = recompute(net, x)
     train(lean, x)()
-    with Scale() as scale:
+    with AllocationCounter() as counter:
         (output := lean(x)).sum().backward()
-        assert scale.now < 1.1 * output.nbytes
+        assert counter.now < 1.1 * output.nbytes
         del output
         lean(x)
         product(lean, x)()
-        assert scale.now == 0
+        assert counter.now == 0
 
 
 def test_an_unread_watched_step_saves_and_its_record_can_be_dropped():
     net, x, *_ = DEEP["mlp"]()
     train(net, x)()
     model = O2Model(recompute(net, x))
-    with Scale() as scale:
+    with AllocationCounter() as counter:
         model.watch(loss_of(output := model(x))).backward()
         model.clear_cache()
-    assert 2 * scale.peak < peak_of(train(net, x))
-    assert scale.now < 1.1 * output.nbytes
+    assert 2 * counter.peak < peak_of(train(net, x))
+    assert counter.now < 1.1 * output.nbytes

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from o2grad.checkpointing.planner import Activation, Planner, Trace
+from o2grad.checkpointing.planner import Activation, Planner, Profile
 
 
-def random_trace(rng, count):
+def random_profile(rng, count):
     """Activations that reach over several calls are skips and branches."""
     activations = [
         Activation(
@@ -21,19 +21,19 @@ def random_trace(rng, count):
         for _ in range(rng.randint(0, 3))
     ]
     costs, working = ([rng.randint(0, 20) for _ in range(count)] for _ in range(2))
-    return Trace(activations, costs, working)
+    return Profile(activations, costs, working)
 
 
-def simulate(trace, segments):
+def simulate(profile, segments):
     """The peak and the cost of ``(start, stop, recomputed)`` segments, call by call."""
     held = peak = cost = 0
     for start, stop, recomputed in segments:
-        own = [a for a in trace.activations if start <= a.birth < stop]
+        own = [a for a in profile.activations if start <= a.birth < stop]
         for call in range(start, stop):
             saved = sum(a.size for a in own if a.saved and a.birth <= call)
-            peak = max(peak, held + saved + trace.working[call])
+            peak = max(peak, held + saved + profile.working[call])
         held += sum(a.size for a in own if a.last >= stop or (a.saved and not recomputed))
-        cost += recomputed * sum(trace.costs[start:stop])
+        cost += recomputed * sum(profile.costs[start:stop])
     return peak, cost
 
 
@@ -44,22 +44,22 @@ def every_plan(count):
             yield list(zip(bounds, bounds[1:], modes, strict=False))
 
 
-def outcome(trace, segments):
-    assert [s.start for s in segments] + [len(trace.costs)] == [0] + [s.stop for s in segments]
-    peak, cost = simulate(trace, [segment[:3] for segment in segments])
+def outcome(profile, segments):
+    assert [s.start for s in segments] + [len(profile.costs)] == [0] + [s.stop for s in segments]
+    peak, cost = simulate(profile, [segment[:3] for segment in segments])
     assert peak == max(segment.peak for segment in segments)
     return peak, cost
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_against_brute_force(seed):
-    trace = random_trace(random.Random(seed), count := 1 + seed % 7)
-    outcomes = {simulate(trace, plan) for plan in every_plan(count)}
-    chooser = Planner(trace)
-    assert chooser.plain_peak == simulate(trace, [(0, count, False)])[0]
-    assert outcome(trace, chooser.smallest())[0] == chooser.least_peak == min(outcomes)[0]
+    profile = random_profile(random.Random(seed), count := 1 + seed % 7)
+    outcomes = {simulate(profile, plan) for plan in every_plan(count)}
+    chooser = Planner(profile)
+    assert chooser.plain_peak == simulate(profile, [(0, count, False)])[0]
+    assert outcome(profile, chooser.smallest())[0] == chooser.least_peak == min(outcomes)[0]
     for budget in {peak for peak, _ in outcomes}:
-        peak, cost = outcome(trace, chooser.cheapest(budget))
+        peak, cost = outcome(profile, chooser.cheapest(budget))
         assert peak <= budget
         assert cost == min(cost for peak, cost in outcomes if peak <= budget)
 
@@ -67,7 +67,7 @@ def test_against_brute_force(seed):
 def test_a_thinned_search_still_meets_every_budget(tune):
     tune(planner_cuts=20)
     tune(planner_states=3)
-    chooser = Planner(trace := random_trace(random.Random(0), 200))
+    chooser = Planner(profile := random_profile(random.Random(0), 200))
     assert 3 * chooser.least_peak < chooser.plain_peak
     for budget in range(chooser.least_peak, chooser.plain_peak, 200):
-        assert outcome(trace, chooser.cheapest(budget))[0] <= budget
+        assert outcome(profile, chooser.cheapest(budget))[0] <= budget

@@ -9,7 +9,7 @@ import torch
 
 from o2grad import Lyapunov, O2Model
 from o2grad.dynamics import graded
-from o2grad.dynamics.estimators import Rates, WholeMap
+from o2grad.dynamics.estimators import GrowthRates, WholeMap
 from o2grad.dynamics.optimizers import THETA
 from tests.helpers.dynamics import Point, descend, quadratic
 
@@ -44,12 +44,12 @@ def test_both_estimators_hold_up_over_20000_steps():
     frames = torch.linalg.qr(torch.randn(7, 60, 60)).Q
     maps = frames.roll(-1, 0) * logs.exp() @ frames.mT
     whole = WholeMap(None, torch.randn(60, 2))
-    rates = Rates(torch.linalg.qr(torch.randn(60, 3)).Q)
+    rates = GrowthRates(torch.linalg.qr(torch.randn(60, 3)).Q)
     for step in range(20_000):
         for estimator in (whole, rates):
             theta = estimator.blocks[THETA]
             theta.copy_(maps[step % 7] @ theta)
-            estimator.settle([])
+            estimator.renormalise([])
     torch.testing.assert_close(whole.growth().logs, 20_000 * logs, rtol=0, atol=1e-6)
     torch.testing.assert_close(whole.growth().start[:, 5:].abs(), frames[0, :, 5:].abs())
     torch.testing.assert_close(rates.growth().logs, 20_000 * logs[:3], rtol=0, atol=math.log(60))
@@ -137,7 +137,7 @@ def test_graded_svd_of_factors_that_do_not_commute():
         for _ in range(60):
             factor = torch.randn(size, size)
             exact = mpmath.matrix(factor.tolist()) * exact
-            found = graded.sweep(factor @ z, scales, right)
+            found = graded.qr(factor @ z, scales, right)
             z, scales, right = found.q, found.scales, found.right
         u, values, v = mpmath.svd_r(exact)
         logs = torch.tensor([float(mpmath.log(value)) for value in values])

@@ -53,12 +53,12 @@ def cut_at_random(net, *inputs, seed):
     stops = np.cumsum([rng.randint(1, 2 + 4 * seed) for _ in range(rng.randint(4, 30))]).tolist()
     pairs = zip([0, *stops], stops, strict=False)
     segments = tuple(Segment(start, stop, rng.random() < 0.8, 0, 0) for start, stop in pairs)
-    seams = frozenset(rng.sample(range(stops[-1]), 2))
-    lean._plans = dict.fromkeys(lean._plans, Plan(segments, seams=seams))
+    splits = frozenset(rng.sample(range(stops[-1]), 2))
+    lean._plans = dict.fromkeys(lean._plans, Plan(segments, splits=splits))
     return lean
 
 
-class Scale(TorchDispatchMode):
+class AllocationCounter(TorchDispatchMode):
     """Counts the bytes that operators allocate in a `with` block, and the calls of each."""
 
     def __init__(self):
@@ -92,9 +92,9 @@ def _storages(value):
 
 
 def peak_of(step):
-    with Scale() as scale:
+    with AllocationCounter() as counter:
         step()
-    return scale.peak
+    return counter.peak
 
 
 @dataclass

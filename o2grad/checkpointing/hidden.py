@@ -15,11 +15,11 @@ from o2grad.errors import O2Error
 from o2grad.graph.engine import Gradients, backpropagate
 from o2grad.graph.walk import Edge
 
-PIECE = "o2grad.piece"
-"""The key of `node.metadata` under which a `Recomputed` node has its `Piece`, until it is freed."""
+HIDDEN_GRAPH = "o2grad.hidden_graph"
+"""The key of a `Recomputed` node's `HiddenGraph` in its metadata, until the node is freed."""
 
 
-class Piece(NamedTuple):
+class HiddenGraph(NamedTuple):
     """The graph from `roots` down to `ends`, differentiated once for each count of `seeds`.
 
     The `anchors` are tensors whose gradients stand for those at the ends.
@@ -35,38 +35,38 @@ class Recomputed(torch.autograd.Function):
     """Maps a piece's anchors and seeds to `results`, which are already known."""
 
     @staticmethod
-    def forward(ctx: Any, piece: Piece, results: Gradients, *inputs: Tensor | None) -> Any:
+    def forward(ctx: Any, graph: HiddenGraph, results: Gradients, *inputs: Tensor | None) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[len(piece.anchors) :])
-        ctx.metadata[PIECE] = piece
+        ctx.save_for_backward(*inputs[len(graph.anchors) :])
+        ctx.metadata[HIDDEN_GRAPH] = graph
         return tuple(None if result is None else result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if PIECE not in ctx.metadata:
+        if HIDDEN_GRAPH not in ctx.metadata:
             raise RuntimeError(
                 "Trying to backward through the graph a second time, after its saved tensors "
                 "have been freed. Specify retain_graph=True in the first backward()."
             )
         # In a list, so that `pull` can let go of the graph, which is then freed as it is used.
-        seeds, pieces = ctx.saved_tensors, [ctx.metadata[PIECE]]
+        seeds, graphs = ctx.saved_tensors, [ctx.metadata[HIDDEN_GRAPH]]
         if not internals.backward_keeps_graph():
-            del ctx.metadata[PIECE]
+            del ctx.metadata[HIDDEN_GRAPH]
         given = [gradient for gradient in gradients if gradient is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         differentiable = torch.is_grad_enabled()
 
         def pull() -> list[Tensor | None]:
-            roots, ends = expand(pieces[0], [leaf_like(seed) for seed in seeds])
+            roots, ends = expand(graphs[0], [leaf_like(seed) for seed in seeds])
             if not differentiable:
-                pieces.clear()
+                graphs.clear()
             return _propagate(roots, gradients, ends)
 
         results = internals.in_own_backward(pull, given[0].device)
         if differentiable:
-            piece = pieces[0]._replace(seeds=(*pieces[0].seeds, len(gradients)))
-            results = Recomputed.apply(piece, results, *piece.anchors, *seeds, *gradients)
+            graph = graphs[0]._replace(seeds=(*graphs[0].seeds, len(gradients)))
+            results = Recomputed.apply(graph, results, *graph.anchors, *seeds, *gradients)
         return None, None, *results
 
 
@@ -78,11 +78,11 @@ def edge_to(tensor: Tensor | None) -> Edge | None:
     return get_gradient_edge(tensor)[:2] if tensor is not None and tensor.requires_grad else None
 
 
-def expand(piece: Piece, seeds: Gradients) -> tuple[list[Edge | None], list[Edge | None]]:
+def expand(graph: HiddenGraph, seeds: Gradients) -> tuple[list[Edge | None], list[Edge | None]]:
     """The graph that a node stands for: the edges of its results, and those of its inputs."""
-    roots: list[Edge | None] = list(piece.roots)
-    ends: list[Edge | None] = list(piece.ends)
-    for count in piece.seeds:
+    roots: list[Edge | None] = list(graph.roots)
+    ends: list[Edge | None] = list(graph.ends)
+    for count in graph.seeds:
         level, seeds = seeds[:count], seeds[count:]
         with torch.enable_grad():
             roots = [edge_to(result) for result in _propagate(roots, level, ends)]
