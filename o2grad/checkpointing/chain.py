@@ -1,4 +1,8 @@
-"""Putting a chain of pieces in place of a forward pass's graph, where nothing can tell."""
+"""Replacing the graph of a recorded forward pass by a chain with one node for each segment.
+
+The chain is what saves memory at second order. Its outputs are new tensors, so it takes in only
+the part of the graph whose tensors nothing else can still reach. The rest stays as it is.
+"""
 
 import bisect
 import sys
@@ -19,7 +23,7 @@ from o2grad.state.containers import find, replace
 
 
 class NodeGroup(NamedTuple):
-    """What the nodes of one piece have in common."""
+    """What the nodes that are hidden behind one node of the chain have in common."""
 
     segment: int
     outputs: int
@@ -27,11 +31,44 @@ class NodeGroup(NamedTuple):
 
 
 def chained(box: list[Any], recorder: Recorder) -> Any:
-    """The output in `box`, with one node for each segment behind it; `None` if that would show.
+    """The output of the recorded pass, with a chain in place of as much of its graph as possible.
 
-    Any other tensor of the pass that is still in use keeps its history, which stays outside.
+    The output is taken out of `box`, a list of one item, so that no caller's variable holds it.
     """
-    outputs = _unshared(box)
+    tensors = list({id(t): t for t in find(Tensor, box) if t.grad_fn is not None}.values())
+    stand_ins = {id(tensor): tensor.detach() for tensor in tensors}
+    # The output's containers are dropped here. One that a hook kept goes on holding its tensors.
+    skeleton = replace(Tensor, lambda t: stand_ins.get(id(t), t), box.pop())
+    replacements = _chain(_unshared(tensors), recorder)
+    results = {id(stand_ins[id(t)]): replacements.get(_edge(t), t) for t in tensors}
+    return replace(Tensor, lambda t: results.get(id(t), t), skeleton)
+
+
+def _unshared(tensors: list[Tensor]) -> dict[Edge, Tensor]:
+    """Those of `tensors` that only this list holds, and whose base, if any, only they hold.
+
+    A hook that kept an output may ask for the gradient by it, so that output must not be replaced.
+    Only a reference count can tell: a weak reference would answer once the tensor was gone, when
+    it is too late to return it.
+    """
+
+    def references(tensor: Tensor) -> tuple[int, int]:
+        base = internals.view_base(tensor)
+        return sys.getrefcount(tensor), 0 if base is None else sys.getrefcount(base)
+
+    # What the count of an unshared view is depends on the versions of Python and PyTorch.
+    tensors.append(torch.empty(0, device="cpu")[:])
+    *counts, (lone, lone_base) = map(references, tensors)
+    tensors.pop()
+    return {
+        _edge(tensor): tensor
+        for tensor, (own, base) in zip(tensors, counts, strict=True)
+        if own <= lone and base <= lone_base and not tensor.retains_grad
+    }
+
+
+def _chain(outputs: dict[Edge, Tensor], recorder: Recorder) -> dict[Edge, Tensor]:
+    """A tensor at the end of a chain for each of the `outputs` that can have one."""
     # A chained output is a tensor of its own, so autograd would not know what it aliases.
     users = Counter(map(_memory, (*outputs.values(), *_others(recorder, outputs).values())))
     outputs = {edge: tensor for edge, tensor in outputs.items() if users[_memory(tensor)] == 1}
@@ -48,9 +85,19 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
 
     outputs = {edge: tensor for edge, tensor in outputs.items() if is_inside(edge)}
     nodes = list(latest_first([node for node, _ in outputs], is_inside))[::-1]
-    if not nodes or any(map(internals.is_python, nodes)):
-        return None
-    groups = _groups(nodes, recorder.cuts, outputs)
+    if any(map(internals.is_python, nodes)):
+        return {}
+    return _link(_groups(nodes, recorder.cuts, outputs), outputs, others)
+
+
+def _link(
+    groups: dict[Node, NodeGroup], outputs: dict[Edge, Tensor], others: dict[Edge, Tensor]
+) -> dict[Edge, Tensor]:
+    """Make a `Recomputed` node for each group, and return the new tensors for the `outputs`.
+
+    There are none if a group reads from an edge outside the chain whose tensor is gone, since a
+    node can be attached only to a tensor.
+    """
     roots: dict[NodeGroup, dict[Edge, None]] = {group: {} for group in groups.values()}
     ends: dict[NodeGroup, dict[Edge, None]] = {group: {} for group in roots}
     anchors: dict[Edge, Tensor] = {}
@@ -64,51 +111,28 @@ def chained(box: list[Any], recorder: Recorder) -> Any:
             elif hasattr(edge[0], "variable"):
                 anchors[edge] = edge[0].variable
             elif edge not in others:
-                return None
+                return {}
             elif edge not in anchors:
                 anchors[edge] = Anchor.apply(others[edge])
     for edge in outputs:
         roots[groups[edge[0]]][edge] = None
 
-    replaced = {}
+    replacements = {}
     for group in sorted(roots, key=lambda group: (group.segment, -group.outputs.bit_count())):
-        graph = HiddenGraph(
-            [*roots[group]], [*ends[group]], [anchors[edge] for edge in ends[group]]
-        )
+        inputs = [anchors[edge] for edge in ends[group]]
+        graph = HiddenGraph([*roots[group]], [*ends[group]], inputs)
         values = [outputs[edge] if edge in outputs else _placeholder(edge) for edge in roots[group]]
-        results = Recomputed.apply(graph, values, *graph.anchors)
-        for edge, value, result in zip(roots[group], values, results, strict=True):
-            replaced[id(value)] = result
+        for edge, result in zip(
+            roots[group], Recomputed.apply(graph, values, *inputs), strict=True
+        ):
+            if edge in outputs:
+                replacements[edge] = result
             anchors[edge] = Anchor.apply(result) if edge in outputs else result
-    originals = {id(tensor) for tensor in outputs.values()}
-    return replace(Tensor, lambda t: replaced[id(t)] if id(t) in originals else t, box[0])
+    return replacements
 
 
 def _edge(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
-
-
-def _unshared(box: list[Any]) -> dict[Edge, Tensor]:
-    """The tensors in `box` that nothing else refers to, such as a hook or another of them."""
-    control = [torch.empty(0, device="cpu")[:]]
-    tensors = find(Tensor, [box, control])
-    # Each appearance is one reference from its container and one from `tensors`.
-    appearances = Counter(map(id, tensors))
-    spare = [sys.getrefcount(tensor) - 2 * appearances[id(tensor)] for tensor in tensors]
-    held = [_base_references(tensor) for tensor in tensors]
-    bases = {id(internals.view_base(tensor)) for tensor in tensors}
-    return {
-        _edge(tensor): tensor
-        for tensor, own, base in zip(tensors, spare, held, strict=True)
-        if own <= spare[-1]
-        and base <= held[-1]
-        and not (id(tensor) in bases or tensor.retains_grad)
-    }
-
-
-def _base_references(tensor: Tensor) -> int:
-    base = internals.view_base(tensor)
-    return 0 if base is None else sys.getrefcount(base)
 
 
 def _memory(tensor: Tensor) -> object:
@@ -122,21 +146,21 @@ def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tenso
     for key, tensor in list(recorder.tensors.items()):
         # A view that was overwritten in a way that autograd forbids has no history to ask for.
         with suppress(RuntimeError):
-            if (key not in own or _is_older(tensor, recorder)) and tensor.grad_fn is not None:
+            if (key not in own or _predates(tensor, recorder)) and tensor.grad_fn is not None:
                 others[_edge(tensor)] = tensor
     return others
 
 
-def _is_older(tensor: Tensor, recorder: Recorder) -> bool:
-    return (
-        tensor.grad_fn is not None and internals.sequence_number(tensor.grad_fn) < recorder.cuts[0]
-    )
+def _predates(tensor: Tensor, recorder: Recorder) -> bool:
+    """Whether the tensor was computed before the recorded pass began."""
+    node = tensor.grad_fn
+    return node is not None and internals.sequence_number(node) < recorder.cuts[0]
 
 
 def _groups(
     nodes: list[Node], cuts: list[int], outputs: dict[Edge, Tensor]
 ) -> dict[Node, NodeGroup]:
-    """Where each node goes. `nodes` has each after its inputs, and so has the result."""
+    """The group of each node. `nodes` lists each after its inputs, and so does the result."""
     served = dict.fromkeys(nodes, 0) | {node: 1 << bit for bit, (node, _) in enumerate(outputs)}
     for node in reversed(nodes):
         for child, _ in node.next_functions:
@@ -157,7 +181,10 @@ def _placeholder(edge: Edge) -> Tensor:
 
 
 class Anchor(torch.autograd.Function):
-    """A hollow tensor whose gradient goes to the input as it is now, whatever overwrites it."""
+    """A placeholder whose gradient goes to the input's present node.
+
+    A later in-place operation gives the input another node, and leaves the placeholder's alone.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

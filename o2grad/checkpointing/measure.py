@@ -1,7 +1,6 @@
 """Measuring a forward pass for the planner, and running an example without a trace."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.checkpointing.held import HeldTensor, make_private
+from o2grad.checkpointing.held import is_plain
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Activation, Profile
 from o2grad.checkpointing.recorder import Allocation, Recorder
 from o2grad.checkpointing.replay import PackedTensor
 from o2grad.state.containers import find
 from o2grad.state.rng import RandomState
+from o2grad.state.snapshot import Snapshot, _Present
 
 # Counted work, unlike time, gives the same plan on every run.
 FLOPS_PER_BYTE = 8
@@ -133,7 +133,11 @@ def _birth(memory: Allocation) -> int:
 
 
 class ExampleProfiler(Profiler):
-    """A tracer for an example, which can undo what the module does to itself and to generators."""
+    """A profiler for the example of `recompute`, whose run must leave no trace.
+
+    A snapshot of the whole module would double the memory of its parameters. So a tensor is copied
+    only when an operator is about to overwrite it, which also covers those outside the module.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,31 +145,34 @@ class ExampleProfiler(Profiler):
 
     @contextmanager
     def undone(self, module: nn.Module) -> Iterator[None]:
-        with self._undo as undo:
-            undo.callback(RandomState.of([]).restore)
-            for part in module.modules():
-                for state in (vars(part), *vars(part).values()):
-                    if type(state) in (dict, OrderedDict, defaultdict):
-                        undo.callback(state.update, dict(state))
-                        undo.callback(state.clear)
-                    elif type(state) is list:
-                        undo.callback(state.__setitem__, slice(None), list(state))
+        """Undo the effects of a block that runs `module` under this profiler."""
+        with self._undo:
+            self._undo.callback(_Attributes.of(module).restore)
+            # A snapshot cannot undo `resize_`, which a quantiser calls on its buffers.
+            for tensor in find(Tensor, [vars(part) for part in module.modules()], depth=3):
+                if tensor.is_leaf and is_plain(tensor):
+                    self._undo.callback(_restore_type, tensor, tensor.data)
             yield
 
     def run(
         self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
-        if operator.random:
-            self._undo.callback(RandomState.of_operator((args, kwargs)).restore)
-        for tensor in find(Tensor, operator.written(args, kwargs)):
-            if operator.replayable and not self._made_here(tensor):
-                now, before = HeldTensor(tensor), HeldTensor(tensor)
-                make_private([before])
-                self._undo.callback(_put_back, now, before)
+        written = find(Tensor, operator.written(args, kwargs)) if operator.replayable else []
+        older = [internals.alias(tensor) for tensor in written if not self._made_here(tensor)]
+        if older or operator.random:
+            before = Snapshot(RandomState.of_operator((args, kwargs)) if operator.random else None)
+            before.add_tensors(older)
+            self._undo.callback(before.restore)
         return super().run(operator, inputs, args, kwargs)
 
 
-def _put_back(now: HeldTensor, before: HeldTensor) -> None:
-    with torch.no_grad():
-        now.tensor.copy_(before.tensor)
-    internals.set_version(now.tensor, now.version)
+class _Attributes(_Present):
+    """The state of some modules and generators, without the values of their tensors."""
+
+    def add_tensors(self, tensors: Iterable[Tensor]) -> None:
+        pass
+
+
+def _restore_type(tensor: Tensor, before: Tensor) -> None:
+    if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
+        tensor.data = before

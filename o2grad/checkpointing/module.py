@@ -1,7 +1,5 @@
 """`recompute`, and the module that it returns."""
 
-import gc
-import sys
 import warnings
 import zlib
 from collections.abc import Callable
@@ -106,9 +104,8 @@ class RecomputedModule(nn.Module):
             if len(self._plans) == _PLANS:
                 self._plans.popitem()
             self._plans[mode] = Plan.of(recorder.profile(box), recorder.layers, self._budget)
-        # Only autograd's engine calls hooks, and a piece runs its nodes without it.
-        output = None if hooked or not recorder.chainable else chained(box, recorder)
-        return box[0] if output is None else output
+        # Only autograd's engine calls hooks, and the chain runs its hidden nodes without it.
+        return chained(box, recorder) if recorder.chainable and not hooked else box[0]
 
     def train(self, mode: bool = True) -> Self:
         self._original.train(mode)
@@ -189,12 +186,11 @@ def _record(
         stack.enter_context(internals.uncompiled())
         stack.enter_context(saved_tensors_hooks(recorder.pack, PackedTensor.unpack))
         stack.enter_context(recorder)
-        hooks, imports = RemovableHandle.next_id, len(sys.modules)
+        # A node does not list its hooks, but each hook's handle takes the next number.
+        next_hook = RemovableHandle.next_id
         box = [module(*args, **kwargs)]
-    if len(sys.modules) != imports:
-        gc.collect()  # An import can leave a cycle that holds its callers' tensors.
     recorder.finish(module.buffers())
-    return box, RemovableHandle.next_id != hooks
+    return box, RemovableHandle.next_id != next_hook
 
 
 def _plan_for_example(module: nn.Module, args: Any, kwargs: Any, budget: int | None) -> Plan:

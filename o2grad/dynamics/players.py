@@ -119,8 +119,8 @@ class Players:
     def check_nothing_hidden(self, dependencies: GraphDependencies) -> None:
         if dependencies.hidden:
             raise O2Error(
-                f"The graph of a loss lacks part of what it depends on: {dependencies.hidden} in the "
-                f"forward pass. {_REMEDY}"
+                f"The graph of a loss lacks part of what it depends on: {dependencies.hidden} in "
+                f"the forward pass. {_REMEDY}"
             )
 
     def check_coupled(self, seen: Mapping[int, Collection[int]]) -> None:

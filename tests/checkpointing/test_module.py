@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from o2grad import O2Error, O2Model, recompute
+from o2grad.checkpointing import seam
 from o2grad.state.rng import RandomState
 from tests.helpers.recomputed import MODELS, Net, linears, loss_of, stack
 
@@ -79,6 +80,26 @@ def test_the_example_leaves_no_trace(x):
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert (net.calls, net.noise, hasattr(net, "last"), random.getstate()) == (0, [], False, seed)
     assert all(parameter.grad is None for parameter in net.parameters())
+
+
+def test_the_example_leaves_no_trace_outside_the_module(x):
+    total, generator, shared = torch.zeros(4), torch.Generator(), nn.BatchNorm1d(4)
+
+    def run(m, x):
+        total[:2].add_(1)
+        total.mul_(3)
+        m.seen.resize_(len(x)).fill_(1)
+        return m.body(shared(x)) * torch.rand(4, generator=generator)
+
+    net = Net(run, body=stack(8, 4))
+    net.register_buffer("seen", torch.zeros(1))
+
+    def state():
+        return copy.deepcopy([total, generator.get_state(), shared.state_dict(), net.seen])
+
+    before = state()
+    recompute(net, x)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +216,23 @@ def test_a_hooked_tensor_that_the_output_views_gets_its_gradient():
     net.head.register_forward_hook(lambda module, inputs, output: kept.append(output))
     output = lean(x)
     assert torch.equal(torch.autograd.grad(output.sum(), kept)[0], torch.ones(16, 4))
+
+
+@pytest.mark.parametrize("keep", [lambda output: output, list], ids=["the tuple", "its tensors"])
+def test_outputs_that_a_hook_keeps_are_the_ones_returned(keep):
+    net, x, kept = Ending(lambda _, h: (h.sin(), h.cos())), torch.randn(16, 4), []
+    lean = recompute(net, x)
+    net.register_forward_hook(lambda module, inputs, output: kept.append(keep(output)))
+    first, second = lean(x)
+    found = torch.autograd.grad((first * second).sum(), kept[0])
+    torch.testing.assert_close(found, (second, first))
+
+
+def test_an_output_that_is_returned_twice_stays_one_tensor():
+    net, x = Ending(lambda _, h: {"a": h, "b": [h, 3]}), torch.randn(16, 4)
+    output = recompute(net, x)(x)
+    assert output["a"] is output["b"][0] and output["b"][1] == 3
+    assert seam.is_segment(output["a"].grad_fn)
 
 
 def test_two_passes_that_update_a_plain_attribute():
