@@ -1,7 +1,7 @@
-"""SGD that leaves out the gradient's components along chosen eigenvectors of the Hessian."""
+"""`CGD`: SGD that leaves out the gradient's components along chosen eigenvectors of the Hessian."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,29 +13,80 @@ from o2grad.curvature.arguments import finite, whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.dynamics.measures import identity, orthonormal_columns, spectrum_of
-from o2grad.dynamics.pruning import Pruning, in_model_order, matched
+from o2grad.dynamics.row_order import NetOrder, RowOrder
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis
 from o2grad.state.modes import exact_arithmetic
 
 Curvature = Hessian | Spectrum | Tensor
 _CHOICES = {"prune_set": ("chaotic", "neg", "pos"), "prune_k": ("top_abs", "rand")}
-_SGD = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
-_SHARED = (*_CHOICES, "k", "prune_start", "gamma", "noise", "noise_fac", "prune_global")
+_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
+_PRUNING_OPTIONS = (*_CHOICES, "k", "prune_start", "gamma", "noise", "noise_fac", "prune_global")
+
+
+class Pruning(NamedTuple):
+    """The orthonormal directions ``V = basis @ coordinates``, with rows from `parameters`."""
+
+    parameters: list[Tensor]
+    basis: Basis
+    coordinates: Tensor
+    share: float
+    """How much of a vector's component along them is removed."""
+
+    def remove(self, vectors: Tensor, replacement: Tensor | float = 0.0) -> None:
+        """``vectors += V (replacement − share · Vᵀ vectors)``, in the dtype of `vectors`."""
+        basis, coordinates = self.basis.to(vectors.dtype), self.coordinates.to(vectors)
+        weights = replacement - self.share * (coordinates.T @ basis.project(vectors))
+        basis.add_expanded(vectors, coordinates @ weights)
 
 
 class CGD(Optimizer):
-    """SGD on the gradient ``g − gamma · V Vᵀ g``, where `V` holds the pruned directions.
+    """SGD on the gradient ``g − gamma · V Vᵀ g``, where the columns of `V` are pruned directions.
 
-    Those are the eigenvectors with ``λ < 0`` (`prune_set` ``"neg"``), ``λ > 0`` (``"pos"``), or
-    ``(1 − lr λ)² > 1`` (``"chaotic"``), never the null space; or the columns of `prune_global`.
-    At most `k` are taken, by ``"top_abs"`` or at random. `prune_start` plain steps come first.
-    `noise` adds Gaussian noise along each, scaled by `noise_fac` or the mean absolute gradient.
+    They are eigenvectors of the Hessian that `step` is given, and never lie in its null space.
+    Weight decay and momentum act on the pruned gradient. The keyword-only options hold for all
+    parameter groups.
+
+    Args:
+        params: The parameters, or groups of them, as for any optimizer.
+        lr: The learning rate.
+        momentum: As for `torch.optim.SGD`.
+        dampening: As for `torch.optim.SGD`.
+        weight_decay: As for `torch.optim.SGD`.
+        nesterov: As for `torch.optim.SGD`.
+        prune_set: Which eigenvalues λ are pruned: ``"neg"`` or ``"pos"`` by their sign, or
+            ``"chaotic"`` for those that a step amplifies, ``λ < 0`` or ``λ > 2 / lr``.
+        k: The most directions to prune in one step; `None` for the whole set.
+        prune_k: Which `k` of the set: the largest in size (``"top_abs"``), or any (``"rand"``).
+        prune_start: The first step that prunes, counted from 0. Earlier ones are plain SGD.
+        gamma: The share of each pruned component that is removed, from 0 to 1.
+        noise: Whether to add Gaussian noise along each pruned direction.
+        noise_fac: The noise's standard deviation; `None` for the mean absolute gradient.
+        prune_global: P × m fixed directions to prune in place of eigenvectors, the most
+            important first. Rows follow ``net.parameters()``.
+
+    Attributes:
+        last_pruned: How many directions the last step pruned.
+
+    Raises:
+        O2Error: If an option is out of range, the columns of `prune_global` are not independent,
+            or a group sets a keyword-only option.
+
+    Example:
+        >>> from o2grad import O2Model
+        >>> model = O2Model(torch.nn.Linear(2, 1, bias=False))
+        >>> optimizer = CGD(model.parameters(), lr=0.1, prune_set="neg")
+        >>> saddle = model.module.weight.square() @ torch.tensor([1.0, -1.0])
+        >>> model.watch(saddle.sum()).backward()
+        >>> optimizer.step(hessian=model.hessian())
+        >>> optimizer.last_pruned
+        1
     """
 
     last_pruned = 0
-    """How many directions the last step pruned."""
     _pruning: Pruning | None = None
+    """What the last step pruned, which `Lyapunov` removes from the tangents too."""
+    _net_orders: list[NetOrder] | None = None
 
     def __init__(
         self,
@@ -46,9 +97,9 @@ class CGD(Optimizer):
         weight_decay: float = 0,
         nesterov: bool = False,
         *,
-        prune_set: str = "chaotic",
+        prune_set: Literal["chaotic", "neg", "pos"] = "chaotic",
         k: int | None = None,
-        prune_k: str = "top_abs",
+        prune_k: Literal["top_abs", "rand"] = "top_abs",
         prune_start: int = 0,
         gamma: float = 1,
         noise: bool = False,
@@ -59,19 +110,31 @@ class CGD(Optimizer):
             prune_global = orthonormal_columns(prune_global, "prune_global")
         values = (lr, momentum, dampening, weight_decay, nesterov, prune_set, prune_k, k)
         further = (prune_start, gamma, noise, noise_fac, prune_global)
-        defaults = dict(zip((*_SGD, *_SHARED), (*values, *further), strict=True))
+        defaults = dict(zip((*_SGD_OPTIONS, *_PRUNING_OPTIONS), (*values, *further), strict=True))
         # The first group counts the steps and holds the seed, so that `state_dict` has them.
         super().__init__(params, defaults | {"steps": 0, "seed": None})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters to train, with their own SGD options.
+
+        Args:
+            param_group: The parameters under ``"params"``, and any options such as ``"lr"``.
+
+        Raises:
+            O2Error: If an option is out of range, or is one of the keyword-only options.
+        """
         given = param_group if isinstance(param_group, dict) else {}
-        if shared := [name for name in _SHARED if name in given]:
+        if shared := [name for name in _PRUNING_OPTIONS if name in given]:
             raise O2Error(
                 f"{shared[0]} applies to the whole Hessian, so no parameter group can have its "
                 "own. Pass it to CGD itself."
             )
         _check_options(self.defaults | given)
         super().add_param_group(param_group)
+        self._net_orders = RowOrder(self.param_groups).known
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_net_orders": self._net_orders}
 
     def step(
         self,
@@ -79,20 +142,34 @@ class CGD(Optimizer):
         *,
         hessian: Curvature | Callable[[], Curvature] | None = None,
     ) -> Any:
-        """`hessian` may also be a function, such as `model.hessian`, called after `closure`.
+        """Prune the gradient and take one step. ``.grad`` stays as it is.
 
-        It is not needed before `prune_start`, nor with `prune_global`. ``.grad`` stays as it is.
+        Args:
+            closure: A function that computes the loss and calls its ``backward()``.
+            hessian: This step's curvature: a `Hessian`, a `Spectrum`, a P × P matrix, or a
+                function such as `model.hessian` that gives one and is called after `closure`. The
+                rows of a `Spectrum` or a matrix follow ``net.parameters()`` of the wrapped net.
+                It is not needed before `prune_start`, nor with `prune_global`.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Raises:
+            O2Error: Before any parameter moves, if `hessian` is missing or does not fit the
+                parameters, if the order of its rows is unknown, or if the groups' learning rates
+                disagree on whether an eigenvalue is chaotic.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         options = self.param_groups[0]
-        parameters = [p for g in self.param_groups for p in g["params"] if p.requires_grad]
+        order = RowOrder(self.param_groups, self._net_orders)
+        self._net_orders = order.known
         self._pruning, pruned = None, {}
-        if options["steps"] >= options["prune_start"] and parameters:
+        if options["steps"] >= options["prune_start"] and order.trainable:
             if options["prune_global"] is None and callable(hessian):
                 hessian = hessian()
-            with exact_arithmetic(parameters[0].device):
-                self._pruning = self._choose(hessian, parameters)
+            with exact_arithmetic(order.trainable[0].device):
+                self._pruning = self._choose(hessian, order)
                 pruned = self._prune(self._pruning)
         with torch.no_grad():
             for group in self.param_groups:
@@ -101,11 +178,12 @@ class CGD(Optimizer):
         options["steps"] += 1
         return loss
 
-    def _choose(self, hessian: Any, parameters: list[Tensor]) -> Pruning:
+    def _choose(self, hessian: Any, order: RowOrder) -> Pruning:
+        """The directions that this step prunes."""
         options = self.param_groups[0]
         basis: Basis
         if (coordinates := options["prune_global"]) is not None:
-            parameters, basis = in_model_order(parameters), identity(len(coordinates))
+            parameters, basis = order.parameters(), identity(len(coordinates))
             candidates = torch.arange(coordinates.shape[1], device=coordinates.device)
         else:
             if hessian is None:
@@ -113,13 +191,13 @@ class CGD(Optimizer):
                     "CGD needs this step's Hessian. Call optimizer.step(hessian=model.hessian())."
                 )
             if isinstance(hessian, Hessian):
-                hessian, parameters = matched(hessian, parameters)
+                hessian, parameters = order.match(hessian)
             else:
-                parameters = in_model_order(parameters)
+                parameters = order.parameters()
             spectrum = spectrum_of(hessian, parameters[0].dtype)
             basis, coordinates = spectrum._basis, spectrum._coordinates
-            order = spectrum.values.abs().argsort(descending=True, stable=True)
-            candidates = order[self._in_set(spectrum.values)[order]]
+            by_size = spectrum.values.abs().argsort(descending=True, stable=True)
+            candidates = by_size[self._in_set(spectrum.values)[by_size]]
         if basis.size != (size := sum(p.numel() for p in parameters)):
             raise O2Error(
                 f"The directions to prune have {basis.size:,} rows, but the optimizer has {size:,} "
@@ -133,6 +211,7 @@ class CGD(Optimizer):
         return Pruning(parameters, basis, coordinates[:, candidates], float(options["gamma"]))
 
     def _in_set(self, values: Tensor) -> Tensor:
+        """Which of these eigenvalues are in `prune_set`."""
         chosen = self.param_groups[0]["prune_set"]
         if chosen != "chaotic":
             return values < 0 if chosen == "neg" else values > 0
@@ -146,6 +225,7 @@ class CGD(Optimizer):
         return (values < 0) | unstable
 
     def _prune(self, pruning: Pruning) -> dict[Tensor, Tensor]:
+        """The pruned gradient of each parameter that the directions cover."""
         options, parameters = self.param_groups[0], pruning.parameters
         parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         gradient = torch.cat([part.flatten() for part in parts]).unsqueeze(1)
@@ -160,17 +240,21 @@ class CGD(Optimizer):
         return {p: part.view(p.shape).to(p) for p, part in zip(parameters, parts, strict=True)}
 
     def _random(self, stream: int) -> torch.Generator:
-        """One seed comes from the global generator, so that a resumed run draws the same."""
+        """This step's generator for one kind of draw.
+
+        Only the first seed comes from the global generator, so a resumed run draws the same.
+        """
         options = self.param_groups[0]
         if options["seed"] is None:
             options["seed"] = int(torch.randint(2**62, (), device="cpu"))
         return torch.Generator().manual_seed(options["seed"] + 2 * options["steps"] + stream)
 
     def _descend(self, group: dict[str, Any], pruned: dict[Tensor, Tensor]) -> None:
+        """SGD's step for one group, on the `pruned` gradients where there are any."""
         moving = [p for p in group["params"] if p.grad is not None]
         gradients = [pruned.get(p, p.grad.to_dense()) for p in moving]
         buffers = [self.state.get(p, {}).get("momentum_buffer") for p in moving]
-        options = {name: group[name] for name in _SGD}
+        options = {name: group[name] for name in _SGD_OPTIONS}
         sgd(moving, gradients, buffers, foreach=False, maximize=False, **options)
         if group["momentum"]:
             for parameter, buffer in zip(moving, buffers, strict=True):

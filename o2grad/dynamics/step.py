@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from o2grad.curvature.hessian import Hessian
+from o2grad.dynamics.cgd import Pruning
 from o2grad.dynamics.estimators import Estimator, WholeMap
 from o2grad.dynamics.ledger import GradientSources
 from o2grad.dynamics.optimizers import THETA, TangentUpdate
 from o2grad.dynamics.players import Players
-from o2grad.dynamics.pruning import Pruning
 from o2grad.tuning import tuning
 
 

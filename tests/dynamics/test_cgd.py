@@ -1,11 +1,15 @@
 """CGD against projections built from a dense Hessian."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
+from torch import nn
 
-from o2grad import CGD, O2Error
+from o2grad import CGD, O2Error, O2Model
 from tests.helpers.dynamics import classifier, loss_at, position, quadratic, train
 from tests.helpers.oracle import assert_exact, flat, loop_hessian
 
@@ -74,7 +78,8 @@ def test_without_pruning_it_is_sgd():
 
 
 @pytest.mark.parametrize("case", ["groups", "groups, dense", "head", "restricted"])
-def test_rows_are_matched_to_parameters(case):
+@pytest.mark.parametrize("of_a_copy", [False, True])
+def test_rows_are_matched_to_parameters(case, of_a_copy):
     model = classifier(widths=(3, 3, 3))
     parameters = list(model.parameters())
     groups = [{"params": parameters[2:]}, {"params": parameters[:2]}]
@@ -85,11 +90,144 @@ def test_rows_are_matched_to_parameters(case):
     expected, start = flat([p.grad for p in parameters], parameters), position([model])
     expected[rows] -= top @ (top.T @ expected[rows])
     expected[:12] *= case != "head"
-    h = model.hessian()
+    source = copy.deepcopy(model) if of_a_copy else model
+    h = source.hessian(loss_at(source, 0))
     optimizer.step(
         hessian={"groups, dense": h.to_dense(), "restricted": h.restrict("2")}.get(case, h)
     )
     assert_exact(start - position([model]), 0.1 * expected)
+
+
+class Problem:
+    """Two layers with gradients, and the step that prunes the top eigenvector of their Hessian.
+
+    The layers have the same shapes, so nothing but their identity tells their order.
+    """
+
+    def __init__(self):
+        self.layers = [nn.Linear(3, 3), nn.Linear(3, 3)]
+        self.parameters = [p for layer in self.layers for p in layer.parameters()]
+        self.x = torch.randn(5, 3)
+        self.matrix = loop_hessian(lambda: self.loss(self.net()), self.net())
+        self.top = torch.linalg.eigh(self.matrix)[1][:, -1]
+        self.loss(self.net()).backward()
+        gradient = flat([p.grad for p in self.parameters], self.parameters)
+        self.expected = position(self.layers) - 0.1 * (gradient - self.top * (self.top @ gradient))
+
+    def net(self):
+        return nn.Sequential(self.layers[0], nn.Tanh(), self.layers[1])
+
+    def loss(self, net):
+        return net(self.x).sin().sum()
+
+    def hessian(self, net):
+        return O2Model(net).hessian(self.loss(net))
+
+    def optimizer(self, groups, **options):
+        """`groups` has the numbers of each group's layers."""
+        lists = [[p for n in group for p in self.layers[n].parameters()] for group in groups]
+        return CGD([{"params": own} for own in lists], lr=0.1, prune_set="pos", k=1, **options)
+
+    def assert_step(self, optimizer, hessian):
+        optimizer.step(hessian=hessian)
+        assert_exact(position(self.layers), self.expected)
+
+
+FORMS = {
+    "hessian": lambda problem, net: problem.hessian(net),
+    "hessian of a copy": lambda problem, net: problem.hessian(copy.deepcopy(net)),
+    "hessian of a renamed copy": lambda problem, net: problem.hessian(
+        nn.Sequential(copy.deepcopy(net))
+    ),
+    "spectrum": lambda problem, net: problem.hessian(net).eigh(),
+    "matrix": lambda problem, net: problem.matrix,
+    "prune_global": lambda problem, net: None,
+}
+
+
+@pytest.mark.parametrize("groups", [[[1], [0]], [[1, 0]]], ids=["two groups", "one group"])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_order_outlives_the_model_and_the_net(form, groups):
+    problem = Problem()
+    model = O2Model(problem.net())
+    hessian, net = FORMS[form](problem, model.module), weakref.ref(model.module)
+    optimizer = problem.optimizer(groups, prune_global=problem.top if hessian is None else None)
+    del model
+    if net() is not None:
+        gc.collect()
+    assert net() is None or form == "hessian"
+    problem.assert_step(optimizer, hessian)
+
+
+def test_the_net_may_be_wrapped_after_the_optimizer_is_made():
+    problem = Problem()
+    optimizer, net = problem.optimizer([[1], [0]]), problem.net()
+    with pytest.raises(O2Error, match=r"order in the rows is unknown.*O2Model\(net\)"):
+        optimizer.step(hessian=problem.matrix)
+    O2Model(net)
+    problem.assert_step(optimizer, problem.matrix)
+
+
+def test_without_a_wrapped_net_one_group_is_in_the_order_of_the_rows():
+    problem = Problem()
+    problem.assert_step(problem.optimizer([[0, 1]]), problem.matrix)
+
+
+def test_a_group_may_be_added_and_a_layer_unfrozen():
+    problem = Problem()
+    model = O2Model(problem.net())
+    optimizer = problem.optimizer([[1]])
+    optimizer.add_param_group({"params": problem.layers[0].requires_grad_(False).parameters()})
+    del model
+    problem.layers[0].requires_grad_()
+    problem.assert_step(optimizer, problem.matrix)
+
+
+def test_the_closest_of_the_nets_that_share_the_parameters_decides():
+    problem = Problem()
+    larger = [nn.ModuleList([*problem.layers[::-1], nn.Linear(1, 1)]) for _ in range(8)]
+    models = [O2Model(net) for net in (*larger, problem.layers[1], problem.net(), problem.net())]
+    problem.assert_step(problem.optimizer([[1], [0]]), problem.matrix)
+    del models
+
+
+def test_nets_that_disagree_are_refused_even_once_one_is_gone():
+    problem = Problem()
+    models = [O2Model(problem.net()), O2Model(nn.ModuleList(problem.layers[::-1]))]
+    optimizer = problem.optimizer([[0, 1]])
+    del models[1]
+    with pytest.raises(O2Error, match=r"different orders.*model\.hessian\(\)"):
+        optimizer.step(hessian=problem.matrix)
+    problem.assert_step(optimizer, problem.hessian(problem.net()))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def test_a_copy_of_the_optimizer_knows_the_order(duplicate):
+    problem = Problem()
+    model = O2Model(problem.net())
+    optimizer, problem.layers = duplicate((problem.optimizer([[1], [0]]), problem.layers))
+    del model
+    for original, p in zip(problem.parameters, problem.net().parameters(), strict=True):
+        p.grad = original.grad
+    problem.assert_step(optimizer, problem.matrix)
+
+
+def test_an_optimizer_that_was_pickled_without_the_order_finds_it():
+    problem = Problem()
+    state = torch.optim.Optimizer.__getstate__(problem.optimizer([[1], [0]]))
+    (optimizer := CGD.__new__(CGD)).__setstate__(state)
+    model = O2Model(problem.net())
+    problem.assert_step(optimizer, problem.matrix)
+    del model
+
+
+def test_nothing_is_attached_to_a_parameter():
+    problem = Problem()
+    model = O2Model(problem.net())
+    problem.assert_step(problem.optimizer([[1], [0]]), problem.matrix)
+    assert not any(vars(p) or weakref.getweakrefs(p) for p in model.parameters())
 
 
 def test_fixed_directions_need_no_hessian():
