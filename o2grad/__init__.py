@@ -1,6 +1,36 @@
-"""Exact Hessians of PyTorch models by second-order backpropagation.
+"""Exact Hessians of PyTorch models, by second-order backpropagation.
 
-The public interface is what this package and its subpackages list in `__all__`.
+Wrap a net in an `O2Model`, compute the loss with its criterion, call ``backward()``, and read:
+
+>>> import torch
+>>> from torch import nn
+>>> net = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+>>> model = O2Model(net, nn.CrossEntropyLoss())
+>>> x, y = torch.randn(8, 4), torch.randint(3, (8,))
+>>> model.criterion(model(x), y).backward()
+>>> h = model.hessian()  # It computes only what is asked of it.
+>>> h.to_dense().shape, h.block("2").shape, h.eigvalsh().shape
+(torch.Size([43, 43]), torch.Size([18, 18]), torch.Size([43]))
+
+Each of these has its own ``help()``:
+
+    O2Model            Wraps a net, and gives the Hessian of its last backward or over a dataset.
+    Hessian            The matrix, blocks, diagonal, products, eigenvalues and linear solves.
+    Spectrum           All eigenpairs, and functions of the Hessian.
+    check              Compares a model's Hessian with finite differences.
+    recompute          Makes a module store fewer activations, at second order too.
+    Lyapunov           The Lyapunov exponents of a training run.
+    CGD                SGD without the gradient's chaotic components.
+    game_jacobian      The Jacobian of several players' gradients, as in a GAN.
+    dynamics           More on training as a dynamical system.
+    plot               Plots of Hessians, spectra and exponents.
+    Residual, Reshape  Modules for writing a net as one `nn.Sequential`.
+    O2Module           Makes the Hessian of a custom layer fast.
+    O2Loss             The type of ``model.criterion``.
+    twin_matmul        The product ``Aᵀ B C``.
+    O2Error            Every error that is raised on purpose.
+
+The public interface is what `__all__` lists here, and in `dynamics`, `plot` and `linalg`.
 """
 
 from o2grad import plot

@@ -13,6 +13,8 @@ _ALIGNMENT = 64
 
 
 class StorageView(NamedTuple):
+    """Where a tensor lies in its storage. The `offset` and `strides` count entries of `dtype`."""
+
     dtype: torch.dtype
     offset: int
     shape: torch.Size
@@ -25,17 +27,18 @@ class StorageView(NamedTuple):
         )
 
     def on(self, storage: UntypedStorage) -> Tensor:
+        """A tensor that lies in `storage` in this way."""
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
         return blank.set_(storage, self.offset, self.shape, self.strides)
 
     def span(self) -> tuple[int, int]:
-        """The first byte, and the one past the last."""
+        """The first byte that it covers, and the one past the last."""
         reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
         return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its layout and its memory say all there is to say about a tensor."""
+    """Whether a `StorageView` and the storage are enough to rebuild the tensor."""
     return internals.has_own_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -46,7 +49,7 @@ class CallOperand:
 
 
 class HeldTensor(CallOperand):
-    """A tensor without its history, and a check that nothing has overwritten it."""
+    """A tensor that is kept without its history, with a check that nothing has overwritten it."""
 
     __slots__ = ("__weakref__", "tensor", "version")
 
@@ -54,6 +57,7 @@ class HeldTensor(CallOperand):
         self.take(tensor)
 
     def take(self, tensor: Tensor) -> None:
+        """Hold `tensor` from now on, as it is at present."""
         self.tensor = internals.alias(tensor)
         self.version = self._writes()
 
@@ -61,6 +65,7 @@ class HeldTensor(CallOperand):
         return self._writes() == self.version
 
     def get(self) -> Tensor:
+        """The tensor. It raises if that has been overwritten."""
         if not self.is_intact():
             raise O2Error(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -74,7 +79,7 @@ class HeldTensor(CallOperand):
 
 
 def by_storage(holders: Iterable[HeldTensor]) -> dict[UntypedStorage | None, list[HeldTensor]]:
-    """The intact holders, under `None` where their tensor is empty or not plain."""
+    """The intact holders, grouped by storage; under `None` if the tensor is empty or not plain."""
     groups: dict[UntypedStorage | None, list[HeldTensor]] = {}
     for held in holders:
         if held.is_intact():
@@ -84,7 +89,11 @@ def by_storage(holders: Iterable[HeldTensor]) -> dict[UntypedStorage | None, lis
 
 
 def make_private(holders: Iterable[HeldTensor]) -> None:
-    """Move the holders to copies with the same strides. Those that shared memory still do."""
+    """Give the holders copies of their tensors, which nothing else can overwrite.
+
+    The copies keep their strides and alignment, so kernels give the same bits, and tensors that
+    shared memory still do.
+    """
     for storage, group in by_storage(holders).items():
         if storage is None:
             for held in group:

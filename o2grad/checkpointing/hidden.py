@@ -1,7 +1,7 @@
-"""A piece of a graph as one node, whose derivatives of every order are such nodes again.
+"""A segment's graph hidden behind one node, whose derivatives of every order are such nodes again.
 
-A backward with `create_graph` then builds no graph inside a piece. The next backward builds it,
-uses it and drops it, one piece at a time.
+A backward with `create_graph` then builds no graph inside a segment. The next backward builds it,
+uses it and drops it, one segment at a time.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from o2grad import internals
 from o2grad.errors import O2Error
 from o2grad.graph.engine import Gradients, backpropagate
+from o2grad.graph.saved import SECOND_BACKWARD
 from o2grad.graph.walk import Edge
 
 HIDDEN_GRAPH = "o2grad.hidden_graph"
@@ -20,19 +21,21 @@ HIDDEN_GRAPH = "o2grad.hidden_graph"
 
 
 class HiddenGraph(NamedTuple):
-    """The graph from `roots` down to `ends`, differentiated once for each count of `seeds`.
-
-    The `anchors` are tensors whose gradients stand for those at the ends.
-    """
+    """The graph from the `roots` down to the `ends`, or one of its derivatives."""
 
     roots: list[Edge | None]
     ends: list[Edge]
     anchors: list[Tensor]
-    seeds: tuple[int, ...] = ()
+    """For each end, a tensor that the gradient at that end is passed on to."""
+    seed_counts: tuple[int, ...] = ()
+    """For each time that the graph has been differentiated, how many gradients went in."""
 
 
 class Recomputed(torch.autograd.Function):
-    """Maps a piece's anchors and seeds to `results`, which are already known."""
+    """The node that stands for a `HiddenGraph`.
+
+    Its inputs are the graph's anchors and then its seeds. Its `results` are already known.
+    """
 
     @staticmethod
     def forward(ctx: Any, graph: HiddenGraph, results: Gradients, *inputs: Tensor | None) -> Any:
@@ -44,10 +47,7 @@ class Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         if HIDDEN_GRAPH not in ctx.metadata:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after its saved tensors "
-                "have been freed. Specify retain_graph=True in the first backward()."
-            )
+            raise RuntimeError(SECOND_BACKWARD)
         # In a list, so that `pull` can let go of the graph, which is then freed as it is used.
         seeds, graphs = ctx.saved_tensors, [ctx.metadata[HIDDEN_GRAPH]]
         if not internals.backward_keeps_graph():
@@ -65,12 +65,13 @@ class Recomputed(torch.autograd.Function):
 
         results = internals.in_own_backward(pull, given[0].device)
         if differentiable:
-            graph = graphs[0]._replace(seeds=(*graphs[0].seeds, len(gradients)))
+            graph = graphs[0]._replace(seed_counts=(*graphs[0].seed_counts, len(gradients)))
             results = Recomputed.apply(graph, results, *graph.anchors, *seeds, *gradients)
         return None, None, *results
 
 
 def leaf_like(seed: Tensor | None) -> Tensor | None:
+    """A leaf with the seed's value, at which the gradient by that seed can be collected."""
     return None if seed is None else nn.Parameter(seed.detach())
 
 
@@ -79,10 +80,13 @@ def edge_to(tensor: Tensor | None) -> Edge | None:
 
 
 def expand(graph: HiddenGraph, seeds: Gradients) -> tuple[list[Edge | None], list[Edge | None]]:
-    """The graph that a node stands for: the edges of its results, and those of its inputs."""
+    """Build the graph that a node stands for, by differentiating once for each group of `seeds`.
+
+    It returns the edges of the node's results, and those of its inputs.
+    """
     roots: list[Edge | None] = list(graph.roots)
     ends: list[Edge | None] = list(graph.ends)
-    for count in graph.seeds:
+    for count in graph.seed_counts:
         level, seeds = seeds[:count], seeds[count:]
         with torch.enable_grad():
             roots = [edge_to(result) for result in _propagate(roots, level, ends)]

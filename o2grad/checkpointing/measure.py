@@ -1,4 +1,4 @@
-"""Measuring a forward pass for the planner, and running an example without a trace."""
+"""Measuring the memory and work of a forward pass, for the planner."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,24 +19,27 @@ from o2grad.state.containers import find
 from o2grad.state.rng import RandomState
 from o2grad.state.snapshot import Snapshot, _Present
 
-# Counted work, unlike time, gives the same plan on every run.
+# The work that moving one byte counts as. Counted work, unlike time, always gives the same plan.
 FLOPS_PER_BYTE = 8
 
 
 class _MeasuredCall(NamedTuple):
+    """One operator call, with the allocations of this pass that it `read` and `made`."""
+
     read: list[Allocation]
     made: list[Allocation]
     partly_read: set[Allocation]
-    """The blocks of which it reads a small part, whose gradient is then small as well."""
+    """Those of which it reads less than half, so that its gradient for them is small too."""
     cost: int
+    """Its floating-point operations, and `FLOPS_PER_BYTE` for each byte that it touches."""
     scratch: int
-    """A kernel that multiplies may repack its operands, and a gradient is added to another."""
+    """The temporary bytes of its backward: repacked operands, or a gradient yet to be added."""
     takes_list: bool
     """Whether it takes a list of tensors, whose gradients are then views of its own."""
 
 
 class Profiler(Recorder):
-    """A recorder without a plan, which notes what a plan needs."""
+    """A recorder without a plan, which measures what is needed to make one."""
 
     def __init__(self) -> None:
         super().__init__(Plan())
@@ -47,7 +50,9 @@ class Profiler(Recorder):
         self._saved_at: dict[Allocation, list[int]] = {}
 
     @contextmanager
-    def naming(self, module: nn.Module) -> Iterator[None]:
+    def naming_layers(self, module: nn.Module) -> Iterator[None]:
+        """Fill `layers` during a block that runs `module`."""
+
         def enter(name: str, *_: Any) -> None:
             self._layer = name
 
@@ -82,6 +87,11 @@ class Profiler(Recorder):
         return result
 
     def profile(self, output: Any) -> Profile:
+        """The measurements of the finished pass that gave this `output`.
+
+        A call costs nothing to recompute unless a saved tensor depends on it. Memory that cannot be
+        recomputed counts as saved, and as needed until the end.
+        """
         calls, end = self._calls, len(self._calls) - 1
         needed = {memory: list(positions) for memory, positions in self._saved_at.items()}
         last_read: dict[Allocation, int] = {}
@@ -99,10 +109,15 @@ class Profiler(Recorder):
             else Activation(memory.size, min(min(positions) + 1, end), end, True)
             for memory, positions in needed.items()
         ]
-        return Profile(activations, costs, self._working(last_read, self._made_here(output)))
+        return Profile(activations, costs, self._gradient_bytes(last_read, self._made_here(output)))
 
-    def _working(self, last_read: dict[Allocation, int], outputs: list[Allocation]) -> list[int]:
-        """A gradient is as large as its value, and lives between the same calls."""
+    def _gradient_bytes(
+        self, last_read: dict[Allocation, int], outputs: list[Allocation]
+    ) -> list[int]:
+        """For each call, the bytes of the gradients that are alive during its backward.
+
+        A gradient is as large as its value, and lives between the same calls.
+        """
         end = len(self._calls) - 1
         changes = np.zeros(end + 2, np.int64)
 
@@ -124,6 +139,7 @@ class Profiler(Recorder):
         return (changes.cumsum()[:-1] + [call.scratch for call in self._calls]).tolist()
 
     def _made_here(self, value: Any) -> list[Allocation]:
+        """The allocations of the tensors in `value` that this pass has made."""
         allocations = dict.fromkeys(map(self._memory_of, find(Tensor, value)))
         return [memory for memory in allocations if memory and memory.birth is not None]
 
@@ -151,7 +167,7 @@ class ExampleProfiler(Profiler):
             # A snapshot cannot undo `resize_`, which a quantiser calls on its buffers.
             for tensor in find(Tensor, [vars(part) for part in module.modules()], depth=3):
                 if tensor.is_leaf and is_plain(tensor):
-                    self._undo.callback(_restore_type, tensor, tensor.data)
+                    self._undo.callback(_undo_resize, tensor, tensor.data)
             yield
 
     def run(
@@ -173,6 +189,6 @@ class _Attributes(_Present):
         pass
 
 
-def _restore_type(tensor: Tensor, before: Tensor) -> None:
+def _undo_resize(tensor: Tensor, before: Tensor) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
         tensor.data = before

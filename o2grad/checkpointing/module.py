@@ -23,8 +23,8 @@ from o2grad.memory.allocation import format_bytes
 from o2grad.memory.sizes import parse_bytes
 from o2grad.state.containers import replace
 
-_SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-_PLANS = 8
+_SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+_MOST_PLANS = 8
 _FORMAT = 1
 
 
@@ -33,14 +33,31 @@ def recompute(
 ) -> "RecomputedModule":
     """A module with the same results and parameters as `module` that stores fewer activations.
 
-    It runs ``module(*example_inputs, **keywords)`` once, leaving no trace, and plans the least
-    recomputation that keeps a training step's activations within `budget`: bytes, or text such
-    as ``"2GB"``. With no budget it plans the least memory for at most one extra forward pass.
+    It computes the others again during the backward pass, and saves memory in Hessian-vector
+    products too. To plan that, it runs ``module(*example_inputs, **keywords)`` once, leaving the
+    inputs, the module and the random state as they were. Later inputs may have other shapes. It
+    warns if recomputation can save nothing on the example.
 
-    >>> net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(16)))
-    >>> lean = recompute(net, x := torch.randn(32, 8))
-    >>> torch.equal(lean(x), net(x)), list(lean.state_dict()) == list(net.state_dict())
-    (True, True)
+    Args:
+        module: Any `nn.Module`. It stays unchanged, and shares its state with the result.
+        *example_inputs: The positional arguments of one call.
+        budget: A bound on one training step's activations, in bytes or as text such as ``"2GB"``.
+            The plan is then the least recomputation that fits. With `None`, it is the least memory
+            for at most one extra forward pass.
+        **keywords: The keyword arguments of that call.
+
+    Returns:
+        A `RecomputedModule`, to use in place of `module`. Its ``explain()`` describes the plan.
+
+    Raises:
+        O2Error: If the module has lazy parameters or fails on the example, or if the budget is too
+            small. The message then gives the least that would do.
+
+    Example:
+        >>> net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(16)))
+        >>> lean = recompute(net, x := torch.randn(32, 8))
+        >>> torch.equal(lean(x), net(x)), list(lean.state_dict()) == list(net.state_dict())
+        (True, True)
     """
     if isinstance(module, RecomputedModule):
         module = module._original
@@ -66,28 +83,40 @@ def recompute(
 
 
 class RecomputedModule(nn.Module):
-    """Shares the original's parameters, buffers, children and attributes, under the same names."""
+    """The module that `recompute` returns, which runs the original and stores fewer activations.
+
+    It has the original's parameters, buffers, children and attributes, under the same names. Its
+    inputs and parameters must stay unchanged between a forward pass and its backward.
+
+    Attributes:
+        module: The original, unless that has an attribute of this name itself.
+    """
 
     _original: nn.Module
     _budget: int | None
     _plans: dict[int, Plan]
+    """By `_settings_digest`. The first is the example's."""
 
     def __init__(self, original: nn.Module, plan: Plan, budget: int | None) -> None:
         own = vars(self)
         own.update(vars(nn.Module()), _original=original, _budget=budget)
         own.update(
-            {name: vars(original)[name] for name in _SHARED},
+            {name: vars(original)[name] for name in _SHARED_TABLES},
             _plans={_settings_digest(original): plan},
         )
         del own["training"]
 
     def explain(self) -> str:
-        """The plan: its segments, its predicted peak and its extra work."""
-        return self._plans.get(
-            _settings_digest(self._original), next(iter(self._plans.values()))
-        ).describe()
+        """The present plan as a table: its segments, its predicted peak and its extra work."""
+        example = next(iter(self._plans.values()))
+        return self._plans.get(_settings_digest(self._original), example).describe()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's result for `args` and `kwargs`.
+
+        The first call after a change of training mode, dtype, device type, autocast or frozen
+        parameters is measured, and makes a new plan.
+        """
         module = self._original
         if (
             not torch.is_grad_enabled()
@@ -95,30 +124,34 @@ class RecomputedModule(nn.Module):
             or internals.mode_is_on(Recorder)
         ):
             return module(*args, **kwargs)
-        plan = self._plans.get(mode := _settings_digest(module))
+        plan = self._plans.get(settings := _settings_digest(module))
         if plan is not None and not plan.segments:
             return module(*args, **kwargs)
         recorder = Profiler() if plan is None else Recorder(plan)
         box, hooked = _record(module, recorder, args, kwargs)
         if isinstance(recorder, Profiler):
-            if len(self._plans) == _PLANS:
+            if len(self._plans) == _MOST_PLANS:
                 self._plans.popitem()
-            self._plans[mode] = Plan.of(recorder.profile(box), recorder.layers, self._budget)
+            self._plans[settings] = Plan.of(recorder.profile(box), recorder.layers, self._budget)
         # Only autograd's engine calls hooks, and the chain runs its hidden nodes without it.
         return chained(box, recorder) if recorder.chainable and not hooked else box[0]
 
     def train(self, mode: bool = True) -> Self:
+        """Put the original in training mode, or in evaluation mode if `mode` is false."""
         self._original.train(mode)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call `fn` on each submodule of the original, and on the original."""
         self._original.apply(fn)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's state, for the `args` and `kwargs` of `nn.Module.state_dict`."""
         return self._original.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load the original's state, by the `args` and `kwargs` of `nn.Module.load_state_dict`."""
         return self._original.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -157,13 +190,15 @@ class RecomputedModule(nn.Module):
         return bool(self._original)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in _SHARED}
+        state = {name: value for name, value in vars(self).items() if name not in _SHARED_TABLES}
         return state | {"_plans": dict([next(iter(self._plans.items()))]), "format": _FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.pop("format") != _FORMAT:
             raise O2Error("A later release of o2grad saved this module. Upgrade to load it.")
-        vars(self).update(state, **{name: vars(state["_original"])[name] for name in _SHARED})
+        vars(self).update(
+            state, **{name: vars(state["_original"])[name] for name in _SHARED_TABLES}
+        )
 
 
 def _settings_digest(module: nn.Module) -> int:
@@ -177,10 +212,14 @@ def _settings_digest(module: nn.Module) -> int:
 def _record(
     module: nn.Module, recorder: Recorder, args: Any, kwargs: Any
 ) -> tuple[list[Any], bool]:
-    """The output, as the only item of a list, and whether the pass registered any hook."""
+    """Run `module` under `recorder`.
+
+    It returns the output as the only item of a list, which `chained` can empty, and whether the
+    pass registered any hook.
+    """
     with ExitStack() as stack:
         if isinstance(recorder, Profiler):
-            stack.enter_context(recorder.naming(module))
+            stack.enter_context(recorder.naming_layers(module))
         if any(isinstance(part, nn.RNNBase) for part in module.modules()):
             stack.enter_context(AlongTime())
         stack.enter_context(internals.uncompiled())

@@ -1,4 +1,4 @@
-"""A module's plan, and its description."""
+"""The plan that a recomputed module follows, and its description."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,15 +8,23 @@ from o2grad.memory.allocation import format_bytes
 
 
 class Plan(NamedTuple):
+    """The segments of a forward pass. With none, the module runs unchanged.
+
+    Pickles hold the fields by position, so their order must stay.
+    """
+
     segments: tuple[Segment, ...] = ()
     layers: tuple[str, ...] = ()
     """The module in which each segment starts."""
     splits: frozenset[int] = frozenset()
+    """The calls at which a large segment is halved for second derivatives."""
     plain_peak: int = 0
+    """The estimated peak of activations without recomputation, in bytes."""
     peak: int = 0
     repeated: float = 0
     """The share of the forward pass's work that is done twice."""
     can_save: bool = False
+    """Whether any plan has a lower peak than `plain_peak`."""
 
     @staticmethod
     def of(profile: Profile, layers: Sequence[str], budget: int | None) -> "Plan":
@@ -39,6 +47,7 @@ class Plan(NamedTuple):
         return Plan(segments, names, planner.splits(segments), plain, peak, repeated, can_save)
 
     def describe(self) -> str:
+        """The text of ``explain()``."""
         plain = format_bytes(self.plain_peak)
         if not self.can_save:
             return (

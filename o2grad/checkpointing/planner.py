@@ -16,24 +16,30 @@ Array = NDArray[np.int64]
 
 
 class Activation(NamedTuple):
-    """Memory that call `birth` allocates and that the backward needs, last for call `last`."""
+    """`size` bytes that call `birth` allocates, and that calls up to `last` need."""
 
     size: int
     birth: int
     last: int
     saved: bool
+    """Whether autograd saves it. If not, only a recomputation needs it."""
 
 
 class Profile(NamedTuple):
-    """For each call, its `costs`, and the bytes `working` beside the saved ones in its backward."""
+    """What the planner knows of a forward pass."""
 
     activations: Sequence[Activation]
     costs: Sequence[int]
+    """For each call, the work of recomputing it."""
     working: Sequence[int]
+    """For each call, the bytes that its backward needs beside the saved ones."""
 
 
 class Segment(NamedTuple):
-    """The calls from `start` up to `stop`. `kept` is what it holds until its backward."""
+    """The operator calls from `start` up to `stop`, which are `recomputed` at once, or else stored.
+
+    It holds `kept` bytes until its backward, during which the pass's activations reach `peak`.
+    """
 
     start: int
     stop: int
@@ -43,11 +49,16 @@ class Segment(NamedTuple):
 
 
 class Planner:
-    """Its tables are indexed by the numbers of the cuts at which a segment starts and stops."""
+    """A dynamic programme over the cuts of a profiled forward pass.
+
+    Its tables are cuts × cuts, by the numbers of the cuts at which a segment starts and stops. A
+    table of `room` has, for each segment, the most bytes that the earlier ones may be holding.
+    """
 
     def __init__(self, profile: Profile) -> None:
         count = len(profile.costs)
         size, birth, last, saved = np.array(profile.activations, np.int64).reshape(-1, 4).T
+        # At each position: the bytes saved before it, and those made before it and needed after.
         stored = _running_sum(birth + 1, size * saved, count)
         crossing = _running_sum(birth + 1, size, count) - _running_sum(last + 1, size, count)
         self._cuts = cuts = _candidates(stored, crossing)
@@ -85,7 +96,7 @@ class Planner:
         return self._search(np.minimum(room, enough - sizes))
 
     def _spare(self, room: Array) -> Array:
-        """The most that may be held at each cut, if each segment allows its `room` to be held."""
+        """For each cut, the most bytes that may be held there if the rest is to fit its `room`."""
         spare = np.full(len(room), 2**62)
         for start in reversed(range(len(room) - 1)):
             after = spare - self._kept_if_recomputed[start]
@@ -93,34 +104,36 @@ class Planner:
         return spare
 
     def _search(self, room: Array) -> list[Segment]:
+        """The cheapest plan in which each segment fits its `room`."""
         spare, tables = self._spare(room), (self._kept_if_stored, self._kept_if_recomputed)
-        # A row for each way to reach a cut: cut, bytes held, cost, the row before, recomputed.
-        rows = np.array([[0, 0, 0, -1, 0]], np.int64)
+        # Each state is a way to reach a cut: (cut, bytes held, cost, previous state, recomputed).
+        states = np.array([[0, 0, 0, -1, 0]], np.int64)
         for stop in range(1, len(room)):
-            before = np.flatnonzero(rows[:, 1] <= room[rows[:, 0], stop])
-            start, held, cost = rows[before, :3].T
+            before = np.flatnonzero(states[:, 1] <= room[states[:, 0], stop])
+            start, held, cost = states[before, :3].T
             held = np.concatenate([held + kept[start, stop] for kept in tables])
             cost = np.concatenate([cost, cost + self._costs[stop] - self._costs[start]])
             viable = np.flatnonzero(held <= spare[stop])
             best = viable[_front(held[viable], cost[viable])]
             recomputed, origin = np.divmod(best, max(len(before), 1))
             reached = [np.full(len(best), stop), held[best], cost[best], before[origin], recomputed]
-            rows = np.concatenate([rows, np.stack(reached, 1)])
-        return self._segments_to_last(rows)
+            states = np.concatenate([states, np.stack(reached, 1)])
+        return self._segments_to_last(states)
 
-    def _segments_to_last(self, rows: Array) -> list[Segment]:
+    def _segments_to_last(self, states: Array) -> list[Segment]:
+        """The segments on the way to the last of the search's states."""
         segments: list[Segment] = []
-        stop, held, _, row, recomputed = rows[-1].tolist()
-        while row >= 0:
-            start, earlier = rows[row, :2].tolist()
+        stop, held, _, state, recomputed = states[-1].tolist()
+        while state >= 0:
+            start, earlier = states[state, :2].tolist()
             peak = earlier + int(self._peaks[start, stop])
             calls = self._cuts[[start, stop]].tolist()
             segments.append(Segment(calls[0], calls[1], bool(recomputed), held - earlier, peak))
-            stop, held, _, row, recomputed = rows[row].tolist()
+            stop, held, _, state, recomputed = states[state].tolist()
         return segments[::-1]
 
     def splits(self, segments: Sequence[Segment]) -> frozenset[int]:
-        """Where to halve the largest segments at second order, which triples their memory."""
+        """Where to halve the largest segments, whose memory triples at second order."""
         sizes = [self._stored[s.stop] - self._stored[s.start] for s in segments]
         splits = set()
         for (start, stop, *_), size in zip(segments, sizes, strict=True):
@@ -139,7 +152,10 @@ def _running_sum(positions: Array, sizes: Array, count: int) -> Array:
 
 
 def _candidates(stored: Array, crossing: Array) -> Array:
-    """Every position, or else the narrowest in each of many stretches of equal memory."""
+    """The positions at which a cut is considered.
+
+    In a long pass, only the one that the fewest bytes cross in each stretch of equal memory.
+    """
     count = len(stored) - 1
     if count <= tuning.planner_cuts:
         return np.arange(count + 1)
@@ -167,7 +183,7 @@ def _maxima(values: Array, cuts: Array) -> Array:
 
 
 def _front(held: Array, cost: Array) -> NDArray[np.intp]:
-    """The options that no other beats on both counts, from the smallest to the cheapest."""
+    """The indices of the Pareto-optimal options, from the least held to the cheapest."""
     order = np.lexsort((cost, held))
     better = np.ones(len(order), bool)
     better[1:] = cost[order[1:]] < np.minimum.accumulate(cost[order])[:-1]

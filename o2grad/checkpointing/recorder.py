@@ -1,7 +1,7 @@
-"""Watching a forward pass, operator by operator, so that saved tensors can become recipes.
+"""Recording a forward pass, operator by operator, so that saved tensors can become recipes.
 
-Any cuts are correct. An operator that reads memory from before the last cut holds on to it, and
-so a plan decides only how much is saved.
+Any cuts give correct results. An operator that reads memory from before the last cut holds on to
+it, and so a plan decides only how much memory is saved.
 """
 
 import weakref
@@ -31,48 +31,55 @@ T = TypeVar("T")
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One allocation, with all its views."""
+    """One storage, which all its views share."""
 
     size: int
     birth: int | None = None
     """The position of the call that made it, if this pass did."""
     value: CallResult | None = None
-    """How to recompute it as it is now; `None` once it has to be held."""
+    """The call that gave it its present contents; `None` once it has to be held."""
     replayable: bool = False
-    """Whether other cuts would give it a value."""
+    """Whether it could be recomputed under some plan."""
     blank: bool = False
     """Whether no operator has yet filled it."""
     saved: list[weakref.ref[SavedTensor]] = field(default_factory=list)
+    """Its views that autograd has saved."""
     readers: dict[Hashable, weakref.ref[HeldTensor]] = field(default_factory=dict)
+    """Its views that recorded calls hold as arguments."""
 
 
 class Recorder(internals.OperatorMode):
+    """A dispatch mode that records one forward pass's operator calls, cut as a plan says."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.store = ReplayStore()
         self.position = 0
         """The number of replayable calls so far."""
         self.cuts = [internals.sequence_number()]
-        """The number of the first graph node after each cut or seam."""
+        """The sequence number of the first graph node after each cut or split."""
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        """All that the pass has met."""
+        """Each tensor that an operator of the pass took or gave, by its `id`."""
         self.chainable = True
         """Whether each tensor with a gradient is strided, and no other hooks save tensors."""
         self._allocations: weakref.WeakKeyDictionary[UntypedStorage, Allocation] = (
             weakref.WeakKeyDictionary()
         )
-        self._views: dict[Any, Any] = {}
+        self._interned: dict[Any, Any] = {}
         self._planned, self._splits = iter(plan.segments), plan.splits
         self._held_bytes = 0
         self._updated: set[Allocation] = set()
+        """Those from before the pass that it has overwritten."""
         self._dropped: list[tuple[weakref.ref[UntypedStorage], Allocation]] = []
+        """Those whose saved tensors have become recipes in this segment."""
         self._begin_segment()
 
     def pack(self, tensor: Tensor) -> PackedTensor:
+        """Autograd's hook for saving a tensor. It drops the memory if it can be recomputed."""
         saved = SavedTensor(tensor, self.store, self._members)
         if memory := self._read(tensor):
             if memory.value is not None:
-                saved.drop(Recipe(memory.value, self._shared(StorageView.of(tensor))))
+                saved.drop(Recipe(memory.value, self._intern(StorageView.of(tensor))))
                 if not memory.saved:
                     self._dropped.append((weakref.ref(tensor.untyped_storage()), memory))
                     self._dropped_bytes += memory.size
@@ -80,11 +87,14 @@ class Recorder(internals.OperatorMode):
         return PackedTensor(saved)
 
     def protect(self, tensors: Iterable[Tensor]) -> None:
-        """Give the calls that read this memory copies of their own."""
+        """Give the recorded calls that read these tensors copies, before those are overwritten."""
         _make_private(map(self._memory_of, tensors))
 
     def finish(self, buffers: Iterable[Tensor]) -> None:
-        """Before this pass's backward, another may update the buffers and all that this one did."""
+        """End the pass, and protect the `buffers` and whatever else it updated in place.
+
+        Another forward pass may update them again before this one's backward.
+        """
         _make_private([*map(self._memory_of, buffers), *self._updated])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,6 +117,7 @@ class Recorder(internals.OperatorMode):
     def run(
         self, operator: internals.OperatorInfo, inputs: list[Tensor], args: Any, kwargs: Any
     ) -> Any:
+        """Run an operator that makes or writes memory, and record the call for a replay."""
         written = find(Tensor, operator.written(args, kwargs))
         # Gradients are off inside a custom Function, whose own kernels no mode can see.
         replayable = operator.replayable and torch.is_grad_enabled() and all(map(is_plain, written))
@@ -138,7 +149,7 @@ class Recorder(internals.OperatorMode):
             for number, tensor in enumerate(find(Tensor, result))
         ]
         if call:
-            call.views = self._shared(tuple(views))
+            call.views = self._intern(tuple(views))
             for number, memory in enumerate(targets, len(views)):
                 if memory and memory.value:
                     memory.value = call, number
@@ -149,7 +160,7 @@ class Recorder(internals.OperatorMode):
     def _add_result(
         self, result: Tensor, blank: bool, value: CallResult | None, replayable: bool
     ) -> StorageView | None:
-        """The layout of a result that has new memory."""
+        """Register a result's storage, and return its view of that; `None` if it is not new."""
         if not is_plain(result):
             self.chainable &= internals.has_own_memory(result)
         elif (storage := result.untyped_storage()) not in self._allocations:
@@ -160,10 +171,12 @@ class Recorder(internals.OperatorMode):
             return StorageView.of(result)
         return None
 
-    def _shared(self, view: T) -> T:
-        return self._views.setdefault(view, view)
+    def _intern(self, view: T) -> T:
+        """One object for all equal views, of which a long loop would otherwise keep thousands."""
+        return self._interned.setdefault(view, view)
 
     def _advance(self) -> None:
+        """Count one replayable call, and start a segment before it if one is due."""
         # Past the plan's end, segments grow with what is held, so memory goes as a square root.
         full = self._dropped_bytes > self._held_bytes
         if full if self._stop is None else self.position >= self._stop:
@@ -195,7 +208,7 @@ class Recorder(internals.OperatorMode):
         return memory
 
     def _read(self, tensor: Tensor, filling: bool = False) -> Allocation | None:
-        """The tensor's block, held from now on unless this segment can recompute it."""
+        """The allocation of a tensor in use, which is held unless this segment can recompute it."""
         memory = self._memory_of(tensor)
         if memory and memory.replayable:
             if (memory.blank and not filling) or _escaped(memory, tensor):
@@ -207,7 +220,8 @@ class Recorder(internals.OperatorMode):
         return memory
 
     def _operand(self, tensor: Tensor, memory: Allocation | None) -> CallOperand:
-        view = self._shared(StorageView.of(tensor)) if memory else None
+        """What a recorded call keeps of an argument: its recipe, or else the tensor."""
+        view = self._intern(StorageView.of(tensor)) if memory else None
         if memory and memory.value and view:
             return Recipe(memory.value, view)
         key = view, tensor.is_conj(), tensor.is_neg()
@@ -227,6 +241,7 @@ def _make_private(allocations: Iterable[Allocation | None]) -> None:
 
 
 def _hold(memory: Allocation | None, tensor: Tensor, *, for_good: bool) -> None:
+    """Keep this memory in place of its recipes; `for_good` if no plan could recompute it."""
     if memory:
         if memory.value:
             for saved in alive(memory.saved):

@@ -11,21 +11,24 @@ from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
 
-KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-SHORTEST = 4
+_KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_SHORTEST_STRETCH = 4
 
 State = list[Tensor]
 """``[h]`` or ``[h, c]``, each layers × batch × features."""
 
 
 class AlongTime(TorchFunctionMode):
+    """A mode in which each recurrent kernel runs as several calls, on stretches of the sequence."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in KERNELS and not kwargs and torch.is_grad_enabled():
+        if func in _KERNELS and not kwargs and torch.is_grad_enabled():
             return _in_stretches(func, args)
         return func(*args, **(kwargs or {}))
 
 
 def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """``kernel(*args)``, by calls on stretches of steps × batch × features."""
     packed = not isinstance(args[3], bool)
     if packed:
         data, sizes, initial, weights, biased, layers, dropout, train, both_ways = args
@@ -36,7 +39,11 @@ def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
         batches = [data.shape[1]] * len(data)
     drops = bool(train and dropout and layers > 1)
     # An accelerator's kernel draws masks of its own, which no other call reproduces.
-    if len(batches) < 2 * SHORTEST or not data.numel() or (drops and data.device.type != "cpu"):
+    if (
+        len(batches) < 2 * _SHORTEST_STRETCH
+        or not data.numel()
+        or (drops and data.device.type != "cpu")
+    ):
         return kernel(*args)
     shapes = _stretches(batches)
 
@@ -47,8 +54,11 @@ def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
     def flat(parts: Iterable[Tensor]) -> Iterator[Tensor]:
         return (part.flatten(0, 1) if packed else part for part in parts)
 
-    def sweep(parts: list[Tensor], cells: slice, backwards: bool) -> Iterator[Tensor]:
-        """The outputs in the order of their computation. The last state goes to `finals`."""
+    def run_cells(parts: list[Tensor], cells: slice, backwards: bool) -> Iterator[Tensor]:
+        """Run some of the layers' directions over the stretches, yielding outputs as they come.
+
+        The last state is appended to `finals`.
+        """
         each = len(weights) // (layers * (1 + both_ways))
         own = weights[cells.start * each : cells.stop * each]
         options = (own, biased, cells.stop - cells.start, 0.0, train, False, False)
@@ -69,9 +79,9 @@ def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
         if drops and layer:
             parts = split(torch.dropout(torch.cat([*flat(parts)]), dropout, True))
         inputs, cell = list(parts), layer * (1 + both_ways)
-        parts = sweep(inputs, slice(cell, cell + depth), False)
+        parts = run_cells(inputs, slice(cell, cell + depth), False)
         if both_ways:
-            onward, back = list(parts), list(sweep(inputs, slice(cell + 1, cell + 2), True))
+            onward, back = list(parts), list(run_cells(inputs, slice(cell + 1, cell + 2), True))
             parts = _side_by_side(onward, back)
     output = _gather(flat(parts), len(data))
     states = (torch.cat(tensors) for tensors in zip(*finals, strict=True))
@@ -79,6 +89,7 @@ def _in_stretches(kernel: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 
 def _side_by_side(onward: list[Tensor], back: list[Tensor]) -> Iterator[Tensor]:
+    """Join the two directions' outputs, emptying both lists. `back` is in reverse order."""
     while back:
         yield torch.cat([onward.pop(0), back.pop()], -1)
 
@@ -94,13 +105,16 @@ class _KnownResult(internals.OperatorMode):
         return self._result if func is self._operator else func(*args, **(kwargs or {}))
 
 
-def _gather(parts: Iterator[Tensor], rows: int) -> Tensor:
-    """`torch.cat`, which frees each part before the next is computed."""
+def _gather(parts: Iterator[Tensor], length: int) -> Tensor:
+    """`torch.cat` to this `length`, but each part is freed before the next is computed.
+
+    The values are copied without a graph. Autograd then records a `cat` of placeholders.
+    """
     placeholders: list[Tensor] = []
     for part in parts:
         with torch.no_grad():
             if not placeholders:
-                whole, done = part.new_empty(rows, *part.shape[1:]), 0
+                whole, done = part.new_empty(length, *part.shape[1:]), 0
             whole[done : (done := done + len(part))] = part
             placeholder = part.new_empty_strided(part.shape, [0] * part.dim())
         with _KnownResult(torch.ops.aten.clone.default, placeholder):
@@ -111,7 +125,7 @@ def _gather(parts: Iterator[Tensor], rows: int) -> Tensor:
 
 def _stretches(batches: list[int]) -> list[tuple[int, int]]:
     """The steps and the batch size of each stretch. No packed sequence ends inside one."""
-    longest = max(SHORTEST, math.isqrt(len(batches)) // 3)
+    longest = max(_SHORTEST_STRETCH, math.isqrt(len(batches)) // 3)
     runs = [(len(list(run)), batch) for batch, run in itertools.groupby(batches)]
     return [
         (min(longest, steps - done), batch)
@@ -121,6 +135,6 @@ def _stretches(batches: list[int]) -> list[tuple[int, int]]:
 
 
 def _updated(old: Tensor, new: Tensor) -> Tensor:
-    """The new state, with the old one for the sequences that did not run."""
+    """The `new` state, filled up with the `old` one for the packed sequences that have ended."""
     active = new.shape[1]
     return new if active == old.shape[1] else torch.cat([new, old[:, active:].to(new.dtype)], 1)

@@ -1,4 +1,4 @@
-"""Saved tensors that are recipes: the operators that made them, run again on demand."""
+"""Recomputing saved tensors on demand, by replaying the operator calls that made them."""
 
 import threading
 import weakref
@@ -22,29 +22,35 @@ _NO_MEMORY = torch.empty(0, device="cpu")
 
 @dataclass(eq=False, slots=True)
 class OperatorCall:
-    """One call of an operator, with an `CallOperand` in place of each tensor."""
+    """One call of an operator, with a `CallOperand` in place of each tensor."""
 
     operator: internals.OperatorInfo
     position: int
     args: Any
     kwargs: dict[str, Any] | None
     states: RandomState | None
+    """Those of the generators before the call, if it is random."""
     views: tuple[StorageView | None, ...] = ()
-    """Those of the results that have memory of their own."""
+    """For each result, its view of its new storage, or `None` if it has none."""
 
 
 CallResult = tuple[OperatorCall, int]
-"""The memory of a call's result, just after the call. Overwritten arguments follow the results."""
+"""A call and the number of a result, standing for that result's storage just after the call.
+
+The arguments that the call overwrites are numbered on from its results.
+"""
 
 
 @dataclass(eq=False, slots=True)
 class Recipe(CallOperand):
+    """How to get a tensor again: replay a call, and take this view of its result's storage."""
+
     value: CallResult
     view: StorageView
 
 
 class SavedTensor(HeldTensor):
-    """A tensor that autograd saved. With a recipe, it keeps only the version counter."""
+    """A tensor that autograd saved. While it has a recipe, it keeps only the version counter."""
 
     __slots__ = ("recipe", "segment", "stamp", "store")
 
@@ -52,24 +58,28 @@ class SavedTensor(HeldTensor):
         self, tensor: Tensor, store: "ReplayStore", segment: list[weakref.ref["SavedTensor"]]
     ) -> None:
         super().__init__(tensor)
-        self.store, self.segment = store, segment
+        self.store = store
+        self.segment = segment
+        """The saved tensors that are recomputed together with this one."""
         self.recipe: Recipe | None = None
         self.stamp = internals.sequence_number()
-        """The same for all that a custom Function saves."""
+        """Tells the nodes apart: the tensors that one node saves have the same."""
         store.held.add(self)
 
     def drop(self, recipe: Recipe) -> None:
+        """Let go of the memory, which `recipe` gives again."""
         self.recipe = recipe
         self.segment.append(weakref.ref(self))
         internals.set_memory(self.tensor, None)
 
     def keep(self, storage: UntypedStorage) -> None:
+        """Hold the memory after all, in place of the recipe."""
         if self.recipe is not None:
             internals.set_memory(self.tensor, self.recipe.view.on(storage))
             self.recipe = None
 
     def drop_version_counter(self) -> None:
-        """Let go of the version counter too, now that the memory is gone. A long loop has many."""
+        """Drop the counter of freed memory, which nothing can overwrite. A long loop has many."""
         if self.recipe is not None and self.is_intact():
             self.tensor, self.version = _NO_MEMORY, 0
             self.store.held.discard(self)
@@ -80,12 +90,14 @@ class SavedTensor(HeldTensor):
 
 
 class Unpackable(Protocol):
+    """A `SavedTensor`, or the box that a seal has put around one."""
+
     def unpack(self) -> Tensor: ...
 
 
 @dataclass(eq=False, slots=True)
 class PackedTensor:
-    """What a graph node holds. A seal puts a cell of its own in place of the `SavedTensor`."""
+    """What a graph node holds for a saved tensor. A seal replaces the `source` by its box."""
 
     source: Unpackable
 
@@ -94,7 +106,7 @@ class PackedTensor:
 
 
 class ReplayStore:
-    """What one forward pass holds, and the one segment that is recomputed at a time."""
+    """The tensors that one forward pass holds, and a cache of one recomputed segment."""
 
     def __init__(self) -> None:
         self.held: weakref.WeakSet[HeldTensor] = weakref.WeakSet()
@@ -107,6 +119,7 @@ class ReplayStore:
         self._stamp = -1
 
     def fetch(self, saved: SavedTensor) -> Tensor:
+        """The saved tensor's value, for which its segment is replayed unless it is cached."""
         # The engine has a thread for each device.
         with self._lock:
             # A node may ask twice, so what it has used goes only when the next node asks.
@@ -131,6 +144,7 @@ class ReplayStore:
             return tensor
 
     def _load(self, members: list[SavedTensor]) -> None:
+        """Replace the cache by the recomputed tensors of one segment."""
         self._cache, self._awaited, self._finished = {}, {}, set()
         for member in members:
             if member.recipe is not None:
@@ -151,7 +165,7 @@ class ReplayStore:
 
 
 def _replay(targets: Collection[CallResult]) -> dict[CallResult, UntypedStorage]:
-    """Run what the targets depend on in its first order, so that in-place calls stay in place."""
+    """Run the calls that `targets` need in their original order, which in-place calls rely on."""
     readers = Counter(iter(targets))
     reads: dict[OperatorCall, list[CallResult]] = {}
     calls = [call for call, _ in targets]
@@ -174,6 +188,7 @@ def _replay(targets: Collection[CallResult]) -> dict[CallResult, UntypedStorage]
 def _run(
     call: OperatorCall, memory: dict[CallResult, UntypedStorage], wanted: Collection[CallResult]
 ) -> None:
+    """Replay one call from `memory`, and put the `wanted` results there."""
     operator, arguments = call.operator, (call.args, call.kwargs or {})
     overwritten = find(CallOperand, operator.written(*arguments))
 

@@ -1,4 +1,12 @@
-"""Training as a dynamical system. The names here are public; the modules are not."""
+"""Training as a dynamical system.
+
+`Lyapunov` measures how chaotic a run is, `local_exponents` does so for one step, and `CGD` trains
+without the chaotic directions. `game_jacobian` is the Hessian's counterpart for several players.
+Twins are two runs that start a small step apart: `perturbation` gives that step, in one of the
+kinds in `PERTURBATIONS`, and `fit_distance` fits how they separate.
+
+The names in `__all__` are public; the modules are not.
+"""
 
 from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.game import GameJacobian, game_jacobian

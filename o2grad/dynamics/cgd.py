@@ -12,7 +12,7 @@ from torch.optim.sgd import sgd
 from o2grad.curvature.arguments import finite, whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.dynamics.measures import identity, orthonormal_columns, spectrum_of
+from o2grad.dynamics.measures import identity_basis, orthonormal_columns, spectrum_of
 from o2grad.dynamics.row_order import NetOrder, RowOrder
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis
@@ -183,7 +183,7 @@ class CGD(Optimizer):
         options = self.param_groups[0]
         basis: Basis
         if (coordinates := options["prune_global"]) is not None:
-            parameters, basis = order.parameters(), identity(len(coordinates))
+            parameters, basis = order.parameters(), identity_basis(len(coordinates))
             candidates = torch.arange(coordinates.shape[1], device=coordinates.device)
         else:
             if hessian is None:

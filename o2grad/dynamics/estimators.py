@@ -1,4 +1,4 @@
-"""Two ways from tangents that a run carries along to its Lyapunov exponents."""
+"""The two estimators, which turn the tangents that a run carries into its Lyapunov exponents."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,36 +13,48 @@ from o2grad.errors import O2Error
 
 
 class Growth(NamedTuple):
+    """How far some directions have grown, with each one's column at the `start` and `now`."""
+
     logs: Tensor
-    """Descending, with NaN for those that are unresolved."""
+    """The log of each direction's growth, descending, with NaN for those that are unresolved."""
     now: Tensor
     start: Tensor
 
 
 class Estimator(ABC):
-    """Holds the tangents of the parameters and of each optimizer state, as float64 columns."""
+    """Holds the tangents of the parameters and of each optimizer state, as float64 columns.
+
+    `Lyapunov.state_dict` stores the attributes under their names, so those must stay.
+    """
 
     def __init__(self, theta: Tensor, start: Tensor | None, count: int) -> None:
         self.blocks = {THETA: theta}
+        """P × columns, for the parameters and for each state of the optimizer."""
         self.start = start
         """The first `count` columns of `theta` at the start; `None` stands for the identity."""
         self.count = count
         self.scales = theta.new_zeros(count)
+        """The logs of the factors that have been divided out of the columns."""
 
     def block(self, name: str) -> Tensor:
+        """The tangents of the state with this name, which start at zero."""
         if name not in self.blocks:
             self.blocks[name] = torch.zeros_like(self.blocks[THETA])
         return self.blocks[name]
 
     @abstractmethod
     def renormalise(self, carried: list[Tensor]) -> None:
-        """Recombine the columns if a step has made that due, and those of `carried` alike."""
+        """After a step, orthonormalise the columns if they have drifted far enough.
+
+        The `carried` matrices are linear in the columns, and are recombined in the same way.
+        """
 
     @abstractmethod
-    def growth(self) -> Growth: ...
+    def growth(self) -> Growth:
+        """The growth since the start."""
 
     def logs(self) -> list[float]:
-        """Those of `growth`, just after `renormalise`."""
+        """``growth().logs``, which may come cheaper just after `renormalise`."""
         return self.growth().logs.tolist()
 
     def _stacked(self) -> Tensor:
@@ -50,6 +62,7 @@ class Estimator(ABC):
         return torch.cat(blocks) if len(blocks) > 1 else blocks[0]
 
     def _replace(self, q: Tensor, r: Tensor, order: Tensor | slice, carried: list[Tensor]) -> None:
+        """Take `q` as the columns, given ``columns[:, order] = q @ r``, and update `carried`."""
         for block, rows in zip(self.blocks.values(), q.chunk(len(self.blocks)), strict=True):
             block[:, : self.count] = rows
         for columns in (matrix[:, : self.count] for matrix in carried):
@@ -66,12 +79,12 @@ class GrowthRates(Estimator):
     _VANISHED = 1e-14
 
     def __init__(self, start: Tensor) -> None:
-        # Products take and give each column in one piece.
+        # Hessian products take and give each column contiguously.
         super().__init__(
             start.T.clone(memory_format=torch.contiguous_format).T, start, len(start.T)
         )
         self._pivots: list[float] | None = None
-        """R's diagonal for the parameters' block, where `renormalise` has found it cheaply."""
+        """R's diagonal for the parameters' block, if `renormalise` has found it cheaply."""
 
     def renormalise(self, carried: list[Tensor]) -> None:
         own, *others = (block.T @ block for block in self.blocks.values())
@@ -99,24 +112,28 @@ class GrowthRates(Estimator):
         return Growth(-negated, q[:, order], self.start[:, order])
 
     def _logs_of(self, r: Tensor) -> Tensor:
-        """A column that has vanished makes the later ones meaningless too."""
+        """The logs of R's diagonal; NaN from the first column that has vanished, onwards."""
         vanished = r.diagonal() < self._VANISHED * r.norm(dim=0).clamp_min(1)
         return r.diagonal().log().masked_fill(vanished.cumsum(0) > 0, math.nan)
 
 
 def _cholesky(gram: Tensor) -> tuple[list[float], float]:
-    """R's diagonal, far cheaper than by QR, or a zero where that fails; and the longest column."""
+    """R's diagonal and the longest column's length, from the columns' Gram matrix.
+
+    That is far cheaper than a QR. The diagonal is a single zero if the factorisation fails.
+    """
     factor, failed = torch.linalg.cholesky_ex(gram)
     return [0.0] if failed else factor.diagonal().tolist(), max(gram.diagonal().tolist()) ** 0.5
 
 
 class WholeMap(Estimator):
-    """The singular values of ``Y start``, kept as a graded product.
+    """The singular values of ``Y start``, which is kept as a graded product.
 
-    A QR costs as much as hundreds of steps, so it waits until the columns may have grown apart by
-    `_SPREAD`. Two further columns measure each step: they are put back after it, and how far they
-    had moved adds to `clock`. The `alarm` follows the spread that the last QR found. A small map's
-    QR is cheap, so there it starts sooner and never waits long.
+    A QR costs as much as hundreds of steps, so it waits until the columns may have grown apart by a
+    factor of ``exp(_SPREAD)``. Two further columns, the `probes`, measure each step: how far it
+    moves them is added to `clock`, and they are then reset. A QR is due when `clock` reaches
+    `alarm`, which is adjusted by the spread that each QR finds. A small map's QR is cheap, so its
+    `alarm` starts lower, and it never waits more than ``count / 2`` steps.
     """
 
     _SPREAD = 8.0
@@ -132,6 +149,7 @@ class WholeMap(Estimator):
             theta[:, :count] = start
         super().__init__(theta, start, count)
         self.right = torch.eye(count, dtype=theta.dtype, device=theta.device)
+        """The right factor of the graded product."""
         self.clock, self.waited = 0.0, 0
         self.alarm = self._SPREAD / 2 * min(1, count / 1000)
         self.depth = math.inf

@@ -17,13 +17,21 @@ from o2grad.graph.walk import Root
 
 
 class GameJacobian:
-    """Block ``(i, j)`` is the derivative of player `i`'s gradient by player `j`'s parameters."""
+    """The Jacobian of a game's stacked gradients, which `game_jacobian` returns.
+
+    Block ``(i, j)`` is the derivative of player `i`'s gradient by player `j`'s parameters. It is
+    not symmetric in general. Nothing is computed until it is read: ``jacobian @ v`` multiplies a
+    vector or a P × k matrix without forming the Jacobian.
+    """
 
     def __init__(self, layout: Layout, parts: list[tuple[Layout, Hessian]]) -> None:
-        self._layout, self._parts = layout, parts
+        self._layout = layout
+        self._parts = parts
+        """For each player, its own rows and the Hessian of its loss by all parameters."""
 
     @property
     def shape(self) -> torch.Size:
+        """``(P, P)``, where P counts the trainable entries of all players."""
         return self._parts[0][1].shape
 
     def __repr__(self) -> str:
@@ -31,9 +39,15 @@ class GameJacobian:
         return f"GameJacobian({size} × {size}, {len(self._parts)} players, {self._layout.dtype})"
 
     def __matmul__(self, v: Tensor) -> Tensor:
+        """The product with `v`, a vector of length P or a P × k matrix."""
         return torch.cat([(h @ v)[self._layout.span_of(rows)] for rows, h in self._parts])
 
     def to_dense(self) -> Tensor:
+        """The P × P matrix.
+
+        Raises:
+            O2Error: If it would not fit in memory.
+        """
         layout = self._layout
         matrix = empty_block(layout, layout).matrix
         for rows, hessian in self._parts:
@@ -42,7 +56,11 @@ class GameJacobian:
         return matrix
 
     def eigvals(self) -> Tensor:
-        """All eigenvalues, which are complex, by ascending real part."""
+        """All P eigenvalues, which are complex, by ascending real part.
+
+        Raises:
+            O2Error: If the dense matrix would not fit in memory.
+        """
         values = torch.linalg.eigvals(self.to_dense())
         return values[values.real.argsort(stable=True)]
 
@@ -50,12 +68,22 @@ class GameJacobian:
 def game_jacobian(players: Iterable[tuple[nn.Module, Tensor]]) -> GameJacobian:
     """The Jacobian of the gradients that each model takes of its own loss, stacked in order.
 
-    Each loss is read as by `O2Model.hessian`: before its backward, or after a watched one.
+    Args:
+        players: A pair ``(model, loss)`` for each player. A model is any module. Its loss is read
+            as by `O2Model.hessian`: before its backward, or after a watched one.
 
-    >>> a, b = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
-    >>> value = (a.weight * b.weight).sum()
-    >>> game_jacobian([(a, value), (b, -value)]).to_dense().int().tolist()
-    [[0, 1], [-1, 0]]
+    Returns:
+        A `GameJacobian`, whose rows follow the players and within each its trainable parameters.
+
+    Raises:
+        O2Error: If players share a parameter, a loss does not reach its own player, or a loss
+            seems cut off from another player by ``detach()``, ``no_grad()`` or freezing.
+
+    Example:
+        >>> a, b = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+        >>> value = (a.weight * b.weight).sum()
+        >>> game_jacobian([(a, value), (b, -value)]).to_dense().int().tolist()
+        [[0, 1], [-1, 0]]
     """
     pairs = list(players) if isinstance(players, Iterable) else []
     if not pairs or not all(map(_is_player, pairs)):

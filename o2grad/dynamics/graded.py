@@ -18,7 +18,10 @@ _DEPTH, _ABOVE, _BELOW = 16.0, 7.0, 16.0
 
 
 class GradedQR(NamedTuple):
-    """The same product, in which `q` is orthonormal: ``z[:, order] = q @ r``."""
+    """A product as ``q diag(exp(scales)) right``, with `q` orthonormal.
+
+    Its earlier left factor `z` satisfies ``z[:, order] = q @ r``.
+    """
 
     q: Tensor
     r: Tensor
@@ -44,15 +47,17 @@ def qr(z: Tensor, scales: Tensor, right: Tensor) -> GradedQR:
     lost = scales[order][pivots < _TRUSTED * largest]
     noise = lost.max().item() + math.log(_TRUSTED * largest) if len(lost) else -math.inf
 
-    right = (sizes - sizes[:, None]).clamp_max_(0).exp_().mul_(r).div_(lengths[order]) @ right[
-        order
-    ]
+    # R with the scales moved to its left. Above the diagonal, the ratios are at most 1.
+    scaled_r = (sizes - sizes[:, None]).clamp_max_(0).exp_().mul_(r).div_(lengths[order])
+    right = scaled_r @ right[order]
     norms = right.norm(dim=1).clamp_min(torch.finfo(z.dtype).tiny)
     spread = math.log(largest / max(pivots.min().item(), rounding))
     return GradedQR(q, r, order, sizes + norms.log(), right.div_(norms[:, None]), spread, noise)
 
 
 class GradedSVD(NamedTuple):
+    """A product as ``left diag(exp(logs)) rightᵀ``. `noise` is as in `GradedQR`."""
+
     left: Tensor
     logs: Tensor
     """log σ, descending."""
@@ -63,7 +68,7 @@ class GradedSVD(NamedTuple):
 def svd(z: Tensor, scales: Tensor, right: Tensor) -> GradedSVD:
     """The SVD of the product, with small singular values as accurate as large ones."""
     first = qr(z, scales, right)
-    # A sweep from the other side leaves a nearly diagonal matrix between orthonormal ones.
+    # A QR from the other side leaves a nearly diagonal matrix between orthonormal ones.
     second = qr(first.right.T, first.scales, torch.ones_like(scales).diag())
     left, right, noise = first.q, second.q, max(first.noise, second.noise)
     scales, order = second.scales.sort(descending=True, stable=True)
@@ -96,7 +101,7 @@ def _graded_svd(triangle: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 def orthonormal(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """QR as Gram and Schmidt would give it: no column changes its sign."""
+    """The QR factors with a positive diagonal in R, so that no column changes its sign."""
     q, r = torch.linalg.qr(columns)
     signs = torch.ones_like(r[0]).copysign(r.diagonal())
     return q.mul_(signs), r.mul_(signs[:, None])

@@ -1,4 +1,7 @@
-"""Which watched backwards make up each parameter's ``.grad``."""
+"""Tracing each parameter's ``.grad`` back to the watched backwards that it is the sum of.
+
+The tangent of a step needs the Hessians of exactly those losses.
+"""
 
 import math
 from collections import deque
@@ -17,9 +20,10 @@ from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 
-# A few earlier values are kept, for loops that put a gradient aside and back again.
+# A few earlier values of each .grad are kept, for loops that put a gradient aside and back again.
 _REMEMBERED = 3
-# Steps of other players that a backward outlives. Most such gradients are only ever zeroed.
+# A backward is forgotten after this many steps of other players. A gradient that leaks into another
+# player is usually just zeroed, and each one that is kept holds a graph.
 _MOST_AGE = 8
 _NO_SUM = (
     "The gradient of {} is not the sum of watched backwards since its last step, so this step "
@@ -29,27 +33,33 @@ _NO_SUM = (
 
 
 class WatchedBackward:
-    """One watched backward, readable for as long as this object lives."""
+    """One watched backward, whose Hessian stays readable for as long as this object lives."""
 
     def __init__(
-        self, players: Players, roots: list[Root], seal: Seal | None, stepped: Mapping[int, int]
+        self, players: Players, roots: list[Root], seal: Seal | None, last_steps: Mapping[int, int]
     ) -> None:
         self._players, self._roots, self._seal = players, roots, seal
         self.dependencies = players.dependencies_of(roots)
         self.stale = [
-            n for n, time in self.dependencies.first_use.items() if time < stepped.get(n, 0)
+            n
+            for n, sequence in self.dependencies.first_use.items()
+            if sequence < last_steps.get(n, 0)
         ]
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
+        """The steps that other players have taken since."""
         self.product: Tensor | None = None
-        """The change of its gradient along the tangents, once a step has moved those on."""
+        """Its Hessian times the tangents, kept from before another player's step moved them."""
 
     @cached_property
     def hessian(self) -> Hessian:
         return self._players.hessian(self._roots, self._players.ranks())
 
     def rounding(self) -> float:
-        """How much of its gradient is rounding: scaling the loss changes nothing else."""
+        """The size of the rounding error in the loss's gradient.
+
+        Scaling the loss and scaling its gradient back changes nothing but that error.
+        """
         differences = []
         for factor in (0.7, 1.3, 3.1):
             roots = [
@@ -62,6 +72,8 @@ class WatchedBackward:
 
 
 class _GradientRecord(NamedTuple):
+    """A value that a ``.grad`` had, the backwards that add up to it, and its `_stamp` then."""
+
     value: Tensor
     backwards: tuple[WatchedBackward, ...]
     stamp: tuple[int, int] | None
@@ -72,21 +84,29 @@ GradientSources = dict[WatchedBackward, list[int]]
 
 
 class Ledger:
+    """Keeps, for each parameter, which watched backwards add up to its ``.grad``.
+
+    `optimized` gives the numbers of the parameters that an optimizer has. Others are not traced.
+    """
+
     def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
         self._players, self._optimized = players, optimized
         self._records = [deque[_GradientRecord](maxlen=_REMEMBERED) for _ in players.parameters]
-        self._stepped: dict[int, int] = {}
+        self._last_steps: dict[int, int] = {}
+        """For each parameter, autograd's sequence number at its last step."""
         self._epsilon = max(torch.finfo(p.dtype).eps for p in players.parameters)
         self._rounding = 0.0
+        """The error in a gradient that rounding alone has been found to explain."""
 
     @contextmanager
     def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
+        """A context for one watched backward, which records the gradients that it changes."""
         numbers, parameters = self._players.numbers, self._players.parameters
         reached = [numbers[key] for leaf in survey.leaves if (key := id(leaf.variable)) in numbers]
         if not (reached := reached and list(set(reached).intersection(self._optimized()))):
             yield
             return
-        backward = WatchedBackward(self._players, roots, seal, self._stepped)
+        backward = WatchedBackward(self._players, roots, seal, self._last_steps)
         # Holding the old tensor keeps its id from going to a new one.
         before = [
             (n, parameters[n].grad, _stamp(parameters[n]), self._accumulated(n)) for n in reached
@@ -99,7 +119,10 @@ class Ledger:
                 self._records[number].appendleft(_GradientRecord(value, (*earlier, backward), now))
 
     def _accumulated(self, number: int) -> tuple[WatchedBackward, ...] | None:
-        """What a new backward adds to. A gradient of zeros may be a result, or have been reset."""
+        """The backwards that a new one will be added to, or `None` if they are unknown.
+
+        Zeros count as a backward's result if nothing has touched them since, and else as a reset.
+        """
         parameter, records = self._players.parameters[number], self._records[number]
         untouched = records and records[0].stamp == _stamp(parameter)
         if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
@@ -140,6 +163,7 @@ class Ledger:
         return sources
 
     def _no_sum(self, number: int) -> O2Error:
+        """The error for a ``.grad`` that no watched backwards add up to."""
         name, gradient = self._players.names[number], self._players.parameters[number].grad
         if gradient is not None and not gradient.to_dense().isfinite().all():
             return O2Error(
@@ -149,7 +173,7 @@ class Ledger:
         return O2Error(_NO_SUM.format(repr(name)))
 
     def _check_sum(self, sources: GradientSources) -> None:
-        """Hooks change gradients within a backward, so compare with the losses' own."""
+        """Compare each ``.grad`` with the losses' own gradients, which a hook may have changed."""
         spans, parameters = self._players.spans, self._players.parameters
         excess: dict[int, Tensor] = {}
         scale = 0.0
@@ -168,11 +192,11 @@ class Ledger:
             raise self._no_sum(max(errors, key=errors.__getitem__))
 
     def spend(self, numbers: list[int]) -> None:
-        """Note a step of the optimizer that has these parameters."""
+        """Forget the gradients of these parameters, whose optimizer has just stepped."""
         for number in numbers:
             self._records[number].clear()
             if self._players.parameters[number].grad is not None:
-                self._stepped[number] = internals.sequence_number()
+                self._last_steps[number] = internals.sequence_number()
         for backward in self.pending():
             backward.age += 1
         for records in self._records:
@@ -180,7 +204,10 @@ class Ledger:
                 records.pop()
 
     def pending(self, spent: Collection[int] = ()) -> list[WatchedBackward]:
-        """Those that may yet be behind a step of other parameters, in one order on all ranks."""
+        """The backwards that a later step may still use, apart from the `spent` parameters' own.
+
+        Their order is the same on all ranks.
+        """
         others = (records for n, records in enumerate(self._records) if n not in spent)
         return list(dict.fromkeys(b for own in others for record in own for b in record.backwards))
 
@@ -190,5 +217,6 @@ class Ledger:
 
 
 def _stamp(parameter: Tensor) -> tuple[int, int] | None:
+    """A value that changes whenever the parameter's ``.grad`` is replaced or written to."""
     gradient = parameter.grad
     return None if gradient is None else (id(gradient), internals.version(gradient))

@@ -1,4 +1,4 @@
-"""Lyapunov exponents of a training run."""
+"""`Lyapunov`: the Lyapunov exponents of a training run."""
 
 import copy
 import math
@@ -22,6 +22,7 @@ from o2grad.dynamics.tracker import Tracker
 from o2grad.errors import O2Error
 from o2grad.memory import allocation
 from o2grad.model import O2Model
+from o2grad.state.containers import replace
 from o2grad.state.modes import exact_arithmetic
 
 _VERSION = 1
@@ -30,6 +31,8 @@ _COPIES = {"rates": 4, "all": 14}
 
 
 class HistoryEntry(NamedTuple):
+    """The `exponents` of a run's first `step` steps."""
+
     step: int
     exponents: Tensor
 
@@ -39,12 +42,41 @@ Snapshot = HistoryEntry
 
 
 class Lyapunov:
-    """Follows each ``optimizer.step()``, and measures how fast it drives nearby runs apart.
+    """Follows each ``optimizer.step()``, and measures how fast training drives nearby runs apart.
 
-    With ``k="all"`` it keeps the whole tangent map ``Y = ∂θ_t/∂θ_0``, and gives ``log σ_i(Y) / t``.
-    With an integer it keeps `k` tangents, and gives their QR growth rates. They start at random,
-    or from the columns of `directions`. For a game, pass lists. `history` has every `every`-th
-    step: by default each for an integer `k`, and ever fewer for ``"all"``.
+    The tangent map ``Y = ∂θ_t/∂θ_0`` says how a small change of the initial parameters has grown by
+    step `t`, and the exponents are the rates of that growth. Train as usual, with each loss from
+    `model.criterion` or `model.watch`. As a context manager, it calls `close` at the end.
+
+    Args:
+        model: The `O2Model`, or a list with one for each player of a game.
+        optimizer: Its `SGD`, `Adam`, `AdamW` or `CGD`, or a list of the players' optimizers.
+        k: ``"all"`` keeps the whole map, in about 14 P² float64 entries, and gives
+            ``log σ_i(Y) / t``. An integer keeps that many tangent vectors, at one Hessian product
+            each per step, and gives their growth rates by QR.
+        directions: P × k tangents to start from in place of random ones. With ``k="all"``, any
+            number of columns, to whose span the map is restricted.
+        every: The steps between entries of `history`. By default it is 1 for an integer `k`, and
+            grows with time for ``"all"``.
+
+    Attributes:
+        k: As given.
+
+    Raises:
+        O2Error: If an argument is unfit, the optimizer is of another kind, or the tangents would
+            not fit in memory. ``optimizer.step()`` raises it, before anything moves, for a step
+            that cannot be followed: after gradient clipping or an unwatched backward, say.
+
+    Example:
+        >>> model = O2Model(torch.nn.Linear(1, 1, bias=False))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+        >>> with Lyapunov(model, optimizer, k="all") as run:
+        ...     for _ in range(3):
+        ...         optimizer.zero_grad()
+        ...         model.watch(model.module.weight.square().sum()).backward()
+        ...         optimizer.step()
+        >>> round(run.exponents().exp().item(), 6)  # Each step halves any difference.
+        0.5
     """
 
     def __init__(
@@ -56,35 +88,47 @@ class Lyapunov:
         directions: Tensor | None = None,
         every: int | None = None,
     ) -> None:
-        models, optimizers = _listed(model, O2Model), _listed(optimizer, Optimizer)
+        models, optimizers = _as_list(model, O2Model), _as_list(optimizer, Optimizer)
         self._players = Players(models)
         layout = self._players.layout
         whole = isinstance(k, str) and k == "all"
-        self.k = k if whole else whole_number(k, "k, unless it is 'all',", 1, layout.size)
+        self.k: int | Literal["all"] = (
+            "all" if whole else whole_number(k, "k, unless it is 'all',", 1, layout.size)
+        )
         self._every = None if every is None else whole_number(every, "every")
         self._random_start = not whole and directions is None
         with exact_arithmetic(layout.device):
-            self._estimator = _estimator(layout, None if whole else int(self.k), directions)
+            self._estimator = _make_estimator(layout, None if whole else int(self.k), directions)
         self._counts = [0] * len(optimizers)
         # Flat arrays, because thousands of small tensors would fragment the heap.
         self._times, self._logs = array("q"), array("d")
         self._growth: Growth | None = None
-        self._tracker = Tracker(self._players, optimizers, self._estimator, self._stepped)
+        self._tracker = Tracker(self._players, optimizers, self._estimator, self._count_step)
 
     @property
     def steps(self) -> int:
-        """The steps followed; in a game the rounds, which are those of the slowest optimizer."""
+        """The number of steps followed. In a game it counts rounds: the fewest of any optimizer."""
         return min(self._counts)
 
     @property
     def bias(self) -> float:
-        """``½ log P / t``: about how far a random start puts the rates too low. Otherwise 0."""
+        """About how far random start directions put the exponents too low: ``½ log P / t``.
+
+        It is 0 with ``k="all"`` or with given `directions`.
+        """
         if not self._random_start:
             return 0.0
         return math.log(self._players.layout.size) / 2 / self.steps if self.steps else math.inf
 
     def exponents(self) -> Tensor:
-        """Per step, descending, in float64. Those too small to resolve come last, as NaN."""
+        """The exponents per step, descending, in float64. Positive ones are chaotic.
+
+        Those too small to resolve come last, as NaN. It gives a `RuntimeWarning` while `bias`
+        exceeds half the size of the largest.
+
+        Raises:
+            O2Error: If no step has been followed yet.
+        """
         exponents = self._read().logs / self.steps
         if self.bias > abs(top := exponents[0].item()) / 2:
             warnings.warn(
@@ -97,7 +141,15 @@ class Lyapunov:
         return exponents
 
     def directions(self, at: Literal["now", "start"] = "now") -> Tensor:
-        """An orthonormal column for each exponent: where it points now, or where it started."""
+        """The direction of each exponent, as orthonormal float64 columns of length P.
+
+        Args:
+            at: ``"now"`` for where each direction points after the last step, or ``"start"`` for
+                the change of the initial parameters that it has grown from.
+
+        Raises:
+            O2Error: If `at` is neither, or no step has been followed yet.
+        """
         if at not in ("now", "start"):
             raise O2Error(f"at cannot be {at!r}. Pass 'now' or 'start'.")
         growth = self._read()
@@ -105,7 +157,7 @@ class Lyapunov:
 
     @property
     def history(self) -> list[HistoryEntry]:
-        """Pairs of a step and the exponents up to it. The last is the present."""
+        """A list of ``(step, exponents)`` for every `every`-th step, and for the latest."""
         if not self.steps:
             return []
         present = self._read().logs
@@ -114,7 +166,10 @@ class Lyapunov:
         return [HistoryEntry(t, row / t) for t, row in (*past, (self.steps, present))]
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that a resumed run needs, which `torch.load` reads with `weights_only`."""
+        """A copy of all that a resumed run needs. In a game, take it between rounds.
+
+        `torch.load` reads it with ``weights_only=True``.
+        """
         return {
             "version": _VERSION,
             "setup": self._setup(),
@@ -126,7 +181,15 @@ class Lyapunov:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue that run. The models and optimizers load their own states."""
+        """Continue an earlier run. The models and optimizers load their own states.
+
+        Args:
+            state: The result of that run's `state_dict`.
+
+        Raises:
+            O2Error: If it is no such state, or that run had another `k`, other parameter sizes or
+                another number of optimizers.
+        """
         keys = {"version", "setup", "random_start", "counts", "times", "logs", "estimator"}
         if not isinstance(state, Mapping) or state.get("version") != _VERSION or keys - set(state):
             raise O2Error(
@@ -139,7 +202,8 @@ class Lyapunov:
                 "Lyapunov as that run did."
             )
         with exact_arithmetic(device := self._players.layout.device):
-            vars(self._estimator).update(_copied(state["estimator"], device))
+            copied = replace(Tensor, lambda t: t.to(device, copy=True), dict(state["estimator"]))
+        vars(self._estimator).update(copied)
         self._random_start, self._counts = state["random_start"], list(state["counts"])
         self._times = array("q", state["times"].tolist())
         self._logs = array("d", state["logs"].tolist())
@@ -147,7 +211,7 @@ class Lyapunov:
         self._tracker.restart()
 
     def close(self) -> None:
-        """Stop following. The results stay readable."""
+        """Stop following the optimizers. The results stay readable."""
         self._tracker.close()
 
     def __enter__(self) -> Self:
@@ -157,10 +221,12 @@ class Lyapunov:
         self.close()
 
     def _setup(self) -> dict[str, Any]:
+        """What a run must have in common with this one for its state to be loaded."""
         sizes = [parameter.numel() for parameter in self._players.parameters]
         return {"k": self.k, "parameter sizes": sizes, "optimizers": len(self._counts)}
 
     def _read(self) -> Growth:
+        """The growth so far, computed at most once for each step."""
         if not self.steps:
             raise O2Error(
                 "No step has been followed yet. Call step() on each of the optimizers that were "
@@ -171,14 +237,14 @@ class Lyapunov:
                 self._growth = self._estimator.growth()
         return self._growth
 
-    def _stepped(self, optimizer: int) -> None:
+    def _count_step(self, optimizer: int) -> None:
         before, self._growth = self.steps, None
         self._counts[optimizer] += 1
-        if self.steps > before and self.steps % self._spacing() == 0:
+        if self.steps > before and self.steps % self._history_spacing() == 0:
             self._times.append(self.steps)
             self._logs.extend(self._estimator.logs())
 
-    def _spacing(self) -> int:
+    def _history_spacing(self) -> int:
         if self._every or self.k != "all":
             return self._every or 1
         # An SVD costs as much as many steps: eight for each doubling of time, fewer for large maps.
@@ -186,7 +252,7 @@ class Lyapunov:
         return 2**doublings
 
 
-def _listed(given: Any, kind: type) -> list[Any]:
+def _as_list(given: Any, kind: type) -> list[Any]:
     items = list(given) if isinstance(given, list | tuple) else [given]
     items = [item.module if isinstance(item, DistributedDataParallel) else item for item in items]
     if not items or not all(isinstance(item, kind) for item in items):
@@ -198,7 +264,8 @@ def _listed(given: Any, kind: type) -> list[Any]:
     return items
 
 
-def _estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Estimator:
+def _make_estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Estimator:
+    """The estimator for `k` exponents, or for all if `k` is `None`."""
     size, device, start = layout.size, layout.device, None
     if directions is not None:
         start = orthonormal_columns(directions, "directions", size).to(device)
@@ -217,9 +284,3 @@ def _estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Esti
     if k is None:
         return WholeMap(start, random(2))
     return GrowthRates(orthonormal(random(k))[0] if start is None else start)
-
-
-def _copied(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _copied(item, device) for key, item in value.items()}
-    return value.to(device, copy=True) if isinstance(value, Tensor) else value

@@ -1,4 +1,4 @@
-"""The growth of perturbations in a single step of SGD."""
+"""Measures that need no training run, and the checks of the matrices that users pass for them."""
 
 from typing import Any
 
@@ -16,10 +16,21 @@ from o2grad.linalg.eigen import all_finite
 
 
 def local_exponents(hessian: Hessian | Spectrum | Tensor, lr: float) -> Tensor:
-    """``log |1 − lr λ|`` for all P eigenvalues, descending, in float64. Chaotic ones are positive.
+    """How fast one step of SGD stretches each eigenvector of the Hessian: ``log |1 − lr λ|``.
 
-    >>> local_exponents(torch.diag(torch.tensor([-1.0, 0.0, 1.0])), 0.5).exp().tolist()
-    [1.5, 1.0, 0.5]
+    Args:
+        hessian: A `Hessian`, a `Spectrum`, or a symmetric P × P matrix.
+        lr: The learning rate.
+
+    Returns:
+        All P exponents, descending, in float64. The chaotic directions have positive ones.
+
+    Raises:
+        O2Error: If `lr` is negative, or the matrix is not symmetric and finite.
+
+    Example:
+        >>> local_exponents(torch.diag(torch.tensor([-1.0, 0.0, 1.0])), 0.5).exp().tolist()
+        [1.5, 1.0, 0.5]
     """
     rate, spectrum = finite(lr, "lr", 0), spectrum_of(hessian)
     change = -rate * spectrum.values.double()
@@ -27,8 +38,33 @@ def local_exponents(hessian: Hessian | Spectrum | Tensor, lr: float) -> Tensor:
     return torch.cat([logs, logs.new_zeros(spectrum.nullity)]).sort(descending=True).values
 
 
+def subspace_similarity(v: Tensor, w: Tensor) -> float:
+    """The overlap of two subspaces: ``‖VᵀW‖²_F / min(dim V, dim W)``, for orthonormal bases.
+
+    Args:
+        v: A vector, or P × k columns that span the first subspace.
+        w: The same for the second, with any number of columns.
+
+    Returns:
+        1 if one contains the other, 0 if they are orthogonal, and about ``max(dim V, dim W) / P``
+        for random ones.
+
+    Raises:
+        O2Error: If the lengths differ, or either has no columns or dependent ones.
+
+    Example:
+        >>> subspace_similarity(torch.eye(4)[:, :2], torch.eye(4)[:, 1:])
+        0.5
+    """
+    first = orthonormal_columns(v, "v")
+    second = orthonormal_columns(w, "w", len(first))
+    if not (smaller := min(first.shape[1], second.shape[1])):
+        raise O2Error("A subspace with no columns has no similarity. Pass at least one for each.")
+    return (first.T @ second).square().sum().item() / smaller
+
+
 def orthonormal_columns(vectors: Any, name: str, size: int | None = None) -> Tensor:
-    """A vector or the columns of a matrix, orthonormalised in order, in float64."""
+    """The argument `name`, a vector or `size` × k, orthonormalised in order and in float64."""
     if not isinstance(vectors, Tensor) or vectors.ndim not in (1, 2):
         raise O2Error(f"{name} must be a vector or a P × k tensor, not {describe(vectors)}.")
     columns = as_columns(vectors, len(vectors) if size is None else size, name).double()
@@ -46,27 +82,15 @@ def orthonormal_columns(vectors: Any, name: str, size: int | None = None) -> Ten
     )
 
 
-def subspace_similarity(v: Tensor, w: Tensor) -> float:
-    """``‖VᵀW‖²_F / min(dim V, dim W)``, for orthonormal bases of the two spans.
-
-    It is 1 if one contains the other, and ``max(dim V, dim W) / P`` at random.
-
-    >>> subspace_similarity(torch.eye(4)[:, :2], torch.eye(4)[:, 1:])
-    0.5
-    """
-    first = orthonormal_columns(v, "v")
-    second = orthonormal_columns(w, "w", len(first))
-    if not (smaller := min(first.shape[1], second.shape[1])):
-        raise O2Error("A subspace with no columns has no similarity. Pass at least one for each.")
-    return (first.T @ second).square().sum().item() / smaller
-
-
-def identity(size: int) -> Basis:
+def identity_basis(size: int) -> Basis:
     return Basis(size, [Whole(0, size)])
 
 
 def spectrum_of(hessian: Any, dtype: torch.dtype | None = None) -> Spectrum:
-    """Of a `Hessian`, a `Spectrum`, or a matrix that is at best as precise as `dtype`."""
+    """The spectrum of a `Hessian`, of a `Spectrum` or of a symmetric matrix.
+
+    A matrix is taken to be no more precise than `dtype`, which decides what counts as zero.
+    """
     if isinstance(hessian, Hessian):
         return hessian.eigh()
     if isinstance(hessian, Spectrum):
@@ -86,4 +110,4 @@ def spectrum_of(hessian: Any, dtype: torch.dtype | None = None) -> Spectrum:
             "The matrix is not symmetric, or has NaN or infinite entries, so it is no Hessian. "
             "Pass model.hessian() or model.get_hessian()."
         )
-    return without_noise(decompose(Factors(identity(len(matrix)), matrix, 0.0)))
+    return without_noise(decompose(Factors(identity_basis(len(matrix)), matrix, 0.0)))

@@ -13,22 +13,26 @@ from o2grad.dynamics.cgd import CGD
 from o2grad.errors import O2Error
 
 THETA = "theta"
+"""The name of the parameters' own tangents, beside those of the optimizer's states."""
 
 
 class TangentUpdate(NamedTuple):
+    """The tangent map of one step, for one parameter."""
+
     move: Callable[[Callable[[str], Tensor], Tensor], None]
-    """Takes one parameter's tangents by the name of the state, and its gradient's, which it may
-    overwrite, and moves the former. All are entries × directions."""
+    """``move(tangent, gradient)`` updates each ``tangent(name)`` in place, where `name` is `THETA`
+    or that of an optimizer state. It may overwrite `gradient`, the tangents of ``.grad``. All are
+    the parameter's entries × directions."""
     plain_rate: float | None = None
     """The learning rate, if the step is no more than that times the gradient."""
 
 
 UpdateRule = Callable[[Tensor, Mapping[str, Any], Mapping[str, Any]], TangentUpdate]
-"""Makes an `TangentUpdate` from a parameter, its group and its state, just before the step."""
+"""Makes a `TangentUpdate` from a parameter, its group and its state, just before the step."""
 
 
 def rule_for(optimizer: Optimizer) -> UpdateRule:
-    """A subclass is known only if it leaves `step` alone."""
+    """The tangent map of an optimizer. A subclass has its parent's only if it keeps `step`."""
     step = inspect.unwrap(getattr(type(optimizer), "step", rule_for))
     for kind, rule in ((SGD, _sgd), (CGD, _sgd), (Adam, _adam), (AdamW, _adam)):
         if step is inspect.unwrap(kind.step):
@@ -49,7 +53,7 @@ def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) 
 
     def update(tangent: Callable[[str], Tensor], gradient: Tensor) -> None:
         theta = tangent(THETA)
-        _descent(gradient, theta, maximize, decay)
+        _add_sign_and_decay(gradient, theta, maximize, decay)
         if momentum:
             buffer = tangent("momentum").mul_(kept).add_(gradient, alpha=added)
             gradient = gradient.add_(buffer, alpha=momentum) if nesterov else buffer
@@ -59,6 +63,7 @@ def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) 
 
 
 def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> TangentUpdate:
+    """The derivative of Adam's step, at the moments `m` and `v` that this step will reach."""
     lr, decay, epsilon = (float(group[name]) for name in ("lr", "weight_decay", "eps"))
     beta1, beta2 = map(float, group["betas"])
     maximize, amsgrad = group["maximize"], group["amsgrad"]
@@ -67,7 +72,7 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
 
     assert parameter.grad is not None
     g = _column(parameter.grad)
-    _descent(g, _column(parameter), maximize, decay)
+    _add_sign_and_decay(g, _column(parameter), maximize, decay)
     m, v, peak = (
         _column(state[name]) if name in state else torch.zeros_like(g)
         for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -83,7 +88,7 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
 
     def update(tangent: Callable[[str], Tensor], gradient: Tensor) -> None:
         theta = tangent(THETA)
-        _descent(gradient, theta, maximize, decay)
+        _add_sign_and_decay(gradient, theta, maximize, decay)
         first = tangent("mean").lerp_(gradient, 1 - beta1)
         second = tangent("square").mul_(beta2).addcmul_(g, gradient, value=2 * (1 - beta2))
         if amsgrad:
@@ -93,8 +98,8 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
     return TangentUpdate(update)
 
 
-def _descent(gradient: Tensor, theta: Tensor, maximize: bool, decay: float) -> None:
-    """Apply the sign and the weight decay, in place. It is linear, so tangents take it too."""
+def _add_sign_and_decay(gradient: Tensor, theta: Tensor, maximize: bool, decay: float) -> None:
+    """Apply `maximize` and the weight decay in place. Being linear, they suit tangents too."""
     if maximize:
         gradient.neg_()
     if decay:
@@ -102,4 +107,5 @@ def _descent(gradient: Tensor, theta: Tensor, maximize: bool, decay: float) -> N
 
 
 def _column(tensor: Tensor) -> Tensor:
+    """A float64 copy, as entries × 1."""
     return tensor.detach().to_dense().to(torch.float64, copy=True).reshape(-1, 1)

@@ -1,4 +1,4 @@
-"""The joint parameters of one or several models, and what a loss's graph shows of them."""
+"""The joint parameters of one or several models, and which of them a loss depends on."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape
+from o2grad.capture.record import Follower
 from o2grad.capture.spent import behind
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian
@@ -27,17 +28,21 @@ _REMEDY = (
 
 
 class GraphDependencies(NamedTuple):
-    """What one graph shows. Parameters and players go by their numbers."""
+    """The parameters and players that a loss's graph reaches, by their numbers."""
 
     first_use: dict[int, int]
     """For each parameter in the graph, the sequence number of the first node that reads it."""
     players: set[int]
+    """Those that own any parameter in the graph."""
     hidden: str | None
-    """What the loss is known to depend on, although its graph lacks that."""
+    """In words, a dependence that a detach or a frozen parameter has kept out of the graph."""
 
 
 class Players:
-    """Rows follow the models in order, and within each its trainable parameters."""
+    """The models of a game, or a single one, with their trainable parameters in one numbering.
+
+    Rows follow the models in order, and within each its parameters.
+    """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.modules = [m.module if isinstance(m, O2Model) else m for m in models]
@@ -46,6 +51,7 @@ class Players:
         self._frugal = any(budget.frugal for budget in budgets)
         self._models = [model for model in models if isinstance(model, O2Model)]
         self.owners: list[int] = []
+        """The player of each parameter."""
         for player, module in enumerate(self.modules):
             if not (count := len(trainable(module))):
                 raise O2Error(
@@ -62,8 +68,19 @@ class Players:
             )
         self.names, self.parameters = list(self._named), list(self._named.values())
         self.numbers = {id(parameter): number for number, parameter in enumerate(self.parameters)}
+        """The number of each parameter, by its `id`."""
         self.layout = Layout.of(joint, self._named)
         self.spans = list(self.layout.spans.values())
+        """The rows of each parameter."""
+
+    def follow(self, follower: Follower) -> None:
+        """Show `follower` each watched backward through any of the models."""
+        for model in self._models:
+            model._watcher.follow(follower)
+
+    def unfollow(self, follower: Follower) -> None:
+        for model in self._models:
+            model._watcher.followers.discard(follower)
 
     def hessian(self, roots: Sequence[Root], ranks: Ranks | None = None) -> Hessian:
         """The Hessian of a loss by the parameters of all players, averaged over the `ranks`."""
@@ -84,6 +101,7 @@ class Players:
         return first
 
     def dependencies_of(self, roots: Iterable[Root]) -> GraphDependencies:
+        """What the graph of a loss reaches, and what the marks on it say that it hides."""
         first_use: dict[int, int] = {}
         frozen: list[Tensor] = [p for p in self.parameters if not p.requires_grad]
         detached: list[nn.Module | None] = []
@@ -93,8 +111,8 @@ class Players:
             children = [child for child, _ in edges if child is not None]
             for leaf in (child for child in children if kind(child) == LEAF):
                 if (number := self.numbers.get(id(leaf.variable))) is not None:
-                    time = internals.sequence_number(node)
-                    first_use[number] = min(time, first_use.get(number, time))
+                    sequence = internals.sequence_number(node)
+                    first_use[number] = min(sequence, first_use.get(number, sequence))
             if notes := node.metadata:
                 frozen.extend(p for call in notes.get(marks.EXPOSED, ()) for p in call.frozen)
                 detached.extend(maker() for maker in notes.get(marks.DETACHED, ()))
@@ -117,23 +135,25 @@ class Players:
         return id(parameter) in self.numbers
 
     def check_nothing_hidden(self, dependencies: GraphDependencies) -> None:
+        """Raise if a loss is known to depend on more than its graph reaches."""
         if dependencies.hidden:
             raise O2Error(
                 f"The graph of a loss lacks part of what it depends on: {dependencies.hidden} in "
                 f"the forward pass. {_REMEDY}"
             )
 
-    def check_coupled(self, seen: Mapping[int, Collection[int]]) -> None:
-        """`seen` has, for some players, those that their losses reach.
+    def check_coupled(self, reached_by: Mapping[int, Collection[int]]) -> None:
+        """Raise if a player's loss seems to have been detached from another player.
 
-        A missing edge looks the same as independence, so only that of two players who ignore each
-        other within a larger game is believed.
+        `reached_by` has, for some players, those that their losses reach. A detach looks the same
+        as true independence. So a missing dependence is believed only where two players ignore each
+        other within a larger game.
         """
-        for player, reached in seen.items():
+        for player, reached in reached_by.items():
             others = [other for other in range(len(self.modules)) if other != player]
             missing = [other for other in others if other not in reached]
             if missing != others:
-                missing = [other for other in missing if player in seen.get(other, ())]
+                missing = [other for other in missing if player in reached_by.get(other, ())]
             if missing:
                 raise O2Error(
                     f"The loss of player {player} does not reach the parameters of player "

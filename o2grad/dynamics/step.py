@@ -16,9 +16,9 @@ from o2grad.tuning import tuning
 
 
 class TangentProduct:
-    """Multiplies the estimator's present tangents by a Hessian.
+    """A Hessian times the estimator's present tangents, ready to be added to a matrix like them.
 
-    For the whole map the matrix is cast to float64. Rounding the tangents to float32 instead would
+    For the whole map the Hessian is cast to float64. Rounding the tangents to float32 instead would
     drown the directions that have shrunk.
     """
 
@@ -46,7 +46,10 @@ class TangentProduct:
 
 
 class TangentStep:
-    """What must be read before a step, to move the tangents after it."""
+    """The tangent map of one optimizer step. It is made before the step, and taken after it.
+
+    `updates` has the optimizer's rule for each parameter that moves, by its number.
+    """
 
     def __init__(
         self,
@@ -70,8 +73,10 @@ class TangentStep:
                 self._gradient[span] += product[span]
 
     def take(self, pruning: Pruning | None) -> None:
+        """Move the tangents. `pruning` has the directions that `CGD` left out of this step."""
         gradient = self._gradient
         if isinstance(gradient, TangentProduct):
+            # Plain SGD at one rate needs no matrix for the gradient's tangents.
             rates = {update.plain_rate for update in self._updates.values()}
             if pruning is None and len(rates) == 1 and (rate := rates.pop()) is not None:
                 gradient.add_to(self._estimator.blocks[THETA], -rate)
@@ -87,6 +92,7 @@ class TangentStep:
         return self._estimator.block(name)[rows]
 
     def _prune(self, gradient: Tensor, pruning: Pruning) -> None:
+        """Remove the pruned directions from the gradient's tangents, in place."""
         players = self._players
         places = [players.spans[players.numbers[id(p)]] for p in pruning.parameters]
         part = torch.cat([gradient[place] for place in places])

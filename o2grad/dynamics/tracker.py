@@ -1,4 +1,4 @@
-"""Hooks that carry tangents through each step of some optimizers."""
+"""Hooks on optimizers that carry tangents through each of their steps."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,43 +20,46 @@ StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Tracker:
-    """Everything that can refuse a step runs before it, so a refused step changes nothing."""
+    """Moves an estimator's tangents with each step, and then calls ``on_step(optimizer's index)``.
+
+    Every check runs before the step, so a refused step changes nothing.
+    """
 
     def __init__(
         self,
         players: Players,
         optimizers: Sequence[Optimizer],
         estimator: Estimator,
-        stepped: Callable[[int], None],
+        on_step: Callable[[int], None],
     ) -> None:
         self._players, self._optimizers = players, list(optimizers)
-        self._estimator, self._stepped = estimator, stepped
+        self._estimator, self._on_step = estimator, on_step
         self._rules = [rule_for(optimizer) for optimizer in optimizers]
         self._check_optimizers()
         self._ledger = Ledger(players, self._optimized)
         self._step: TangentStep | None = None
         self._after_last_step: list[Tensor] = []
-        """The parameters as the last step left them."""
+        """Copies of the parameters as the last step left them."""
         self._placements = _placements(players)
         self._reached: dict[int, set[int]] = {}
-        for model in players._models:
-            model._watcher.follow(self._ledger)
+        """For each player that has stepped, the players that its losses have reached."""
+        players.follow(self._ledger)
         self._hooks = [optimizer.register_step_pre_hook(self._before) for optimizer in optimizers]
         self._hooks += [optimizer.register_step_post_hook(self._after) for optimizer in optimizers]
 
     def restart(self) -> None:
-        """Forget what was seen of the parameters, as when a checkpoint replaces them."""
+        """Forget the gradients and parameters seen so far, as when a checkpoint replaces them."""
         self._ledger.clear()
         self._step, self._after_last_step = None, []
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for model in self._players._models:
-            model._watcher.followers.discard(self._ledger)
+        self._players.unfollow(self._ledger)
         self.restart()
 
     def _numbers(self, optimizer: Optimizer) -> list[int]:
+        """The numbers of the players' parameters that this optimizer has."""
         known = self._players.numbers
         return [known[id(p)] for g in optimizer.param_groups for p in g["params"] if id(p) in known]
 
@@ -81,6 +84,7 @@ class Tracker:
             self._prepare(optimizer)
             return None
 
+        # With a closure, the gradients exist only once that has run.
         def observed() -> Any:
             loss = closure()
             self._prepare(optimizer)
@@ -89,6 +93,7 @@ class Tracker:
         return (args[0],), kwargs | {"closure": observed}
 
     def _prepare(self, optimizer: Optimizer) -> None:
+        """Check the step that is about to be taken, and read what its tangent map needs."""
         players, estimator = self._players, self._estimator
         with exact_arithmetic(players.layout.device):
             self._check_unmoved()
@@ -99,13 +104,14 @@ class Tracker:
                 if parameter.grad is not None
             }
             sources = self._ledger.sources(list(groups))
-            seen: dict[int, set[int]] = {}
+            reached: dict[int, set[int]] = {}
             for backward, numbers in sources.items():
                 for player in {players.owners[number] for number in numbers}:
-                    seen.setdefault(player, set()).update(backward.dependencies.players)
-            players.check_coupled(self._reached | seen)
-            self._reached |= seen
+                    reached.setdefault(player, set()).update(backward.dependencies.players)
+            players.check_coupled(self._reached | reached)
+            self._reached |= reached
 
+            # A backward that another player's step will use needs the tangents of before this one.
             for backward in self._ledger.pending(set(self._numbers(optimizer))):
                 if backward.product is None:
                     backward.product = TangentProduct(backward.hessian, estimator).dense()
@@ -125,7 +131,7 @@ class Tracker:
             carried = (backward.product for backward in self._ledger.pending())
             self._estimator.renormalise([product for product in carried if product is not None])
             self._after_last_step = [parameter.clone() for parameter in self._players.parameters]
-            self._stepped(self._optimizers.index(optimizer))
+            self._on_step(self._optimizers.index(optimizer))
 
     def _number(self, parameter: Tensor) -> int:
         if (number := self._players.numbers.get(id(parameter))) is None:
@@ -137,6 +143,7 @@ class Tracker:
         return number
 
     def _check_unmoved(self) -> None:
+        """Raise if anything but the followed steps has changed a parameter."""
         players = self._players
         if self._placements != _placements(players):
             raise O2Error(

@@ -1,7 +1,7 @@
-"""Twin runs: how to start them apart, and the law that their distance follows."""
+"""Twins, two runs on the same minibatches: how to start them apart, and their distance's law."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from o2grad.curvature.arguments import as_columns, finite
 from o2grad.dynamics.lyapunov import Lyapunov
 from o2grad.errors import O2Error
 
-PERTURBATIONS = ("max_chaos", "randn_chaos", "max_convergence", "randn_convergence", "randn")
+Perturbation = Literal["max_chaos", "randn_chaos", "max_convergence", "randn_convergence", "randn"]
+PERTURBATIONS: tuple[Perturbation, ...] = get_args(Perturbation)
+"""The kinds that `perturbation` takes."""
 # Exponents below this share of the largest in size have the sign of a float32 Hessian's rounding.
 _NEUTRAL = 1e-6
 
@@ -18,12 +20,28 @@ Series = Tensor | Sequence[float]
 
 
 def perturbation(
-    kind: str, run: Lyapunov, epsilon: float = 0.1, *, generator: torch.Generator | None = None
+    kind: Perturbation,
+    run: Lyapunov,
+    epsilon: float = 0.1,
+    *,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
-    """A flat vector of length `epsilon`, from the directions at the start of an earlier `run`.
+    """A change of the initial parameters that starts a twin apart from an earlier run.
 
-    `kind` is one of `PERTURBATIONS`: the direction of the largest or of the smallest exponent, a
-    random one among those with positive or with negative exponents, or any at random.
+    Args:
+        kind: Its direction at the start of that run. ``"max_chaos"`` and ``"max_convergence"`` are
+            those of the largest and the smallest exponent. ``"randn_chaos"`` and
+            ``"randn_convergence"`` are random among those with positive and with negative
+            exponents. ``"randn"`` is random among all.
+        run: The earlier run's `Lyapunov`, made with ``k="all"`` unless `kind` is ``"randn"``.
+        epsilon: The length of the change.
+        generator: The source of the random kinds; by default PyTorch's global one.
+
+    Returns:
+        A vector of P entries in the parameters' dtype, in the order of the Hessian's rows.
+
+    Raises:
+        O2Error: If `kind` is unknown, `run` is unfit, or no exponent has the sign asked for.
     """
     if kind not in PERTURBATIONS:
         raise O2Error(f"Unknown perturbation {kind!r}. Pass one of {PERTURBATIONS}.")
@@ -44,12 +62,13 @@ def perturbation(
     elif kind.startswith("max"):
         vector = run.directions("start")[:, 0 if kind == "max_chaos" else -1]
     else:
-        directions = run.directions("start")[:, _signed(run.exponents(), kind)]
+        directions = run.directions("start")[:, _with_sign_of(run.exponents(), kind)]
         vector = directions @ draw(directions.shape[1])
     return (length / vector.norm() * vector).to(layout.dtype)
 
 
-def _signed(exponents: Tensor, kind: str) -> Tensor:
+def _with_sign_of(exponents: Tensor, kind: str) -> Tensor:
+    """A mask of the positive exponents for ``randn_chaos``, and else of the negative ones."""
     neutral = _NEUTRAL * exponents.nan_to_num().abs().max()
     chosen = exponents > neutral if kind == "randn_chaos" else exponents < -neutral
     # The sign of an unresolved exponent is known only if a larger one is negative already.
@@ -62,25 +81,46 @@ def _signed(exponents: Tensor, kind: str) -> Tensor:
 
 
 class DistanceFit(NamedTuple):
-    """``d² = epsilon² + a t + b t²``. Calling it with steps gives `d`."""
+    """The law ``d² = epsilon² + a t + b t²`` of the distance `d` between twins at step `t`.
+
+    `fit_distance` returns it. Call it with steps to get `d` at each.
+
+    Attributes:
+        epsilon: The distance at the start.
+        a: The coefficient of diffusion.
+        b: The coefficient of drift.
+        r_squared: The share of the variance of d² that the law explains.
+    """
 
     epsilon: float
     a: float
     b: float
     r_squared: float
-    """The share of the variance of d² that it explains."""
 
     def __call__(self, steps: Series) -> Tensor:
+        """The distance that the law gives at each of the `steps`, in float64."""
         t = torch.as_tensor(steps, dtype=torch.float64, device=getattr(steps, "device", "cpu"))
         return (self.epsilon**2 + self.a * t + self.b * t**2).sqrt()
 
 
 def fit_distance(steps: Series, distances: Series, epsilon: float) -> DistanceFit:
-    """The least-squares fit of ``d² = epsilon² + a t + b t²`` to the twins' distances.
+    """The least-squares fit of ``d² = epsilon² + a t + b t²`` to the distances between twins.
 
-    >>> fit = fit_distance([1, 2, 3], [6**0.5, 15**0.5, 28**0.5], epsilon=1)
-    >>> round(fit.a, 9), round(fit.b, 9)
-    (3.0, 2.0)
+    Args:
+        steps: The steps `t` at which the distance was measured, with two or more after 0.
+        distances: The distance `d` at each.
+        epsilon: The distance at the start, which is not fitted.
+
+    Returns:
+        A `DistanceFit`.
+
+    Raises:
+        O2Error: If there are too few steps, the lengths differ, or a value is not finite.
+
+    Example:
+        >>> fit = fit_distance([1, 2, 3], [6**0.5, 15**0.5, 28**0.5], epsilon=1)
+        >>> round(fit.a, 9), round(fit.b, 9)
+        (3.0, 2.0)
     """
     start = finite(epsilon, "epsilon", 0)
     t, d = (

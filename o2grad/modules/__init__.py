@@ -1,1 +1,1 @@
-"""The modules that users build with."""
+"""The modules that users build with: `Residual`, `Reshape` and `O2Module`."""

@@ -11,23 +11,42 @@ from o2grad.errors import O2Error
 
 
 class Residual(nn.Sequential):
-    """``x + f(x)``, where `f` runs the given modules in order."""
+    """A skip connection, ``x + f(x)``, where `f` runs some modules in order.
+
+    Args:
+        *args: The modules of `f`, or one `OrderedDict` of them, as for `nn.Sequential`.
+
+    Example:
+        >>> import torch
+        >>> Residual(nn.ReLU())(torch.tensor([-1.0, 2.0])).tolist()
+        [-1.0, 4.0]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """`input` plus the modules' result for it."""
         # The copy keeps a branch that starts with an in-place operation from changing the skip.
         output: Tensor = super().forward(input.clone())
         return input + output
 
 
 class Reshape(nn.Module):
-    """Reshape each sample. The shape is integers or one sequence, without the batch axis.
+    """Reshapes each sample of a batch.
 
-    A leading -1 before other sizes names the batch axis, so ``Reshape(-1, 2, 3)`` is
-    ``Reshape(2, 3)``. Any other -1 is inferred, and ``Reshape(-1)`` flattens each sample.
+    Args:
+        *shape: A sample's new shape, as integers or as one sequence. A leading -1 before other
+            sizes names the batch axis, so ``Reshape(-1, 2, 3)`` is ``Reshape(2, 3)``. Any other -1
+            is inferred, and ``Reshape(-1)`` flattens each sample.
 
-    >>> import torch
-    >>> Reshape(2, 3)(torch.zeros(5, 6)).shape
-    torch.Size([5, 2, 3])
+    Attributes:
+        shape: A sample's new shape, without the batch axis.
+
+    Raises:
+        O2Error: If a size is not a positive integer, apart from one -1 to infer.
+
+    Example:
+        >>> import torch
+        >>> Reshape(2, 3)(torch.zeros(5, 6)).shape
+        torch.Size([5, 2, 3])
     """
 
     def __init__(self, *shape: int | Sequence[int]) -> None:
@@ -45,6 +64,11 @@ class Reshape(nn.Module):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        """`input` with its first axis kept, and the others reshaped.
+
+        Raises:
+            O2Error: If a sample's entries do not fill the shape.
+        """
         entries, known = math.prod(input.shape[1:]), abs(math.prod(self.shape))
         shape = [entries // known if size == -1 else size for size in self.shape]
         if input.ndim == 0 or math.prod(shape) != entries:
@@ -56,4 +80,5 @@ class Reshape(nn.Module):
         return input.reshape(len(input), *shape)
 
     def extra_repr(self) -> str:
+        """The shape, for ``repr``."""
         return ", ".join(map(str, self.shape))

@@ -1,4 +1,8 @@
-"""Plots, with matplotlib as an optional extra. Each takes an `Axes` and returns it."""
+"""Plots of Hessians, spectra and training dynamics.
+
+Each takes a matplotlib `Axes` as `ax`, or makes one, and returns it. They need matplotlib, which
+the ``plot`` extra installs.
+"""
 
 from o2grad.plot.curvature import density, hessian, spectrum
 from o2grad.plot.dynamics import (

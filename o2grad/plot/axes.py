@@ -1,4 +1,4 @@
-"""Getting an `Axes`, with matplotlib imported only then."""
+"""What all plots share: their `Axes`, and labels that show as they are written."""
 
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def axes_or_new(ax: "Axes | None") -> "Axes":
+    """`ax`, or a new figure's. Only this imports matplotlib, which is optional."""
     try:
         from matplotlib import pyplot
         from matplotlib.axes import Axes

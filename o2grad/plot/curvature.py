@@ -24,9 +24,20 @@ MOST_LABELS = 30
 
 
 def hessian(h: Hessian, ax: "Axes | None" = None) -> "Axes":
-    """The matrix on a symmetric log scale, with its layers labelled.
+    """Plot a Hessian's entries on a symmetric log scale, with its layers labelled.
 
-    Where a pixel stands for several entries, it shows the largest in magnitude.
+    Past 800 rows a pixel stands for several entries, and shows the largest in magnitude.
+
+    Args:
+        h: The `Hessian`, as from ``model.hessian()``. Its dense matrix is computed.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If `h` is no `Hessian`, its matrix does not fit in memory, or matplotlib is
+            missing.
     """
     _expect(h, Hessian, "model.hessian()")
     matrix, size = h.to_dense(), h.shape[0]
@@ -61,7 +72,20 @@ def hessian(h: Hessian, ax: "Axes | None" = None) -> "Axes":
 def spectrum(
     source: Hessian | Spectrum | Tensor, ax: "Axes | None" = None, *, by_layer: bool = False
 ) -> "Axes":
-    """The non-zero eigenvalues on a symmetric log axis; `by_layer`, of each layer's own block."""
+    """Plot the non-zero eigenvalues by rank, on a symmetric log axis.
+
+    Args:
+        source: A `Hessian`, a `Spectrum`, or a vector of eigenvalues.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+        by_layer: Whether to plot those of each layer's own block, side by side. It needs a
+            `Hessian`.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If `source` is none of those, or matplotlib is missing.
+    """
     if by_layer:
         _expect(source, Hessian, "model.hessian(), since by_layer needs its layers")
         assert isinstance(source, Hessian)
@@ -85,7 +109,18 @@ def spectrum(
 
 
 def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
-    """The estimated spectral density, blurred by a Gaussian of 1% of the spectrum's width."""
+    """Plot the estimated spectral density, blurred by a Gaussian of 1% of the spectrum's width.
+
+    Args:
+        source: A `Hessian`, or the result of its ``density()``.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If `source` is neither, or matplotlib is missing.
+    """
     estimate = source.density() if isinstance(source, Hessian) else source
     _expect(estimate, Density, "h.density()")
     ax = axes_or_new(ax)
@@ -105,6 +140,7 @@ def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
 
 
 def _strips(ax: "Axes", values: Mapping[str, tuple[Any, int]]) -> None:
+    """Plot each layer's eigenvalues, ascending, in a strip of its own."""
     for place, (ordered, _) in enumerate(values.values()):
         ax.plot(place + np.linspace(-0.4, 0.4, len(ordered)), ordered, ".", markersize=3)
     names = [_label(name) for name in values]
@@ -113,7 +149,7 @@ def _strips(ax: "Axes", values: Mapping[str, tuple[Any, int]]) -> None:
 
 
 def _eigenvalues(source: Any) -> tuple[Any, int]:
-    """Those that are not zero, ascending, and the number of the others."""
+    """The non-zero eigenvalues as an ascending array, and the number of zeros."""
     if isinstance(source, Spectrum):
         return source.values.cpu().numpy(), source.nullity
     values = source.eigvalsh() if isinstance(source, Hessian) else source
@@ -124,6 +160,7 @@ def _eigenvalues(source: Any) -> tuple[Any, int]:
 
 
 def _decade(value: float) -> float:
+    """The largest power of ten that is at most `value`."""
     return 10.0 ** math.floor(math.log10(value))
 
 

@@ -22,7 +22,19 @@ if TYPE_CHECKING:
 def exponents(
     run: dynamics.Lyapunov | Series, *, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """Lyapunov exponents by rank. The ranks of unresolved ones are shaded."""
+    """Plot Lyapunov exponents by rank. The ranks of unresolved ones are shaded.
+
+    Args:
+        run: A `Lyapunov`, or its ``exponents()``.
+        label: The curve's name in a legend.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If the run has no step yet, or matplotlib is missing.
+    """
     values = _array(run.exponents() if isinstance(run, dynamics.Lyapunov) else run)
     ax = _by_rank(values, "Lyapunov exponent per step", label, ax)
     if unresolved := int(np.isnan(values).sum()):
@@ -39,14 +51,40 @@ def local_exponents(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """``log |1 − lr λ|`` by rank."""
+    """Plot by rank how fast one step of SGD stretches each eigenvector: ``log |1 − lr λ|``.
+
+    Args:
+        hessian: A `Hessian`, a `Spectrum`, or a symmetric matrix.
+        lr: The learning rate.
+        label: The curve's name in a legend.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If `lr` is negative, the matrix is not symmetric and finite, or matplotlib is
+            missing.
+    """
     return _by_rank(_array(dynamics.local_exponents(hessian, lr)), "local exponent", label, ax)
 
 
 def exponent_history(
     run: dynamics.Lyapunov | Sequence[tuple[int, Tensor]], top: int = 5, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The `top` largest exponents over a run or its `history`, with any start-up bias shaded."""
+    """Plot the largest Lyapunov exponents over time, with any start-up bias shaded.
+
+    Args:
+        run: A `Lyapunov`, or its `history`.
+        top: How many exponents to plot.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If the history is empty, or matplotlib is missing.
+    """
     history = run.history if isinstance(run, dynamics.Lyapunov) else run
     if not history:
         raise O2Error("The history is empty. Take some steps before plotting it.")
@@ -64,7 +102,18 @@ def exponent_history(
 
 
 def twin_distances(distances: Mapping[str, Series], *, ax: "Axes | None" = None) -> "Axes":
-    """For each named perturbation, the twins' distance after steps 1, 2 and so on."""
+    """Plot the distance between twins over time, on a log axis.
+
+    Args:
+        distances: For each curve's name, the distances after steps 1, 2 and so on.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If matplotlib is missing.
+    """
     ax = axes_or_new(ax)
     curves = [_array(curve) for curve in distances.values()]
     lines = [ax.plot(np.arange(1, len(curve) + 1), curve)[0] for curve in curves]
@@ -76,7 +125,20 @@ def twin_distances(distances: Mapping[str, Series], *, ax: "Axes | None" = None)
 def distance_fit(
     steps: Series, distances: Series, fit: dynamics.DistanceFit, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The twins' distances, with the curve from `fit_distance`."""
+    """Plot the distance between twins, and the law that was fitted to it.
+
+    Args:
+        steps: The steps at which it was measured.
+        distances: The distance at each.
+        fit: The result of `o2grad.dynamics.fit_distance`.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If matplotlib is missing.
+    """
     ax, times = axes_or_new(ax), _array(steps)
     ax.plot(times, _array(distances), label="measured")
     law = f"$d^2 = \\varepsilon^2 + at + bt^2$, $R^2$ = {fit.r_squared:.3f}"
@@ -87,7 +149,19 @@ def distance_fit(
 
 
 def subspace_similarity(subspaces: Mapping[str, Tensor], *, ax: "Axes | None" = None) -> "Axes":
-    """The similarity of each pair of named subspaces, with that of random ones in brackets."""
+    """Plot the similarity of each pair of subspaces, with that of random ones in brackets.
+
+    Args:
+        subspaces: For each name, the P × k columns that span a subspace.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If there is no subspace, the columns of one are dependent, or matplotlib is
+            missing.
+    """
     if not (spans := list(subspaces.values())):
         raise O2Error("There are no subspaces to compare. Pass {name: P × k tensor}.")
     table = np.eye(len(spans))
