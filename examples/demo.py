@@ -13,7 +13,7 @@ from torch.func import functional_call, grad, vjp, vmap
 
 from o2grad import O2Model, Reshape
 
-BATCH = 128
+TRAINING_BATCH = 128
 TRAINING_IMAGES = 1500
 
 
@@ -33,7 +33,7 @@ def networks():
 def train(model, images, labels, epochs):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for _ in range(epochs):
-        for batch in torch.randperm(len(images)).split(BATCH):
+        for batch in torch.randperm(len(images)).split(TRAINING_BATCH):
             optimizer.zero_grad()
             model.criterion(model(images[batch]), labels[batch]).backward()
             optimizer.step()
@@ -44,32 +44,36 @@ def autograd_hessian(net, images, labels):
     named = {name: p.detach() for name, p in net.named_parameters()}
 
     def loss(flat):
-        pieces = flat.split([p.numel() for p in named.values()])
-        values = {n: piece.view_as(named[n]) for n, piece in zip(named, pieces, strict=True)}
+        parts = flat.split([p.numel() for p in named.values()])
+        values = {n: part.view_as(named[n]) for n, part in zip(named, parts, strict=True)}
         return F.cross_entropy(functional_call(net, values, (images,)), labels)
 
     theta = torch.cat([p.flatten() for p in named.values()])
     return vmap(vjp(grad(loss), theta)[1], chunk_size=128)(torch.eye(len(theta)))[0]
 
 
-def fastest_of_three(job):
+def timed(function, repeats):
+    """The function's result, and the seconds of its fastest call."""
     times = []
-    for _ in range(3):
+    for _ in range(repeats):
         start = time.perf_counter()
-        result = job()
+        result = function()
         times.append(time.perf_counter() - start)
     return result, min(times)
 
 
-def report(model, images, labels):
-    """Print the blocks and the comparison; return the Hessian and the layers' sizes."""
+def report(model, images, labels, repeats):
+    """Print each layer's block, and the error and the time against autograd.
+
+    It returns the Hessian, and each layer's number of parameters.
+    """
 
     def read():
         model.criterion(model(images), labels).backward()
         return model.get_hessian()
 
-    hessian, seconds = fastest_of_three(read)
-    expected, baseline = fastest_of_three(lambda: autograd_hessian(model.module, images, labels))
+    hessian, seconds = timed(read, repeats)
+    expected, baseline = timed(lambda: autograd_hessian(model.module, images, labels), repeats)
     sizes = {}
     for name, row in model.get_hessian_as_dict(diagonal_blocks=True).items():
         block, kind = row[name], type(model.module.get_submodule(name)).__name__
@@ -85,6 +89,7 @@ def report(model, images, labels):
 
 
 def draw(axes, title, hessian, sizes):
+    """Show the matrix on a symmetric log scale, with a line between layers."""
     limit = hessian.abs().max().item()
     image = axes.imshow(
         hessian, cmap="RdBu_r", norm=SymLogNorm(limit / 1000, vmin=-limit, vmax=limit)
@@ -103,19 +108,25 @@ def draw(axes, title, hessian, sizes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", default="hessian.png", help="where to save the picture")
-    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--epochs", type=int, default=15, help="of training")
+    parser.add_argument("--batch", type=int, default=128, help="images in the Hessian's loss")
+    parser.add_argument("--repeats", type=int, default=3, help="timings to take the best of")
     arguments = parser.parse_args()
+    if min(arguments.batch, arguments.repeats) < 1:
+        parser.error("--batch and --repeats must be at least 1")
 
     torch.manual_seed(0)
     digits = load_digits()
     images, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    batch = images[: arguments.batch], labels[: arguments.batch]
     figure = Figure(figsize=(14, 6), layout="constrained")
     for axes, (name, net) in zip(figure.subplots(1, 2), networks().items(), strict=True):
         model = O2Model(net, nn.CrossEntropyLoss())
         train(model, images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES], arguments.epochs)
         hits = model(images[TRAINING_IMAGES:]).argmax(1) == labels[TRAINING_IMAGES:]
-        print(f"{name}: {hits.float().mean():.1%} on held-out digits; Hessian on {BATCH} images")
-        draw(axes, name, *report(model, images[:BATCH], labels[:BATCH]))
+        accuracy = hits.float().mean()
+        print(f"{name}: {accuracy:.1%} on held-out digits; Hessian on {len(batch[0])} images")
+        draw(axes, name, *report(model, *batch, arguments.repeats))
     figure.savefig(arguments.output, dpi=120)
     print(f"Saved {arguments.output}")
 

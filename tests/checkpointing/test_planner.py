@@ -55,19 +55,18 @@ def outcome(profile, segments):
 def test_against_brute_force(seed):
     profile = random_profile(random.Random(seed), count := 1 + seed % 7)
     outcomes = {simulate(profile, plan) for plan in every_plan(count)}
-    chooser = Planner(profile)
-    assert chooser.plain_peak == simulate(profile, [(0, count, False)])[0]
-    assert outcome(profile, chooser.smallest())[0] == chooser.least_peak == min(outcomes)[0]
+    planner = Planner(profile)
+    assert planner.plain_peak == simulate(profile, [(0, count, False)])[0]
+    assert outcome(profile, planner.smallest())[0] == planner.least_peak == min(outcomes)[0]
     for budget in {peak for peak, _ in outcomes}:
-        peak, cost = outcome(profile, chooser.cheapest(budget))
+        peak, cost = outcome(profile, planner.cheapest(budget))
         assert peak <= budget
         assert cost == min(cost for peak, cost in outcomes if peak <= budget)
 
 
 def test_a_thinned_search_still_meets_every_budget(tune):
-    tune(planner_cuts=20)
-    tune(planner_states=3)
-    chooser = Planner(profile := random_profile(random.Random(0), 200))
-    assert 3 * chooser.least_peak < chooser.plain_peak
-    for budget in range(chooser.least_peak, chooser.plain_peak, 200):
-        assert outcome(profile, chooser.cheapest(budget))[0] <= budget
+    tune(planner_cuts=20, planner_states=3)
+    planner = Planner(profile := random_profile(random.Random(0), 200))
+    assert 3 * planner.least_peak < planner.plain_peak
+    for budget in range(planner.least_peak, planner.plain_peak, 200):
+        assert outcome(profile, planner.cheapest(budget))[0] <= budget

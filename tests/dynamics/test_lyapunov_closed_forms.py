@@ -25,17 +25,17 @@ def test_quadratic_far_beyond_the_range_of_float64():
         torch.testing.assert_close((run.directions(at).T @ vectors).abs(), torch.eye(30))
 
 
-def test_a_training_loop_of_20000_steps():
-    values = torch.linspace(-0.002, 0.1, 8)
-    model, loss, _ = quadratic(values, at_rest=True)
+def test_a_training_loop_that_overflows_and_underflows_float64():
+    """Directions grow and shrink by up to e⁸⁰⁰, where float64 ends at e⁷¹⁰."""
+    exact = torch.tensor([2, 1.8, 1, 1e-3, -1e-3, -0.05, -1, -2])
+    model, loss, _ = quadratic(2 * (1 - exact.exp()), at_rest=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     whole, rates = (Lyapunov(model, optimizer, k=k) for k in ("all", 2))
-    descend(model, optimizer, loss, 20_000)
-    exact = (1 - 0.5 * values).log()
-    torch.testing.assert_close(whole.exponents(), exact, rtol=0, atol=1e-10)
+    descend(model, optimizer, loss, 400)
+    torch.testing.assert_close(whole.exponents(), exact, rtol=0, atol=1e-12)
     # The random start only adds a constant to the growth, so the second half is free of it.
-    second_half = 2 * rates.exponents() - dict(rates.history)[10_000]
-    torch.testing.assert_close(second_half, exact[:2], rtol=0, atol=1e-10)
+    second_half = 2 * rates.exponents() - dict(rates.history)[200]
+    torch.testing.assert_close(second_half, exact[:2], rtol=0, atol=1e-12)
 
 
 def test_both_estimators_hold_up_over_20000_steps():

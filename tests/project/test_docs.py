@@ -1,7 +1,7 @@
 """The examples in the README and the docs run, and the demo does."""
 
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -38,10 +38,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_demo(tmp_path):
-    picture = tmp_path / "hessian.png"
-    command = [sys.executable, ROOT / "examples/demo.py", "--epochs", "1", "--output", picture]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+def test_demo(tmp_path, monkeypatch, capsys):
+    picture, script = tmp_path / "hessian.png", str(ROOT / "examples/demo.py")
+    options = ["--epochs", "1", "--batch", "16", "--repeats", "1", "--output", str(picture)]
+    monkeypatch.setattr(sys, "argv", [script, *options])
+    torch.set_default_dtype(torch.float32)
+    runpy.run_path(script, run_name="__main__")
+    printed = capsys.readouterr().out
     errors = [float(error) for error in re.findall(r"against autograd: (\S+)", printed)]
     assert len(errors) == 2
     assert max(errors) < 1e-5
