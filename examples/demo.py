@@ -92,7 +92,7 @@ def draw(axes, title, hessian, sizes):
     """Show the matrix on a symmetric log scale, with a line between layers."""
     limit = hessian.abs().max().item()
     image = axes.imshow(
-        hessian, cmap="RdBu_r", norm=SymLogNorm(limit / 1000, vmin=-limit, vmax=limit)
+        hessian.numpy(), cmap="RdBu_r", norm=SymLogNorm(limit / 1000, vmin=-limit, vmax=limit)
     )
     ends = torch.tensor(list(sizes.values())).cumsum(0).tolist()
     middles = [end - size / 2 for end, size in zip(ends, sizes.values(), strict=True)]
