@@ -1,6 +1,12 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
+# The demo needs few packages. It gets an environment of its own, unless the full one is there.
+DEMO_ENV := $(if $(wildcard .venv/installed),.venv,.venv-demo)
+
+# Packages are installed without bytecode, since most of their modules are never imported. Python
+# must then be free to cache the others, or each process compiles PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo distilgpt2 bench bench-peers bench-gpu support format
 
@@ -10,8 +16,10 @@ test: .venv/installed
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
-demo: .venv/installed
-	$(BIN)/python examples/demo.py
+# On Linux, PyPI's torch brings gigabytes of CUDA libraries. For the CPU build alone, run
+#   make demo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+demo: $(DEMO_ENV)/installed
+	$(DEMO_ENV)/bin/python examples/demo.py
 
 distilgpt2: .venv/installed
 	$(BIN)/python examples/distilgpt2.py
@@ -40,7 +48,9 @@ format: .venv/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+.venv/installed: EXTRA := dev
+.venv-demo/installed: EXTRA := demo
+.venv/installed .venv-demo/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$(EXTRA)]"
 	touch $@
