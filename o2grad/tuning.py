@@ -71,11 +71,11 @@ class Tuning:
     """A convolution may be applied as a dense matrix of at most this size."""
     convolution_matrix_waste: int = 8
     """How many times the arithmetic that may take. Convolution is as slow on few channels."""
-    row_matrix_width: int = 64
+    fibre_matrix_width: int = 64
     """For a softmax or norm this narrow, a matrix per row beats several passes over the seeds."""
-    row_matrix_entries: int = 2**19
+    fibre_matrix_entries: int = 2**19
     """All those matrices together."""
-    row_matrix_seed_minor_share: float = 1 / 4
+    fibre_matrix_seed_minor_share: float = 1 / 4
     """The share of that width up to which they also win with the seeds innermost."""
     onednn_multiplications: int = 2**21
     """In smaller products, calling oneDNN costs more than it saves."""

@@ -50,20 +50,20 @@ def _tiny_tiles(patch):
     patch.setattr(tuning, "tile_entries", 40)
     patch.setattr(tuning, "chunk_tensor_bytes", 3000)
     patch.setattr(tuning, "unfold_entries", 0)
-    patch.setattr(tuning, "row_matrix_width", 0)
+    patch.setattr(tuning, "fibre_matrix_width", 0)
 
 
 def _prefer(patch, mix_first):
     """Seed outputs wherever the test of independence allows, at any cost."""
-    patch.setattr(plan.BlockRow, "_cost_with", lambda job, count: -count)
+    patch.setattr(plan.BlockRow, "_cost_with", lambda block_row, count: -count)
     patch.setattr(tuning, "shared_backward_factor", 10**9 if mix_first else 0)
-    patch.setattr(plan.BlockRow, "mixes_first", lambda job, target: mix_first)
+    patch.setattr(plan.BlockRow, "mixes_first", lambda block_row, target: mix_first)
 
 
 def _lanes(patch):
     """Lay even two seeds innermost, and treat the smallest tensors like large ones."""
     patch.setattr(tuning, "seed_minor_least_seeds", 2)
-    patch.setattr(sweep.Sweep, "gains_from_lanes", lambda sweep, seeds: True)
+    patch.setattr(sweep.Sweep, "gains_from_seed_minor", lambda sweep, seeds: True)
     patch.setattr(tuning, "shuffle_entries", 0)
     patch.setattr(tuning, "zero_search_entries", 0)
 
@@ -74,11 +74,11 @@ def _no_lanes(patch):
 
 def _no_matrices(patch):
     patch.setattr(tuning, "convolution_matrix_entries", 0)
-    patch.setattr(tuning, "row_matrix_width", 0)
+    patch.setattr(tuning, "fibre_matrix_width", 0)
 
 
 def _per_parameter(patch):
-    patch.setattr(plan.BlockRow, "gains_from", lambda job, count: False)
+    patch.setattr(plan.BlockRow, "gains_from", lambda block_row, count: False)
 
 
 STRATEGIES = {

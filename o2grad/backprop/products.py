@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from o2grad.backprop.sweep import Reach, Sweep, Values, wire
+from o2grad.backprop.sweep import Reach, Sweep, Values, activate
 from o2grad.backprop.tape import Tape
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
@@ -21,8 +21,8 @@ class Products:
             for parameter, slot in tape.parameter_slots.items()
             if parameter in offsets and tape.sizes[slot]
         }
-        self._wires = wire(tape.instructions, self._spans)
-        self._sweep = Sweep(tape, Reach(self._wires, self._spans), (), self._spans)
+        self._steps = activate(tape.instructions, self._spans)
+        self._sweep = Sweep(tape, Reach(self._steps, self._spans), (), self._spans)
         self.cost = self._sweep.cost
 
     @property
@@ -32,7 +32,7 @@ class Products:
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
         roots = self._tape.root_deltas
-        sweep = Sweep(self._tape, Reach(self._wires, (), roots), (), self._spans)
+        sweep = Sweep(self._tape, Reach(self._steps, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
         require_finite(result.sum())
 

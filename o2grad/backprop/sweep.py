@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
-from o2grad.linalg import lanes
+from o2grad.linalg import seed_minor
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.operations.generic import Generic
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
@@ -31,26 +31,26 @@ class ActiveInstruction(NamedTuple):
     def separates(self, count: int) -> bool:
         """Whether it is known to keep apart `count` samples that lie one after another."""
         shared = isinstance(self.operation, Layer) and self.inputs[WEIGHT:] != (None, None)
-        return not shared and self.operation.pieces % count == 0
+        return not shared and self.operation.independent_parts % count == 0
 
 
-def wire(
+def activate(
     instructions: Iterable[Instruction],
     sources: Iterable[Slot],
     is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
 ) -> list[ActiveInstruction]:
     """The instructions that the sources reach, without the inputs that `is_cut` names."""
     varying = set(sources)
-    wires = []
+    steps = []
     for operation, inputs, outputs in instructions:
         inputs = tuple(
             slot if slot in varying and not is_cut(operation, index) else None
             for index, slot in enumerate(inputs)
         )
         if any(slot is not None for slot in inputs):
-            wires.append(connect(operation, inputs, outputs))
-            varying |= wires[-1].writes
-    return wires
+            steps.append(connect(operation, inputs, outputs))
+            varying |= steps[-1].writes
+    return steps
 
 
 def connect(
@@ -68,21 +68,21 @@ class Reach:
     """The slots that seeds at `sources` give a tangent, and those that they give a cotangent."""
 
     def __init__(
-        self, wires: list[ActiveInstruction], sources: Iterable[Slot], roots: Iterable[Slot] = ()
+        self, steps: list[ActiveInstruction], sources: Iterable[Slot], roots: Iterable[Slot] = ()
     ) -> None:
-        self.wires = wires
+        self.steps = steps
         self.tangents = tangents = set(sources)
-        for step in wires:
+        for step in steps:
             if not tangents.isdisjoint(step.reads):
                 tangents |= step.writes
         self.cotangents = cotangents = set(roots)
-        for step in reversed(wires):
+        for step in reversed(steps):
             if self.drives(step):
                 cotangents |= step.reads
 
     def drives(self, step: ActiveInstruction) -> bool:
-        bends = step.curved and not self.tangents.isdisjoint(step.reads)
-        return bends or not self.cotangents.isdisjoint(step.writes)
+        meets_tangent = step.curved and not self.tangents.isdisjoint(step.reads)
+        return meets_tangent or not self.cotangents.isdisjoint(step.writes)
 
 
 class Pull(NamedTuple):
@@ -104,20 +104,20 @@ class Sweep:
         self._pulls: list[Pull] = []
         self._kept = set(inputs)
         leads_to_output = set(outputs)
-        for step in reach.wires:
+        for step in reach.steps:
             if not leads_to_output.isdisjoint(step.reads):
                 if reach.drives(step):
                     wanted = [slot in leads_to_output for slot in step.inputs]
-                    bent = step.reads & reach.tangents if step.curved else frozenset()
-                    spent = step.writes - leads_to_output, bent - self._kept
+                    for_curvature = step.reads & reach.tangents if step.curved else frozenset()
+                    spent = step.writes - leads_to_output, for_curvature - self._kept
                     self._pulls.append(Pull(step, wanted, *spent))
-                    self._kept |= bent
+                    self._kept |= for_curvature
                 leads_to_output |= step.writes
         self._pulls.reverse()
 
         self._pushes: list[tuple[ActiveInstruction, frozenset[Slot]]] = []
         needed = set(self._kept)
-        for step in reversed(reach.wires):
+        for step in reversed(reach.steps):
             if not needed.isdisjoint(step.writes) and not reach.tangents.isdisjoint(step.reads):
                 self._pushes.append((step, step.reads - needed))
                 needed |= step.reads
@@ -156,13 +156,13 @@ class Sweep:
             ),
         )
 
-    def gains_from_lanes(self, seeds: int) -> bool:
+    def gains_from_seed_minor(self, seeds: int) -> bool:
         """Whether that layout repays, over this many seeds in all, what it costs to keep."""
         loss = 0
         for step in self.steps:
             operation = step.operation
-            loss += operation.lanes_overhead
-            if isinstance(operation, Generic) or not operation.takes_lanes:
+            loss += operation.seed_minor_overhead
+            if isinstance(operation, Generic) or not operation.suits_seed_minor:
                 loss += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
         return loss <= seeds * self.cost
 
@@ -170,7 +170,7 @@ class Sweep:
         self,
         seeds: Mapping[Slot, Tensor],
         root_cotangents: Mapping[Slot, Tensor] | None = None,
-        in_lanes: bool = False,
+        seeds_innermost: bool = False,
     ) -> tuple[Values, Values]:
         """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
         interrupts.deliver()
@@ -179,12 +179,12 @@ class Sweep:
         for (operation, inputs, outputs, *_), last_reads in self._pushes:
             given = [tangents.get(slot) for slot in inputs]
             if any(tangent is not None for tangent in given):
-                _accumulate(tangents, outputs, operation.push(given), in_lanes)
+                _accumulate(tangents, outputs, operation.push(given), seeds_innermost)
             for slot in last_reads:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted, spent, bent in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, spent, for_curvature in self._pulls:
             arrived = [
                 cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
                 for slot in outputs
@@ -194,18 +194,25 @@ class Sweep:
                 targets = [
                     slot if want else None for slot, want in zip(inputs, wanted, strict=True)
                 ]
-                _accumulate(cotangents, targets, operation.pull(arrived, given, wanted), in_lanes)
-            for slot in bent:
+                _accumulate(
+                    cotangents, targets, operation.pull(arrived, given, wanted), seeds_innermost
+                )
+            for slot in for_curvature:
                 tangents.pop(slot, None)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
 
 
 def _accumulate(
-    values: Values, slots: Iterable[Slot | None], terms: Iterable[Tensor | None], in_lanes: bool
+    values: Values,
+    slots: Iterable[Slot | None],
+    terms: Iterable[Tensor | None],
+    seeds_innermost: bool,
 ) -> None:
     for slot, term in zip(slots, terms, strict=True):
         if slot is not None and term is not None:
-            values[slot] = add(values.get(slot), lanes.enter(term) if in_lanes else term)
+            values[slot] = add(
+                values.get(slot), seed_minor.enter(term) if seeds_innermost else term
+            )
 
 
 def _cost(step: ActiveInstruction, sizes: list[int]) -> int:

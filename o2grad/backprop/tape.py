@@ -17,7 +17,7 @@ from o2grad.internals import Node, ValueType
 from o2grad.operations.generic import Generic
 from o2grad.operations.node_view import Instruction, NodeView, Slot
 from o2grad.operations.operation import add
-from o2grad.operations.shapes import Pieces
+from o2grad.operations.shapes import Split
 from o2grad.operations.table import translate
 
 _TOO_COARSE = (
@@ -55,7 +55,7 @@ class Tape:
         self.root_deltas: dict[Slot, Tensor] = {}
         self.predictions: set[Slot] = set()
         """The arguments of the criterion."""
-        self.births: dict[Slot, int] = {}
+        self.sequence_numbers: dict[Slot, int] = {}
         """When each node's output was computed, which is the same in all tapes of one graph."""
         self.singularities: list[str] = []
         """The places whose derivatives are not all finite."""
@@ -101,7 +101,7 @@ class Tape:
                     if kind.dtype.is_floating_point and kind.dtype.itemsize < 4:
                         raise graph.refusal(node, _TOO_COARSE.format(kind.dtype))
                     slots[node, number] = len(self.types)
-                    self.births[len(self.types)] = internals.sequence_number(node)
+                    self.sequence_numbers[len(self.types)] = internals.sequence_number(node)
                     self.types.append(kind)
             outputs = [slots.get((node, number)) for number in range(len(kinds))]
             if (parameter := graph.parameter(node)) is not None:
@@ -138,11 +138,11 @@ class Tape:
     def _merge(self, instruction: Instruction, last_cuts: dict[Slot | None, int]) -> bool:
         """Fold ``x[1]`` into an earlier ``x[0]``, which saves a pass over all of `x` for each."""
         operation, inputs, outputs = instruction
-        if not isinstance(operation, Pieces):
+        if not isinstance(operation, Split):
             return False
         if (index := last_cuts.get(inputs[0])) is not None:
             earlier = self.instructions[index]
-            if isinstance(earlier.operation, Pieces) and earlier.operation.absorb(operation):
+            if isinstance(earlier.operation, Split) and earlier.operation.absorb(operation):
                 self.instructions[index] = earlier._replace(outputs=earlier.outputs + outputs)
                 return True
         last_cuts[inputs[0]] = len(self.instructions)

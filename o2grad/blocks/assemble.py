@@ -19,7 +19,7 @@ def assemble(
     plan: SeedPlan,
     sink: Sink,
     scale: float,
-    squares: DeferredBlocks | None,
+    deferred: DeferredBlocks | None,
     advance: Callable[[int], object],
     *,
     is_first_tape: bool,
@@ -28,21 +28,23 @@ def assemble(
     if is_first_tape:
         sink.begin(overwritten=plan.fills_everything)
     checksums = []
-    for job in plan.jobs:
-        if not job.targets:
+    for block_row in plan.block_rows:
+        if not block_row.targets:
             continue
         assembly: BlockAssembly | DiagonalAssembly
         if isinstance(sink, Diagonal) and all(
-            w.parameter in plan.whole for w in job.source.windows
+            w.parameter in plan.whole for w in block_row.source.slices
         ):
-            assembly = DiagonalAssembly(job, sink)
+            assembly = DiagonalAssembly(block_row, sink)
         else:
-            assembly = BlockAssembly(job, sink, plan.whole if is_first_tape else set(), squares)
-        for tile, found in sink.steps(responses(job, scale)):
-            assembly.add(tile, found)
+            assembly = BlockAssembly(
+                block_row, sink, plan.whole if is_first_tape else set(), deferred
+            )
+        for chunk, found in sink.steps(responses(block_row, scale)):
+            assembly.add(chunk, found)
             found.clear()
-            advance(math.prod(map(length, tile)))
+            advance(math.prod(map(length, chunk)))
         checksums.append(assembly.checksum)
-        job.finish()
+        block_row.finish()
     if checksums:
-        require_finite(torch.stack([part.to(checksums[0]) for part in checksums]).sum())
+        require_finite(torch.stack([each.to(checksums[0]) for each in checksums]).sum())

@@ -24,27 +24,27 @@ from o2grad.tuning import tuning
 
 def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
     """Add the entries of as many parameters as this route suits, and return those."""
-    sites, wires = find_sites(tape, sink.parameters, generic=())
-    if not sites or not (last := sites[-1]).size or (count := last.layer.pieces) < 2:
+    sites, steps = find_sites(tape, sink.parameters, generic=())
+    if not sites or not (last := sites[-1]).size or (count := last.layer.independent_parts) < 2:
         return set()
     outputs, whole = tape.sizes[last.output] // count, covered_once(tape, sites)
-    flat = _flat_slots(tape, wires, last.output, count)
+    flat = _flat_slots(tape, steps, last.output, count)
     chosen = [
         site
         for site in sites
         if site.output in flat
         and site.size
-        and site.layer.pieces % count == 0
-        and all(window.parameter in whole for window in site.windows)
+        and site.layer.independent_parts % count == 0
+        and all(part.parameter in whole for part in site.slices)
         and outputs
         <= tuning.shared_backward_factor * min(site.size, tape.sizes[site.output] // count)
     ]
-    head = Sweep(tape, Reach(wires, [last.output]), (), [last.output])
+    head = Sweep(tape, Reach(steps, [last.output]), (), [last.output])
     if not chosen or head.singular or head.couples_samples:
         return set()
-    if probe(tape, wires, {last: _samples(last, count)}, [last]) is None:
+    if probe(tape, steps, {last: _samples(last, count)}, [last]) is None:
         return set()
-    back = Sweep(tape, Reach(wires, (), [last.output]), (), [site.output for site in chosen])
+    back = Sweep(tape, Reach(steps, (), [last.output]), (), [site.output for site in chosen])
     shape, dtype, device = tape.types[last.output]
     # With all seeds at hand, Λ can be applied at each layer instead of being swept back too.
     chunk = outputs if outputs <= 8 * back.chunk() else back.chunk()
@@ -52,36 +52,36 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
         units = torch.zeros(length(span), 1, outputs, dtype=dtype, device=device)
         units[:, 0].diagonal(span.start).fill_(1)
         seeds = {last.output: units.expand(-1, count, -1).reshape(-1, *shape)}
-        if (bends := head.run(seeds)[1].get(last.output)) is None:
+        if (responses := head.run(seeds)[1].get(last.output)) is None:
             break
         left = back.run({}, seeds)[1]
-        right = {} if length(span) == outputs else back.run({}, {last.output: bends})[1]
-        curvature = bends.reshape(length(span), count, outputs).transpose(0, 1)
+        right = {} if length(span) == outputs else back.run({}, {last.output: responses})[1]
+        curvature = responses.reshape(length(span), count, outputs).transpose(0, 1)
         for site in chosen:
             if (first := left.get(site.output)) is not None:
                 pair = first, right.get(site.output)
-                for window, values in _entries(site, *pair, curvature):
-                    sink.add_entries(window, values if scale == 1 else values * scale)
+                for part, values in _entries(site, *pair, curvature):
+                    sink.add_entries(part, values if scale == 1 else values * scale)
     require_finite(sink.vector.sum())
     for site in chosen:
         site.finish()
-    return {window.parameter for site in chosen for window in site.windows}
+    return {part.parameter for site in chosen for part in site.slices}
 
 
-def _flat_slots(tape: Tape, wires: list[ActiveInstruction], last: Slot, count: int) -> set[Slot]:
+def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: int) -> set[Slot]:
     """Those that reach the loss only through `last`, linearly and sample by sample."""
-    flat, bent = {last}, set(tape.root_deltas)
-    for step in reversed(wires):
+    flat, ruled_out = {last}, set(tape.root_deltas)
+    for step in reversed(steps):
         straight = not step.curved and step.separates(count)
-        if straight and step.writes <= flat and bent.isdisjoint(step.writes - {last}):
+        if straight and step.writes <= flat and ruled_out.isdisjoint(step.writes - {last}):
             flat |= step.reads
         else:
-            bent |= step.reads
-    return flat - bent | {last}
+            ruled_out |= step.reads
+    return flat - ruled_out | {last}
 
 
 def _samples(site: Site, count: int) -> BatchLayout:
-    return BatchLayout(1, count, site.grid.rows // count)
+    return BatchLayout(1, count, site.grid.items // count)
 
 
 def _entries(
@@ -89,26 +89,28 @@ def _entries(
 ) -> Iterator[tuple[ParameterSlice, Tensor]]:
     """Without `right`, that is `curvature`, ``[sample, seed, seed]``, times `left`."""
     samples = _samples(site, len(curvature))
-    sides = [site.layer.to_rows(side) for side in (left, right) if side is not None]
+    sides = [site.layer.to_grid(side) for side in (left, right) if side is not None]
 
-    def paired(rows: list[Tensor]) -> Tensor:
+    def paired(gradients: list[Tensor]) -> Tensor:
         """From ``[sample, group, seed, ...]``, the products summed over the seeds."""
-        first, *given = (part.transpose(1, 2).flatten(2) for part in rows)
+        first, *given = (side.transpose(1, 2).flatten(2) for side in gradients)
         second = given[0] if given else torch.bmm(curvature.to(first), first)
         return torch.linalg.vecdot(first, second, dim=1).unflatten(1, (site.grid.groups, -1))
 
-    one_slot = site.slots(samples) == 1
-    if site.bias or one_slot:
+    one_location = site.locations(samples) == 1
+    if site.bias or one_location:
         units = paired([total(side, samples) for side in sides])
         if site.bias:
             yield site.bias, units.sum(0)
-        if site.weight and one_slot:
+        if site.weight and one_location:
             patches = site.layer.patches[:, 0].transpose(0, 1)
             yield site.weight, torch.bmm(units.permute(1, 2, 0), patches * patches)
-    if site.weight and not one_slot:
+    if site.weight and not one_location:
         per_channel = samples.number * len(left) * site.grid.groups * site.fan_in
         for channels in spans(
             0, site.grid.channels, budgeted_limit(tuning.sample_gradient_entries) // per_channel
         ):
-            rows = [site.rows(site.weight, side, None, samples, channels) for side in sides]
-            yield site.weight.cut(1, channels), paired(rows).sum(0)
+            gradients = [
+                site.cotangent(site.weight, side, None, samples, channels) for side in sides
+            ]
+            yield site.weight.cut(1, channels), paired(gradients).sum(0)

@@ -29,19 +29,19 @@ def sweep_to(tape: Tape, reach: Reach, sites: Collection[Site]) -> Sweep:
 
 def probe(
     tape: Tape,
-    wires: list[ActiveInstruction],
+    steps: list[ActiveInstruction],
     sources: Mapping[Site, BatchLayout],
     targets: Collection[Site],
 ) -> dict[Site, BatchLayout] | None:
     """Where each target holds each sample; `None` if a source's seeds leak between samples."""
     count = next(iter(sources.values())).number
-    sweep = sweep_to(tape, Reach(wires, [site.output for site in sources]), targets)
+    sweep = sweep_to(tape, Reach(steps, [site.output for site in sources]), targets)
     in_order = {
-        site: BatchLayout(1, count, site.grid.rows // count) for site in (*sources, *targets)
+        site: BatchLayout(1, count, site.grid.items // count) for site in (*sources, *targets)
     }
     if (
         all(in_order[site] == samples for site, samples in sources.items())
-        and all(site.layer.pieces % count == 0 for site in in_order)
+        and all(site.layer.independent_parts % count == 0 for site in in_order)
         and all(step.separates(count) for step in sweep.steps)
     ):
         return in_order
@@ -56,19 +56,19 @@ def probe(
     for span in spans(0, len(codes), sweep.chunk()):
         seeds = {}
         for site, samples in sources.items():
-            rows = site.layer.blank_rows(length(span))
-            noise = rows.new_empty(rows.shape[1:]).uniform_(
-                -1, 1, generator=generators[rows.device]
+            grid = site.layer.zero_grid(length(span))
+            noise = grid.new_empty(grid.shape[1:]).uniform_(
+                -1, 1, generator=generators[grid.device]
             )
-            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1).to(rows.device)
-            torch.mul(noise.unflatten(0, samples), seeded, out=rows.unflatten(1, samples))
-            seeds[site.output] = site.layer.from_rows(rows)
+            seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1).to(grid.device)
+            torch.mul(noise.unflatten(0, samples), seeded, out=grid.unflatten(1, samples))
+            seeds[site.output] = site.layer.from_grid(grid)
         tangents, cotangents = sweep.run(seeds)
         unseeded = ~codes[span].view(-1, 1, count, 1)
         touched = {}
         for site in targets:
             responses = (tangents.get(site.input), cotangents.get(site.output))
-            sizes = [site.layer.to_rows(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
+            sizes = [site.layer.to_grid(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
             if sizes:
                 touched[site] = (sum(sizes[1:], sizes[0]) != 0).to(codes.device)
         for index, (site, samples) in enumerate(pairs):

@@ -15,7 +15,7 @@ class Network:
 
     def __init__(self, tape: Tape, parameters: Collection[int], generic: Collection[int]) -> None:
         self.tape = tape.derive()
-        sites, self.wires = find_sites(tape, parameters, generic)
+        sites, self.steps = find_sites(tape, parameters, generic)
         self.sites = [site for site in sites if site.size]
         self.inputs: list[Site] = []
         """Sites that stand for the term ``δ ȧᵀ`` alone. They are targets of every job."""
@@ -29,18 +29,18 @@ class Network:
         return {site.output: site for site in self.sites}
 
     def chains(self) -> "Chains":
-        return Chains(self.wires, self.tape.root_deltas)
+        return Chains(self.steps, self.tape.root_deltas)
 
     def replace(self, changes: Mapping[Slot, ActiveInstruction | None]) -> None:
         """Swap or drop the wires that write these slots."""
-        changed = (changes.get(min(step.writes), step) for step in self.wires)
-        self.wires = [step for step in changed if step is not None]
+        changed = (changes.get(min(step.writes), step) for step in self.steps)
+        self.steps = [step for step in changed if step is not None]
 
 
 class Chains:
-    def __init__(self, wires: list[ActiveInstruction], roots: Collection[Slot]) -> None:
+    def __init__(self, steps: list[ActiveInstruction], roots: Collection[Slot]) -> None:
         self._only_use: dict[Slot, ActiveInstruction | None] = dict.fromkeys(roots)
-        for step in wires:
+        for step in steps:
             for slot in step.inputs:
                 if slot is not None:
                     self._only_use[slot] = None if slot in self._only_use else step

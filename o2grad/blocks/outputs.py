@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Iterator
 
 import torch
 
-from o2grad.backprop.sweep import Reach, Sweep, Values, wire
+from o2grad.backprop.sweep import Reach, Sweep, Values, activate
 from o2grad.backprop.tape import Tape
 from o2grad.linalg.tiles import length, spans
 from o2grad.operations.layer import WEIGHT
@@ -24,9 +24,10 @@ def find_calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
                 by_weight = isinstance(operation, Linear) and signature.role == WEIGHT
                 if not by_weight or operation.arrange(view.strides).is_contiguous():
                     found.append(outputs[0])
-    found.sort(key=tape.births.__getitem__)
+    found.sort(key=tape.sequence_numbers.__getitem__)
     return {
-        slot: (tape.batch, n) if tape.batch else tape.births[slot] for n, slot in enumerate(found)
+        slot: (tape.batch, n) if tape.batch else tape.sequence_numbers[slot]
+        for n, slot in enumerate(found)
     }
 
 
@@ -34,7 +35,7 @@ def output_rows(
     tape: Tape, slots: Collection[Slot], source: Slot
 ) -> Iterator[tuple[slice, Values]]:
     """The rows of `source` in chunks, with their columns for each of the `slots`."""
-    sweep = Sweep(tape, Reach(wire(tape.instructions, slots), [source]), (), slots)
+    sweep = Sweep(tape, Reach(activate(tape.instructions, slots), [source]), (), slots)
     shape, dtype, device = tape.types[source]
     for span in spans(0, tape.sizes[source], sweep.chunk()):
         seeds = torch.zeros(length(span), tape.sizes[source], dtype=dtype, device=device)

@@ -30,7 +30,7 @@ class PooledSite(Site):
         layer = Scale(shape, 1, 2, shape[1:2])
         layer.grid = layer.grid._replace(fan_in=origin.grid.fan_in)
         layer.delta = origin.layer.delta.new_empty(0)
-        weight, bias = (window and _as_groups(window) for window in (origin.weight, origin.bias))
+        weight, bias = (part and _as_groups(part) for part in (origin.weight, origin.bias))
         super().__init__(layer, output, weight, bias, generic=False)
         self._origin, self._chain = origin, chain
         self._patches: Tensor | None = None
@@ -39,22 +39,22 @@ class PooledSite(Site):
     def origin(self) -> Site:
         return self._origin
 
-    def columns(self, span: slice) -> Tensor:
+    def patches(self, span: slice) -> Tensor:
         if self._patches is None:
             self._patches = self._push_patches()
         return self._patches[..., span]
 
-    def rows(
+    def cotangent(
         self,
-        window: ParameterSlice,
+        part: ParameterSlice,
         output: Tensor | None,
         input: Tensor | None,
         samples: BatchLayout,
         channels: slice,
     ) -> Tensor:
-        span = slice(0, self.fan_in) if window is self.weight else slice(self.fan_in, self.width)
+        span = slice(0, self.fan_in) if part is self.weight else slice(self.fan_in, self.width)
         assert output is not None
-        return contract(output, self.columns(span), samples)
+        return contract(output, self.patches(span), samples)
 
     def finish(self) -> None:
         self._patches = None
@@ -65,13 +65,13 @@ class PooledSite(Site):
         layer = self.origin.layer
         patches = layer.delta.new_empty(self.grid.groups, *self.grid[:2], self.width)
         for span in spans(0, self.width, budgeted_limit(2**20) // math.prod(layer.output_shape)):
-            rows = layer.blank_rows(length(span))
-            rows.copy_(self.origin.seed_values(slice(None), span))
-            tangent: Tensor | None = layer.from_rows(rows)
+            seeds = layer.zero_grid(length(span))
+            seeds.copy_(self.origin.seed_values(slice(None), span))
+            tangent: Tensor | None = layer.from_grid(seeds)
             for operation in self._chain:
                 (tangent,) = operation.push([tangent])
             assert tangent is not None
-            patches[..., span] = self.layer.to_rows(tangent).squeeze(4).permute(3, 1, 2, 0)
+            patches[..., span] = self.layer.to_grid(tangent).squeeze(4).permute(3, 1, 2, 0)
         return patches.permute(1, 2, 0, 3)
 
 
@@ -95,6 +95,6 @@ def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
     return best
 
 
-def _as_groups(window: ParameterSlice) -> ParameterSlice:
-    (_, channels, *columns), (_, step, *strides) = window.shape, window.strides
-    return window._replace(shape=(channels, 1, *columns), strides=(step, step, *strides))
+def _as_groups(part: ParameterSlice) -> ParameterSlice:
+    (_, channels, *columns), (_, step, *strides) = part.shape, part.strides
+    return part._replace(shape=(channels, 1, *columns), strides=(step, step, *strides))

@@ -15,7 +15,7 @@ from o2grad.blocks.network import Network
 from o2grad.blocks.sites import ParameterSlice, Site
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.linear import Linear
-from o2grad.operations.shapes import Join, Pieces
+from o2grad.operations.shapes import Join, Split
 from o2grad.tuning import tuning
 
 
@@ -37,12 +37,12 @@ def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
 def _shared(network: Network) -> dict[int, list[Site]]:
     calls = defaultdict(list)
     for site in network.sites:
-        for parameter in {window.parameter for window in site.windows}:
+        for parameter in {part.parameter for part in site.slices}:
             if not site.generic:
                 calls[parameter].append(site)
 
     def interact(sites: list[Site]) -> bool:
-        reached = Reach(network.wires, [sites[0].output]).cotangents
+        reached = Reach(network.steps, [sites[0].output]).cotangents
         return sum(site.output in reached for site in sites) > tuning.most_interacting_calls
 
     return {
@@ -59,22 +59,22 @@ def _stackable(calls: list[Site]) -> bool:
 
 
 def _stack(network: Network, calls: list[Site]) -> None:
-    first, counts = calls[0], [site.grid.rows for site in calls]
-    rows, spans = sum(counts), consecutive(counts)
-    layer = Linear((rows, first.channels), first.grid.fan_in, flipped=False)
+    first, counts = calls[0], [site.grid.items for site in calls]
+    items, spans = sum(counts), consecutive(counts)
+    layer = Linear((items, first.channels), first.grid.fan_in, flipped=False)
     layer.delta = torch.cat([site.layer.delta for site in calls], 1)
     if first.weight:
         layer.input = torch.cat([site.layer.input for site in calls])
 
     def new_site(weight: ParameterSlice | None, bias: ParameterSlice | None) -> Site:
         site = Site(layer, network.new_slot(first.output, layer.output_shape), weight, bias, False)
-        site.axes = (len(calls), counts[0]) if len(set(counts)) == 1 else (rows,)
+        site.axes = (len(calls), counts[0]) if len(set(counts)) == 1 else (items,)
         return site
 
     stacked = new_site(first.weight, first.bias)
     outputs, replaced = tuple(site.output for site in calls), set(calls)
-    network.wires.insert(
-        0, connect(Pieces(layer.output_shape, 1, spans), (stacked.output,), outputs)
+    network.steps.insert(
+        0, connect(Split(layer.output_shape, 1, spans), (stacked.output,), outputs)
     )
     others = [site for site in network.sites if site not in replaced]
     others.insert(sum(site.generic for site in others), stacked)
@@ -83,5 +83,5 @@ def _stack(network: Network, calls: list[Site]) -> None:
     if first.weight and any(slot is not None for slot in inputs):
         # A site's own windows are told by their identity.
         network.inputs.append(site := new_site(ParameterSlice(*first.weight), None))
-        site.input = network.new_slot(first.output, shape := (rows, first.fan_in))
-        network.wires.append(connect(Join(Pieces(shape, 1, spans)), inputs, (site.input,)))
+        site.input = network.new_slot(first.output, shape := (items, first.fan_in))
+        network.steps.append(connect(Join(Split(shape, 1, spans)), inputs, (site.input,)))

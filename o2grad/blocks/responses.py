@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from o2grad.blocks.plan import BlockRow
-from o2grad.blocks.sites import Site, Tile
-from o2grad.linalg.tiles import length, tiles
+from o2grad.blocks.sites import Box, Site
+from o2grad.linalg.tiles import boxes, length
 
 
 class Response(NamedTuple):
@@ -24,39 +24,41 @@ class Response(NamedTuple):
         )
 
 
-def responses(job: BlockRow, scale: float) -> Iterator[tuple[Tile, dict[Site, Response]]]:
+def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Box, dict[Site, Response]]]:
     """The targets' responses to each tile of seeds.
 
     A tile spans the source's groups and channels, and then its columns or, for seeds per output
     entry, its slots.
     """
-    source, samples = job.source, job.samples
+    source, samples = block_row.source, block_row.samples
     groups, channels = source.grid.groups, source.grid.channels
     if samples is None:
-        rows_bytes = source.layer.delta.element_size() * max(site.size for site in job.targets)
-        boxes = source.column_tiles(groups, channels, job.sweep.chunk(rows_bytes))
+        cotangent_bytes = source.layer.delta.element_size() * max(
+            site.size for site in block_row.targets
+        )
+        chunks = source.parameter_boxes(groups, channels, block_row.sweep.chunk(cotangent_bytes))
     else:
-        boxes = tiles((groups, channels, source.slots(samples)), job.sweep.chunk())
-    for tile in boxes:
-        yield tile, _respond(job, tile, scale)
+        chunks = boxes((groups, channels, source.locations(samples)), block_row.sweep.chunk())
+    for chunk in chunks:
+        yield chunk, _respond(block_row, chunk, scale)
 
 
-def _respond(job: BlockRow, tile: Tile, scale: float) -> dict[Site, Response]:
-    source, samples = job.source, job.samples
-    in_lanes = job.suits_lanes(math.prod(map(length, tile)))
+def _respond(block_row: BlockRow, chunk: Box, scale: float) -> dict[Site, Response]:
+    source, samples = block_row.source, block_row.samples
+    seeds_innermost = block_row.prefers_seed_minor(math.prod(map(length, chunk)))
     if samples is None:
-        seeds = source.parameter_seeds(tile, in_lanes)
+        seeds = source.parameter_seeds(chunk, seeds_innermost)
     else:
-        seeds = source.output_seeds(tile, samples, in_lanes)
-    tangents, cotangents = job.sweep.run(
-        {source.output: seeds if scale == 1 else seeds * scale}, in_lanes=in_lanes
+        seeds = source.output_seeds(chunk, samples, seeds_innermost)
+    tangents, cotangents = block_row.sweep.run(
+        {source.output: seeds if scale == 1 else seeds * scale}, seeds_innermost=seeds_innermost
     )
     found = {}
-    for target in job.targets:
+    for target in block_row.targets:
         response = Response(cotangents.get(target.output), tangents.get(target.input))
-        response = response.map(target.layer.to_rows)
+        response = response.map(target.layer.to_grid)
         # A weight's rows can come from the input alone.
         if response.output is None and (response.input is None or target.bias or target is source):
-            response = response._replace(output=target.layer.blank_rows(len(seeds), in_lanes))
+            response = response._replace(output=target.layer.zero_grid(len(seeds), seeds_innermost))
         found[target] = response
     return found

@@ -10,7 +10,7 @@ from o2grad.operations.node_view import Slot
 from o2grad.operations.normalise import Standardise
 from o2grad.operations.pointwise import Pointwise
 from o2grad.operations.scale import Scale, Shift
-from o2grad.operations.shapes import Reshape
+from o2grad.operations.shapes import ChangeShape
 from o2grad.tuning import tuning
 
 
@@ -30,10 +30,10 @@ def _join_biases(network: Network, chains: Chains) -> None:
         if site.bias or not isinstance(layer, Linear) or layer.flipped or site.grid.groups > 1:
             continue
         for step in chains.after(site.output):
-            if isinstance(step.operation, Reshape):
+            if isinstance(step.operation, ChangeShape):
                 continue
             shift = by_output.get(min(step.writes))
-            fits = shift and shift.grid[:3] == (site.grid.rows, 1, site.grid.channels)
+            fits = shift and shift.grid[:3] == (site.grid.items, 1, site.grid.channels)
             if shift and shift.bias and fits and isinstance(step.operation, Shift):
                 stride = shift.bias.strides[0]
                 bias = shift.bias._replace(shape=(1, site.channels, 1, 1), strides=(stride,) * 4)
@@ -49,35 +49,39 @@ def _fuse_batch_norms(network: Network, chains: Chains) -> None:
     by_output = network.by_output()
     changes: dict[Slot, ActiveInstruction | None] = {}
     room = budgeted_limit(tuning.fused_norm_bytes)
-    for step in network.wires:
-        if not (isinstance(first := step.operation, Standardise) and first.couples_samples):
+    for step in network.steps:
+        if not (
+            isinstance(standardise := step.operation, Standardise) and standardise.couples_samples
+        ):
             continue
         chain = chains.after(min(step.writes))
         if (second := next(chain, None)) is None or type(scale := second.operation) is not Scale:
             continue
-        by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.rows == len(first.y)
-        if not by_channel or second.reads != step.writes or scale.curved != first.curved:
+        by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.items == len(
+            standardise.y
+        )
+        if not by_channel or second.reads != step.writes or scale.curved != standardise.curved:
             continue
-        if scale.grid.positions < tuning.fused_norm_least_positions and not _fits_lanes(scale):
+        if scale.grid.positions < tuning.fused_norm_least_positions and not _fits_seed_minor(scale):
             continue
         if (room := room - BatchNorm.COPIES * scale.delta.nbytes) < 0:
             break
-        parts = [step, second]
+        merged = [step, second]
         for gate in chain:
             if gate.curved or not isinstance(gate.operation, Pointwise):
                 break
-            parts.append(gate)
+            merged.append(gate)
         line = None
         if site := by_output.get(min(second.writes)):
             network.sites[network.sites.index(site)] = tiny = _line_site(network, site)
             line = tiny.output
-        fused = BatchNorm(first, scale, [gate.operation for gate in parts[2:]])
-        changes |= {min(part.writes): None for part in parts}
-        changes[min(parts[-1].writes)] = connect(fused, (*step.inputs, line), parts[-1].outputs)
+        fused = BatchNorm(standardise, scale, [gate.operation for gate in merged[2:]])
+        changes |= {min(link.writes): None for link in merged}
+        changes[min(merged[-1].writes)] = connect(fused, (*step.inputs, line), merged[-1].outputs)
     network.replace(changes)
 
 
-def _fits_lanes(scale: Scale) -> bool:
+def _fits_seed_minor(scale: Scale) -> bool:
     return (
         scale.delta.is_cpu
         and 2 * tuning.seed_minor_least_seeds * scale.delta.nbytes
@@ -97,14 +101,14 @@ def _line_site(network: Network, site: Site) -> Site:
 
 def _merge_reshapes(network: Network, chains: Chains) -> None:
     changes: dict[Slot, ActiveInstruction | None] = {}
-    for step in network.wires:
-        if not isinstance(step.operation, Reshape) or min(step.writes) in changes:
+    for step in network.steps:
+        if not isinstance(step.operation, ChangeShape) or min(step.writes) in changes:
             continue
         end, after = step, step.operation.after
         for later in chains.after(min(step.writes)):
-            if not isinstance(later.operation, Reshape):
+            if not isinstance(later.operation, ChangeShape):
                 break
             changes[min(end.writes)], end, after = None, later, later.operation.after
-        merged = Reshape(step.operation.before, after)
+        merged = ChangeShape(step.operation.before, after)
         changes[min(end.writes)] = connect(merged, step.inputs, end.outputs)
     network.replace(changes)

@@ -176,14 +176,14 @@ class Diagonal(Sink):
         entries = values.reshape(len(rows), len(columns)).to(self.vector).gather(1, match[:, None])
         self.vector.index_add_(0, rows, entries[:, 0] * (columns[match] == rows))
 
-    def add_entries(self, window: ParameterSlice, values: Tensor) -> None:
-        """Add to the diagonal entries of the parameters in `window`."""
-        offset = self._offsets[window.parameter] + window.offset
-        box = self.vector.as_strided(window.shape, window.strides, offset)
-        box.add_(values.reshape(window.shape).to(box.device))
+    def add_entries(self, part: ParameterSlice, values: Tensor) -> None:
+        """Add to the diagonal entries of the parameters in `part`."""
+        offset = self._offsets[part.parameter] + part.offset
+        box = self.vector.as_strided(part.shape, part.strides, offset)
+        box.add_(values.reshape(part.shape).to(box.device))
 
 
-class Rehearsal(Sink):
+class DryRunSink(Sink):
     """Wants what another sink wants, keeps nothing, and ends each loop once its memory is known."""
 
     def __init__(self, parameters: set[int], wants: Callable[[int, int], bool]) -> None:
@@ -208,9 +208,12 @@ class Rehearsal(Sink):
         pass
 
 
-class DiagonalRehearsal(Diagonal):
+class DryRunDiagonal(Diagonal):
     def steps(self, loop: Iterable[T]) -> Iterable[T]:
         return first_steps(loop)
+
+
+Rehearsal, DiagonalRehearsal = DryRunSink, DryRunDiagonal
 
 
 def first_steps(loop: Iterable[T]) -> Iterable[T]:
@@ -218,9 +221,9 @@ def first_steps(loop: Iterable[T]) -> Iterable[T]:
     return itertools.islice(loop, 2)
 
 
-def indices(window: ParameterSlice, offsets: Offsets, device: torch.device) -> Tensor:
+def indices(part: ParameterSlice, offsets: Offsets, device: torch.device) -> Tensor:
     """Where the window's entries lie in a flat result."""
-    found = torch.tensor(offsets[window.parameter] + window.offset, device=device)
-    for size, stride in zip(window.shape, window.strides, strict=True):
+    found = torch.tensor(offsets[part.parameter] + part.offset, device=device)
+    for size, stride in zip(part.shape, part.strides, strict=True):
         found = found.unsqueeze(-1) + torch.arange(size, device=device) * stride
     return found.flatten()

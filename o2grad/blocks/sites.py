@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.backprop.sweep import ActiveInstruction, wire
+from o2grad.backprop.sweep import ActiveInstruction, activate
 from o2grad.backprop.tape import Tape, shares_memory
 from o2grad.linalg.contract import BatchLayout, total
-from o2grad.linalg.tiles import length, tiles
+from o2grad.linalg.tiles import boxes, length
 from o2grad.operations.layer import BIAS, INPUT, WEIGHT, Layer
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
-from o2grad.operations.shapes import Reshape
+from o2grad.operations.shapes import ChangeShape
 
-Tile = tuple[slice, ...]
+Box = tuple[slice, ...]
 
 
 class ParameterSlice(NamedTuple):
@@ -69,12 +69,13 @@ class Site:
         self.output, self.weight, self.bias = output, weight, bias
         self.input: Slot | None = None
         """The call's input, if it varies and there is a weight for it to meet."""
-        self.axes: Shape = (self.grid.rows,)
+        self.axes: Shape = (self.grid.items,)
         """The axes that were flattened into the rows, as far as the graph shows."""
-        self.windows = [window for window in (weight, bias) if window]
+        self.slices = [part for part in (weight, bias) if part]
+        self.windows = self.slices
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
-        self.step = weight.shape[3] if weight else 1
+        self.column_step = weight.shape[3] if weight else 1
         """Columns can only be cut at multiples of this."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
@@ -84,19 +85,19 @@ class Site:
         """The site that earlier sources have as a target."""
         return self
 
-    def slots(self, samples: BatchLayout) -> int:
-        return samples.slots(self.grid.positions)
+    def locations(self, samples: BatchLayout) -> int:
+        return samples.locations(self.grid.positions)
 
     def layouts(self, count: int) -> list[BatchLayout]:
         """The ways in which the rows might hold `count` samples, the likeliest first."""
-        rows = self.grid.rows
-        if rows % count:
+        items = self.grid.items
+        if items % count:
             return []
         outers = [math.prod(self.axes[:i]) for i, size in enumerate(self.axes) if size == count]
-        outers = list(dict.fromkeys([*outers, 1, rows // count]))
-        return [BatchLayout(outer, count, rows // count // outer) for outer in outers]
+        outers = list(dict.fromkeys([*outers, 1, items // count]))
+        return [BatchLayout(outer, count, items // count // outer) for outer in outers]
 
-    def columns(self, span: slice) -> Tensor:
+    def patches(self, span: slice) -> Tensor:
         """Some columns of the patches, with ones for the bias."""
         parts = []
         if span.start < self.fan_in:
@@ -105,43 +106,45 @@ class Site:
             parts.append(self.layer.delta.new_ones(*self.grid[:3], 1))
         return torch.cat(parts, 3)
 
-    def rows(
+    def cotangent(
         self,
-        window: ParameterSlice,
+        part: ParameterSlice,
         output: Tensor | None,
         input: Tensor | None,
         samples: BatchLayout,
         channels: slice,
     ) -> Tensor:
-        """The change of the gradient by `window`, as ``[sample, group, seed, channel, k]``."""
-        if window is not self.weight:
+        """The change of the gradient by `part`, as ``[sample, group, seed, channel, k]``."""
+        if part is not self.weight:
             assert output is not None
             return total(output, samples, channels).unsqueeze(-1)
-        rows = self.layer.weight_rows(output, input, samples, channels)
-        assert rows is not None
-        return rows
+        cotangent = self.layer.weight_cotangent(output, input, samples, channels)
+        assert cotangent is not None
+        return cotangent
 
     def finish(self) -> None:
         self.layer.drop_patches()
 
     def column_span(self, steps: slice) -> slice:
-        return slice(steps.start * self.step, min(steps.stop * self.step, self.width))
+        return slice(steps.start * self.column_step, min(steps.stop * self.column_step, self.width))
 
-    def column_tiles(
+    def parameter_boxes(
         self, groups: int, channels: int, limit: int, bias: bool = True
-    ) -> Iterator[Tile]:
+    ) -> Iterator[Box]:
         """Tiles of at most `limit` parameters, or of one step, over that many channels."""
-        steps = self.fan_in // self.step + (bias and self.bias is not None)
-        for g, o, span in tiles((groups, channels, steps), limit // self.step):
+        steps = self.fan_in // self.column_step + (bias and self.bias is not None)
+        for g, o, span in boxes((groups, channels, steps), limit // self.column_step):
             yield g, o, self.column_span(span)
 
-    def parts(self, tile: Tile) -> list[tuple[ParameterSlice, int, bool]]:
+    def slices_in(self, box: Box) -> list[tuple[ParameterSlice, int, bool]]:
         """The parameters in a tile: each with its first column there, and if it is the weight."""
-        groups, channels, columns = tile
+        groups, channels, columns = box
         found = []
         weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
         if self.weight and weights:
-            steps = slice(columns.start // self.step, (columns.start + weights) // self.step)
+            steps = slice(
+                columns.start // self.column_step, (columns.start + weights) // self.column_step
+            )
             found.append((self.weight.cut(2, steps), 0, True))
         if self.bias and columns.stop > self.fan_in:
             found.append((self.bias, weights, False))
@@ -149,33 +152,33 @@ class Site:
 
     def seed_values(self, groups: slice, columns: slice) -> Tensor:
         """What each column's seed puts in its own channel, as ``[k, row, position, g, 1]``."""
-        return self.columns(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
+        return self.patches(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
 
-    def parameter_seeds(self, tile: Tile, in_lanes: bool) -> Tensor:
+    def parameter_seeds(self, box: Box, seeds_innermost: bool) -> Tensor:
         """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
-        groups, channels, columns = tile
+        groups, channels, columns = box
         counts = length(groups), length(channels), length(columns)
-        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
-        own = own_channel(rows.unflatten(0, counts), groups, channels)
+        seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
+        own = own_channel(seeds.unflatten(0, counts), groups, channels)
         own.copy_(self.seed_values(groups, columns))
-        return self.layer.from_rows(rows)
+        return self.layer.from_grid(seeds)
 
-    def output_seeds(self, tile: Tile, samples: BatchLayout, in_lanes: bool) -> Tensor:
+    def output_seeds(self, box: Box, samples: BatchLayout, seeds_innermost: bool) -> Tensor:
         """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
-        groups, channels, slots = tile
-        counts = length(slots), length(groups), length(channels)
-        rows = self.layer.blank_rows(math.prod(counts), in_lanes)
-        own = own_channel(rows.unflatten(0, counts).movedim(0, 2), groups, channels)
-        number = torch.arange(self.slots(samples), device=rows.device)
-        hits = number[slots].unsqueeze(1) == number
+        groups, channels, locations = box
+        counts = length(locations), length(groups), length(channels)
+        seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
+        own = own_channel(seeds.unflatten(0, counts).movedim(0, 2), groups, channels)
+        number = torch.arange(self.locations(samples), device=seeds.device)
+        hits = number[locations].unsqueeze(1) == number
         pattern = hits.view(-1, samples.outer, 1, samples.inner, self.grid.positions, 1, 1)
         own.unflatten(1, samples).copy_(pattern)
-        return self.layer.from_rows(rows)
+        return self.layer.from_grid(seeds)
 
 
-def own_channel(rows: Tensor, groups: slice, channels: slice) -> Tensor:
+def own_channel(seeds: Tensor, groups: slice, channels: slice) -> Tensor:
     """From ``[g, o, k, row, position, G, O]``, where each seed meets its own channel."""
-    return rows[..., groups, channels].diagonal(0, 0, 5).diagonal(0, 0, 4)
+    return seeds[..., groups, channels].diagonal(0, 0, 5).diagonal(0, 0, 4)
 
 
 def find_sites(
@@ -189,7 +192,9 @@ def find_sites(
     by_layer = set(parameters) - set(generic)
     for layer, inputs, outputs in tape.instructions:
         if isinstance(layer, Layer) and outputs[0] is not None:
-            weight, bias = (_window(tape, layer, inputs, i, by_layer) for i in (WEIGHT, BIAS))
+            weight, bias = (
+                _parameter_slice(tape, layer, inputs, i, by_layer) for i in (WEIGHT, BIAS)
+            )
             if weight or bias:
                 calls[layer] = Site(layer, outputs[0], weight, bias, generic=False)
 
@@ -198,9 +203,11 @@ def find_sites(
         return site is not None and (None, site.weight, site.bias)[index] is not None
 
     leaves = {slot: p for p, slot in tape.parameter_slots.items() if p in parameters}
-    wires = wire(tape.instructions, [*leaves, *(site.output for site in calls.values())], is_cut)
+    steps = activate(
+        tape.instructions, [*leaves, *(site.output for site in calls.values())], is_cut
+    )
     useful, kept = set(tape.root_deltas), []
-    for step in reversed(wires):
+    for step in reversed(steps):
         if not useful.isdisjoint(step.writes):
             useful |= step.reads
             kept.append(step)
@@ -211,42 +218,42 @@ def find_sites(
 
 def covered_once(tape: Tape, sites: list[Site]) -> set[int]:
     """The parameters that lie whole in one site, and in no other."""
-    windows = [window for site in sites for window in site.windows]
-    uses = Counter(window.parameter for window in windows)
+    slices = [part for site in sites for part in site.slices]
+    uses = Counter(part.parameter for part in slices)
     return {
-        window.parameter
-        for window in windows
-        if uses[window.parameter] == 1
-        and window.size == tape.sizes[tape.parameter_slots[window.parameter]]
+        part.parameter
+        for part in slices
+        if uses[part.parameter] == 1
+        and part.size == tape.sizes[tape.parameter_slots[part.parameter]]
     }
 
 
-def _connect(sites: list[Site], wires: list[ActiveInstruction]) -> list[Site]:
+def _connect(sites: list[Site], steps: list[ActiveInstruction]) -> list[Site]:
     """Give the calls their inputs and axes, and put them in order."""
     by_output = {site.output: site for site in sites}
     depth = dict.fromkeys(by_output, 1)
-    for step in wires:
+    for step in steps:
         before = max(depth.get(slot, 0) for slot in step.reads)
         for slot in step.writes:
             depth[slot] = before + (slot in by_output)
             if (site := by_output.get(slot)) and site.weight and site.layer.curved:
                 site.input = step.inputs[INPUT]
     for site in sites:
-        site.axes = _leading_axes(site.layer.output_shape, site.grid.rows) or site.axes
-    for step in wires:
-        if isinstance(step.operation, Reshape) and (site := by_output.get(min(step.reads))):
-            axes = _leading_axes(step.operation.after, site.grid.rows)
+        site.axes = _leading_axes(site.layer.output_shape, site.grid.items) or site.axes
+    for step in steps:
+        if isinstance(step.operation, ChangeShape) and (site := by_output.get(min(step.reads))):
+            axes = _leading_axes(step.operation.after, site.grid.items)
             site.axes = max(site.axes, axes, key=len)
     # A call that the whole batch shares, like a table of positions, must not come second: the
     # earlier one could then not be seeded sample by sample.
-    return sorted(sites, key=lambda site: (depth[site.output], site.grid.rows))
+    return sorted(sites, key=lambda site: (depth[site.output], site.grid.items))
 
 
-def _leading_axes(shape: Shape, rows: int) -> Shape:
-    return next((shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == rows), ())
+def _leading_axes(shape: Shape, items: int) -> Shape:
+    return next((shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == items), ())
 
 
-def _window(
+def _parameter_slice(
     tape: Tape, layer: Layer, inputs: tuple[Slot | None, ...], index: int, allowed: Collection[int]
 ) -> ParameterSlice | None:
     slot = inputs[index]
@@ -266,5 +273,5 @@ def _generic_site(tape: Tape, parameter: int, slot: Slot) -> Site:
     shape, dtype, device = tape.types[slot]
     layer = Scale(shape, 0, len(shape), shape)
     layer.delta = torch.empty(0, dtype=dtype, device=device)
-    window = ParameterSlice(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))
-    return Site(layer, slot, None, window, generic=True)
+    part = ParameterSlice(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))
+    return Site(layer, slot, None, part, generic=True)

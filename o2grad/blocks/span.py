@@ -14,12 +14,12 @@ from o2grad.blocks.sites import ParameterSlice, Site, find_sites
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_rank
 
 
-class _Weight:
+class _WeightSpan:
     """The calls of one weight, in one or more batches."""
 
-    def __init__(self, window: ParameterSlice) -> None:
-        self.window = window
-        self.channels, self.fan_in = window.shape[1], window.columns
+    def __init__(self, part: ParameterSlice) -> None:
+        self.part = part
+        self.channels, self.fan_in = part.shape[1], part.columns
         self.spanned = self.mixed = 0
         self._pending: list[Site] = []
         self._inputs: list[Tensor] = []
@@ -28,13 +28,13 @@ class _Weight:
     @property
     def rank(self) -> int:
         if self.spanned >= self.fan_in or self.mixed >= self.channels:
-            return self.window.size
+            return self.part.size
         return kronecker_rank(self.channels, self.mixed, self.fan_in, self.spanned)
 
     def count(self, site: Site, keep: bool) -> None:
         self.spanned += site.layer.spanning_count()
         if site.input is not None:
-            self.mixed += site.grid.rows * site.grid.positions
+            self.mixed += site.grid.items * site.grid.positions
         if keep:
             self._pending.append(site)
 
@@ -42,17 +42,19 @@ class _Weight:
         for site in self._pending:
             self._inputs.append(site.layer.spanning_patches())
             if site.input is not None:
-                self._outputs.append(site.layer.to_rows(site.layer.delta).flatten(0, 3))
+                self._outputs.append(site.layer.to_grid(site.layer.delta).flatten(0, 3))
         self._pending = []
 
     def block(self, start: int, dtype: torch.dtype, device: torch.device) -> KroneckerBlock:
         # Nothing is truncated: a threshold here could drop a small input's real curvature.
-        patches = torch.cat([rows.to(device, dtype) for rows in self._inputs])
+        patches = torch.cat([vectors.to(device, dtype) for vectors in self._inputs])
         inputs = torch.linalg.qr(patches.T, mode="complete" if self.mixed else "reduced").Q
         outputs = inputs.new_empty(self.channels, 0)
         if self.mixed:
-            outputs = torch.linalg.qr(torch.cat([rows.to(inputs) for rows in self._outputs]).T).Q
-        _, _, shape, strides = self.window
+            outputs = torch.linalg.qr(
+                torch.cat([vectors.to(inputs) for vectors in self._outputs]).T
+            ).Q
+        _, _, shape, strides = self.part
         return KroneckerBlock(start, shape[1:], strides[1:], self.spanned, inputs, outputs)
 
 
@@ -62,7 +64,7 @@ class Span:
     def __init__(self, places: Mapping[int, slice], whole: bool) -> None:
         self._places = places
         self._whole = set(places if whole else ())
-        self._weights: dict[int, _Weight] = {}
+        self._weights: dict[int, _WeightSpan] = {}
 
     @property
     def rank(self) -> int:
@@ -72,15 +74,15 @@ class Span:
     def count(self, tape: Tape, keep: bool) -> None:
         """Update `rank` from shapes alone, and if `keep`, note the calls for `collect`."""
         for site in find_sites(tape, self._places, generic=())[0]:
-            for window in site.windows:
-                parameter = window.parameter
+            for part in site.slices:
+                parameter = part.parameter
                 if parameter in self._whole:
                     continue
-                weight = self._weights.setdefault(parameter, _Weight(window))
-                plain = window.shape[0] == 1 and window.size == self._size(parameter)
-                if suited := window is site.weight and plain and window == weight.window:
+                weight = self._weights.setdefault(parameter, _WeightSpan(part))
+                plain = part.shape[0] == 1 and part.size == self._size(parameter)
+                if suited := part is site.weight and plain and part == weight.part:
                     weight.count(site, keep)
-                if not suited or weight.rank == window.size:
+                if not suited or weight.rank == part.size:
                     self._whole.add(parameter)
                     del self._weights[parameter]
 

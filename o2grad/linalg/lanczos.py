@@ -177,8 +177,8 @@ class _Search:
         basis[keep : keep + block] = basis[done:end].clone()
         couplings = self._matrix[done:end, :done] @ vectors[:, :keep]
         kept = vectors[:, :keep].T @ self._witnesses[:, :done]
-        fingerprints = torch.cat([kept, self._leak(values, vectors, keep)], 1)
-        self._witnesses.zero_()[:, : keep + block] = fingerprints
+        witnesses = torch.cat([kept, self._leak(values, vectors, keep)], 1)
+        self._witnesses.zero_()[:, : keep + block] = witnesses
         self._matrix.zero_().diagonal()[:keep] = values[:keep]
         self._matrix[keep : keep + block, :keep] = couplings
         self._recent, self._done, self._end = 0, keep, keep + block

@@ -17,7 +17,7 @@ def consecutive(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def tiles(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
     """Cover `shape` with boxes of at most `limit` entries, keeping the last axes whole first."""
     cuts = []
     for size in reversed(shape):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.linalg.kernels import bmm, multiplier
-from o2grad.linalg.tiles import tiles
+from o2grad.linalg.tiles import boxes
 
 
 def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
@@ -46,8 +46,8 @@ def twin_squares_into(
     Each tile flushes the cache, which slows the interpreter, so all else is done beforehand.
     """
     weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
-    boxes = tiles(out.shape[:2], limit // out[0, 0].numel())
-    work = [(out[box], weighted[box].reshape(-1, len(right))) for box in boxes]
-    multiply = multiplier(work[0][1], right)
-    for tile, factor in work:
+    tiles = boxes(out.shape[:2], limit // out[0, 0].numel())
+    pairs = [(out[box], weighted[box].reshape(-1, len(right))) for box in tiles]
+    multiply = multiplier(pairs[0][1], right)
+    for tile, factor in pairs:
         tile.copy_(multiply(factor, right).view_as(tile))

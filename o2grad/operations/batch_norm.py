@@ -17,18 +17,18 @@ class _Factors(NamedTuple):
 
     basis: Tensor
     """The columns ``1, y, P δ``."""
-    rows: Tensor
+    basis_t: Tensor
     """Their transpose."""
     gated: Tensor
     """The columns ``m, m y``."""
-    gated_rows: Tensor
+    gated_t: Tensor
     slope: Tensor
     """``m w r``"""
-    bend: Tensor
+    curvature: Tensor
     """The diagonal of the curvature."""
     of_gated: Tensor
     """From the sums against `gated` to the coefficients of ``1, y``: a number."""
-    of_rows: Tensor
+    of_basis: Tensor
     """From a tangent's sums against `basis` to the coefficients of `basis` in the curvature."""
 
 
@@ -43,17 +43,17 @@ class BatchNorm(Operation):
     """How many tensors of its input's size it keeps."""
     couples_samples = True
 
-    def __init__(self, first: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
-        self._first, self._scale, self._gates = first, scale, gates
-        self.curved, self.extra_flops = first.curved, first.extra_flops
+    def __init__(self, standardise: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
+        self._standardise, self._scale, self._gates = standardise, scale, gates
+        self.curved, self.extra_flops = standardise.curved, standardise.extra_flops
 
     def push(self, tangents: Seeded) -> Seeded:
         (tangent, line), factors = tangents, self._factors
         if tangent is None:
             assert line is not None
             return [self._combine([], factors.gated, _coefficients(line))]
-        columns = self._first.to_columns(tangent)
-        sums = torch.bmm(factors.rows[:, :2], columns).mul_(factors.of_gated)
+        columns = self._standardise.to_columns(tangent)
+        sums = torch.bmm(factors.basis_t[:, :2], columns).mul_(factors.of_gated)
         if line is not None:
             sums += _coefficients(line)
         return [self._combine([(columns, factors.slope)], factors.gated, sums)]
@@ -65,13 +65,13 @@ class BatchNorm(Operation):
         by_line = sums.new_zeros(len(sums), 2, seeds)
         terms = []
         if cotangent is not None:
-            terms.append((self._first.to_columns(cotangent), factors.slope))
-            by_line = torch.bmm(factors.gated_rows, terms[-1][0])
+            terms.append((self._standardise.to_columns(cotangent), factors.slope))
+            by_line = torch.bmm(factors.gated_t, terms[-1][0])
             sums[:, :2] = by_line * factors.of_gated
         if tangent is not None:
-            terms.append((self._first.to_columns(tangent), factors.bend))
-            moments = torch.bmm(factors.rows, terms[-1][0])
-            sums.baddbmm_(factors.of_rows, moments)
+            terms.append((self._standardise.to_columns(tangent), factors.curvature))
+            moments = torch.bmm(factors.basis_t, terms[-1][0])
+            sums.baddbmm_(factors.of_basis, moments)
             by_line[:, 1] += moments[:, 2]
         if line is not None:
             sums[:, 2] += _coefficients(line)[:, 1]
@@ -84,31 +84,31 @@ class BatchNorm(Operation):
     def _combine(self, terms: list[tuple[Tensor, Tensor]], basis: Tensor, sums: Tensor) -> Tensor:
         """The entrywise products of the `terms`, plus ``basis @ sums``."""
         if not terms:
-            return self._first.from_columns(torch.bmm(basis, sums))
+            return self._standardise.from_columns(torch.bmm(basis, sums))
         result = torch.mul(*terms[0])
         for term in terms[1:]:
             result.addcmul_(*term)
-        return self._first.from_columns(result.baddbmm_(basis, sums))
+        return self._standardise.from_columns(result.baddbmm_(basis, sums))
 
     @cached_property
     def _factors(self) -> _Factors:
-        first, delta = self._first, self._scale.delta
+        standardise, delta = self._standardise, self._scale.delta
         gate: Tensor | None = torch.ones_like(delta)
         for operation in self._gates:
             (gate,) = operation.push([gate])
         assert gate is not None
-        y, m = first.to_columns(first.y[None]), first.to_columns(gate)
-        moved = first.to_columns(first.forward(delta.reshape(1, *first.y.shape)))
+        y, m = standardise.to_columns(standardise.y[None]), standardise.to_columns(gate)
+        moved = standardise.to_columns(standardise.forward(delta.reshape(1, *standardise.y.shape)))
         gain, r, stretch = (
-            v.reshape(-1, 1, 1) for v in (self._scale.weight, first.r, first.stretch)
+            v.reshape(-1, 1, 1) for v in (self._scale.weight, standardise.r, standardise.stretch)
         )
         basis = torch.cat([torch.ones_like(y), y, moved], 2).contiguous()
         gated = (basis[..., :2] * m).contiguous()
         mean, zero = -r / y.shape[1], torch.zeros_like(r)
-        of_rows = torch.cat([stretch, zero, zero, zero, stretch, gain, zero, gain, zero], 1)
+        of_basis = torch.cat([stretch, zero, zero, zero, stretch, gain, zero, gain, zero], 1)
         return _Factors(
             *(basis, basis.mT.contiguous(), gated, gated.mT.contiguous()),
-            *(m * gain * r, r * stretch, mean * gain, (mean * of_rows).view(-1, 3, 3)),
+            *(m * gain * r, r * stretch, mean * gain, (mean * of_basis).view(-1, 3, 3)),
         )
 
 

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
-from o2grad.linalg import lanes
+from o2grad.linalg import seed_minor
 from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
+from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.memory.limits import budgeted_limit
-from o2grad.operations.geometry import Geometry, convolve, convolve_lanes, tap_table
+from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, tap_table
 from o2grad.operations.layer import Grid, Layer
 from o2grad.operations.linear import seeded_product
 from o2grad.operations.operation import Shape, map_as_batch
@@ -19,7 +20,7 @@ from o2grad.tuning import tuning
 
 
 class Convolution(Layer):
-    lanes_overhead = 5 * 10**7
+    seed_minor_overhead = 5 * 10**7
 
     def __init__(
         self,
@@ -31,15 +32,15 @@ class Convolution(Layer):
     ) -> None:
         self.geometry, self.transposed = geometry, transposed
         self.input_shape, self.output_shape = input_shape, output_shape
-        rows, outputs, *image = output_shape
+        items, outputs, *image = output_shape
         inputs = input_shape[1]
         fan_in = inputs // groups * math.prod(geometry.kernel)
-        self.grid = Grid(rows, math.prod(image), groups, outputs // groups, fan_in)
-        self.pieces, self.takes_lanes = rows, len(image) < 3
+        self.grid = Grid(items, math.prod(image), groups, outputs // groups, fan_in)
+        self.independent_parts, self.suits_seed_minor = items, len(image) < 3
         narrow, wide = (inputs, outputs) if transposed else (outputs, inputs)
         self.weight_shape = (narrow, wide // groups, *geometry.kernel)
         self.bias_shape = (outputs,)
-        self.extra_flops = 2 * rows * math.prod(geometry.narrow) * math.prod(self.weight_shape)
+        self.extra_flops = 2 * items * math.prod(geometry.narrow) * math.prod(self.weight_shape)
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         return self._convolve(input, weight, self.transposed)
@@ -47,13 +48,13 @@ class Convolution(Layer):
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         return self._convolve(cotangent, weight, not self.transposed)
 
-    def to_rows(self, seeded: Tensor) -> Tensor:
-        _, rows, channels, *image = seeded.shape
-        shape = (rows, self.grid.groups, channels // self.grid.groups, math.prod(image))
-        return lanes.reshape(seeded, shape).permute(0, 1, 4, 2, 3)
+    def to_grid(self, seeded: Tensor) -> Tensor:
+        _, items, channels, *image = seeded.shape
+        shape = (items, self.grid.groups, channels // self.grid.groups, math.prod(image))
+        return seed_minor.reshape(seeded, shape).permute(0, 1, 4, 2, 3)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        return lanes.reshape(rows.permute(0, 1, 3, 4, 2), self.output_shape)
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        return seed_minor.reshape(seeded.permute(0, 1, 3, 4, 2), self.output_shape)
 
     def arrange(self, weight: Tensor) -> Tensor:
         grouped = weight.flatten(3).unflatten(1, (self.grid.groups, -1))
@@ -66,28 +67,28 @@ class Convolution(Layer):
         patches = self._gather(self.input[None], channels, self.transposed)
         return patches[..., columns.start - first * taps : columns.stop - first * taps]
 
-    def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
-        if samples.number > 1 or self.input.numel() * self._expansion <= budgeted_limit(
+    def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
+        if samples.number > 1 or self.input.numel() * self._taps <= budgeted_limit(
             tuning.unfold_entries
         ):
-            return contract(rows, self.patches, samples)
-        return self._correlate(rows, self.input, narrow=not self.transposed).flatten(4)
+            return contract(seeded, self.patches, samples)
+        return self._correlate(seeded, self.input, narrow=not self.transposed).flatten(4)
 
-    def input_term(self, rows: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
+    def input_term(self, seeded: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
-        if samples.number > 1 or self.delta.numel() * self._expansion <= budgeted_limit(
+        if samples.number > 1 or self.delta.numel() * self._taps <= budgeted_limit(
             tuning.unfold_entries
         ):
             patches = self._delta_patches[..., channels, :]
-            product = contract_sparse(rows, patches.flatten(3), samples)
+            product = contract_sparse(seeded, patches.flatten(3), samples)
             product = product.unflatten(4, patches.shape[3:])
         else:
-            product = self._correlate(rows, self.delta[0], narrow=self.transposed)
+            product = self._correlate(seeded, self.delta[0], narrow=self.transposed)
             product = product[..., channels, :]
         return product.transpose(3, 4)
 
     @property
-    def _expansion(self) -> int:
+    def _taps(self) -> int:
         return math.prod(self.geometry.kernel)
 
     @cached_property
@@ -101,11 +102,11 @@ class Convolution(Layer):
         flat = F.pad(
             image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
         )
-        rows, groups, count, size = flat.shape
+        items, groups, count, size = flat.shape
         starts = torch.arange(0, groups * count * size, size, device=image.device)
         index = (table.unsqueeze(1) + starts.unsqueeze(1)).flatten()
-        found = flat.reshape(rows, -1).gather(1, index.expand(rows, -1))
-        return found.view(rows, len(table), groups, -1)
+        found = flat.reshape(items, -1).gather(1, index.expand(items, -1))
+        return found.view(items, len(table), groups, -1)
 
     def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         seeds, groups = len(weight), self.grid.groups
@@ -122,20 +123,20 @@ class Convolution(Layer):
     def _apply(self, seeded: Tensor, weight: Tensor, widen: bool) -> Tensor:
         """A convolution of seeded images, as one matrix product where the images are tiny."""
         entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
-        waste = 2 * entries * results * self.grid.rows / self.extra_flops
+        waste = 2 * entries * results * self.grid.items / self.extra_flops
         own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
         tiny = (
             entries * results <= tuning.convolution_matrix_entries
-            and entries <= len(seeded) * self.grid.rows
+            and entries <= len(seeded) * self.grid.items
         )
         if own and tiny and waste <= tuning.convolution_matrix_waste:
             forward = widen == self.transposed
             matrix = self._matrix if forward else self._matrix.mT
-            rows = lanes.reshape(seeded, (1, self.grid.rows, -1))
+            flat = seed_minor.reshape(seeded, (1, self.grid.items, -1))
             shape = self.output_shape if forward else self.input_shape
-            return lanes.reshape(seeded_product(rows, matrix[None]), shape)
-        if lanes.holds(seeded) and self.takes_lanes:
-            return convolve_lanes(seeded, weight, self.geometry, self.grid.groups, widen)
+            return seed_minor.reshape(seeded_product(flat, matrix[None]), shape)
+        if is_seed_minor(seeded) and self.suits_seed_minor:
+            return convolve_seed_minor(seeded, weight, self.geometry, self.grid.groups, widen)
         return map_as_batch(lambda batch: self._native(batch, weight, widen), seeded)
 
     @cached_property
@@ -148,15 +149,15 @@ class Convolution(Layer):
     def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
         return convolve(image, weight, self.geometry, self.grid.groups, widen)
 
-    def _correlate(self, rows: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
+    def _correlate(self, seeded: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
         """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.
 
         `narrow` says on which side of the convolution the seeded `rows` are.
         """
         geometry = self.geometry
-        seeds, batch, _, groups, channels = rows.shape
+        seeds, batch, _, groups, channels = seeded.shape
         image = geometry.narrow if narrow else geometry.wide
-        moving = rows.permute(1, 3, 0, 4, 2).reshape(batch, -1, *image)
+        moving = seeded.permute(1, 3, 0, 4, 2).reshape(batch, -1, *image)
         small, large = (moving, fixed) if narrow else (fixed, moving)
         full = [
             (w + 2 * p - d * (k - 1) - 1) // s + 1

@@ -14,7 +14,7 @@ class Embedding(Layer):
     def __init__(self, indices: Tensor, weight_shape: Shape, padding: int) -> None:
         entries, channels = weight_shape
         self.grid = Grid(indices.numel(), 1, 1, channels, entries)
-        self.pieces = self.grid.rows
+        self.independent_parts = self.grid.items
         self.output_shape = (*indices.shape, channels)
         self.weight_shape = weight_shape
         self.input = indices.flatten().long()
@@ -22,7 +22,7 @@ class Embedding(Layer):
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         found = weight.transpose(0, 1).index_select(0, self.input) * self._learns.unsqueeze(1)
-        return self.from_rows(found.transpose(0, 1))
+        return self.from_grid(found.transpose(0, 1))
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         raise AssertionError("indices have no gradient")
@@ -30,14 +30,14 @@ class Embedding(Layer):
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
         """Straight into the table's own layout, which spares a copy of a large vocabulary."""
         assert output is not None
-        values = output.reshape(len(output), self.grid.rows, self.grid.channels) * self._learns
+        values = output.reshape(len(output), self.grid.items, self.grid.channels) * self._learns
         return values.new_zeros(len(output), *self.weight_shape).index_add_(1, self.input, values)
 
-    def to_rows(self, seeded: Tensor) -> Tensor:
-        return seeded.reshape(-1, self.grid.rows, 1, 1, self.grid.channels)
+    def to_grid(self, seeded: Tensor) -> Tensor:
+        return seeded.reshape(-1, self.grid.items, 1, 1, self.grid.channels)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        return rows.reshape(-1, *self.output_shape)
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        return seeded.reshape(-1, *self.output_shape)
 
     def arrange(self, weight: Tensor) -> Tensor:
         return weight.mT[:, None, :, :, None]
@@ -54,10 +54,10 @@ class Embedding(Layer):
         used = self.input.unique().unsqueeze(1)
         return self.delta.new_zeros(len(used), self.grid.fan_in).scatter_(1, used, 1)
 
-    def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
-        seeds, channels, entries = len(rows), rows.shape[-1], self.grid.fan_in
-        owners = torch.arange(samples.number, device=rows.device).view(1, -1, 1).expand(samples)
-        values = rows[:, :, 0, 0].transpose(0, 1) * self._learns.unsqueeze(1)
-        table = rows.new_zeros(samples.number * entries, seeds, channels)
+    def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
+        seeds, channels, entries = len(seeded), seeded.shape[-1], self.grid.fan_in
+        owners = torch.arange(samples.number, device=seeded.device).view(1, -1, 1).expand(samples)
+        values = seeded[:, :, 0, 0].transpose(0, 1) * self._learns.unsqueeze(1)
+        table = seeded.new_zeros(samples.number * entries, seeds, channels)
         table.index_add_(0, owners.flatten() * entries + self.input, values)
         return table.view(samples.number, 1, entries, seeds, channels).permute(0, 1, 3, 4, 2)

@@ -24,9 +24,9 @@ class Generic(Operation):
     they need, so that nothing done to the original graph afterwards can reach them.
     """
 
-    def __init__(self, step: NodeView) -> None:
-        self._node = step.node
-        self._varies = [slot is not None for slot in step.inputs]
+    def __init__(self, node: NodeView) -> None:
+        self._node = node.grad_fn
+        self._varies = [slot is not None for slot in node.inputs]
         self._vectorises = True
         self._copies: list[Tensor] = []
         """What the small graphs hold, listed so that a budget can count it."""
@@ -58,18 +58,16 @@ class Generic(Operation):
         varying = [(g, u) for g, u in pairs if g is not None and u is not None and g.requires_grad]
         found = backpropagate([(edge_of(g), u) for g, u in varying], edges)
         self._images = [None if d is None else found.pop(edge_of(d), None) for d in self._deltas]
-        self._bends: list[Tensor | None] = []
+        self._hvps: list[Tensor | None] = []
         for edge, varies in zip(edges, self._varies, strict=True):
-            bend = found.pop(edge, None)
+            hvp = found.pop(edge, None)
             # A linear map that sends a random direction to zero is zero.
-            self._bends.append(bend if varies and bend is not None and bend.any() else None)
-        self.curved = any(bend is not None for bend in self._bends)
-        self._undefined = [
-            None if bend is None else undefined_entries(bend) for bend in self._bends
-        ]
+            self._hvps.append(hvp if varies and hvp is not None and hvp.any() else None)
+        self.curved = any(hvp is not None for hvp in self._hvps)
+        self._undefined = [None if hvp is None else undefined_entries(hvp) for hvp in self._hvps]
         steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
         self.singular = any(entries is not None for entries in (*self._undefined, *steep))
-        self.strays = [edge for edge, bend in found.items() if bend.any()]
+        self.strays = [edge for edge, hvp in found.items() if hvp.any()]
         """Leaves that the backward depends on other than through the node's inputs."""
 
     def _involves_python(self) -> bool:
@@ -83,7 +81,7 @@ class Generic(Operation):
 
     def _check_transposes(self) -> None:
         """A custom backward may leave autograd's sight, which would drop terms silently."""
-        values = [*self._images, *self._bends]
+        values = [*self._images, *self._hvps]
         weights = _noise(values, seed=1)
         back = _transpose(values, self._directions, weights)
         sides = [
@@ -107,7 +105,7 @@ class Generic(Operation):
         for tangent, entries in zip(tangents, self._undefined, strict=True):
             require_still(tangent, entries)
         directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
-        return self._map([*self._images, *self._bends], directions, [*cotangents, *tangents])
+        return self._map([*self._images, *self._hvps], directions, [*cotangents, *tangents])
 
     def _map(self, outputs: Seeded, leaves: Seeded, seeded: Seeded) -> Seeded:
         """`_transpose` for each seed."""
@@ -163,10 +161,10 @@ def _transpose(outputs: Seeded, leaves: Seeded, weights: Seeded) -> list[Tensor 
     return [r.to_dense() if r is not None and r.is_sparse else r for r in results]
 
 
-def _noise(models: Seeded, seed: int) -> list[Tensor | None]:
+def _noise(tensors: Seeded, seed: int) -> list[Tensor | None]:
     """Random leaves shaped like the models, drawn without touching the global random state."""
-    noise: list[Tensor | None] = [None] * len(models)
-    for index, like in enumerate(models):
+    noise: list[Tensor | None] = [None] * len(tensors)
+    for index, like in enumerate(tensors):
         if like is not None:
             generator = torch.Generator(like.device).manual_seed(2 * index + seed)
             empty = torch.empty(like.shape, dtype=like.dtype, device=like.device)

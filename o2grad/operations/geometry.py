@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from o2grad.linalg import kernels, lanes
+from o2grad.linalg import kernels, seed_minor
+from o2grad.linalg.seed_minor import seeds_first, seeds_last
 from o2grad.operations.operation import Shape
 
 
@@ -48,22 +49,22 @@ def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, wid
     return result if result.shape[2:] == size else result[tuple(crop)]
 
 
-def convolve_lanes(
+def convolve_seed_minor(
     seeded: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool
 ) -> Tensor:
     """The seeds become one more axis of the image, along which nothing is mixed."""
     further = (len(seeded), len(seeded), 1, 1, 0, 1)
     deeper = Geometry(*((*old, new) for old, new in zip(geometry, further, strict=True)))
-    pixels, weight = lanes.last(seeded).movedim(1, -2), weight.unsqueeze(-1)
+    pixels, weight = seeds_last(seeded).movedim(1, -2), weight.unsqueeze(-1)
     channels = weight.shape[1] * groups if widen else len(weight)
     if groups == 1:
-        live = lanes.support(seeded, 2)
+        live = seed_minor.nonzero_span(seeded, 2)
         pixels, weight = pixels[..., live, :], weight[live] if widen else weight[:, live]
         if geometry.is_pointwise:
             matrix = weight.flatten(1).T if widen else weight.flatten(1)
-            rows = pixels.flatten(0, -3)
-            mixed = torch.bmm(matrix.expand(len(rows), -1, -1), rows)
-            return lanes.first(mixed.unflatten(0, pixels.shape[:-2]).movedim(-2, 1))
+            flat = pixels.flatten(0, -3)
+            mixed = torch.bmm(matrix.expand(len(flat), -1, -1), flat)
+            return seeds_first(mixed.unflatten(0, pixels.shape[:-2]).movedim(-2, 1))
         # Only multiples of four channels are transposed quickly.
         more = [-size % 4 if size > 4 else 0 for size in weight.shape[:2]]
         if any(more):
@@ -76,7 +77,7 @@ def convolve_lanes(
         pixels = result.movedim(1, -2).contiguous()
     else:
         pixels = kernels.transposed(result.movedim(1, -1))
-    return lanes.first(pixels.movedim(-2, 1)[:, :channels])
+    return seeds_first(pixels.movedim(-2, 1)[:, :channels])
 
 
 @lru_cache(maxsize=64)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from o2grad.linalg import lanes
 from o2grad.linalg.contract import BatchLayout, contract, contract_left, total
+from o2grad.linalg.seed_minor import seeds_first
 from o2grad.operations.operation import Operation, Seeded, Shape, add
 
 INPUT, WEIGHT, BIAS = range(3)
@@ -20,7 +20,7 @@ INPUT, WEIGHT, BIAS = range(3)
 class Grid(NamedTuple):
     """The sizes of a layer call. The weight is ``groups × channels × fan_in``."""
 
-    rows: int
+    items: int
     positions: int
     groups: int
     channels: int
@@ -55,35 +55,35 @@ class Layer(Operation):
         """The transpose of `forward` by its input, seeded likewise."""
 
     @abstractmethod
-    def to_rows(self, seeded: Tensor) -> Tensor:
+    def to_grid(self, seeded: Tensor) -> Tensor:
         """A seeded output, or input, as ``[seed, row, position, group, channel]``."""
 
     @abstractmethod
-    def from_rows(self, rows: Tensor) -> Tensor:
-        """The inverse of `to_rows`."""
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        """The inverse of `to_grid`."""
 
     @abstractmethod
     def arrange(self, weight: Tensor) -> Tensor:
         """A seeded weight as ``[seed, group, channel, ·, ·]``; the last two axes span `fan_in`."""
 
-    def blank_rows(self, seeds: int, in_lanes: bool = False) -> Tensor:
+    def zero_grid(self, seeds: int, seeds_innermost: bool = False) -> Tensor:
         """Zero output rows, in lanes or else laid out as this family works fastest."""
-        rows, positions, groups, channels, _ = self.grid
-        if in_lanes:
-            return lanes.first(self.delta.new_zeros(rows, positions, groups, channels, seeds))
-        blank = self.delta.new_zeros(rows, seeds, groups, channels, positions)
+        items, positions, groups, channels, _ = self.grid
+        if seeds_innermost:
+            return seeds_first(self.delta.new_zeros(items, positions, groups, channels, seeds))
+        blank = self.delta.new_zeros(items, seeds, groups, channels, positions)
         return blank.permute(1, 0, 4, 2, 3)
 
     def unfold(self, columns: slice) -> Tensor:
         """Some columns of the patches ``a[row, position, group, k]``."""
-        return self.to_rows(self.input[None])[0, ..., columns]
+        return self.to_grid(self.input[None])[0, ..., columns]
 
     @cached_property
     def patches(self) -> Tensor:
         return self.unfold(slice(0, self.grid.fan_in))
 
     def spanning_count(self) -> int:
-        return self.grid.rows * self.grid.positions
+        return self.grid.items * self.grid.positions
 
     def spanning_patches(self) -> Tensor:
         """`spanning_count` vectors whose span holds all patches of a layer with one group."""
@@ -93,15 +93,15 @@ class Layer(Operation):
         for name in [name for name in vars(self) if name.endswith("patches")]:
             del vars(self)[name]
 
-    def output_term(self, rows: Tensor, samples: BatchLayout) -> Tensor:
+    def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
         """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
-        return contract(rows, self.patches, samples)
+        return contract(seeded, self.patches, samples)
 
-    def input_term(self, rows: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
+    def input_term(self, seeded: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
         """``δ ȧᵀ`` for the input rows ``ẋ``, in the same axes; the last may be split in two."""
-        return contract_left(self.to_rows(self.delta)[0, ..., channels], rows, samples)
+        return contract_left(self.to_grid(self.delta)[0, ..., channels], seeded, samples)
 
-    def weight_rows(
+    def weight_cotangent(
         self, output: Tensor | None, input: Tensor | None, samples: BatchLayout, channels: slice
     ) -> Tensor | None:
         """``δ̇ aᵀ + δ ȧᵀ`` for some output channels, from output rows and input rows."""
@@ -125,9 +125,9 @@ class Layer(Operation):
         if weight is not None:
             output = _add_into(output, self.forward(self.input[None], weight))
         if bias is not None:
-            rows, positions, groups, channels, _ = self.grid
-            spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, rows, positions, -1, -1)
-            output = add(output, self.from_rows(spread))
+            items, positions, groups, channels, _ = self.grid
+            spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, items, positions, -1, -1)
+            output = add(output, self.from_grid(spread))
         return [output]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
@@ -141,22 +141,22 @@ class Layer(Operation):
         if wanted[WEIGHT]:
             results[WEIGHT] = self.pull_weight(output, input)
         if wanted[BIAS] and output is not None:
-            summed = total(self.to_rows(output), BatchLayout.single(self.grid.rows))
+            summed = total(self.to_grid(output), BatchLayout.single(self.grid.items))
             results[BIAS] = summed[0].transpose(0, 1).reshape(-1, *self.bias_shape)
         return results
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
-        rows = self.weight_rows(
-            None if output is None else self.to_rows(output),
-            None if input is None else self.to_rows(input),
-            BatchLayout.single(self.grid.rows),
+        cotangent = self.weight_cotangent(
+            None if output is None else self.to_grid(output),
+            None if input is None else self.to_grid(input),
+            BatchLayout.single(self.grid.items),
             slice(None),
         )
-        if rows is None:
+        if cotangent is None:
             return None
-        weight = rows.new_empty(rows.shape[2], *self.weight_shape)
+        weight = cotangent.new_empty(cotangent.shape[2], *self.weight_shape)
         arranged = self.arrange(weight)
-        arranged.copy_(rows[0].transpose(0, 1).reshape(arranged.shape))
+        arranged.copy_(cotangent[0].transpose(0, 1).reshape(arranged.shape))
         return weight
 
 

@@ -17,79 +17,79 @@ Operand = tuple[Slot | None, str]
 
 
 def _call(
-    step: NodeView, layer: Layer, input: Operand, weight: Operand, bias: Slot | None
+    node: NodeView, layer: Layer, input: Operand, weight: Operand, bias: Slot | None
 ) -> Instruction:
     if weight[0] is not None:
-        layer.input = step.tensor(input[1]).contiguous()
+        layer.input = node.tensor(input[1]).contiguous()
     if input[0] is not None:
-        layer.weight = step.tensor(weight[1])
-    return Instruction(layer, (input[0], weight[0], bias), step.outputs)
+        layer.weight = node.tensor(weight[1])
+    return Instruction(layer, (input[0], weight[0], bias), node.outputs)
 
 
-def _matmul(step: NodeView, left: Operand, right: Operand, bias: Slot | None = None) -> Instruction:
+def _matmul(node: NodeView, left: Operand, right: Operand, bias: Slot | None = None) -> Instruction:
     fan_in = 1
     if left[0] is not None:
-        fan_in = step.shape_of(left[0])[-1]
+        fan_in = node.shape_of(left[0])[-1]
     elif right[0] is not None:
-        fan_in = step.shape_of(right[0])[-2]
-    flipped = step.is_parameter(left[0]) and not step.is_parameter(right[0]) and bias is None
+        fan_in = node.shape_of(right[0])[-2]
+    flipped = node.is_parameter(left[0]) and not node.is_parameter(right[0]) and bias is None
     input, weight = (right, left) if flipped else (left, right)
-    return _call(step, Linear(step.shape, fan_in, flipped), input, weight, bias)
+    return _call(node, Linear(node.shape, fan_in, flipped), input, weight, bias)
 
 
-def _product(step: NodeView) -> list[Instruction]:
-    return [_matmul(step, (step.inputs[0], "self"), (step.inputs[1], "mat2"))]
+def _product(node: NodeView) -> list[Instruction]:
+    return [_matmul(node, (node.inputs[0], "self"), (node.inputs[1], "mat2"))]
 
 
 def _product_plus(prefix: str) -> Rule:
-    def rule(step: NodeView) -> list[Instruction]:
-        shift, *slots = step.inputs
+    def rule(node: NodeView) -> list[Instruction]:
+        shift, *slots = node.inputs
         left, right = (slots[0], prefix + "1"), (slots[1], prefix + "2")
-        alpha, beta = step.option("alpha"), step.option("beta")
-        is_bias = len(step.shape) == 2 and shift is not None and beta == 1
-        if alpha == 1 and (shift is None or (is_bias and step.shape_of(shift) == step.shape[1:])):
-            return [_matmul(step, left, right, shift)]
+        alpha, beta = node.option("alpha"), node.option("beta")
+        is_bias = len(node.shape) == 2 and shift is not None and beta == 1
+        if alpha == 1 and (shift is None or (is_bias and node.shape_of(shift) == node.shape[1:])):
+            return [_matmul(node, left, right, shift)]
         if slots == [None, None]:
             raise Unsuited
-        middle = step.temporary(step.shape)
-        shapes = [step.shape, None if shift is None else step.shape_of(shift)]
+        middle = node.temporary(node.shape)
+        shapes = [node.shape, None if shift is None else node.shape_of(shift)]
         return [
-            _matmul(step, left, right)._replace(outputs=(middle,)),
+            _matmul(node, left, right)._replace(outputs=(middle,)),
             Instruction(
-                WeightedSum([alpha, beta], shapes, step.shape), (middle, shift), step.outputs
+                WeightedSum([alpha, beta], shapes, node.shape), (middle, shift), node.outputs
             ),
         ]
 
     return rule
 
 
-def _convolution(step: NodeView) -> list[Instruction]:
-    input, weight, bias = step.inputs
-    before = tuple(step.option("input").shape) if input is None else step.shape_of(input)
-    kernel = (tuple(step.option("weight").shape) if weight is None else step.shape_of(weight))[2:]
-    transposed = step.option("transposed")
-    wide, narrow = (step.shape, before) if transposed else (before, step.shape)
-    options = [step.option(name) for name in ("stride", "padding", "dilation")]
+def _convolution(node: NodeView) -> list[Instruction]:
+    input, weight, bias = node.inputs
+    before = tuple(node.option("input").shape) if input is None else node.shape_of(input)
+    kernel = (tuple(node.option("weight").shape) if weight is None else node.shape_of(weight))[2:]
+    transposed = node.option("transposed")
+    wide, narrow = (node.shape, before) if transposed else (before, node.shape)
+    options = [node.option(name) for name in ("stride", "padding", "dilation")]
     options = [option * (len(kernel) // len(option)) for option in options]
     geometry = Geometry(wide[2:], narrow[2:], kernel, *options)
-    layer = Convolution(before, step.shape, geometry, step.option("groups"), transposed)
-    return [_call(step, layer, (input, "input"), (weight, "weight"), bias)]
+    layer = Convolution(before, node.shape, geometry, node.option("groups"), transposed)
+    return [_call(node, layer, (input, "input"), (weight, "weight"), bias)]
 
 
-def _embedding(step: NodeView) -> list[Instruction]:
-    (weight,) = step.inputs
-    layer = Embedding(step.tensor("indices"), step.shape_of(weight), step.option("padding_idx"))
-    return [Instruction(layer, (None, weight, None), step.outputs)]
+def _embedding(node: NodeView) -> list[Instruction]:
+    (weight,) = node.inputs
+    layer = Embedding(node.tensor("indices"), node.shape_of(weight), node.option("padding_idx"))
+    return [Instruction(layer, (None, weight, None), node.outputs)]
 
 
-def _per_channel(step: NodeView, family: type[Scale]) -> tuple[Scale, int] | None:
+def _per_channel(node: NodeView, family: type[Scale]) -> tuple[Scale, int] | None:
     """The layer that an entrywise node is, if it repeats a parameter over a larger value."""
-    for index, slot in enumerate(step.inputs):
-        other = step.inputs[1 - index]
-        if step.is_parameter(slot) and (other is None or step.shape_of(other) == step.shape):
-            shape = step.shape_of(slot)
-            if (axes := _spanned_axes(shape, step.shape)) is not None:
-                return family(step.shape, *axes, shape), index
+    for index, slot in enumerate(node.inputs):
+        other = node.inputs[1 - index]
+        if node.is_parameter(slot) and (other is None or node.shape_of(other) == node.shape):
+            shape = node.shape_of(slot)
+            if (axes := _spanned_axes(shape, node.shape)) is not None:
+                return family(node.shape, *axes, shape), index
     return None
 
 
@@ -101,23 +101,23 @@ def _spanned_axes(operand: Shape, shape: Shape) -> tuple[int, int] | None:
     return (start, stop) if repeated and padded[start:stop] == shape[start:stop] else None
 
 
-def _multiply(step: NodeView) -> list[Instruction]:
-    if (found := _per_channel(step, Scale)) is None:
-        return product(step)
+def _multiply(node: NodeView) -> list[Instruction]:
+    if (found := _per_channel(node, Scale)) is None:
+        return product(node)
     layer, index = found
     names = ("self", "other")
-    input, weight = ((step.inputs[i], names[i]) for i in (1 - index, index))
-    instruction = _call(step, layer, input, weight, None)
-    layer.input = layer.input.expand(step.shape)
+    input, weight = ((node.inputs[i], names[i]) for i in (1 - index, index))
+    instruction = _call(node, layer, input, weight, None)
+    layer.input = layer.input.expand(node.shape)
     return [instruction]
 
 
-def _add(step: NodeView) -> list[Instruction]:
-    alpha = step.option("alpha")
-    if alpha != 1 or (found := _per_channel(step, Shift)) is None:
-        return weighted_sum(step, [1, alpha])
+def _add(node: NodeView) -> list[Instruction]:
+    alpha = node.option("alpha")
+    if alpha != 1 or (found := _per_channel(node, Shift)) is None:
+        return weighted_sum(node, [1, alpha])
     layer, index = found
-    return [Instruction(layer, (step.inputs[1 - index], None, step.inputs[index]), step.outputs)]
+    return [Instruction(layer, (node.inputs[1 - index], None, node.inputs[index]), node.outputs)]
 
 
 RULES: dict[str, Rule] = {

@@ -5,8 +5,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from o2grad.linalg import kernels, lanes
+from o2grad.linalg import kernels
 from o2grad.linalg.contract import BatchLayout
+from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
 from o2grad.operations.layer import Grid, Layer
 from o2grad.operations.operation import Shape
 
@@ -15,16 +16,16 @@ class Linear(Layer):
     """``input @ weight``, or ``weight @ input`` if `flipped`. A batch axis counts as groups."""
 
     def __init__(self, output_shape: Shape, fan_in: int, flipped: bool) -> None:
-        *batch, rows, channels = output_shape
+        *batch, items, channels = output_shape
         if flipped:
-            rows, channels = channels, rows
+            items, channels = channels, items
         self.flipped = flipped
-        self.grid = Grid(rows, 1, batch[0] if batch else 1, channels, fan_in)
-        self.pieces = 1 if batch or flipped else rows
+        self.grid = Grid(items, 1, batch[0] if batch else 1, channels, fan_in)
+        self.independent_parts = 1 if batch or flipped else items
         self.output_shape = output_shape
         self.weight_shape = (*batch, channels, fan_in) if flipped else (*batch, fan_in, channels)
         self.bias_shape = (channels,)
-        self.extra_flops = 2 * rows * self.grid.groups * channels * fan_in
+        self.extra_flops = 2 * items * self.grid.groups * channels * fan_in
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         return self._restore(seeded_product(self._matrices(input), self._matrices(weight)))
@@ -33,7 +34,7 @@ class Linear(Layer):
         return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
-        few = 2 * self.grid.rows <= min(self.grid.channels, self.grid.fan_in)
+        few = 2 * self.grid.items <= min(self.grid.channels, self.grid.fan_in)
         if few and output is not None and input is not None and len(output) == 1:
             # The result is the largest tensor: write it once, and in the weight's own layout.
             a = self._matrices(torch.cat([self.input[None], input])).transpose(0, 1).flatten(1, 2)
@@ -46,23 +47,23 @@ class Linear(Layer):
         terms = [seeded_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
         return self._restore(reduce(Tensor.add_, terms)) if terms else None
 
-    def to_rows(self, seeded: Tensor) -> Tensor:
+    def to_grid(self, seeded: Tensor) -> Tensor:
         return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        return self._restore(rows.squeeze(2).transpose(1, 2))
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        return self._restore(seeded.squeeze(2).transpose(1, 2))
 
     def arrange(self, weight: Tensor) -> Tensor:
         return self._matrices(weight).mT.unsqueeze(-1)
 
-    def weight_rows(
+    def weight_cotangent(
         self, output: Tensor | None, input: Tensor | None, samples: BatchLayout, channels: slice
     ) -> Tensor | None:
-        if output is None or input is None or samples.number < self.grid.rows:
-            return super().weight_rows(output, input, samples, channels)
+        if output is None or input is None or samples.number < self.grid.items:
+            return super().weight_cotangent(output, input, samples, channels)
         # One row per sample: both terms are outer products, and the second needs no temporary.
         first = self.output_term(output[..., channels], samples)
-        delta = self.to_rows(self.delta)[..., channels]
+        delta = self.to_grid(self.delta)[..., channels]
         return first.addcmul_(delta.permute(1, 3, 0, 4, 2), input.permute(1, 3, 0, 2, 4))
 
     def _matrices(self, seeded: Tensor) -> Tensor:
@@ -79,17 +80,17 @@ class Linear(Layer):
 
 def seeded_product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for ``[seed, group, ·, ·]``, with the seeds folded into one matrix."""
-    if lanes.holds(right):
+    if is_seed_minor(right):
         seeds, groups, inner, columns = right.shape
-        wide = lanes.last(right).reshape(groups, inner, columns * seeds)
-        return lanes.first(kernels.bmm(left[0], wide).view(groups, -1, columns, seeds))
-    if lanes.holds(left):
+        wide = seeds_last(right).reshape(groups, inner, columns * seeds)
+        return seeds_first(kernels.bmm(left[0], wide).view(groups, -1, columns, seeds))
+    if is_seed_minor(left):
         seeds, groups, rows, inner = left.shape
         if left.stride(3) > left.stride(2):
             return seeded_product(right.mT, left.mT).mT
         each = right[0].mT.contiguous().unsqueeze(1).expand(-1, rows, -1, -1).flatten(0, 1)
-        product = torch.bmm(each, lanes.last(left).reshape(groups * rows, inner, seeds))
-        return lanes.first(product.view(groups, rows, -1, seeds))
+        product = torch.bmm(each, seeds_last(left).reshape(groups * rows, inner, seeds))
+        return seeds_first(product.view(groups, rows, -1, seeds))
     if len(right) > 1:
         seeds, groups, inner, columns = right.shape
         wide = right.permute(1, 2, 0, 3).reshape(groups, inner, seeds * columns)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from o2grad.linalg import lanes
+from o2grad.linalg import seed_minor
+from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.operations.operation import Operation, Seeded, Shape
 from o2grad.tuning import tuning
 
@@ -37,8 +38,8 @@ class Mixing(Operation):
         kept = [size for axis, size in enumerate(view) if axis not in axes]
         self._moved = (*kept, *(view[axis] for axis in axes))
         self._width, entries = math.prod(view[axis] for axis in axes), math.prod(view)
-        self._small = self._axes == (-1,) and self._width * entries <= tuning.row_matrix_entries
-        self.pieces = math.prod(view[: min(axes)])
+        self._small = self._axes == (-1,) and self._width * entries <= tuning.fibre_matrix_entries
+        self.independent_parts = math.prod(view[: min(axes)])
         self.extra_flops = 64 * entries
 
     @abstractmethod
@@ -50,18 +51,18 @@ class Mixing(Operation):
         return self.forward(cotangent)
 
     @abstractmethod
-    def bend(self, tangent: Tensor) -> Tensor:
+    def hvp(self, tangent: Tensor) -> Tensor:
         """``(δ · f'') ẋ``"""
 
-    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
-        return self.transpose(cotangent).add_(self.bend(tangent))
+    def transpose_plus_hvp(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+        return self.transpose(cotangent).add_(self.hvp(tangent))
 
     def low_rank(self) -> tuple[LowRank, LowRank] | None:
         """`forward` and `bend` in that form, if any. The second's `left` extends the first's."""
         return None
 
     def sum(self, values: Tensor) -> Tensor:
-        return lanes.add_up(values, self._axes, keepdim=True)
+        return seed_minor.add_up(values, self._axes, keepdim=True)
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
@@ -74,9 +75,11 @@ class Mixing(Operation):
         assert tangent is not None
         if self._goes_dense(tangent):
             return [self._by_matrices([(tangent, self._jacobians)])]
-        if lanes.holds(tangent) and self._factors:
+        if is_seed_minor(tangent) and self._factors:
             return [self._by_factors([(tangent, self._factors[0])])]
-        return [lanes.reshape(self.forward(lanes.reshape(tangent, self._view)), self._shape)]
+        return [
+            seed_minor.reshape(self.forward(seed_minor.reshape(tangent, self._view)), self._shape)
+        ]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         (cotangent,), (tangent,) = cotangents, tangents
@@ -85,43 +88,43 @@ class Mixing(Operation):
             terms = [] if cotangent is None else [(cotangent, self._jacobians.mT)]
             terms += [] if tangent is None else [(tangent, self._hessians)]
             return [self._by_matrices(terms)]
-        if lanes.holds(given[0]) and self._factors:
+        if is_seed_minor(given[0]) and self._factors:
             pairs = zip((cotangent, tangent), self._factors, strict=True)
             return [self._by_factors([(s, factors) for s, factors in pairs if s is not None])]
-        views = [lanes.reshape(seeded, self._view) for seeded in given]
+        views = [seed_minor.reshape(seeded, self._view) for seeded in given]
         if len(views) == 2:
-            result = self.both(*views)
+            result = self.transpose_plus_hvp(*views)
         else:
-            result = self.bend(views[0]) if cotangent is None else self.transpose(views[0])
-        return [lanes.reshape(result, self._shape)]
+            result = self.hvp(views[0]) if cotangent is None else self.transpose(views[0])
+        return [seed_minor.reshape(result, self._shape)]
 
     def _goes_dense(self, seeded: Tensor) -> bool:
-        limit = tuning.row_matrix_width * (
-            tuning.row_matrix_seed_minor_share if lanes.holds(seeded) else 1
+        limit = tuning.fibre_matrix_width * (
+            tuning.fibre_matrix_seed_minor_share if is_seed_minor(seeded) else 1
         )
         return self._small and self._width <= limit and len(seeded) > 1
 
     def to_columns(self, seeded: Tensor) -> Tensor:
         """As ``[row, entry, seed]``."""
         if self._axes != self._ends:
-            seeded = lanes.reshape(seeded, self._view).movedim(self._axes, self._ends)
-        return lanes.reshape(seeded, (-1, self._width)).permute(1, 2, 0)
+            seeded = seed_minor.reshape(seeded, self._view).movedim(self._axes, self._ends)
+        return seed_minor.reshape(seeded, (-1, self._width)).permute(1, 2, 0)
 
     def from_columns(self, columns: Tensor) -> Tensor:
         seeded = columns.permute(2, 0, 1)
         if self._axes != self._ends:
-            seeded = lanes.reshape(seeded, self._moved).movedim(self._ends, self._axes)
-        return lanes.reshape(seeded, self._shape)
+            seeded = seed_minor.reshape(seeded, self._moved).movedim(self._ends, self._axes)
+        return seed_minor.reshape(seeded, self._shape)
 
     def _by_matrices(self, terms: list[tuple[Tensor, Tensor]]) -> Tensor:
         """The sum of matrices, one for each row, times seeded values."""
         pairs = [(matrices, self.to_columns(seeded)) for seeded, matrices in terms]
-        if not (in_lanes := lanes.holds(terms[0][0])):
+        if not (seeds_innermost := is_seed_minor(terms[0][0])):
             pairs = [(columns.mT, matrices.mT) for matrices, columns in pairs]
         result = torch.bmm(*pairs[0])
         for pair in pairs[1:]:
             result.baddbmm_(*pair)
-        return self.from_columns(result if in_lanes else result.mT)
+        return self.from_columns(result if seeds_innermost else result.mT)
 
     def _by_factors(self, terms: list[tuple[Tensor, tuple[Tensor, ...]]]) -> Tensor:
         """The same for low-rank maps, in lanes."""
@@ -144,7 +147,7 @@ class Mixing(Operation):
 
     @cached_property
     def _hessians(self) -> Tensor:
-        return self.to_columns(self.bend(self._units())).mT.contiguous().mT
+        return self.to_columns(self.hvp(self._units())).mT.contiguous().mT
 
     @cached_property
     def _factors(self) -> list[tuple[Tensor, ...]]:

@@ -25,13 +25,13 @@ class Instruction(NamedTuple):
 class NodeView:
     def __init__(
         self,
-        node: Node,
+        grad_fn: Node,
         inputs: Sequence[Slot | None],
         outputs: Sequence[Slot | None],
         types: list[ValueType],
         parameter_views: Collection[Slot],
     ) -> None:
-        self.node = node
+        self.grad_fn = grad_fn
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self._types = types
@@ -56,7 +56,7 @@ class NodeView:
         return slot in self._parameter_views
 
     def option(self, name: str) -> Any:
-        return internals.saved(self.node, name)
+        return internals.saved(self.grad_fn, name)
 
     def axis(self, name: str, ndim: int) -> int:
         """A saved axis of a value with `ndim` axes, numbered as in its seeded form."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from o2grad.operations.mixing import LowRank, Mixing
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
 from o2grad.operations.operation import Operation, Shape
-from o2grad.operations.pointwise import Product
+from o2grad.operations.pointwise import Multiply
 from o2grad.operations.scale import Scale
 
 
@@ -25,7 +25,7 @@ class Softmax(Mixing):
     def forward(self, tangent: Tensor) -> Tensor:
         return self.centre(tangent).mul_(self.probabilities)
 
-    def bend(self, tangent: Tensor) -> Tensor:
+    def hvp(self, tangent: Tensor) -> Tensor:
         result = self.centre(tangent).mul_(self.gradient)
         return result.addcmul_(self.probabilities, self.sum(result), value=-1)
 
@@ -58,7 +58,7 @@ class LogSoftmax(Softmax):
     def _index(self, seeded: Tensor) -> Tensor:
         return self._likeliest.expand(len(seeded), *self._likeliest.shape[1:])
 
-    def bend(self, tangent: Tensor) -> Tensor:
+    def hvp(self, tangent: Tensor) -> Tensor:
         return self.centre(tangent).mul_(self.probabilities * -self.sum(self.delta))
 
     def low_rank(self) -> None:
@@ -84,17 +84,17 @@ class Standardise(Mixing):
         result = tangent - self._mean(tangent)
         return result.addcmul_(self.y, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
-    def bend(self, tangent: Tensor) -> Tensor:
+    def hvp(self, tangent: Tensor) -> Tensor:
         return self._finish(tangent * self.stretch, tangent)
 
-    def both(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
+    def transpose_plus_hvp(self, cotangent: Tensor, tangent: Tensor) -> Tensor:
         return self._finish(torch.addcmul(cotangent, tangent, self.stretch), tangent)
 
     def low_rank(self) -> tuple[LowRank, LowRank]:
         y, g, r, stretch = self.y, self.gradient, self.r, self.stretch
         one, mean = torch.ones_like(r), -r * self._share
-        bends = [mean * stretch, mean * (stretch * y + g), mean * y]
-        return LowRank(r, [one, y], [mean, mean * y]), LowRank(r * stretch, [one, y, g], bends)
+        curvatures = [mean * stretch, mean * (stretch * y + g), mean * y]
+        return LowRank(r, [one, y], [mean, mean * y]), LowRank(r * stretch, [one, y, g], curvatures)
 
     @cached_property
     def stretch(self) -> Tensor:
@@ -106,69 +106,69 @@ class Standardise(Mixing):
         return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
 
-def _softmax(logarithmic: bool, step: NodeView) -> list[Instruction]:
-    if not step.shape:
+def _softmax(logarithmic: bool, node: NodeView) -> list[Instruction]:
+    if not node.shape:
         raise Unsuited
-    result, axis = step.tensor("result"), step.option("dim") % len(step.shape)
-    return step.just(LogSoftmax(result.exp_(), axis) if logarithmic else Softmax(result, axis))
+    result, axis = node.tensor("result"), node.option("dim") % len(node.shape)
+    return node.just(LogSoftmax(result.exp_(), axis) if logarithmic else Softmax(result, axis))
 
 
 def _affine(
-    step: NodeView, first: Operation, y: Tensor, start: int, stop: int
+    node: NodeView, first: Operation, y: Tensor, start: int, stop: int
 ) -> list[Instruction]:
     """`first`, whose value is `y`, followed by the layer's gain and shift."""
-    if any(slot is not None for slot in step.outputs[1:]):
+    if any(slot is not None for slot in node.outputs[1:]):
         raise Unsuited  # The loss also depends on the statistics.
-    source, weight, bias = step.inputs
-    has_gain = step.option("weight") is not None
+    source, weight, bias = node.inputs
+    has_gain = node.option("weight") is not None
     if not has_gain and bias is None:
-        return [Instruction(first, (source,), step.outputs[:1])]
-    scale = Scale(step.shape, start, stop, step.shape[start:stop])
-    scale.input = y.reshape(step.shape)
-    scale.weight = step.tensor("weight") if has_gain else y.new_ones(scale.weight_shape)
+        return [Instruction(first, (source,), node.outputs[:1])]
+    scale = Scale(node.shape, start, stop, node.shape[start:stop])
+    scale.input = y.reshape(node.shape)
+    scale.weight = node.tensor("weight") if has_gain else y.new_ones(scale.weight_shape)
     if source is None:
-        return [Instruction(scale, (None, weight, bias), step.outputs[:1])]
-    middle = step.temporary(step.shape)
+        return [Instruction(scale, (None, weight, bias), node.outputs[:1])]
+    middle = node.temporary(node.shape)
     return [
         Instruction(first, (source,), (middle,)),
-        Instruction(scale, (middle, weight, bias), step.outputs[:1]),
+        Instruction(scale, (middle, weight, bias), node.outputs[:1]),
     ]
 
 
-def _within_samples(step: NodeView, view: Shape, start: int, stop: int) -> list[Instruction]:
-    mean, r = (step.tensor(name).reshape(*view[:-1], 1) for name in ("result1", "result2"))
-    y = step.tensor("input").reshape(view).sub_(mean).mul_(r)
-    return _affine(step, Standardise(step.shape, y, r, (len(view) - 1,)), y, start, stop)
+def _within_samples(node: NodeView, view: Shape, start: int, stop: int) -> list[Instruction]:
+    mean, r = (node.tensor(name).reshape(*view[:-1], 1) for name in ("result1", "result2"))
+    y = node.tensor("input").reshape(view).sub_(mean).mul_(r)
+    return _affine(node, Standardise(node.shape, y, r, (len(view) - 1,)), y, start, stop)
 
 
-def _layer_norm(step: NodeView) -> list[Instruction]:
-    start = len(step.shape) - len(step.option("normalized_shape"))
-    view = (*step.shape[:start], math.prod(step.shape[start:]))
-    return _within_samples(step, view, start, len(step.shape))
+def _layer_norm(node: NodeView) -> list[Instruction]:
+    start = len(node.shape) - len(node.option("normalized_shape"))
+    view = (*node.shape[:start], math.prod(node.shape[start:]))
+    return _within_samples(node, view, start, len(node.shape))
 
 
-def _group_norm(step: NodeView) -> list[Instruction]:
-    groups = step.option("group")
-    return _within_samples(step, (step.shape[0], groups, math.prod(step.shape[1:]) // groups), 1, 2)
+def _group_norm(node: NodeView) -> list[Instruction]:
+    groups = node.option("group")
+    return _within_samples(node, (node.shape[0], groups, math.prod(node.shape[1:]) // groups), 1, 2)
 
 
-def _batch_norm(epsilon_name: str, step: NodeView) -> list[Instruction]:
-    x = step.tensor("input").reshape(*step.shape[:2], -1).contiguous()
-    training = step.option("training")
+def _batch_norm(epsilon_name: str, node: NodeView) -> list[Instruction]:
+    x = node.tensor("input").reshape(*node.shape[:2], -1).contiguous()
+    training = node.option("training")
     if training:
         variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
     else:
-        variance, mean = (step.tensor(f"running_{name}").view(1, -1, 1) for name in ("var", "mean"))
-    r = (variance + step.option(epsilon_name)).rsqrt()
+        variance, mean = (node.tensor(f"running_{name}").view(1, -1, 1) for name in ("var", "mean"))
+    r = (variance + node.option(epsilon_name)).rsqrt()
     y = x.sub_(mean).mul_(r)
     first: Operation
     if training:
-        first = Standardise(step.shape, y, r, (0, 2))
+        first = Standardise(node.shape, y, r, (0, 2))
         # Instance normalisation also arrives here, as a batch of one with more channels.
         first.couples_samples = len(x) > 1
     else:
-        first = Product([r.view(-1, *[1] * (len(step.shape) - 2))], [step.shape], step.shape)
-    return _affine(step, first, y, 1, 2)
+        first = Multiply([r.view(-1, *[1] * (len(node.shape) - 2))], [node.shape], node.shape)
+    return _affine(node, first, y, 1, 2)
 
 
 RULES: dict[str, Rule] = {

@@ -23,7 +23,7 @@ class Operation(ABC):
     """Whether `pull` depends on the tangents."""
     couples_samples = False
     """Whether it is known to mix the batch. A hint that saves a test, never a guarantee."""
-    pieces = 1
+    independent_parts = 1
     """A guarantee that it maps this many equal, consecutive parts of its flattened operands each
     on its own. Zero stands for any number."""
     keeps_channels = False
@@ -34,9 +34,9 @@ class Operation(ABC):
     """Whether `push` only moves entries, so that it maps a view of a parameter to another."""
     extra_flops = 0
     """The arithmetic of one push beyond a pass over its output, for the cost model."""
-    takes_lanes = True
+    suits_seed_minor = True
     """Whether it is fast with the seeds innermost in memory. Any layout is correct."""
-    lanes_overhead = 0
+    seed_minor_overhead = 0
     """What that layout costs it besides, however few the seeds, for the cost model."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:

@@ -50,24 +50,24 @@ class Pointwise(Operation):
     """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
 
     keeps_channels = True
-    pieces = 0
+    independent_parts = 0
 
-    def __init__(self, step: NodeView, index: int, flat: bool) -> None:
-        self._node, self._index, self._flat = step.node, index, flat
+    def __init__(self, node: NodeView, index: int, piecewise_linear: bool) -> None:
+        self._node, self._index, self._piecewise_linear = node.grad_fn, index, piecewise_linear
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
         delta, edges = deltas[0][0], self._node.next_functions
-        with torch.set_grad_enabled(not self._flat):
+        with torch.set_grad_enabled(not self._piecewise_linear):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
         self._slope = Factor(slope.detach())
         seeds = [(edge_of(slope), delta)] if slope.requires_grad else []
-        if (bend := backpropagate(seeds, edges).get(edges[self._index])) is not None:
-            self._undefined = undefined_entries(bend)
+        if (curvature := backpropagate(seeds, edges).get(edges[self._index])) is not None:
+            self._undefined = undefined_entries(curvature)
             self.curved, self.singular = True, self._undefined is not None
-            self._bend = Factor(
-                bend if self._undefined is None else bend.masked_fill(self._undefined, 0)
+            self._curvature = Factor(
+                curvature if self._undefined is None else curvature.masked_fill(self._undefined, 0)
             )
         del self._node
         return [(delta * self._slope.value)[None]]
@@ -80,7 +80,7 @@ class Pointwise(Operation):
         if tangent is None or not self.curved:
             return [result]
         require_still(tangent, self._undefined)
-        return [self._bend.add_product(result, tangent)]
+        return [self._curvature.add_product(result, tangent)]
 
 
 class WeightedSum(Operation):
@@ -88,7 +88,7 @@ class WeightedSum(Operation):
 
     def __init__(self, weights: list[float], shapes: list[Shape | None], shape: Shape) -> None:
         self._weights, self._shapes, self._shape = weights, shapes, shape
-        self.pieces = int(any(given not in (None, shape) for given in shapes))
+        self.independent_parts = int(any(given not in (None, shape) for given in shapes))
 
     def push(self, tangents: Seeded) -> Seeded:
         result = None
@@ -107,14 +107,14 @@ class WeightedSum(Operation):
         ]
 
 
-class Product(Operation):
+class Multiply(Operation):
     """``x₀ · x₁`` with broadcasting. `partners` holds, for each input that varies, the other."""
 
     def __init__(self, partners: list[Tensor | None], shapes: list[Shape], shape: Shape) -> None:
         self._partners = {i: Factor(p) for i, p in enumerate(partners) if p is not None}
         self._shapes, self._ndim = shapes, len(shape)
         self.curved = len(self._partners) == 2
-        self.pieces = int(any(shapes[index] != shape for index in self._partners))
+        self.independent_parts = int(any(shapes[index] != shape for index in self._partners))
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         if self.curved and deltas[0] is not None:
@@ -147,27 +147,27 @@ def _times(tensor: Tensor, weight: float) -> Tensor:
     return tensor if weight == 1 else tensor * weight
 
 
-def _pointwise(flat: bool) -> Rule:
-    def rule(step: NodeView) -> list[Instruction]:
-        varying = [index for index, slot in enumerate(step.inputs) if slot is not None]
-        slot = step.inputs[varying[0]]
-        if len(varying) > 1 or len(step.outputs) > 1 or step.shape_of(slot) != step.shape:
+def _pointwise(piecewise_linear: bool) -> Rule:
+    def rule(node: NodeView) -> list[Instruction]:
+        varying = [index for index, slot in enumerate(node.inputs) if slot is not None]
+        slot = node.inputs[varying[0]]
+        if len(varying) > 1 or len(node.outputs) > 1 or node.shape_of(slot) != node.shape:
             raise Unsuited
-        return [Instruction(Pointwise(step, varying[0], flat), (slot,), step.outputs)]
+        return [Instruction(Pointwise(node, varying[0], piecewise_linear), (slot,), node.outputs)]
 
     return rule
 
 
-def weighted_sum(step: NodeView, weights: list[float]) -> list[Instruction]:
-    shapes = [None if slot is None else step.shape_of(slot) for slot in step.inputs]
-    return step.just(WeightedSum(weights, shapes, step.shape))
+def weighted_sum(node: NodeView, weights: list[float]) -> list[Instruction]:
+    shapes = [None if slot is None else node.shape_of(slot) for slot in node.inputs]
+    return node.just(WeightedSum(weights, shapes, node.shape))
 
 
-def product(step: NodeView) -> list[Instruction]:
-    names = zip(step.inputs, ("other", "self"), strict=True)
-    partners = [None if slot is None else step.tensor(name) for slot, name in names]
-    shapes = [() if slot is None else step.shape_of(slot) for slot in step.inputs]
-    return step.just(Product(partners, shapes, step.shape))
+def product(node: NodeView) -> list[Instruction]:
+    names = zip(node.inputs, ("other", "self"), strict=True)
+    partners = [None if slot is None else node.tensor(name) for slot, name in names]
+    shapes = [() if slot is None else node.shape_of(slot) for slot in node.inputs]
+    return node.just(Multiply(partners, shapes, node.shape))
 
 
 _FLAT = """
@@ -181,7 +181,13 @@ _CURVED = """
 """
 
 RULES: dict[str, Rule] = {
-    **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=True) for name in _FLAT.split()},
-    **{f"{name[:-1]}Backward{name[-1]}": _pointwise(flat=False) for name in _CURVED.split()},
-    "SubBackward0": lambda step: weighted_sum(step, [1, -step.option("alpha")]),
+    **{
+        f"{name[:-1]}Backward{name[-1]}": _pointwise(piecewise_linear=True)
+        for name in _FLAT.split()
+    },
+    **{
+        f"{name[:-1]}Backward{name[-1]}": _pointwise(piecewise_linear=False)
+        for name in _CURVED.split()
+    },
+    "SubBackward0": lambda node: weighted_sum(node, [1, -node.option("alpha")]),
 }

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from o2grad.linalg import lanes
+from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
 from o2grad.operations.operation import LinearMap, Shape
 
@@ -17,11 +17,11 @@ class MaxPool(LinearMap):
 
     def __init__(self, indices: Tensor, before: Shape) -> None:
         self._before, self._after = before, indices.shape
-        self.pieces = before[0]
+        self.independent_parts = before[0]
         self._indices = indices.flatten(2).unsqueeze(1)
 
     def forward(self, tangent: Tensor) -> Tensor:
-        if lanes.holds(tangent):
+        if is_seed_minor(tangent):
             found = _pixels(tangent).reshape(-1, len(tangent)).index_select(0, self._lines)
             return _images(found, self._after)
         indices = self._indices.expand(-1, len(tangent), -1, -1)
@@ -29,7 +29,7 @@ class MaxPool(LinearMap):
         return found.unflatten(3, self._after[2:]).transpose(0, 1)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        if lanes.holds(cotangent):
+        if is_seed_minor(cotangent):
             lines = _pixels(cotangent).reshape(-1, len(cotangent))
             result = lines.new_zeros(math.prod(self._before), len(cotangent))
             return _images(result.index_put_((self._lines,), lines, self._overlaps), self._before)
@@ -56,27 +56,27 @@ class Separable(LinearMap):
     keeps_channels = True
 
     def __init__(self, images: int, height: Tensor, width: Tensor) -> None:
-        self.pieces, self._height, self._width = images, height, width
+        self.independent_parts, self._height, self._width = images, height, width
 
     def forward(self, tangent: Tensor) -> Tensor:
-        if lanes.holds(tangent):
+        if is_seed_minor(tangent):
             return _both_sides(self._height.T, self._width.T, tangent)
         return (self._height.T @ (tangent.transpose(0, 1) @ self._width)).transpose(0, 1)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        if lanes.holds(cotangent):
+        if is_seed_minor(cotangent):
             return _both_sides(self._height, self._width, cotangent)
         return ((self._height @ cotangent.transpose(0, 1)) @ self._width.T).transpose(0, 1)
 
 
 def _pixels(images: Tensor) -> Tensor:
     """Seeded images as ``[image, ..., channel, seed]``, which is their order in lanes."""
-    return lanes.last(images).movedim(1, -2)
+    return seeds_last(images).movedim(1, -2)
 
 
 def _images(pixels: Tensor, shape: Shape) -> Tensor:
     count, channels, *image = shape
-    return lanes.first(pixels.view(count, *image, channels, -1).movedim(-2, 1))
+    return seeds_first(pixels.view(count, *image, channels, -1).movedim(-2, 1))
 
 
 def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
@@ -87,35 +87,35 @@ def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
     return _images(pixels, (count, channels, len(height), len(width)))
 
 
-def _max_pool(dimensions: int, step: NodeView) -> list[Instruction]:
-    if len(step.shape) != dimensions + 2:
+def _max_pool(dimensions: int, node: NodeView) -> list[Instruction]:
+    if len(node.shape) != dimensions + 2:
         raise Unsuited
-    return step.just(MaxPool(step.tensor("result1"), step.shape_of(step.inputs[0])))
+    return node.just(MaxPool(node.tensor("result1"), node.shape_of(node.inputs[0])))
 
 
-def _identities(step: NodeView) -> list[Tensor]:
-    sizes = step.shape_of(step.inputs[0])[-2:]
+def _identities(node: NodeView) -> list[Tensor]:
+    sizes = node.shape_of(node.inputs[0])[-2:]
     # Beyond this, the matrices cost more arithmetic than the pooling kernel costs time.
-    if len(step.shape) != 4 or max(sizes) > 128:
+    if len(node.shape) != 4 or max(sizes) > 128:
         raise Unsuited
-    return [torch.eye(size, dtype=step.type.dtype, device=step.type.device) for size in sizes]
+    return [torch.eye(size, dtype=node.type.dtype, device=node.type.device) for size in sizes]
 
 
-def _average_pool(step: NodeView) -> list[Instruction]:
-    if step.option("divisor_override"):
+def _average_pool(node: NodeView) -> list[Instruction]:
+    if node.option("divisor_override"):
         raise Unsuited
-    kernel, stride, padding = map(step.option, ("kernel_size", "stride", "padding"))
-    options = step.option("ceil_mode"), step.option("count_include_pad")
+    kernel, stride, padding = map(node.option, ("kernel_size", "stride", "padding"))
+    options = node.option("ceil_mode"), node.option("count_include_pad")
     matrices = [
         F.avg_pool1d(identity, kernel[end], (stride or kernel)[end], padding[end], *options)
-        for end, identity in zip((0, -1), _identities(step), strict=True)
+        for end, identity in zip((0, -1), _identities(node), strict=True)
     ]
-    return step.just(Separable(step.shape[0], *matrices))
+    return node.just(Separable(node.shape[0], *matrices))
 
 
-def _adaptive_average_pool(step: NodeView) -> list[Instruction]:
-    matrices = map(F.adaptive_avg_pool1d, _identities(step), step.shape[-2:])
-    return step.just(Separable(step.shape[0], *matrices))
+def _adaptive_average_pool(node: NodeView) -> list[Instruction]:
+    matrices = map(F.adaptive_avg_pool1d, _identities(node), node.shape[-2:])
+    return node.just(Separable(node.shape[0], *matrices))
 
 
 RULES: dict[str, Rule] = {

@@ -21,21 +21,25 @@ class Projected(Layer):
         self._whole = whole
         self.grid = whole.grid._replace(fan_in=basis.shape[1])
         self.input = whole.unfold(slice(0, len(basis))) @ basis.to(whole.delta)
-        self.delta, self.output_shape, self.pieces = whole.delta, whole.output_shape, whole.pieces
+        self.delta, self.output_shape, self.independent_parts = (
+            whole.delta,
+            whole.output_shape,
+            whole.independent_parts,
+        )
         self.weight_shape = (self.grid.channels, self.grid.fan_in)
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
-        rows = kernels.bmm(input.flatten(1, 3), weight.flatten(0, 1).T[None])
-        return self.from_rows(rows.view(*self.grid[:3], len(weight), -1).movedim(3, 0))
+        product = kernels.bmm(input.flatten(1, 3), weight.flatten(0, 1).T[None])
+        return self.from_grid(product.view(*self.grid[:3], len(weight), -1).movedim(3, 0))
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         raise AssertionError("the whole layer pulls to the input")
 
-    def to_rows(self, seeded: Tensor) -> Tensor:
-        return self._whole.to_rows(seeded)
+    def to_grid(self, seeded: Tensor) -> Tensor:
+        return self._whole.to_grid(seeded)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        return self._whole.from_rows(rows)
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        return self._whole.from_grid(seeded)
 
     def arrange(self, weight: Tensor) -> Tensor:
         return weight[:, None, :, :, None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from o2grad.linalg import lanes
+from o2grad.linalg import seed_minor
 from o2grad.operations.layer import BIAS, INPUT, Grid, Layer
 from o2grad.operations.operation import Seeded, Shape, add
 
@@ -14,9 +14,9 @@ class Scale(Layer):
     """``input * weight + bias``, where both span the axes ``start:stop`` of the output."""
 
     def __init__(self, output_shape: Shape, start: int, stop: int, operand_shape: Shape) -> None:
-        rows, positions = math.prod(output_shape[:start]), math.prod(output_shape[stop:])
-        self.grid = Grid(rows, positions, math.prod(output_shape[start:stop]), 1, 1)
-        self.pieces, self.output_shape = rows, output_shape
+        items, positions = math.prod(output_shape[:start]), math.prod(output_shape[stop:])
+        self.grid = Grid(items, positions, math.prod(output_shape[start:stop]), 1, 1)
+        self.independent_parts, self.output_shape = items, output_shape
         self.weight_shape = self.bias_shape = operand_shape
         self._spread = (*[1] * start, *output_shape[start:stop], *[1] * len(output_shape[stop:]))
 
@@ -26,12 +26,12 @@ class Scale(Layer):
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         return self.forward(cotangent, weight)
 
-    def to_rows(self, seeded: Tensor) -> Tensor:
-        rows, positions, groups, _, _ = self.grid
-        return lanes.reshape(seeded, (rows, groups, positions, 1)).transpose(2, 3)
+    def to_grid(self, seeded: Tensor) -> Tensor:
+        items, positions, groups, _, _ = self.grid
+        return seed_minor.reshape(seeded, (items, groups, positions, 1)).transpose(2, 3)
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        return lanes.reshape(rows.transpose(2, 3), self.output_shape)
+    def from_grid(self, seeded: Tensor) -> Tensor:
+        return seed_minor.reshape(seeded.transpose(2, 3), self.output_shape)
 
     def arrange(self, weight: Tensor) -> Tensor:
         return weight.reshape(len(weight), -1, 1, 1, 1)

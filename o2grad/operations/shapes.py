@@ -8,25 +8,26 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.graph.engine import backward_through
-from o2grad.linalg import lanes
+from o2grad.linalg import seed_minor
+from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
 from o2grad.operations.operation import LinearMap, Operation, Seeded, Shape, align
 from o2grad.operations.pointwise import weighted_sum
 
 
-class Reshape(LinearMap):
+class ChangeShape(LinearMap):
     rearranges = keeps_channels = True
-    pieces = 0
+    independent_parts = 0
 
     def __init__(self, before: Shape, after: Shape) -> None:
         self.before, self.after = before, after
 
     def forward(self, tangent: Tensor) -> Tensor:
-        return lanes.reshape(tangent, self.after)
+        return seed_minor.reshape(tangent, self.after)
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        return lanes.reshape(cotangent, self.before)
+        return seed_minor.reshape(cotangent, self.before)
 
 
 class Permute(LinearMap):
@@ -43,7 +44,7 @@ class Permute(LinearMap):
         return cotangent.permute(self._inverse)
 
 
-class Pieces(Operation):
+class Split(Operation):
     """Disjoint pieces of one axis: a slice, a selected index, or all the parts of a split."""
 
     rearranges = True
@@ -58,7 +59,7 @@ class Pieces(Operation):
                 everything[index] if isinstance(index, slice) else [everything[index]]
             )
 
-    def absorb(self, other: "Pieces") -> bool:
+    def absorb(self, other: "Split") -> bool:
         """Take over other pieces of the same value, if disjoint, so that one pull serves all."""
         if other._axis != self._axis or not self._covered.isdisjoint(other._covered):
             return False
@@ -74,7 +75,7 @@ class Pieces(Operation):
         given = [(i, c) for i, c in zip(self._indices, cotangents, strict=True) if c is not None]
         if not given:
             return [None]
-        result = lanes.empty(given[0][1], self._shape)
+        result = seed_minor.empty(given[0][1], self._shape)
         if len(given) < len(cotangents) or len(self._covered) < self._shape[self._axis - 1]:
             result.zero_()
         for index, cotangent in given:
@@ -83,16 +84,16 @@ class Pieces(Operation):
 
 
 class Join(Operation):
-    """Concatenation or stacking: the transpose of `Pieces`."""
+    """Concatenation or stacking: the transpose of `Split`."""
 
-    def __init__(self, pieces: Pieces) -> None:
-        self._pieces = pieces
+    def __init__(self, split: Split) -> None:
+        self._split = split
 
     def push(self, tangents: Seeded) -> Seeded:
-        return self._pieces.pull(tangents, [None], [True])
+        return self._split.pull(tangents, [None], [True])
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        return self._pieces.push(cotangents)
+        return self._split.push(cotangents)
 
 
 class Reduce(LinearMap):
@@ -100,20 +101,25 @@ class Reduce(LinearMap):
 
     def __init__(self, before: Shape, after: Shape, axes: list[int], mean: bool) -> None:
         self._before, self._after, self._axes = before, after, axes
-        self.keeps_channels, self.pieces = min(axes) > 2, math.prod(before[: min(axes) - 1])
+        self.keeps_channels, self.independent_parts = (
+            min(axes) > 2,
+            math.prod(before[: min(axes) - 1]),
+        )
         self._kept = [1 if axis in axes else size for axis, size in enumerate(before, 1)]
         self._factor = math.prod(after) / math.prod(before) if mean else 1
 
     def forward(self, tangent: Tensor) -> Tensor:
-        return lanes.reshape(lanes.add_up(tangent, self._axes).mul_(self._factor), self._after)
+        return seed_minor.reshape(
+            seed_minor.add_up(tangent, self._axes).mul_(self._factor), self._after
+        )
 
     def transpose(self, cotangent: Tensor) -> Tensor:
-        spread = lanes.reshape(cotangent * self._factor, self._kept).expand(-1, *self._before)
-        if not lanes.holds(cotangent):
+        spread = seed_minor.reshape(cotangent * self._factor, self._kept).expand(-1, *self._before)
+        if not is_seed_minor(cotangent):
             return spread
         # Left as a view, it would give the next result some other layout. Kept channels go inside.
         order = sorted(range(spread.ndim), key=lambda axis: axis > 1 and axis not in self._axes)
-        filled = lanes.empty(cotangent, spread.permute(order).shape[1:])
+        filled = seed_minor.empty(cotangent, spread.permute(order).shape[1:])
         return filled.movedim(list(range(spread.ndim)), order).copy_(spread)
 
 
@@ -130,75 +136,75 @@ class Functional(LinearMap):
         return align(cotangent, self._weights.ndim) * self._weights
 
 
-def _likelihood(step: NodeView) -> list[Instruction]:
-    if step.shape or len(step.inputs) > 1 or len(step.outputs) > 1:
+def _likelihood(node: NodeView) -> list[Instruction]:
+    if node.shape or len(node.inputs) > 1 or len(node.outputs) > 1:
         raise Unsuited
-    one = torch.ones((), dtype=step.type.dtype, device=step.type.device)
-    weights = backward_through(step.node, [one])[0]
+    one = torch.ones((), dtype=node.type.dtype, device=node.type.device)
+    weights = backward_through(node.grad_fn, [one])[0]
     assert weights is not None
-    return step.just(Functional(weights))
+    return node.just(Functional(weights))
 
 
-def _reshape(step: NodeView) -> list[Instruction]:
-    return step.just(Reshape(step.shape_of(step.inputs[0]), step.shape))
+def _reshape(node: NodeView) -> list[Instruction]:
+    return node.just(ChangeShape(node.shape_of(node.inputs[0]), node.shape))
 
 
-def _expand(step: NodeView) -> list[Instruction]:
-    repeats = math.prod(step.shape) > math.prod(step.shape_of(step.inputs[0]))
-    return weighted_sum(step, [1]) if repeats else _reshape(step)
+def _expand(node: NodeView) -> list[Instruction]:
+    repeats = math.prod(node.shape) > math.prod(node.shape_of(node.inputs[0]))
+    return weighted_sum(node, [1]) if repeats else _reshape(node)
 
 
-def _swap(step: NodeView) -> list[Instruction]:
-    ndim = len(step.shape)
+def _swap(node: NodeView) -> list[Instruction]:
+    ndim = len(node.shape)
     if ndim < 2:
-        return _reshape(step)
+        return _reshape(node)
     order = list(range(ndim + 1))
-    first, second = step.axis("dim0", ndim), step.axis("dim1", ndim)
+    first, second = node.axis("dim0", ndim), node.axis("dim1", ndim)
     order[first], order[second] = second, first
-    return step.just(Permute(order))
+    return node.just(Permute(order))
 
 
-def _t(step: NodeView) -> list[Instruction]:
-    return step.just(Permute([0, 2, 1])) if len(step.shape) == 2 else _reshape(step)
+def _t(node: NodeView) -> list[Instruction]:
+    return node.just(Permute([0, 2, 1])) if len(node.shape) == 2 else _reshape(node)
 
 
-def _permute(step: NodeView) -> list[Instruction]:
-    return step.just(Permute([0, *(dim % len(step.shape) + 1 for dim in step.option("dims"))]))
+def _permute(node: NodeView) -> list[Instruction]:
+    return node.just(Permute([0, *(dim % len(node.shape) + 1 for dim in node.option("dims"))]))
 
 
-def _pieces(step: NodeView, indices: Sequence[int | slice]) -> list[Instruction]:
-    shape = step.shape_of(step.inputs[0])
-    return step.just(Pieces(shape, step.axis("dim", len(shape)), indices))
+def _split(node: NodeView, indices: Sequence[int | slice]) -> list[Instruction]:
+    shape = node.shape_of(node.inputs[0])
+    return node.just(Split(shape, node.axis("dim", len(shape)), indices))
 
 
-def _split(step: NodeView) -> list[Instruction]:
-    dim = step.option("dim")
-    return _pieces(
-        step, consecutive([kind.shape[dim] for kind in internals.output_types(step.node)])
+def _parts(node: NodeView) -> list[Instruction]:
+    dim = node.option("dim")
+    return _split(
+        node, consecutive([kind.shape[dim] for kind in internals.output_types(node.grad_fn)])
     )
 
 
-def _cat(step: NodeView) -> list[Instruction]:
+def _cat(node: NodeView) -> list[Instruction]:
     # The node does not show the sizes of its constant pieces.
-    if None in step.inputs:
+    if None in node.inputs:
         raise Unsuited
-    axis = step.axis("dim", len(step.shape))
-    sizes = [step.shape_of(slot)[axis - 1] for slot in step.inputs]
-    return step.just(Join(Pieces(step.shape, axis, consecutive(sizes))))
+    axis = node.axis("dim", len(node.shape))
+    sizes = [node.shape_of(slot)[axis - 1] for slot in node.inputs]
+    return node.just(Join(Split(node.shape, axis, consecutive(sizes))))
 
 
-def _stack(step: NodeView) -> list[Instruction]:
-    axis = step.axis("dim", len(step.shape))
-    return step.just(Join(Pieces(step.shape, axis, range(len(step.inputs)))))
+def _stack(node: NodeView) -> list[Instruction]:
+    axis = node.axis("dim", len(node.shape))
+    return node.just(Join(Split(node.shape, axis, range(len(node.inputs)))))
 
 
 def _reduce(mean: bool, partial: bool) -> Rule:
-    def rule(step: NodeView) -> list[Instruction]:
-        before = step.shape_of(step.inputs[0])
-        if math.prod(before) == math.prod(step.shape):
-            return _reshape(step)
-        dims = (step.option("dim") if partial else None) or range(len(before))
-        return step.just(Reduce(before, step.shape, [d % len(before) + 1 for d in dims], mean))
+    def rule(node: NodeView) -> list[Instruction]:
+        before = node.shape_of(node.inputs[0])
+        if math.prod(before) == math.prod(node.shape):
+            return _reshape(node)
+        dims = (node.option("dim") if partial else None) or range(len(before))
+        return node.just(Reduce(before, node.shape, [d % len(before) + 1 for d in dims], mean))
 
     return rule
 
@@ -216,14 +222,14 @@ RULES: dict[str, Rule] = {
     "TransposeBackward0": _swap,
     "TransposeBackward1": _swap,
     "PermuteBackward0": _permute,
-    "SelectBackward0": lambda step: _pieces(step, [step.option("index")]),
-    "SliceBackward0": lambda step: _pieces(
-        step, [slice(*map(step.option, ("start", "end", "step")))]
+    "SelectBackward0": lambda node: _split(node, [node.option("index")]),
+    "SliceBackward0": lambda node: _split(
+        node, [slice(*map(node.option, ("start", "end", "step")))]
     ),
-    "UnbindBackward0": lambda step: _pieces(step, range(len(step.outputs))),
-    "SplitBackward0": _split,
-    "SplitWithSizesBackward0": _split,
-    "UnsafeSplitBackward0": _split,
+    "UnbindBackward0": lambda node: _split(node, range(len(node.outputs))),
+    "SplitBackward0": _parts,
+    "SplitWithSizesBackward0": _parts,
+    "UnsafeSplitBackward0": _parts,
     "CatBackward0": _cat,
     "StackBackward0": _stack,
     "NllLossBackward0": _likelihood,

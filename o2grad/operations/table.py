@@ -8,11 +8,13 @@ from o2grad.operations.generic import Generic
 from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
 
 
-def _module_hook(step: NodeView) -> list[Instruction]:
+def _module_hook(node: NodeView) -> list[Instruction]:
     """The identity that a module's backward hooks hang on."""
     return [
-        Instruction(shapes.Reshape(step.shape_of(slot), step.shape_of(slot)), (source,), (slot,))
-        for source, slot in zip(step.inputs, step.outputs, strict=True)
+        Instruction(
+            shapes.ChangeShape(node.shape_of(slot), node.shape_of(slot)), (source,), (slot,)
+        )
+        for source, slot in zip(node.inputs, node.outputs, strict=True)
         if slot is not None and source is not None
     ]
 
@@ -28,8 +30,8 @@ RULES: dict[str, Rule] = {
 }
 
 
-def translate(step: NodeView) -> list[Instruction]:
-    if (rule := RULES.get(kind(step.node))) and step.uniform:
+def translate(node: NodeView) -> list[Instruction]:
+    if (rule := RULES.get(kind(node.grad_fn))) and node.uniform:
         with suppress(Unsuited):
-            return rule(step)
-    return step.just(Generic(step))
+            return rule(node)
+    return node.just(Generic(node))

@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from o2grad import O2Model, Residual
 from o2grad.blocks.plan import SeedPlan
-from o2grad.linalg import kernels, lanes
+from o2grad.linalg import kernels, seed_minor
+from o2grad.linalg.seed_minor import seeds_first
 from o2grad.operations.batch_norm import BatchNorm
 from tests.curvature.test_gauss_newton import reference
 from tests.helpers.oracle import (
@@ -131,7 +132,9 @@ def test_batch_norm(name, every_strategy, tmp_path, tune):
     build, count = NORMALISED[name]
     net, shape = build()
     model = check_all_reads(shake(net), torch.randn(shape), every_strategy, tmp_path)
-    steps = {step.operation for job in plan_of(model).jobs for step in job.sweep.steps}
+    steps = {
+        step.operation for block_row in plan_of(model).block_rows for step in block_row.sweep.steps
+    }
     assert sum(isinstance(step, BatchNorm) for step in steps) == count
 
 
@@ -218,7 +221,7 @@ def test_recurrence(name, every_strategy, tmp_path):
 def test_a_wide_recurrence_is_seeded_per_sample():
     net = loop(lambda m, x, h: m.f(F.pad(h + x, (0, 60), value=0.5)).tanh(), f=nn.Linear(62, 2))
     model, expected = watched(net, bumpy, torch.randn(STEPS, 3, 2), None)
-    assert [job.seeds for job in plan_of(model).jobs] == [2 * STEPS]
+    assert [block_row.seeds for block_row in plan_of(model).block_rows] == [2 * STEPS]
     assert_every_read_exact(model, expected)
 
 
@@ -228,7 +231,7 @@ def test_a_bias_that_is_added_apart_joins_its_weight(every_strategy, tmp_path):
 
     net = shake(Net(run, **linears("f", "g")))
     model = check_all_reads(net, torch.randn(4, 3, 2), every_strategy, tmp_path)
-    assert len(plan_of(model).jobs) == 2
+    assert len(plan_of(model).block_rows) == 2
 
 
 def test_a_depthwise_convolution_whose_gradient_comes_channels_last(every_strategy, tmp_path):
@@ -297,10 +300,10 @@ def test_lanes_in_float32_by_either_library(wide_vectors, monkeypatch, tune, eve
 
 def test_support_misses_nothing_beyond_the_first_row(tune):
     tune(zero_search_entries=0)
-    seeded = lanes.first(torch.zeros(3, 8, 4, 16))
+    seeded = seeds_first(torch.zeros(3, 8, 4, 16))
     seeded[0, 0, 2] = 1
-    assert lanes.support(seeded, 2) == slice(2, 3)
+    assert seed_minor.nonzero_span(seeded, 2) == slice(2, 3)
     seeded[5, 2, 4] = torch.tensor([1e-300, -1e-300, 0, 0])
-    assert lanes.support(seeded, 2) == slice(2, 5)
+    assert seed_minor.nonzero_span(seeded, 2) == slice(2, 5)
     seeded[1, 1, 7, 0] = torch.nan
-    assert lanes.support(seeded, 2) == slice(0, 8)
+    assert seed_minor.nonzero_span(seeded, 2) == slice(0, 8)

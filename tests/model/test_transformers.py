@@ -167,7 +167,7 @@ def test_mappings_in_every_form(no_downcasts):
 def test_check_takes_a_mapping(monkeypatch):
     net, batch = gpt2()
     check(model := O2Model(net.float()), batch)
-    monkeypatch.setattr(normalise.LogSoftmax, "bend", lambda self, tangent: 0 * tangent)
+    monkeypatch.setattr(normalise.LogSoftmax, "hvp", lambda self, tangent: 0 * tangent)
     with pytest.raises(O2Error, match="finite differences"):
         check(model, batch)
 

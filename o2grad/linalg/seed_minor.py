@@ -12,30 +12,30 @@ from o2grad.linalg.kernels import transposed
 from o2grad.tuning import tuning
 
 
-def holds(seeded: Tensor) -> bool:
+def is_seed_minor(seeded: Tensor) -> bool:
     return seeded.stride(0) == 1 and seeded.shape[0] >= tuning.seed_minor_least_seeds
 
 
-def last(seeded: Tensor) -> Tensor:
+def seeds_last(seeded: Tensor) -> Tensor:
     """The view with the seeds as the last axis."""
     return seeded.movedim(0, -1)
 
 
-def first(tensor: Tensor) -> Tensor:
+def seeds_first(tensor: Tensor) -> Tensor:
     """The inverse of `last`."""
     return tensor.movedim(-1, 0)
 
 
 def enter(seeded: Tensor) -> Tensor:
     """The same values in lanes."""
-    return seeded if seeded.stride(0) == 1 else first(last(seeded).contiguous())
+    return seeded if seeded.stride(0) == 1 else seeds_first(seeds_last(seeded).contiguous())
 
 
-def leave(rows: Tensor) -> Tensor:
+def leave(seeded: Tensor) -> Tensor:
     """The same values with the last axis inside the seeds."""
-    if not holds(rows) or rows.shape[-1] == 1:
-        return rows
-    return transposed(last(rows)).movedim(-2, 0)
+    if not is_seed_minor(seeded) or seeded.shape[-1] == 1:
+        return seeded
+    return transposed(seeds_last(seeded)).movedim(-2, 0)
 
 
 def reshape(seeded: Tensor, shape: Sequence[int]) -> Tensor:
@@ -43,25 +43,29 @@ def reshape(seeded: Tensor, shape: Sequence[int]) -> Tensor:
     seeds = seeded.shape[0]
     if seeded.shape[1:] == shape:
         return seeded
-    if holds(seeded):
-        return first(last(seeded).reshape(*shape, seeds))
+    if is_seed_minor(seeded):
+        return seeds_first(seeds_last(seeded).reshape(*shape, seeds))
     return seeded.reshape(seeds, *shape)
 
 
 def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Room for a value of `shape` for each of the seeds of `like`, in its layout."""
     seeds = like.shape[0]
-    return first(like.new_empty(*shape, seeds)) if holds(like) else like.new_empty(seeds, *shape)
+    return (
+        seeds_first(like.new_empty(*shape, seeds))
+        if is_seed_minor(like)
+        else like.new_empty(seeds, *shape)
+    )
 
 
 def add_up(seeded: Tensor, axes: Sequence[int], keepdim: bool = False) -> Tensor:
     """A sum that stays in lanes."""
-    if not holds(seeded):
+    if not is_seed_minor(seeded):
         return seeded.sum(tuple(axes), keepdim)
-    return first(last(seeded).sum([axis % seeded.ndim - 1 for axis in axes], keepdim))
+    return seeds_first(seeds_last(seeded).sum([axis % seeded.ndim - 1 for axis in axes], keepdim))
 
 
-def support(seeded: Tensor, axis: int) -> slice:
+def nonzero_span(seeded: Tensor, axis: int) -> slice:
     """A span of `axis` outside which all entries are zero.
 
     A chunk's seeds lie in few channels, and stay there until a layer mixes them.
@@ -71,7 +75,7 @@ def support(seeded: Tensor, axis: int) -> slice:
         return whole
     others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
     # A look at one row rules out most tensors.
-    for part in (last(seeded[:, :1]), last(seeded)):
+    for part in (seeds_last(seeded[:, :1]), seeds_last(seeded)):
         live = part.abs().sum(others).sum(1).nonzero().flatten().tolist() or [0]
         if 2 * (live[-1] + 1 - live[0]) > whole.stop:
             return whole
