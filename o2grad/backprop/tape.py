@@ -14,9 +14,10 @@ from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
+from o2grad.linalg.tiles import length
 from o2grad.operations.generic import Generic
 from o2grad.operations.node_view import Instruction, NodeView, Slot
-from o2grad.operations.operation import add
+from o2grad.operations.operation import Shape, add
 from o2grad.operations.shapes import Split
 from o2grad.operations.table import translate
 
@@ -32,6 +33,36 @@ class ParameterView(NamedTuple):
 
     parameter: int
     strides: Tensor
+
+
+class ParameterSlice(NamedTuple):
+    """A strided box in a flattened parameter, with the axes of `Layer.arrange`."""
+
+    parameter: int
+    offset: int
+    shape: Shape
+    strides: Shape
+
+    @property
+    def columns(self) -> int:
+        return self.shape[2] * self.shape[3]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        pairs = enumerate(zip(self.shape, self.strides, strict=True), 1)
+        return all(size == 1 or stride == math.prod(self.shape[i:]) for i, (size, stride) in pairs)
+
+    def cut(self, axis: int, span: slice) -> "ParameterSlice":
+        if span.stop - span.start == self.shape[axis]:
+            return self
+        shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])
+        return ParameterSlice(
+            self.parameter, self.offset + span.start * self.strides[axis], shape, self.strides
+        )
 
 
 class Tape:

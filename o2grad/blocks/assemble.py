@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from o2grad.blocks.block_assembly import BlockAssembly
 from o2grad.blocks.deferred import DeferredBlocks
-from o2grad.blocks.diagonal import DiagonalAssembly
-from o2grad.blocks.plan import SeedPlan
-from o2grad.blocks.responses import responses
+from o2grad.blocks.plan import BlockRow, SeedPlan
+from o2grad.blocks.responses import Response, responses
 from o2grad.blocks.sinks import Diagonal, Sink
+from o2grad.blocks.sites import Box, Site, own_channel
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length
 
@@ -48,3 +49,40 @@ def assemble(
         block_row.finish()
     if checksums:
         require_finite(torch.stack([each.to(checksums[0]) for each in checksums]).sum())
+
+
+class DiagonalAssembly:
+    def __init__(self, block_row: BlockRow, sink: Diagonal) -> None:
+        self._block_row, self._source, self._sink = block_row, block_row.source, sink
+        self.checksum = block_row.source.layer.delta.new_zeros(())
+
+    def add(self, chunk: Box, responses: dict[Site, Response]) -> None:
+        output = responses[self._source].output
+        assert output is not None
+        if self._block_row.samples is None:
+            values = self._from_parameter_seeds(chunk, output)
+        else:
+            values = self._from_output_seeds(chunk, output)
+            chunk = (chunk[0], chunk[1], slice(0, self._source.width))
+        self.checksum += values.sum()
+        for part, start, _ in self._source.slices_in(chunk):
+            self._sink.add_entries(part, values.narrow(2, start, part.columns))
+
+    def _from_parameter_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+        groups, channels, columns = chunk
+        own = own_channel(output.unflatten(0, [*map(length, chunk)]), groups, channels)
+        return (own * self._source.seed_values(groups, columns)).sum((1, 2)).permute(1, 2, 0)
+
+    def _from_output_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+        groups, channels, locations = chunk
+        samples, patches = (
+            self._block_row.layouts[self._source],
+            self._block_row.patches[:, :, groups],
+        )
+        seeded = output.unflatten(0, (length(locations), length(groups), length(channels)))
+        own = own_channel(seeded.movedim(0, 2), groups, channels)
+        curvature = own.unflatten(1, samples).movedim(2, 0).flatten(2, 4)
+        if patches.shape[1] == 1:
+            return torch.einsum("ngo,ngk->gok", curvature[:, 0, 0], patches[:, 0].square())
+        half = torch.einsum("nstgo,ntgk->nsgok", curvature, patches)
+        return (half * patches[:, locations].unsqueeze(3)).sum((0, 1))

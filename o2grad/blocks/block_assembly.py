@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from o2grad.blocks.columns import Columns, TargetSlice, join
+from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
-from o2grad.blocks.responses import Response
+from o2grad.blocks.responses import Columns, Response, TargetSlice, join
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import Box, ParameterSlice, Site
+from o2grad.blocks.sites import Box, Site
 from o2grad.linalg import fused, kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, mix_seeds
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_last

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import ParameterSlice
 from o2grad.linalg.tiles import boxes
 from o2grad.linalg.twin import twin_squares
 from o2grad.memory.limits import budgeted_limit

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.sinks import Offsets, Sink, indices
-from o2grad.blocks.sites import ParameterSlice
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.allocation import format_bytes
 from o2grad.memory.limits import budgeted_limit

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.independence import probe
 from o2grad.blocks.sinks import Diagonal
-from o2grad.blocks.sites import ParameterSlice, Site, covered_once, find_sites
+from o2grad.blocks.sites import Site, covered_once, find_sites
 from o2grad.errors import require_finite
 from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import length, spans

@@ -3,11 +3,19 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from o2grad.backprop.sweep import ActiveInstruction
+from o2grad.backprop.sweep import ActiveInstruction, connect
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.sites import Site, find_sites
+from o2grad.memory.limits import budgeted_limit
+from o2grad.operations.batch_norm import BatchNorm
+from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
+from o2grad.operations.normalise import Standardise
 from o2grad.operations.operation import Shape
+from o2grad.operations.pointwise import Pointwise
+from o2grad.operations.scale import Scale, Shift
+from o2grad.operations.shapes import ChangeShape
+from o2grad.tuning import tuning
 
 
 class Network:
@@ -50,3 +58,103 @@ class Chains:
         while step := self._only_use.get(slot):
             yield step
             slot = min(step.writes)
+
+
+def simplify(network: Network) -> None:
+    # No rewrite changes a step that a later one looks for.
+    chains = network.chains()
+    _join_biases(network, chains)
+    _fuse_batch_norms(network, chains)
+    _merge_reshapes(network, chains)
+
+
+def _join_biases(network: Network, chains: Chains) -> None:
+    """`F.linear` adds its bias in a step of its own if the input is not contiguous."""
+    by_output = network.by_output()
+    for site in list(network.sites):
+        layer = site.layer
+        if site.bias or not isinstance(layer, Linear) or layer.flipped or site.grid.groups > 1:
+            continue
+        for step in chains.after(site.output):
+            if isinstance(step.operation, ChangeShape):
+                continue
+            shift = by_output.get(min(step.writes))
+            fits = shift and shift.grid[:3] == (site.grid.items, 1, site.grid.channels)
+            if shift and shift.bias and fits and isinstance(step.operation, Shift):
+                stride = shift.bias.strides[0]
+                bias = shift.bias._replace(shape=(1, site.channels, 1, 1), strides=(stride,) * 4)
+                joined = Site(layer, site.output, site.weight, bias, generic=False)
+                joined.input, joined.axes = site.input, site.axes
+                network.sites[network.sites.index(site)] = joined
+                network.sites.remove(shift)
+            break
+
+
+def _fuse_batch_norms(network: Network, chains: Chains) -> None:
+    """The gain and shift then have a tiny site, whose rows come with the pull."""
+    by_output = network.by_output()
+    changes: dict[Slot, ActiveInstruction | None] = {}
+    room = budgeted_limit(tuning.fused_norm_bytes)
+    for step in network.steps:
+        if not (
+            isinstance(standardise := step.operation, Standardise) and standardise.couples_samples
+        ):
+            continue
+        chain = chains.after(min(step.writes))
+        if (second := next(chain, None)) is None or type(scale := second.operation) is not Scale:
+            continue
+        by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.items == len(
+            standardise.y
+        )
+        if not by_channel or second.reads != step.writes or scale.curved != standardise.curved:
+            continue
+        if scale.grid.positions < tuning.fused_norm_least_positions and not _fits_seed_minor(scale):
+            continue
+        if (room := room - BatchNorm.COPIES * scale.delta.nbytes) < 0:
+            break
+        merged = [step, second]
+        for gate in chain:
+            if gate.curved or not isinstance(gate.operation, Pointwise):
+                break
+            merged.append(gate)
+        line = None
+        if site := by_output.get(min(second.writes)):
+            network.sites[network.sites.index(site)] = tiny = _line_site(network, site)
+            line = tiny.output
+        fused = BatchNorm(standardise, scale, [gate.operation for gate in merged[2:]])
+        changes |= {min(link.writes): None for link in merged}
+        changes[min(merged[-1].writes)] = connect(fused, (*step.inputs, line), merged[-1].outputs)
+    network.replace(changes)
+
+
+def _fits_seed_minor(scale: Scale) -> bool:
+    return (
+        scale.delta.is_cpu
+        and 2 * tuning.seed_minor_least_seeds * scale.delta.nbytes
+        <= budgeted_limit(tuning.chunk_tensor_bytes)
+    )
+
+
+def _line_site(network: Network, site: Site) -> Site:
+    """The same parameters as a layer whose only inputs are one and zero."""
+    shape = (2, site.grid.groups)
+    layer = Scale(shape, 1, 2, shape[1:])
+    layer.delta = site.layer.delta.new_empty(0)
+    layer.input = layer.delta.new_zeros(shape)
+    layer.input[0] = 1
+    return Site(layer, network.new_slot(site.output, shape), site.weight, site.bias, generic=False)
+
+
+def _merge_reshapes(network: Network, chains: Chains) -> None:
+    changes: dict[Slot, ActiveInstruction | None] = {}
+    for step in network.steps:
+        if not isinstance(step.operation, ChangeShape) or min(step.writes) in changes:
+            continue
+        end, after = step, step.operation.after
+        for later in chains.after(min(step.writes)):
+            if not isinstance(later.operation, ChangeShape):
+                break
+            changes[min(end.writes)], end, after = None, later, later.operation.after
+        merged = ChangeShape(step.operation.before, after)
+        changes[min(end.writes)] = connect(merged, step.inputs, end.outputs)
+    network.replace(changes)

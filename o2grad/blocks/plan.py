@@ -9,9 +9,9 @@ from torch import Tensor
 from o2grad.backprop.sweep import ActiveInstruction, Reach
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.independence import probe, sweep_to
+from o2grad.blocks.network import simplify
 from o2grad.blocks.pooled import after_pooling
 from o2grad.blocks.recurrence import without_recurrences
-from o2grad.blocks.simplify import simplify
 from o2grad.blocks.sites import Site, covered_once
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.tuning import tuning

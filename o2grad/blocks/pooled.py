@@ -8,9 +8,9 @@ import math
 
 from torch import Tensor
 
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.network import Chains
-from o2grad.blocks.sites import ParameterSlice, Site
+from o2grad.blocks.sites import Site
 from o2grad.linalg.contract import BatchLayout, contract
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.limits import budgeted_limit

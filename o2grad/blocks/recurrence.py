@@ -10,9 +10,9 @@ from collections.abc import Collection
 import torch
 
 from o2grad.backprop.sweep import Reach, connect
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.network import Network
-from o2grad.blocks.sites import ParameterSlice, Site
+from o2grad.blocks.sites import Site
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.linear import Linear
 from o2grad.operations.shapes import Join, Split

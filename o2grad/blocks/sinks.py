@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from o2grad.blocks.sites import ParameterSlice
+from o2grad.backprop.tape import ParameterSlice
 
 T = TypeVar("T")
 

@@ -3,13 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, activate
-from o2grad.backprop.tape import Tape, shares_memory
+from o2grad.backprop.tape import ParameterSlice, Tape, shares_memory
 from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import boxes, length
 from o2grad.operations.layer import BIAS, INPUT, WEIGHT, Layer
@@ -19,36 +18,6 @@ from o2grad.operations.scale import Scale
 from o2grad.operations.shapes import ChangeShape
 
 Box = tuple[slice, ...]
-
-
-class ParameterSlice(NamedTuple):
-    """A strided box in a flattened parameter, with the axes of `Layer.arrange`."""
-
-    parameter: int
-    offset: int
-    shape: Shape
-    strides: Shape
-
-    @property
-    def columns(self) -> int:
-        return self.shape[2] * self.shape[3]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_row_major(self) -> bool:
-        pairs = enumerate(zip(self.shape, self.strides, strict=True), 1)
-        return all(size == 1 or stride == math.prod(self.shape[i:]) for i, (size, stride) in pairs)
-
-    def cut(self, axis: int, span: slice) -> "ParameterSlice":
-        if span.stop - span.start == self.shape[axis]:
-            return self
-        shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])
-        return ParameterSlice(
-            self.parameter, self.offset + span.start * self.strides[axis], shape, self.strides
-        )
 
 
 class Site:

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from o2grad.backprop.tape import Tape
-from o2grad.blocks.sites import ParameterSlice, Site, find_sites
+from o2grad.backprop.tape import ParameterSlice, Tape
+from o2grad.blocks.sites import Site, find_sites
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_rank
 
 

@@ -13,8 +13,9 @@ from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, tap_table
-from o2grad.operations.layer import Grid, Layer
+from o2grad.operations.layer import Grid, Layer, layer_call
 from o2grad.operations.linear import seeded_product
+from o2grad.operations.node_view import Instruction, NodeView
 from o2grad.operations.operation import Shape, map_as_batch
 from o2grad.tuning import tuning
 
@@ -173,3 +174,16 @@ class Convolution(Layer):
             return product.unflatten(0, (1, groups, seeds, channels))
         product = product.unflatten(1, (seeds, channels)).unflatten(0, (1, groups, -1))
         return product.movedim(2, 4)
+
+
+def convolution_rule(node: NodeView) -> list[Instruction]:
+    input, weight, bias = node.inputs
+    before = tuple(node.option("input").shape) if input is None else node.shape_of(input)
+    kernel = (tuple(node.option("weight").shape) if weight is None else node.shape_of(weight))[2:]
+    transposed = node.option("transposed")
+    wide, narrow = (node.shape, before) if transposed else (before, node.shape)
+    options = [node.option(name) for name in ("stride", "padding", "dilation")]
+    options = [option * (len(kernel) // len(option)) for option in options]
+    geometry = Geometry(wide[2:], narrow[2:], kernel, *options)
+    layer = Convolution(before, node.shape, geometry, node.option("groups"), transposed)
+    return [layer_call(node, layer, (input, "input"), (weight, "weight"), bias)]

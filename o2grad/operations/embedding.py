@@ -5,6 +5,7 @@ from torch import Tensor
 
 from o2grad.linalg.contract import BatchLayout
 from o2grad.operations.layer import Grid, Layer
+from o2grad.operations.node_view import Instruction, NodeView
 from o2grad.operations.operation import Shape
 
 
@@ -61,3 +62,9 @@ class Embedding(Layer):
         table = seeded.new_zeros(samples.number * entries, seeds, channels)
         table.index_add_(0, owners.flatten() * entries + self.input, values)
         return table.view(samples.number, 1, entries, seeds, channels).permute(0, 1, 3, 4, 2)
+
+
+def embedding_rule(node: NodeView) -> list[Instruction]:
+    (weight,) = node.inputs
+    layer = Embedding(node.tensor("indices"), node.shape_of(weight), node.option("padding_idx"))
+    return [Instruction(layer, (None, weight, None), node.outputs)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from o2grad.linalg.contract import BatchLayout, contract, contract_left, total
 from o2grad.linalg.seed_minor import seeds_first
+from o2grad.operations.node_view import Instruction, NodeView, Slot
 from o2grad.operations.operation import Operation, Seeded, Shape, add
 
 INPUT, WEIGHT, BIAS = range(3)
@@ -162,3 +163,16 @@ class Layer(Operation):
 
 def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
     return add(fresh, term) if fresh is None or term is None else fresh.add_(term)
+
+
+Operand = tuple[Slot | None, str]
+
+
+def layer_call(
+    node: NodeView, layer: Layer, input: Operand, weight: Operand, bias: Slot | None
+) -> Instruction:
+    if weight[0] is not None:
+        layer.input = node.tensor(input[1]).contiguous()
+    if input[0] is not None:
+        layer.weight = node.tensor(weight[1])
+    return Instruction(layer, (input[0], weight[0], bias), node.outputs)

@@ -8,8 +8,10 @@ from torch import Tensor
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
-from o2grad.operations.layer import Grid, Layer
+from o2grad.operations.layer import Grid, Layer, Operand, layer_call
+from o2grad.operations.node_view import Instruction, NodeView, Slot, Unsuited
 from o2grad.operations.operation import Shape
+from o2grad.operations.pointwise import WeightedSum
 
 
 class Linear(Layer):
@@ -98,3 +100,35 @@ def seeded_product(left: Tensor, right: Tensor) -> Tensor:
     seeds, groups, rows, inner = left.shape
     tall = left.permute(1, 2, 0, 3).reshape(groups, rows * seeds, inner)
     return kernels.bmm(tall, right[0]).unflatten(1, (rows, seeds)).permute(2, 0, 1, 3)
+
+
+def _matmul(node: NodeView, left: Operand, right: Operand, bias: Slot | None = None) -> Instruction:
+    fan_in = 1
+    if left[0] is not None:
+        fan_in = node.shape_of(left[0])[-1]
+    elif right[0] is not None:
+        fan_in = node.shape_of(right[0])[-2]
+    flipped = node.is_parameter(left[0]) and not node.is_parameter(right[0]) and bias is None
+    input, weight = (right, left) if flipped else (left, right)
+    return layer_call(node, Linear(node.shape, fan_in, flipped), input, weight, bias)
+
+
+def matmul_rule(node: NodeView) -> list[Instruction]:
+    return [_matmul(node, (node.inputs[0], "self"), (node.inputs[1], "mat2"))]
+
+
+def addmm_rule(node: NodeView, *, prefix: str) -> list[Instruction]:
+    shift, *slots = node.inputs
+    left, right = (slots[0], prefix + "1"), (slots[1], prefix + "2")
+    alpha, beta = node.option("alpha"), node.option("beta")
+    is_bias = len(node.shape) == 2 and shift is not None and beta == 1
+    if alpha == 1 and (shift is None or (is_bias and node.shape_of(shift) == node.shape[1:])):
+        return [_matmul(node, left, right, shift)]
+    if slots == [None, None]:
+        raise Unsuited
+    middle = node.temporary(node.shape)
+    shapes = [node.shape, None if shift is None else node.shape_of(shift)]
+    return [
+        _matmul(node, left, right)._replace(outputs=(middle,)),
+        Instruction(WeightedSum([alpha, beta], shapes, node.shape), (middle, shift), node.outputs),
+    ]

@@ -1,13 +1,13 @@
 """Softmax and standardisation: operations that mix the entries along some axes."""
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from o2grad.operations.mixing import LowRank, Mixing
-from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.pointwise import Multiply
 from o2grad.operations.scale import Scale
@@ -106,7 +106,7 @@ class Standardise(Mixing):
         return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
 
-def _softmax(logarithmic: bool, node: NodeView) -> list[Instruction]:
+def softmax_rule(node: NodeView, *, logarithmic: bool = False) -> list[Instruction]:
     if not node.shape:
         raise Unsuited
     result, axis = node.tensor("result"), node.option("dim") % len(node.shape)
@@ -141,18 +141,18 @@ def _within_samples(node: NodeView, view: Shape, start: int, stop: int) -> list[
     return _affine(node, Standardise(node.shape, y, r, (len(view) - 1,)), y, start, stop)
 
 
-def _layer_norm(node: NodeView) -> list[Instruction]:
+def layer_norm_rule(node: NodeView) -> list[Instruction]:
     start = len(node.shape) - len(node.option("normalized_shape"))
     view = (*node.shape[:start], math.prod(node.shape[start:]))
     return _within_samples(node, view, start, len(node.shape))
 
 
-def _group_norm(node: NodeView) -> list[Instruction]:
+def group_norm_rule(node: NodeView) -> list[Instruction]:
     groups = node.option("group")
     return _within_samples(node, (node.shape[0], groups, math.prod(node.shape[1:]) // groups), 1, 2)
 
 
-def _batch_norm(epsilon_name: str, node: NodeView) -> list[Instruction]:
+def batch_norm_rule(node: NodeView, *, epsilon_name: str = "eps") -> list[Instruction]:
     x = node.tensor("input").reshape(*node.shape[:2], -1).contiguous()
     training = node.option("training")
     if training:
@@ -169,14 +169,3 @@ def _batch_norm(epsilon_name: str, node: NodeView) -> list[Instruction]:
     else:
         first = Multiply([r.view(-1, *[1] * (len(node.shape) - 2))], [node.shape], node.shape)
     return _affine(node, first, y, 1, 2)
-
-
-RULES: dict[str, Rule] = {
-    "SoftmaxBackward0": partial(_softmax, False),
-    "SafeSoftmaxBackward0": partial(_softmax, False),
-    "LogSoftmaxBackward0": partial(_softmax, True),
-    "NativeLayerNormBackward0": _layer_norm,
-    "NativeGroupNormBackward0": _group_norm,
-    "NativeBatchNormBackward0": partial(_batch_norm, "eps"),
-    "CudnnBatchNormBackward0": partial(_batch_norm, "epsilon"),
-}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import edge_of
-from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import (
     Operation,
     Seeded,
@@ -147,15 +147,16 @@ def _times(tensor: Tensor, weight: float) -> Tensor:
     return tensor if weight == 1 else tensor * weight
 
 
-def _pointwise(piecewise_linear: bool) -> Rule:
-    def rule(node: NodeView) -> list[Instruction]:
-        varying = [index for index, slot in enumerate(node.inputs) if slot is not None]
-        slot = node.inputs[varying[0]]
-        if len(varying) > 1 or len(node.outputs) > 1 or node.shape_of(slot) != node.shape:
-            raise Unsuited
-        return [Instruction(Pointwise(node, varying[0], piecewise_linear), (slot,), node.outputs)]
+def pointwise_rule(node: NodeView, *, piecewise_linear: bool = False) -> list[Instruction]:
+    varying = [index for index, slot in enumerate(node.inputs) if slot is not None]
+    slot = node.inputs[varying[0]]
+    if len(varying) > 1 or len(node.outputs) > 1 or node.shape_of(slot) != node.shape:
+        raise Unsuited
+    return [Instruction(Pointwise(node, varying[0], piecewise_linear), (slot,), node.outputs)]
 
-    return rule
+
+def subtract_rule(node: NodeView) -> list[Instruction]:
+    return weighted_sum(node, [1, -node.option("alpha")])
 
 
 def weighted_sum(node: NodeView, weights: list[float]) -> list[Instruction]:
@@ -168,26 +169,3 @@ def product(node: NodeView) -> list[Instruction]:
     partners = [None if slot is None else node.tensor(name) for slot, name in names]
     shapes = [() if slot is None else node.shape_of(slot) for slot in node.inputs]
     return node.just(Multiply(partners, shapes, node.shape))
-
-
-_FLAT = """
-    Abs0 Clamp1 ClampMax0 ClampMin0 Div1 Hardshrink0 Hardsigmoid0 Hardtanh0 LeakyRelu0 LeakyRelu1
-    MaskedFill0 Maximum0 Minimum0 Mul1 NativeDropout0 Neg0 Relu0 Rsub1 Softshrink0 Threshold0
-    Threshold1 Where0
-"""
-_CURVED = """
-    Atan0 Celu0 Celu1 Cos0 Cosh0 Div0 Elu0 Elu1 Erf0 Exp0 Expm10 Gelu0 Hardswish0 Log0 Log1P0
-    LogSigmoid0 Mish0 Pow0 Reciprocal0 Rsqrt0 Sigmoid0 Silu0 Sin0 Sinh0 Softplus0 Sqrt0 Tanh0
-"""
-
-RULES: dict[str, Rule] = {
-    **{
-        f"{name[:-1]}Backward{name[-1]}": _pointwise(piecewise_linear=True)
-        for name in _FLAT.split()
-    },
-    **{
-        f"{name[:-1]}Backward{name[-1]}": _pointwise(piecewise_linear=False)
-        for name in _CURVED.split()
-    },
-    "SubBackward0": lambda node: weighted_sum(node, [1, -node.option("alpha")]),
-}

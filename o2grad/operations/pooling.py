@@ -1,14 +1,14 @@
 """Pooling, which is linear once the maxima are known."""
 
 import math
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
-from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import LinearMap, Shape
 
 
@@ -87,7 +87,7 @@ def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
     return _images(pixels, (count, channels, len(height), len(width)))
 
 
-def _max_pool(dimensions: int, node: NodeView) -> list[Instruction]:
+def max_pool_rule(node: NodeView, *, dimensions: int) -> list[Instruction]:
     if len(node.shape) != dimensions + 2:
         raise Unsuited
     return node.just(MaxPool(node.tensor("result1"), node.shape_of(node.inputs[0])))
@@ -101,7 +101,7 @@ def _identities(node: NodeView) -> list[Tensor]:
     return [torch.eye(size, dtype=node.type.dtype, device=node.type.device) for size in sizes]
 
 
-def _average_pool(node: NodeView) -> list[Instruction]:
+def average_pool_rule(node: NodeView) -> list[Instruction]:
     if node.option("divisor_override"):
         raise Unsuited
     kernel, stride, padding = map(node.option, ("kernel_size", "stride", "padding"))
@@ -113,15 +113,6 @@ def _average_pool(node: NodeView) -> list[Instruction]:
     return node.just(Separable(node.shape[0], *matrices))
 
 
-def _adaptive_average_pool(node: NodeView) -> list[Instruction]:
+def adaptive_average_pool_rule(node: NodeView) -> list[Instruction]:
     matrices = map(F.adaptive_avg_pool1d, _identities(node), node.shape[-2:])
     return node.just(Separable(node.shape[0], *matrices))
-
-
-RULES: dict[str, Rule] = {
-    "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
-    "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
-    "AdaptiveMaxPool2DBackward0": partial(_max_pool, 2),
-    "AvgPool2DBackward0": _average_pool,
-    "AdaptiveAvgPool2DBackward0": _adaptive_average_pool,
-}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.linear import Linear
-from o2grad.operations.node_view import Instruction, NodeView, Rule, Slot, Unsuited
+from o2grad.operations.node_view import Instruction, NodeView, Slot, Unsuited
 from o2grad.operations.operation import Operation, Seeded, Shape
 from o2grad.operations.pointwise import Factor, Multiply, WeightedSum
 from o2grad.operations.shapes import ChangeShape, Join, Permute, Split
@@ -97,7 +97,7 @@ def _shape(value: Tensor) -> Shape:
     return tuple(value.shape)
 
 
-def _lstm(node: NodeView) -> list[Instruction]:
+def lstm_rule(node: NodeView) -> list[Instruction]:
     if node.option("mode") != LSTM or node.option("batch_sizes"):
         raise Unsuited
     names = ("input", "weight0", "weight1", "weight2", "weight3", "hx_", "cx_")
@@ -123,6 +123,3 @@ def _lstm(node: NodeView) -> list[Instruction]:
     run.end(h, node.outputs[1])
     run.end(c, node.outputs[2])
     return run.instructions
-
-
-RULES: dict[str, Rule] = {"MkldnnRnnLayerBackward0": _lstm}

@@ -11,7 +11,7 @@ from o2grad.graph.engine import backward_through
 from o2grad.linalg import seed_minor
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.linalg.tiles import consecutive
-from o2grad.operations.node_view import Instruction, NodeView, Rule, Unsuited
+from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import LinearMap, Operation, Seeded, Shape, align
 from o2grad.operations.pointwise import weighted_sum
 
@@ -136,7 +136,7 @@ class Functional(LinearMap):
         return align(cotangent, self._weights.ndim) * self._weights
 
 
-def _likelihood(node: NodeView) -> list[Instruction]:
+def nll_loss_rule(node: NodeView) -> list[Instruction]:
     if node.shape or len(node.inputs) > 1 or len(node.outputs) > 1:
         raise Unsuited
     one = torch.ones((), dtype=node.type.dtype, device=node.type.device)
@@ -145,30 +145,30 @@ def _likelihood(node: NodeView) -> list[Instruction]:
     return node.just(Functional(weights))
 
 
-def _reshape(node: NodeView) -> list[Instruction]:
+def reshape_rule(node: NodeView) -> list[Instruction]:
     return node.just(ChangeShape(node.shape_of(node.inputs[0]), node.shape))
 
 
-def _expand(node: NodeView) -> list[Instruction]:
+def expand_rule(node: NodeView) -> list[Instruction]:
     repeats = math.prod(node.shape) > math.prod(node.shape_of(node.inputs[0]))
-    return weighted_sum(node, [1]) if repeats else _reshape(node)
+    return weighted_sum(node, [1]) if repeats else reshape_rule(node)
 
 
-def _swap(node: NodeView) -> list[Instruction]:
+def transpose_rule(node: NodeView) -> list[Instruction]:
     ndim = len(node.shape)
     if ndim < 2:
-        return _reshape(node)
+        return reshape_rule(node)
     order = list(range(ndim + 1))
     first, second = node.axis("dim0", ndim), node.axis("dim1", ndim)
     order[first], order[second] = second, first
     return node.just(Permute(order))
 
 
-def _t(node: NodeView) -> list[Instruction]:
-    return node.just(Permute([0, 2, 1])) if len(node.shape) == 2 else _reshape(node)
+def t_rule(node: NodeView) -> list[Instruction]:
+    return node.just(Permute([0, 2, 1])) if len(node.shape) == 2 else reshape_rule(node)
 
 
-def _permute(node: NodeView) -> list[Instruction]:
+def permute_rule(node: NodeView) -> list[Instruction]:
     return node.just(Permute([0, *(dim % len(node.shape) + 1 for dim in node.option("dims"))]))
 
 
@@ -177,14 +177,26 @@ def _split(node: NodeView, indices: Sequence[int | slice]) -> list[Instruction]:
     return node.just(Split(shape, node.axis("dim", len(shape)), indices))
 
 
-def _parts(node: NodeView) -> list[Instruction]:
+def select_rule(node: NodeView) -> list[Instruction]:
+    return _split(node, [node.option("index")])
+
+
+def slice_rule(node: NodeView) -> list[Instruction]:
+    return _split(node, [slice(*map(node.option, ("start", "end", "step")))])
+
+
+def unbind_rule(node: NodeView) -> list[Instruction]:
+    return _split(node, range(len(node.outputs)))
+
+
+def split_rule(node: NodeView) -> list[Instruction]:
     dim = node.option("dim")
     return _split(
         node, consecutive([kind.shape[dim] for kind in internals.output_types(node.grad_fn)])
     )
 
 
-def _cat(node: NodeView) -> list[Instruction]:
+def cat_rule(node: NodeView) -> list[Instruction]:
     # The node does not show the sizes of its constant pieces.
     if None in node.inputs:
         raise Unsuited
@@ -193,48 +205,23 @@ def _cat(node: NodeView) -> list[Instruction]:
     return node.just(Join(Split(node.shape, axis, consecutive(sizes))))
 
 
-def _stack(node: NodeView) -> list[Instruction]:
+def stack_rule(node: NodeView) -> list[Instruction]:
     axis = node.axis("dim", len(node.shape))
     return node.just(Join(Split(node.shape, axis, range(len(node.inputs)))))
 
 
-def _reduce(mean: bool, partial: bool) -> Rule:
-    def rule(node: NodeView) -> list[Instruction]:
-        before = node.shape_of(node.inputs[0])
-        if math.prod(before) == math.prod(node.shape):
-            return _reshape(node)
-        dims = (node.option("dim") if partial else None) or range(len(before))
-        return node.just(Reduce(before, node.shape, [d % len(before) + 1 for d in dims], mean))
-
-    return rule
+def reduce_rule(node: NodeView, *, mean: bool, has_dim: bool) -> list[Instruction]:
+    before = node.shape_of(node.inputs[0])
+    if math.prod(before) == math.prod(node.shape):
+        return reshape_rule(node)
+    dims = (node.option("dim") if has_dim else None) or range(len(before))
+    return node.just(Reduce(before, node.shape, [d % len(before) + 1 for d in dims], mean))
 
 
-_RESHAPES = """
-    AliasBackward0 CloneBackward0 ReshapeAliasBackward0 SqueezeBackward0 SqueezeBackward1
-    SqueezeBackward2 ToCopyBackward0 UnsafeViewBackward0 UnsqueezeBackward0 ViewBackward0
-    AddBackward1 SubBackward1
-"""
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(_RESHAPES.split(), _reshape),
-    "ExpandBackward0": _expand,
-    "TBackward0": _t,
-    "TransposeBackward0": _swap,
-    "TransposeBackward1": _swap,
-    "PermuteBackward0": _permute,
-    "SelectBackward0": lambda node: _split(node, [node.option("index")]),
-    "SliceBackward0": lambda node: _split(
-        node, [slice(*map(node.option, ("start", "end", "step")))]
-    ),
-    "UnbindBackward0": lambda node: _split(node, range(len(node.outputs))),
-    "SplitBackward0": _parts,
-    "SplitWithSizesBackward0": _parts,
-    "UnsafeSplitBackward0": _parts,
-    "CatBackward0": _cat,
-    "StackBackward0": _stack,
-    "NllLossBackward0": _likelihood,
-    "SumBackward0": _reduce(mean=False, partial=False),
-    "SumBackward1": _reduce(mean=False, partial=True),
-    "MeanBackward0": _reduce(mean=True, partial=False),
-    "MeanBackward1": _reduce(mean=True, partial=True),
-}
+def module_hook_rule(node: NodeView) -> list[Instruction]:
+    """The identity that a module's backward hooks hang on."""
+    return [
+        Instruction(ChangeShape(node.shape_of(slot), node.shape_of(slot)), (source,), (slot,))
+        for source, slot in zip(node.inputs, node.outputs, strict=True)
+        if slot is not None and source is not None
+    ]
