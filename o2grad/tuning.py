@@ -24,6 +24,11 @@ class Tuning:
     lanczos_step_cost: int = 10**7
     """Of one step besides its products. A wider block takes fewer steps and more products."""
 
+    output_seeds: bool | None = None
+    """Overrides the costs: whether to seed a layer's outputs wherever that is exact, or never."""
+    mix_first: bool | None = None
+    """Overrides the costs: the answer of `BlockRow.mixes_first`."""
+
     # Chunks of seeds
     chunk_tensor_bytes: int = 2**22
     """The largest tensor of a chunk, which should stay near the cache."""
@@ -33,6 +38,8 @@ class Tuning:
     """Fewer seeds than this are too short a run to lie innermost in memory."""
     seed_minor_exit_factor: int = 12
     """An operation that must leave that layout loses what this many of its size gain by it."""
+    seed_minor_convolution_cost: int = 5 * 10**7
+    """What that layout adds to each convolution, however few the seeds."""
     zero_search_entries: int = 2**17
     """In smaller tensors, looking for channels of zeros takes longer than multiplying them."""
 
@@ -77,6 +84,8 @@ class Tuning:
     """All those matrices together."""
     fibre_matrix_seed_minor_share: float = 1 / 4
     """The share of that width up to which they also win with the seeds innermost."""
+    pooling_matrix_side: int = 128
+    """Past this height or width, average pooling is slower as two matrices than by its kernel."""
     onednn_multiplications: int = 2**21
     """In smaller products, calling oneDNN costs more than it saves."""
     onednn_huge_entries: int = 2**24

@@ -4,8 +4,6 @@ import os
 import pytest
 import torch
 
-from o2grad.backprop import sweep
-from o2grad.blocks import plan
 from o2grad.tuning import tuning
 
 
@@ -42,65 +40,41 @@ def tune(monkeypatch):
     return set_fields
 
 
-def _tiny_tiles(patch):
-    patch.setattr(tuning, "tile_entries", 40)
-    patch.setattr(tuning, "joined_entries", 0)
-    patch.setattr(tuning, "mirror_terms", 1)
-    patch.setattr(tuning, "sample_gradient_entries", 1)
-    patch.setattr(tuning, "tile_entries", 40)
-    patch.setattr(tuning, "chunk_tensor_bytes", 3000)
-    patch.setattr(tuning, "unfold_entries", 0)
-    patch.setattr(tuning, "fibre_matrix_width", 0)
-
-
-def _prefer(patch, mix_first):
-    """Seed outputs wherever the test of independence allows, at any cost."""
-    patch.setattr(plan.BlockRow, "_cost_with", lambda block_row, count: -count)
-    patch.setattr(tuning, "shared_backward_factor", 10**9 if mix_first else 0)
-    patch.setattr(plan.BlockRow, "mixes_first", lambda block_row, target: mix_first)
-
-
-def _lanes(patch):
-    """Lay even two seeds innermost, and treat the smallest tensors like large ones."""
-    patch.setattr(tuning, "seed_minor_least_seeds", 2)
-    patch.setattr(sweep.Sweep, "gains_from_seed_minor", lambda sweep, seeds: True)
-    patch.setattr(tuning, "shuffle_entries", 0)
-    patch.setattr(tuning, "zero_search_entries", 0)
-
-
-def _no_lanes(patch):
-    patch.setattr(tuning, "seed_minor_least_seeds", math.inf)
-
-
-def _no_matrices(patch):
-    patch.setattr(tuning, "convolution_matrix_entries", 0)
-    patch.setattr(tuning, "fibre_matrix_width", 0)
-
-
-def _per_parameter(patch):
-    patch.setattr(plan.BlockRow, "gains_from", lambda block_row, count: False)
-
+TINY_TILES = {
+    "tile_entries": 40,
+    "joined_entries": 0,
+    "mirror_terms": 1,
+    "sample_gradient_entries": 1,
+    "chunk_tensor_bytes": 3000,
+    "unfold_entries": 0,
+    "fibre_matrix_width": 0,
+}
+PER_PARAMETER = {"output_seeds": False}
+CONTRACT_FIRST = {"output_seeds": True, "mix_first": False, "shared_backward_factor": 0}
+MIX_FIRST = {"output_seeds": True, "mix_first": True, "shared_backward_factor": 10**9}
+SEED_MAJOR = {"seed_minor_least_seeds": math.inf}
+# Even two seeds lie innermost, and the smallest tensors are treated like large ones.
+SEED_MINOR = {
+    "seed_minor_least_seeds": 2,
+    "seed_minor_exit_factor": 0,
+    "seed_minor_convolution_cost": 0,
+    "shuffle_entries": 0,
+    "zero_search_entries": 0,
+}
+NO_MATRICES = {"convolution_matrix_entries": 0, "fibre_matrix_width": 0}
 
 STRATEGIES = {
-    "by cost": lambda patch: None,
-    "tiny tiles": _tiny_tiles,
-    "per parameter": lambda patch: (_per_parameter(patch), _no_lanes(patch)),
-    "rows first": lambda patch: (_prefer(patch, False), _no_lanes(patch)),
-    "mix first": lambda patch: (_prefer(patch, True), _no_lanes(patch)),
-    "per parameter in lanes": lambda patch: (
-        _per_parameter(patch),
-        _lanes(patch),
-        _no_matrices(patch),
-    ),
-    "rows first in lanes": lambda patch: (
-        _prefer(patch, False),
-        _lanes(patch),
-        _no_matrices(patch),
-    ),
-    "mix first in lanes": lambda patch: (_prefer(patch, True), _lanes(patch)),
-    "tiny tiles in lanes": lambda patch: (_tiny_tiles(patch), _lanes(patch)),
-    "rows first in tiny tiles": lambda patch: (_prefer(patch, False), _tiny_tiles(patch)),
-    "mix first in tiny tiles": lambda patch: (_prefer(patch, True), _tiny_tiles(patch)),
+    "by cost": {},
+    "tiny tiles": TINY_TILES,
+    "per parameter": PER_PARAMETER | SEED_MAJOR,
+    "contract first": CONTRACT_FIRST | SEED_MAJOR,
+    "mix first": MIX_FIRST | SEED_MAJOR,
+    "per parameter, seed-minor": PER_PARAMETER | SEED_MINOR | NO_MATRICES,
+    "contract first, seed-minor": CONTRACT_FIRST | SEED_MINOR | NO_MATRICES,
+    "mix first, seed-minor": MIX_FIRST | SEED_MINOR,
+    "tiny tiles, seed-minor": TINY_TILES | SEED_MINOR,
+    "contract first, tiny tiles": CONTRACT_FIRST | TINY_TILES,
+    "mix first, tiny tiles": MIX_FIRST | TINY_TILES,
 }
 
 
@@ -110,8 +84,9 @@ def every_strategy():
     with pytest.MonkeyPatch.context() as patch:
 
         def each():
-            for name, apply in STRATEGIES.items():
-                apply(patch)
+            for name, fields in STRATEGIES.items():
+                for field, value in fields.items():
+                    patch.setattr(tuning, field, value)
                 print("strategy:", name)
                 yield name
                 patch.undo()

@@ -86,8 +86,11 @@ class BlockRow:
             return False
         if count > 1 and self.sweep.couples_samples:
             return False
-        divides = not any(site.grid.items % count for site in [self.source, *self.targets])
-        return divides and self._cost_with(count) < self._cost
+        if any(site.grid.items % count for site in [self.source, *self.targets]):
+            return False
+        if tuning.output_seeds is not None:
+            return tuning.output_seeds and (self.samples is None or count > self.samples.number)
+        return self._cost_with(count) < self._cost
 
     def adopt(self, layouts: dict[Site, BatchLayout]) -> None:
         self.samples, self.layouts = layouts[self.source], layouts
@@ -97,7 +100,7 @@ class BlockRow:
         """Whether to combine the responses into per-parameter ones before forming weight rows."""
         assert self.samples is not None
         contract_first, mix_first = self._pair_costs(target, self.samples.number)
-        return mix_first < contract_first
+        return mix_first < contract_first if tuning.mix_first is None else tuning.mix_first
 
     def _locations(self, count: int) -> int:
         return self.source.grid.items * self.source.grid.positions // count
@@ -140,7 +143,7 @@ class SeedPlan:
         network = without_recurrences(tape, parameters)
         simplify(network)
         self._tape, self._steps, chains = network.tape, network.steps, network.chains()
-        tape, sites = network.tape, [*network.sites, *network.inputs]
+        tape, sites = network.tape, [*network.sites, *network.input_sites]
         self.block_rows = [
             BlockRow(
                 tape, self._steps, [after_pooling(tape, chains, site), *sites[index + 1 :]], wants
@@ -154,7 +157,7 @@ class SeedPlan:
         )
         self.fills_everything = all_pairs and self.whole == set(parameters)
         """Whether each entry of the result is written exactly once."""
-        counts = {size for site in sites for size in (site.grid.items, *site.axes) if size > 1}
+        counts = {size for site in sites for size in (site.grid.items, *site.item_axes) if size > 1}
         for count in sorted(counts, reverse=True):
             self._separate(count)
 

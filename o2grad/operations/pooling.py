@@ -10,6 +10,7 @@ from torch import Tensor
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import LinearMap, Shape
+from o2grad.tuning import tuning
 
 
 class MaxPool(LinearMap):
@@ -95,8 +96,7 @@ def max_pool_rule(node: NodeView, *, dimensions: int) -> list[Instruction]:
 
 def _identities(node: NodeView) -> list[Tensor]:
     sizes = node.shape_of(node.inputs[0])[-2:]
-    # Beyond this, the matrices cost more arithmetic than the pooling kernel costs time.
-    if len(node.shape) != 4 or max(sizes) > 128:
+    if len(node.shape) != 4 or max(sizes) > tuning.pooling_matrix_side:
         raise Unsuited
     return [torch.eye(size, dtype=node.type.dtype, device=node.type.device) for size in sizes]
 

@@ -1,6 +1,7 @@
 """A plan's rewrites take place where they should, and every kind of read stays exact."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from o2grad import O2Model, Residual
 from o2grad.blocks.plan import SeedPlan
-from o2grad.linalg import kernels, seed_minor
+from o2grad.linalg import seed_minor
 from o2grad.linalg.seed_minor import seeds_first
 from o2grad.operations.batch_norm import BatchNorm
 from tests.curvature.test_gauss_newton import reference
@@ -286,10 +287,9 @@ def test_lstm_in_float32(name, steps, every_strategy):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("wide_vectors", [False, True])
-def test_lanes_in_float32_by_either_library(wide_vectors, monkeypatch, tune, every_strategy):
-    monkeypatch.setattr(kernels, "_has_wide_vectors", lambda: wide_vectors)
-    tune(onednn_multiplications=0)
+@pytest.mark.parametrize("least", [0, math.inf], ids=["oneDNN", "BLAS"])
+def test_float32_by_either_library(least, tune, every_strategy):
+    tune(onednn_multiplications=least, onednn_huge_entries=least)
     net = nn.Sequential(
         *(nn.Conv2d(2, 5, 2), nn.BatchNorm2d(5), nn.ReLU(), nn.Conv2d(5, 6, 1), nn.Tanh()),
         *(nn.ConvTranspose2d(6, 5, 2, 2), nn.MaxPool2d(3, 2), nn.Conv2d(5, 2, 2, padding=1)),
