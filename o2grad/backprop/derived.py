@@ -1,11 +1,11 @@
 """Tapes of other matrices than the Hessian, which share the values of the tape they come from."""
 
-import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.errors import O2Error
 from o2grad.linalg import kernels
 from o2grad.operations.layer import BIAS, INPUT, WEIGHT, Layer
@@ -14,7 +14,12 @@ from o2grad.operations.operation import Seeded, add
 
 
 def gauss_newton(tape: Tape) -> Tape:
-    """``Jᵀ Λ J``: the network has no curvature, and the loss sees nothing but its outputs."""
+    """The tape of the Gauss-Newton part ``Jᵀ Λ J``.
+
+    `J` is the Jacobian of the predictions, and ``Λ`` the loss's Hessian by them. So the network's
+    operations lose their curvature, and the loss's operations lose every input that does not come
+    from the predictions.
+    """
     if not tape.predictions:
         raise O2Error(
             "gauss_newton() must know where the network ends and the loss begins. Compute the "
@@ -25,37 +30,62 @@ def gauss_newton(tape: Tape) -> Tape:
         if any(slot is not None and slot in network for slot in outputs):
             network.update(inputs)
     network.discard(None)
-    seen: set[Slot | None] = set(tape.predictions)
-    derived = tape.derive()
-    for index, (operation, inputs, outputs) in enumerate(tape.instructions):
+
+    from_predictions: set[Slot | None] = set(tape.predictions)
+    instructions = []
+    for operation, inputs, outputs in tape.instructions:
         if network.isdisjoint(outputs):
-            inputs = tuple(slot if slot in seen else None for slot in inputs)
+            inputs = tuple(slot if slot in from_predictions else None for slot in inputs)
         elif operation.curved:
-            operation = copy.copy(operation)
-            operation.curved = operation.singular = False
-        if not seen.isdisjoint(inputs):
-            seen.update(slot for slot in outputs if slot is not None and slot not in network)
-        derived.instructions[index] = Instruction(operation, inputs, outputs)
-    return derived
+            operation = operation.linearised()
+        if not from_predictions.isdisjoint(inputs):
+            from_predictions.update(s for s in outputs if s is not None and s not in network)
+        instructions.append(Instruction(operation, inputs, outputs))
+
+    calls = []
+    for call in tape.calls:
+        layer, inputs, _ = instructions[call.instruction]
+        assert isinstance(layer, Layer)
+        weight = None if inputs[WEIGHT] is None else call.weight
+        bias = None if inputs[BIAS] is None else call.bias
+        if weight or bias:
+            calls.append(call._replace(layer=layer, weight=weight, bias=bias))
+    return replace(
+        tape, instructions=tuple(instructions), calls=tuple(calls), derived_from=tape.origin
+    )
 
 
 def projected(tape: Tape, bases: Mapping[int, Tensor]) -> Tape:
-    """The tape with each weight in `bases` replaced by the parameter of a `Projected` layer."""
-    derived = tape.derive()
+    """The tape by new parameters `C`, where some weights move only by ``C Aᵀ``.
+
+    `bases` gives `A` by the number of each such weight, and `C` takes over that number.
+    """
+    instructions, calls = list(tape.instructions), list(tape.calls)
     slots: dict[int, Slot] = {}
-    for parameter in bases:
-        derived.parameter_slots.pop(parameter, None)
-    for index, (whole, inputs, outputs) in enumerate(tape.instructions):
-        if not isinstance(whole, Layer) or (weight := inputs[WEIGHT]) is None:
+    extended = tape
+    for index, call in enumerate(tape.calls):
+        if call.weight is None or (parameter := call.weight.parameter) not in bases:
             continue
-        if (view := tape.views.get(weight)) and (parameter := view.parameter) in bases:
-            layer = Projected(whole, bases[parameter])
-            if parameter not in slots:
-                kind = tape.types[weight]._replace(shape=layer.weight_shape)
-                slots[parameter] = derived.new_parameter(parameter, kind)
-            rewired = (*inputs[:WEIGHT], slots[parameter], *inputs[WEIGHT + 1 :])
-            derived.instructions[index] = Instruction(layer, rewired, outputs)
-    return derived
+        layer = Projected(call.layer, bases[parameter])
+        _, (input, weight, bias), outputs = instructions[call.instruction]
+        if parameter not in slots:
+            assert weight is not None
+            kind = tape.types[weight]._replace(shape=layer.weight_shape)
+            extended, slots[parameter] = extended.with_slot(kind)
+        channels, rank = layer.weight_shape
+        whole = ParameterSlice(parameter, 0, (1, channels, rank, 1), (channels * rank, rank, 1, 1))
+        instructions[call.instruction] = Instruction(
+            layer, (input, slots[parameter], bias), outputs
+        )
+        calls[index] = call._replace(layer=layer, weight=whole)
+    others = [(number, slot) for number, slot in tape.parameter_slots if number not in bases]
+    return replace(
+        extended,
+        instructions=tuple(instructions),
+        parameter_slots=(*others, *slots.items()),
+        calls=tuple(calls),
+        derived_from=tape.origin,
+    )
 
 
 class Projected(Layer):
@@ -67,15 +97,16 @@ class Projected(Layer):
     curved = False
 
     def __init__(self, whole: Layer, basis: Tensor) -> None:
-        self._whole = whole
-        self.grid = whole.grid._replace(fan_in=basis.shape[1])
-        self.input = whole.unfold(slice(0, len(basis))) @ basis.to(whole.delta)
-        self.delta, self.output_shape, self.independent_parts = (
-            whole.delta,
-            whole.output_shape,
-            whole.independent_parts,
+        grid = whole.grid._replace(fan_in=basis.shape[1])
+        super().__init__(
+            grid,
+            output_shape=whole.output_shape,
+            weight_shape=(grid.channels, grid.fan_in),
+            bias_shape=whole.bias_shape,
+            input=whole.unfold(slice(0, len(basis))) @ basis.to(whole.delta),
+            delta=whole.delta,
         )
-        self.weight_shape = (self.grid.channels, self.grid.fan_in)
+        self._whole, self.independent_parts = whole, whole.independent_parts
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         product = kernels.bmm(input.flatten(1, 3), weight.flatten(0, 1).T[None])

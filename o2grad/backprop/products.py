@@ -18,7 +18,7 @@ class Products:
         self._tape = tape
         self._spans: Mapping[Slot, slice] = {
             slot: slice(offsets[parameter], offsets[parameter] + tape.sizes[slot])
-            for parameter, slot in tape.parameter_slots.items()
+            for parameter, slot in tape.parameter_slots
             if parameter in offsets and tape.sizes[slot]
         }
         self._steps = activate(tape.instructions, self._spans)
@@ -31,7 +31,7 @@ class Products:
         return self._sweep.chunk()
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
-        roots = self._tape.root_deltas
+        roots = dict(zip(self._tape.roots, self._tape.root_deltas, strict=True))
         sweep = Sweep(self._tape, Reach(self._steps, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
         require_finite(result.sum())

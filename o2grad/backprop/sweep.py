@@ -1,6 +1,6 @@
 """One second-order pass: tangents forward from the seeds, then cotangents back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -161,7 +161,7 @@ class Sweep:
         loss = 0
         for step in self.steps:
             operation = step.operation
-            loss += operation.seed_minor_overhead
+            loss += operation.seed_minor_overhead()
             if isinstance(operation, Generic) or not operation.suits_seed_minor:
                 loss += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
         return loss <= seeds * self.cost
@@ -215,7 +215,7 @@ def _accumulate(
             )
 
 
-def _cost(step: ActiveInstruction, sizes: list[int]) -> int:
+def _cost(step: ActiveInstruction, sizes: Sequence[int]) -> int:
     if step.operation.rearranges:
         return 0
     return (

@@ -70,7 +70,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
 
 def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: int) -> set[Slot]:
     """Those that reach the loss only through `last`, linearly and sample by sample."""
-    flat, ruled_out = {last}, set(tape.root_deltas)
+    flat, ruled_out = {last}, set(tape.roots)
     for step in reversed(steps):
         straight = not step.curved and step.separates(count)
         if straight and step.writes <= flat and ruled_out.isdisjoint(step.writes - {last}):

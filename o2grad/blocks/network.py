@@ -1,6 +1,5 @@
 """The sites and wires of one dense read, while its plan may still rewrite them."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 
 from o2grad.backprop.sweep import ActiveInstruction, connect
@@ -22,22 +21,22 @@ class Network:
     """The parameters in `generic` get no layer calls. `tape` is a copy with room for more slots."""
 
     def __init__(self, tape: Tape, parameters: Collection[int], generic: Collection[int]) -> None:
-        self.tape = tape.derive()
+        self.tape = tape
         sites, self.steps = find_sites(tape, parameters, generic)
         self.sites = [site for site in sites if site.size]
-        self.inputs: list[Site] = []
+        self.input_sites: list[Site] = []
         """Sites that stand for the term ``δ ȧᵀ`` alone. They are targets of every job."""
 
     def new_slot(self, like: Slot, shape: Shape) -> Slot:
-        self.tape.types.append(self.tape.types[like]._replace(shape=shape))
-        self.tape.sizes.append(math.prod(shape))
-        return len(self.tape.sizes) - 1
+        """A slot for a value of `shape`, with the dtype and device of another."""
+        self.tape, slot = self.tape.with_slot(self.tape.types[like]._replace(shape=shape))
+        return slot
 
     def by_output(self) -> dict[Slot, Site]:
         return {site.output: site for site in self.sites}
 
     def chains(self) -> "Chains":
-        return Chains(self.steps, self.tape.root_deltas)
+        return Chains(self.steps, self.tape.roots)
 
     def replace(self, changes: Mapping[Slot, ActiveInstruction | None]) -> None:
         """Swap or drop the wires that write these slots."""
@@ -83,8 +82,14 @@ def _join_biases(network: Network, chains: Chains) -> None:
             if shift and shift.bias and fits and isinstance(step.operation, Shift):
                 stride = shift.bias.strides[0]
                 bias = shift.bias._replace(shape=(1, site.channels, 1, 1), strides=(stride,) * 4)
-                joined = Site(layer, site.output, site.weight, bias, generic=False)
-                joined.input, joined.axes = site.input, site.axes
+                joined = Site(
+                    layer,
+                    site.output,
+                    site.weight,
+                    bias,
+                    input=site.input,
+                    item_axes=site.item_axes,
+                )
                 network.sites[network.sites.index(site)] = joined
                 network.sites.remove(shift)
             break
@@ -138,11 +143,10 @@ def _fits_seed_minor(scale: Scale) -> bool:
 def _line_site(network: Network, site: Site) -> Site:
     """The same parameters as a layer whose only inputs are one and zero."""
     shape = (2, site.grid.groups)
-    layer = Scale(shape, 1, 2, shape[1:])
-    layer.delta = site.layer.delta.new_empty(0)
-    layer.input = layer.delta.new_zeros(shape)
-    layer.input[0] = 1
-    return Site(layer, network.new_slot(site.output, shape), site.weight, site.bias, generic=False)
+    line = site.layer.delta.new_zeros(shape)
+    line[0] = 1
+    layer = Scale(shape, 1, 2, shape[1:], input=line, delta=line.new_empty(0))
+    return Site(layer, network.new_slot(site.output, shape), site.weight, site.bias)
 
 
 def _merge_reshapes(network: Network, chains: Chains) -> None:

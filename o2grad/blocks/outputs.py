@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterator
 import torch
 
 from o2grad.backprop.sweep import Reach, Sweep, Values, activate
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import LayerCall, Tape
 from o2grad.linalg.tiles import length, spans
 from o2grad.operations.layer import WEIGHT
 from o2grad.operations.linear import Linear
@@ -14,21 +14,23 @@ from o2grad.operations.signatures import Signature
 
 
 def find_calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
-    """The outputs of a module's calls in order, each with a key that holds across tapes."""
-    found = []
-    for operation, inputs, outputs in tape.origin.instructions:
-        if isinstance(operation, signature.families) and outputs[0] is not None:
-            view = None if (slot := inputs[signature.role]) is None else tape.views.get(slot)
-            if view and view.parameter == signature.parameter:
-                # A tied decoder multiplies by the same weight, but the other way round.
-                by_weight = isinstance(operation, Linear) and signature.role == WEIGHT
-                if not by_weight or operation.arrange(view.strides).is_contiguous():
-                    found.append(outputs[0])
-    found.sort(key=tape.sequence_numbers.__getitem__)
+    """The outputs of a module's calls in order, each with a key that is the same in every tape."""
+    calls = [call for call in tape.origin.calls if _matches(call, signature)]
+    calls.sort(key=lambda call: call.sequence_number)
     return {
-        slot: (tape.batch, n) if tape.batch else tape.sequence_numbers[slot]
-        for n, slot in enumerate(found)
+        call.output: (tape.batch, index) if tape.batch else call.sequence_number
+        for index, call in enumerate(calls)
     }
+
+
+def _matches(call: LayerCall, signature: Signature) -> bool:
+    by_weight = signature.role == WEIGHT
+    part = call.weight if by_weight else call.bias
+    if part is None or part.parameter != signature.parameter:
+        return False
+    # A tied decoder multiplies by the same weight, but the other way round.
+    transposed = by_weight and isinstance(call.layer, Linear) and not part.is_row_major
+    return isinstance(call.layer, signature.families) and not transposed
 
 
 def output_rows(

@@ -15,23 +15,28 @@ from o2grad.linalg.contract import BatchLayout, contract
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.convolution import Convolution
+from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
-from o2grad.operations.operation import Operation
+from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
 from o2grad.tuning import tuning
+
+
+class _PooledLayer(Scale):
+    """The grid of a pooled output: each channel is a group, with the convolution's fan-in."""
+
+    def __init__(self, shape: Shape, convolution: Layer) -> None:
+        super().__init__(shape, 1, 2, shape[1:2], delta=convolution.delta.new_empty(0))
+        self.grid = self.grid._replace(fan_in=convolution.grid.fan_in)
 
 
 class PooledSite(Site):
     """Stands in for `origin` as a source, and as its own target. Its channels count as groups."""
 
-    def __init__(
-        self, origin: Site, chain: list[Operation], output: Slot, shape: tuple[int, ...]
-    ) -> None:
-        layer = Scale(shape, 1, 2, shape[1:2])
-        layer.grid = layer.grid._replace(fan_in=origin.grid.fan_in)
-        layer.delta = origin.layer.delta.new_empty(0)
+    def __init__(self, origin: Site, chain: list[Operation], output: Slot, shape: Shape) -> None:
+        layer = _PooledLayer(shape, origin.layer)
         weight, bias = (part and _as_groups(part) for part in (origin.weight, origin.bias))
-        super().__init__(layer, output, weight, bias, generic=False)
+        super().__init__(layer, output, weight, bias)
         self._origin, self._chain = origin, chain
         self._patches: Tensor | None = None
 

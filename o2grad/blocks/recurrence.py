@@ -59,29 +59,33 @@ def _stackable(calls: list[Site]) -> bool:
 
 
 def _stack(network: Network, calls: list[Site]) -> None:
+    """Replace the sites of `calls` by one that has all their items, and one for ``δ ȧᵀ``."""
     first, counts = calls[0], [site.grid.items for site in calls]
     items, spans = sum(counts), consecutive(counts)
-    layer = Linear((items, first.channels), first.grid.fan_in, flipped=False)
-    layer.delta = torch.cat([site.layer.delta for site in calls], 1)
-    if first.weight:
-        layer.input = torch.cat([site.layer.input for site in calls])
-
-    def new_site(weight: ParameterSlice | None, bias: ParameterSlice | None) -> Site:
-        site = Site(layer, network.new_slot(first.output, layer.output_shape), weight, bias, False)
-        site.axes = (len(calls), counts[0]) if len(set(counts)) == 1 else (items,)
-        return site
-
-    stacked = new_site(first.weight, first.bias)
-    outputs, replaced = tuple(site.output for site in calls), set(calls)
-    network.steps.insert(
-        0, connect(Split(layer.output_shape, 1, spans), (stacked.output,), outputs)
+    item_axes = (len(calls), counts[0]) if len(set(counts)) == 1 else (items,)
+    shape = (items, first.channels)
+    layer = Linear(
+        shape,
+        first.grid.fan_in,
+        input=torch.cat([site.layer.input for site in calls]) if first.weight else None,
+        weight=None,
+        delta=torch.cat([site.layer.delta for site in calls], 1),
     )
-    others = [site for site in network.sites if site not in replaced]
-    others.insert(sum(site.generic for site in others), stacked)
-    network.sites = others
+    output = network.new_slot(first.output, shape)
+    outputs, replaced = tuple(site.output for site in calls), set(calls)
+    network.steps.insert(0, connect(Split(shape, 1, spans), (output,), outputs))
+    network.sites = [site for site in network.sites if site not in replaced]
+    stacked = Site(layer, output, first.weight, first.bias, item_axes=item_axes)
+    network.sites.insert(sum(site.generic for site in network.sites), stacked)
+
     inputs = tuple(site.input for site in calls)
     if first.weight and any(slot is not None for slot in inputs):
-        # A site's own windows are told by their identity.
-        network.inputs.append(site := new_site(ParameterSlice(*first.weight), None))
-        site.input = network.new_slot(first.output, shape := (items, first.fan_in))
-        network.steps.append(connect(Join(Split(shape, 1, spans)), inputs, (site.input,)))
+        # Nothing reads or writes this output, so the site has no term in ``δ̇``.
+        unused = network.new_slot(first.output, shape)
+        input = network.new_slot(first.output, input_shape := (items, first.fan_in))
+        network.steps.append(connect(Join(Split(input_shape, 1, spans)), inputs, (input,)))
+        # The slice is copied, because assembly tells a site's own slices by their identity.
+        weight = ParameterSlice(*first.weight)
+        network.input_sites.append(
+            Site(layer, unused, weight, None, input=input, item_axes=item_axes)
+        )

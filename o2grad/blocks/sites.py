@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, activate
-from o2grad.backprop.tape import ParameterSlice, Tape, shares_memory
+from o2grad.backprop.tape import LayerCall, ParameterSlice, Tape
 from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import boxes, length
-from o2grad.operations.layer import BIAS, INPUT, WEIGHT, Layer
+from o2grad.operations.layer import INPUT, Layer
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
-from o2grad.operations.shapes import ChangeShape
 
 Box = tuple[slice, ...]
 
@@ -32,20 +31,23 @@ class Site:
         output: Slot,
         weight: ParameterSlice | None,
         bias: ParameterSlice | None,
-        generic: bool,
+        *,
+        input: Slot | None = None,
+        item_axes: Shape = (),
+        generic: bool = False,
     ) -> None:
         self.layer, self.grid, self.generic = layer, layer.grid, generic
         self.output, self.weight, self.bias = output, weight, bias
-        self.input: Slot | None = None
-        """The call's input, if it varies and there is a weight for it to meet."""
-        self.axes: Shape = (self.grid.items,)
-        """The axes that were flattened into the rows, as far as the graph shows."""
+        self.input = input
+        """The call's input, if it varies and meets a weight in the term ``δ ȧᵀ``."""
+        self.item_axes = item_axes or (self.grid.items,)
+        """The axes that were flattened into the items, as in `LayerCall`."""
         self.slices = [part for part in (weight, bias) if part]
         self.windows = self.slices
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
         self.column_step = weight.shape[3] if weight else 1
-        """Columns can only be cut at multiples of this."""
+        """A box of parameters starts at a multiple of this column, so that it stays strided."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
 
@@ -62,7 +64,9 @@ class Site:
         items = self.grid.items
         if items % count:
             return []
-        outers = [math.prod(self.axes[:i]) for i, size in enumerate(self.axes) if size == count]
+        outers = [
+            math.prod(self.item_axes[:i]) for i, size in enumerate(self.item_axes) if size == count
+        ]
         outers = list(dict.fromkeys([*outers, 1, items // count]))
         return [BatchLayout(outer, count, items // count // outer) for outer in outers]
 
@@ -153,94 +157,70 @@ def own_channel(seeds: Tensor, groups: slice, channels: slice) -> Tensor:
 def find_sites(
     tape: Tape, parameters: Collection[int], generic: Collection[int]
 ) -> tuple[list[Site], list[ActiveInstruction]]:
-    """The sites of `parameters`, none before one that feeds it, and the wiring between them.
+    """The sites of `parameters`, none before one that feeds it, and the steps between them.
 
-    The parameters in `generic` get no layer calls.
+    The parameters in `generic` get one generic site each, in place of their layer calls.
     """
-    calls: dict[Operation, Site] = {}
     by_layer = set(parameters) - set(generic)
-    for layer, inputs, outputs in tape.instructions:
-        if isinstance(layer, Layer) and outputs[0] is not None:
-            weight, bias = (
-                _parameter_slice(tape, layer, inputs, i, by_layer) for i in (WEIGHT, BIAS)
-            )
-            if weight or bias:
-                calls[layer] = Site(layer, outputs[0], weight, bias, generic=False)
+    calls: dict[Operation, LayerCall] = {}
+    for call in tape.calls:
+        weight = call.weight if call.weight and call.weight.parameter in by_layer else None
+        bias = call.bias if call.bias and call.bias.parameter in by_layer else None
+        if weight or bias:
+            calls[call.layer] = call._replace(weight=weight, bias=bias)
 
     def is_cut(operation: Operation, index: int) -> bool:
-        site = calls.get(operation)
-        return site is not None and (None, site.weight, site.bias)[index] is not None
+        # A call's site accounts for its parameters, so no generic site may reach them too.
+        call = calls.get(operation)
+        return call is not None and (None, call.weight, call.bias)[index] is not None
 
-    leaves = {slot: p for p, slot in tape.parameter_slots.items() if p in parameters}
-    steps = activate(
-        tape.instructions, [*leaves, *(site.output for site in calls.values())], is_cut
-    )
-    useful, kept = set(tape.root_deltas), []
+    leaves = {slot: number for number, slot in tape.parameter_slots if number in parameters}
+    steps = activate(tape.instructions, [*leaves, *(c.output for c in calls.values())], is_cut)
+    leads_to_loss, kept = set(tape.roots), []
     for step in reversed(steps):
-        if not useful.isdisjoint(step.writes):
-            useful |= step.reads
+        if not leads_to_loss.isdisjoint(step.writes):
+            leads_to_loss |= step.reads
             kept.append(step)
     kept.reverse()
-    others = [_generic_site(tape, p, slot) for slot, p in leaves.items() if slot in useful]
-    return [*others, *_connect(list(calls.values()), kept)], kept
+    others = [_generic_site(tape, p, slot) for slot, p in leaves.items() if slot in leads_to_loss]
+    return [*others, *_call_sites(calls.values(), kept)], kept
 
 
 def covered_once(tape: Tape, sites: list[Site]) -> set[int]:
     """The parameters that lie whole in one site, and in no other."""
     slices = [part for site in sites for part in site.slices]
+    slots = dict(tape.parameter_slots)
     uses = Counter(part.parameter for part in slices)
     return {
         part.parameter
         for part in slices
-        if uses[part.parameter] == 1
-        and part.size == tape.sizes[tape.parameter_slots[part.parameter]]
+        if uses[part.parameter] == 1 and part.size == tape.sizes[slots[part.parameter]]
     }
 
 
-def _connect(sites: list[Site], steps: list[ActiveInstruction]) -> list[Site]:
-    """Give the calls their inputs and axes, and put them in order."""
-    by_output = {site.output: site for site in sites}
+def _call_sites(calls: Collection[LayerCall], steps: list[ActiveInstruction]) -> list[Site]:
+    """The sites of some layer calls, ordered by how many of the others lie before each."""
+    by_output = {call.output: call for call in calls}
     depth = dict.fromkeys(by_output, 1)
+    inputs = {}
     for step in steps:
         before = max(depth.get(slot, 0) for slot in step.reads)
         for slot in step.writes:
             depth[slot] = before + (slot in by_output)
-            if (site := by_output.get(slot)) and site.weight and site.layer.curved:
-                site.input = step.inputs[INPUT]
-    for site in sites:
-        site.axes = _leading_axes(site.layer.output_shape, site.grid.items) or site.axes
-    for step in steps:
-        if isinstance(step.operation, ChangeShape) and (site := by_output.get(min(step.reads))):
-            axes = _leading_axes(step.operation.after, site.grid.items)
-            site.axes = max(site.axes, axes, key=len)
+            if (call := by_output.get(slot)) and call.weight and call.layer.curved:
+                inputs[slot] = step.inputs[INPUT]
+    sites = [
+        Site(c.layer, c.output, c.weight, c.bias, input=inputs.get(c.output), item_axes=c.item_axes)
+        for c in calls
+    ]
     # A call that the whole batch shares, like a table of positions, must not come second: the
     # earlier one could then not be seeded sample by sample.
     return sorted(sites, key=lambda site: (depth[site.output], site.grid.items))
 
 
-def _leading_axes(shape: Shape, items: int) -> Shape:
-    return next((shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == items), ())
-
-
-def _parameter_slice(
-    tape: Tape, layer: Layer, inputs: tuple[Slot | None, ...], index: int, allowed: Collection[int]
-) -> ParameterSlice | None:
-    slot = inputs[index]
-    if slot is None or (view := tape.views.get(slot)) is None or view.parameter not in allowed:
-        return None
-    if index == WEIGHT:
-        box = layer.arrange(view.strides)[0]
-    else:
-        box = view.strides.reshape(layer.grid.groups, layer.grid.channels, 1, 1)
-    if not shares_memory(box, view.strides):
-        return None
-    return ParameterSlice(view.parameter, int(box.storage_offset()), tuple(box.shape), box.stride())
-
-
 def _generic_site(tape: Tape, parameter: int, slot: Slot) -> Site:
     """The parameter as the bias of a layer with a single row, whose output it is itself."""
     shape, dtype, device = tape.types[slot]
-    layer = Scale(shape, 0, len(shape), shape)
-    layer.delta = torch.empty(0, dtype=dtype, device=device)
+    layer = Scale(shape, 0, len(shape), shape, delta=torch.empty(0, dtype=dtype, device=device))
     part = ParameterSlice(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))
     return Site(layer, slot, None, part, generic=True)

@@ -13,7 +13,7 @@ from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, tap_table
-from o2grad.operations.layer import Grid, Layer, layer_call
+from o2grad.operations.layer import Grid, Layer, saved_operands
 from o2grad.operations.linear import seeded_product
 from o2grad.operations.node_view import Instruction, NodeView
 from o2grad.operations.operation import Shape, map_as_batch
@@ -21,27 +21,37 @@ from o2grad.tuning import tuning
 
 
 class Convolution(Layer):
-    seed_minor_overhead = 5 * 10**7
-
     def __init__(
         self,
         input_shape: Shape,
         output_shape: Shape,
         geometry: Geometry,
+        input: Tensor | None,
+        weight: Tensor | None,
+        *,
         groups: int,
         transposed: bool,
     ) -> None:
-        self.geometry, self.transposed = geometry, transposed
-        self.input_shape, self.output_shape = input_shape, output_shape
         items, outputs, *image = output_shape
         inputs = input_shape[1]
         fan_in = inputs // groups * math.prod(geometry.kernel)
-        self.grid = Grid(items, math.prod(image), groups, outputs // groups, fan_in)
-        self.independent_parts, self.suits_seed_minor = items, len(image) < 3
         narrow, wide = (inputs, outputs) if transposed else (outputs, inputs)
-        self.weight_shape = (narrow, wide // groups, *geometry.kernel)
-        self.bias_shape = (outputs,)
+        super().__init__(
+            Grid(items, math.prod(image), groups, outputs // groups, fan_in),
+            output_shape=output_shape,
+            weight_shape=(narrow, wide // groups, *geometry.kernel),
+            bias_shape=(outputs,),
+            input=input,
+            weight=weight,
+        )
+        self.input_shape, self.geometry, self.transposed = input_shape, geometry, transposed
+        self.independent_parts = items
+        # The seeds become one more axis of the image, and PyTorch convolves over three at most.
+        self.suits_seed_minor = len(image) < 3
         self.extra_flops = 2 * items * math.prod(geometry.narrow) * math.prod(self.weight_shape)
+
+    def seed_minor_overhead(self) -> int:
+        return tuning.seed_minor_convolution_cost
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         return self._convolve(input, weight, self.transposed)
@@ -67,6 +77,10 @@ class Convolution(Layer):
         channels = slice(first, -(-columns.stop // taps))
         patches = self._gather(self.input[None], channels, self.transposed)
         return patches[..., columns.start - first * taps : columns.stop - first * taps]
+
+    def drop_patches(self) -> None:
+        super().drop_patches()
+        vars(self).pop("_delta_patches", None)
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
         if samples.number > 1 or self.input.numel() * self._taps <= budgeted_limit(
@@ -125,7 +139,7 @@ class Convolution(Layer):
         """A convolution of seeded images, as one matrix product where the images are tiny."""
         entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
         waste = 2 * entries * results * self.grid.items / self.extra_flops
-        own = hasattr(self, "weight") and weight.data_ptr() == self.weight.data_ptr()
+        own = self._weight is not None and weight.data_ptr() == self._weight.data_ptr()
         tiny = (
             entries * results <= tuning.convolution_matrix_entries
             and entries <= len(seeded) * self.grid.items
@@ -177,7 +191,7 @@ class Convolution(Layer):
 
 
 def convolution_rule(node: NodeView) -> list[Instruction]:
-    input, weight, bias = node.inputs
+    input, weight, _ = node.inputs
     before = tuple(node.option("input").shape) if input is None else node.shape_of(input)
     kernel = (tuple(node.option("weight").shape) if weight is None else node.shape_of(weight))[2:]
     transposed = node.option("transposed")
@@ -185,5 +199,8 @@ def convolution_rule(node: NodeView) -> list[Instruction]:
     options = [node.option(name) for name in ("stride", "padding", "dilation")]
     options = [option * (len(kernel) // len(option)) for option in options]
     geometry = Geometry(wide[2:], narrow[2:], kernel, *options)
-    layer = Convolution(before, node.shape, geometry, node.option("groups"), transposed)
-    return [layer_call(node, layer, (input, "input"), (weight, "weight"), bias)]
+    values = saved_operands(node, (input, "input"), (weight, "weight"))
+    groups = node.option("groups")
+    return node.just(
+        Convolution(before, node.shape, geometry, *values, groups=groups, transposed=transposed)
+    )

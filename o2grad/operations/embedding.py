@@ -14,12 +14,16 @@ class Embedding(Layer):
 
     def __init__(self, indices: Tensor, weight_shape: Shape, padding: int) -> None:
         entries, channels = weight_shape
-        self.grid = Grid(indices.numel(), 1, 1, channels, entries)
+        super().__init__(
+            Grid(indices.numel(), 1, 1, channels, entries),
+            output_shape=(*indices.shape, channels),
+            weight_shape=weight_shape,
+            bias_shape=(channels,),
+            input=indices.flatten().long(),
+        )
         self.independent_parts = self.grid.items
-        self.output_shape = (*indices.shape, channels)
-        self.weight_shape = weight_shape
-        self.input = indices.flatten().long()
         self._learns = (self.input != padding).unsqueeze(1)
+        """``[item, 1]``: whether the index is not that of the padding."""
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         found = weight.transpose(0, 1).index_select(0, self.input) * self._learns.unsqueeze(1)

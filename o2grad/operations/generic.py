@@ -11,7 +11,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.errors import O2Error
 from o2grad.graph.engine import backpropagate, backward_through
-from o2grad.graph.walk import LEAF, edge_of, forward_order, kind
+from o2grad.graph.walk import LEAF, Edge, edge_of, forward_order, kind
 from o2grad.operations.node_view import NodeView
 from o2grad.operations.operation import Operation, Seeded, require_still, undefined_entries
 
@@ -28,6 +28,8 @@ class Generic(Operation):
         self._node = node.grad_fn
         self._varies = [slot is not None for slot in node.inputs]
         self._vectorises = True
+        self.strays: list[Edge] = []
+        """The leaves that the backward depends on other than through the node's inputs."""
         self._copies: list[Tensor] = []
         """What the small graphs hold, listed so that a budget can count it."""
 
@@ -68,7 +70,6 @@ class Generic(Operation):
         steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
         self.singular = any(entries is not None for entries in (*self._undefined, *steep))
         self.strays = [edge for edge, hvp in found.items() if hvp.any()]
-        """Leaves that the backward depends on other than through the node's inputs."""
 
     def _involves_python(self) -> bool:
         ends = {child for child, _ in self._node.next_functions}

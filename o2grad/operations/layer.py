@@ -12,10 +12,13 @@ from torch import Tensor
 
 from o2grad.linalg.contract import BatchLayout, contract, contract_left, total
 from o2grad.linalg.seed_minor import seeds_first
-from o2grad.operations.node_view import Instruction, NodeView, Slot
+from o2grad.operations.node_view import NodeView, Slot
 from o2grad.operations.operation import Operation, Seeded, Shape, add
 
 INPUT, WEIGHT, BIAS = range(3)
+
+Operand = tuple[Slot | None, str]
+"""The slot of a node's input, and the name under which the node saves that input's value."""
 
 
 class Grid(NamedTuple):
@@ -36,13 +39,41 @@ class Layer(Operation):
     """
 
     curved = True
-    grid: Grid
-    input: Tensor
-    weight: Tensor
-    delta: Tensor
-    weight_shape: Shape
-    bias_shape: Shape
-    output_shape: Shape
+
+    def __init__(
+        self,
+        grid: Grid,
+        *,
+        output_shape: Shape,
+        weight_shape: Shape,
+        bias_shape: Shape,
+        input: Tensor | None = None,
+        weight: Tensor | None = None,
+        delta: Tensor | None = None,
+    ) -> None:
+        self.grid = grid
+        self.output_shape, self.weight_shape, self.bias_shape = (
+            output_shape,
+            weight_shape,
+            bias_shape,
+        )
+        self._input, self._weight, self._delta = input, weight, delta
+
+    @property
+    def input(self) -> Tensor:
+        assert self._input is not None
+        return self._input
+
+    @property
+    def weight(self) -> Tensor:
+        assert self._weight is not None
+        return self._weight
+
+    @property
+    def delta(self) -> Tensor:
+        """The loss's gradient by the output, with one seed."""
+        assert self._delta is not None
+        return self._delta
 
     @abstractmethod
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
@@ -91,8 +122,8 @@ class Layer(Operation):
         return self.unfold(slice(0, self.grid.fan_in)).flatten(0, 2)
 
     def drop_patches(self) -> None:
-        for name in [name for name in vars(self) if name.endswith("patches")]:
-            del vars(self)[name]
+        """Free the cached patches, which can be many times larger than the input."""
+        vars(self).pop("patches", None)
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
         """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
@@ -116,8 +147,7 @@ class Layer(Operation):
         return first
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
-        assert deltas[0] is not None
-        self.delta = deltas[0]
+        (self._delta,) = deltas
         return super().bind(deltas, wanted)
 
     def push(self, tangents: Seeded) -> Seeded:
@@ -165,14 +195,12 @@ def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
     return add(fresh, term) if fresh is None or term is None else fresh.add_(term)
 
 
-Operand = tuple[Slot | None, str]
-
-
-def layer_call(
-    node: NodeView, layer: Layer, input: Operand, weight: Operand, bias: Slot | None
-) -> Instruction:
-    if weight[0] is not None:
-        layer.input = node.tensor(input[1]).contiguous()
-    if input[0] is not None:
-        layer.weight = node.tensor(weight[1])
-    return Instruction(layer, (input[0], weight[0], bias), node.outputs)
+def saved_operands(
+    node: NodeView, input: Operand, weight: Operand
+) -> tuple[Tensor | None, Tensor | None]:
+    """Copies of a layer's input and weight. Autograd saves each only if the other one varies."""
+    (input_slot, input_name), (weight_slot, weight_name) = input, weight
+    return (
+        None if weight_slot is None else node.tensor(input_name).contiguous(),
+        None if input_slot is None else node.tensor(weight_name),
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 from o2grad.linalg import kernels
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
-from o2grad.operations.layer import Grid, Layer, Operand, layer_call
+from o2grad.operations.layer import Grid, Layer, Operand, saved_operands
 from o2grad.operations.node_view import Instruction, NodeView, Slot, Unsuited
 from o2grad.operations.operation import Shape
 from o2grad.operations.pointwise import WeightedSum
@@ -17,16 +17,30 @@ from o2grad.operations.pointwise import WeightedSum
 class Linear(Layer):
     """``input @ weight``, or ``weight @ input`` if `flipped`. A batch axis counts as groups."""
 
-    def __init__(self, output_shape: Shape, fan_in: int, flipped: bool) -> None:
+    def __init__(
+        self,
+        output_shape: Shape,
+        fan_in: int,
+        input: Tensor | None,
+        weight: Tensor | None,
+        *,
+        flipped: bool = False,
+        delta: Tensor | None = None,
+    ) -> None:
         *batch, items, channels = output_shape
         if flipped:
             items, channels = channels, items
+        super().__init__(
+            Grid(items, 1, batch[0] if batch else 1, channels, fan_in),
+            output_shape=output_shape,
+            weight_shape=(*batch, channels, fan_in) if flipped else (*batch, fan_in, channels),
+            bias_shape=(channels,),
+            input=input,
+            weight=weight,
+            delta=delta,
+        )
         self.flipped = flipped
-        self.grid = Grid(items, 1, batch[0] if batch else 1, channels, fan_in)
         self.independent_parts = 1 if batch or flipped else items
-        self.output_shape = output_shape
-        self.weight_shape = (*batch, channels, fan_in) if flipped else (*batch, fan_in, channels)
-        self.bias_shape = (channels,)
         self.extra_flops = 2 * items * self.grid.groups * channels * fan_in
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
@@ -110,7 +124,8 @@ def _matmul(node: NodeView, left: Operand, right: Operand, bias: Slot | None = N
         fan_in = node.shape_of(right[0])[-2]
     flipped = node.is_parameter(left[0]) and not node.is_parameter(right[0]) and bias is None
     input, weight = (right, left) if flipped else (left, right)
-    return layer_call(node, Linear(node.shape, fan_in, flipped), input, weight, bias)
+    layer = Linear(node.shape, fan_in, *saved_operands(node, input, weight), flipped=flipped)
+    return Instruction(layer, (input[0], weight[0], bias), node.outputs)
 
 
 def matmul_rule(node: NodeView) -> list[Instruction]:

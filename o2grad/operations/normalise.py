@@ -72,9 +72,16 @@ class Standardise(Mixing):
     curvature is ``-r (mean(δ y) P ẋ + g mean(ẋ y) + y mean(ẋ g))``.
     """
 
-    def __init__(self, shape: Shape, y: Tensor, r: Tensor, axes: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        y: Tensor,
+        r: Tensor,
+        axes: tuple[int, ...],
+        couples_samples: bool = False,
+    ) -> None:
         super().__init__(shape, tuple(y.shape), axes)
-        self.y, self.r = y, r
+        self.y, self.r, self.couples_samples = y, r, couples_samples
         self._share = r.numel() / y.numel()
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -123,9 +130,9 @@ def _affine(
     has_gain = node.option("weight") is not None
     if not has_gain and bias is None:
         return [Instruction(first, (source,), node.outputs[:1])]
-    scale = Scale(node.shape, start, stop, node.shape[start:stop])
-    scale.input = y.reshape(node.shape)
-    scale.weight = node.tensor("weight") if has_gain else y.new_ones(scale.weight_shape)
+    shape = node.shape[start:stop]
+    gain = node.tensor("weight") if has_gain else y.new_ones(shape)
+    scale = Scale(node.shape, start, stop, shape, input=y.reshape(node.shape), weight=gain)
     if source is None:
         return [Instruction(scale, (None, weight, bias), node.outputs[:1])]
     middle = node.temporary(node.shape)
@@ -163,9 +170,8 @@ def batch_norm_rule(node: NodeView, *, epsilon_name: str = "eps") -> list[Instru
     y = x.sub_(mean).mul_(r)
     first: Operation
     if training:
-        first = Standardise(node.shape, y, r, (0, 2))
         # Instance normalisation also arrives here, as a batch of one with more channels.
-        first.couples_samples = len(x) > 1
+        first = Standardise(node.shape, y, r, (0, 2), couples_samples=len(x) > 1)
     else:
         first = Multiply([r.view(-1, *[1] * (len(node.shape) - 2))], [node.shape], node.shape)
     return _affine(node, first, y, 1, 2)

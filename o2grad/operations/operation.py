@@ -5,6 +5,7 @@ the loss's gradient by that value. Both carry a leading axis with one entry per 
 stands for zero. Operations never write to their arguments, and may return views of them.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -36,12 +37,16 @@ class Operation(ABC):
     """The arithmetic of one push beyond a pass over its output, for the cost model."""
     suits_seed_minor = True
     """Whether it is fast with the seeds innermost in memory. Any layout is correct."""
-    seed_minor_overhead = 0
-    """What that layout costs it besides, however few the seeds, for the cost model."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         """Learn ``δ``, and return the loss's gradient by the `wanted` inputs (one seed each)."""
         return self.pull(deltas, [None] * len(wanted), wanted)
+
+    def linearised(self) -> "Operation":
+        """The same operation with its curvature taken as zero. The two share their values."""
+        twin = copy.copy(self)
+        twin.curved = twin.singular = False
+        return twin
 
     @abstractmethod
     def push(self, tangents: Seeded) -> Seeded:
@@ -50,6 +55,10 @@ class Operation(ABC):
     @abstractmethod
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         """``f'ᵀ δ̇ + (δ · f'') ẋ`` for the `wanted` inputs."""
+
+    def seed_minor_overhead(self) -> int:
+        """The cost that the seed-minor layout adds however few the seeds, for the cost model."""
+        return 0
 
 
 class LinearMap(Operation):

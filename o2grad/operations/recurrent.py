@@ -67,8 +67,7 @@ class _Unroller:
 
     def linear(self, x: Value, weight: Value, bias: Value) -> Value:
         result = torch.addmm(bias[1], x[1], weight[1])
-        layer = Linear(_shape(result), len(weight[1]), flipped=False)
-        layer.input, layer.weight = x[1], weight[1]
+        layer = Linear(_shape(result), len(weight[1]), x[1], weight[1])
         return self.append(layer, [x, weight, bias], result)[0]
 
     def add(self, a: Value, b: Value) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from o2grad.linalg import seed_minor
-from o2grad.operations.layer import BIAS, INPUT, Grid, Layer, layer_call
+from o2grad.operations.layer import BIAS, INPUT, Grid, Layer, saved_operands
 from o2grad.operations.node_view import Instruction, NodeView
 from o2grad.operations.operation import Seeded, Shape, add
 from o2grad.operations.pointwise import product, weighted_sum
@@ -15,12 +15,30 @@ from o2grad.operations.pointwise import product, weighted_sum
 class Scale(Layer):
     """``input * weight + bias``, where both span the axes ``start:stop`` of the output."""
 
-    def __init__(self, output_shape: Shape, start: int, stop: int, operand_shape: Shape) -> None:
+    def __init__(
+        self,
+        output_shape: Shape,
+        start: int,
+        stop: int,
+        operand_shape: Shape,
+        *,
+        input: Tensor | None = None,
+        weight: Tensor | None = None,
+        delta: Tensor | None = None,
+    ) -> None:
         items, positions = math.prod(output_shape[:start]), math.prod(output_shape[stop:])
-        self.grid = Grid(items, positions, math.prod(output_shape[start:stop]), 1, 1)
-        self.independent_parts, self.output_shape = items, output_shape
-        self.weight_shape = self.bias_shape = operand_shape
+        super().__init__(
+            Grid(items, positions, math.prod(output_shape[start:stop]), 1, 1),
+            output_shape=output_shape,
+            weight_shape=operand_shape,
+            bias_shape=operand_shape,
+            input=input,
+            weight=weight,
+            delta=delta,
+        )
+        self.independent_parts = items
         self._spread = (*[1] * start, *output_shape[start:stop], *[1] * len(output_shape[stop:]))
+        """The shape in which the weight broadcasts against the output."""
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
         return input * weight.reshape(len(weight), *self._spread)
@@ -52,14 +70,41 @@ class Shift(Scale):
         ]
 
 
-def _per_channel(node: NodeView, family: type[Scale]) -> tuple[Scale, int] | None:
-    """The layer that an entrywise node is, if it repeats a parameter over a larger value."""
+def multiply_rule(node: NodeView) -> list[Instruction]:
+    """A `Scale` if one factor is a parameter that is repeated, and else a `Multiply`."""
+    if (found := _repeated_parameter(node)) is None:
+        return product(node)
+    index, start, stop = found
+    names = ("self", "other")
+    input, weight = ((node.inputs[i], names[i]) for i in (1 - index, index))
+    x, gain = saved_operands(node, input, weight)
+    assert x is not None
+    shape = node.shape_of(weight[0])
+    layer = Scale(node.shape, start, stop, shape, input=x.expand(node.shape), weight=gain)
+    return [Instruction(layer, (input[0], weight[0], None), node.outputs)]
+
+
+def add_rule(node: NodeView) -> list[Instruction]:
+    """A `Shift` if one term is a parameter that is repeated, and else a `WeightedSum`."""
+    alpha = node.option("alpha")
+    if alpha != 1 or (found := _repeated_parameter(node)) is None:
+        return weighted_sum(node, [1, alpha])
+    index, start, stop = found
+    input, bias = node.inputs[1 - index], node.inputs[index]
+    layer = Shift(node.shape, start, stop, node.shape_of(bias))
+    return [Instruction(layer, (input, None, bias), node.outputs)]
+
+
+def _repeated_parameter(node: NodeView) -> tuple[int, int, int] | None:
+    """Which of a node's two inputs is a parameter that is broadcast over the other, if any.
+
+    The result is that input's index, then the `start` and `stop` of the axes that it spans.
+    """
     for index, slot in enumerate(node.inputs):
         other = node.inputs[1 - index]
-        if node.is_parameter(slot) and (other is None or node.shape_of(other) == node.shape):
-            shape = node.shape_of(slot)
-            if (axes := _spanned_axes(shape, node.shape)) is not None:
-                return family(node.shape, *axes, shape), index
+        fits = node.is_parameter(slot) and (other is None or node.shape_of(other) == node.shape)
+        if fits and (axes := _spanned_axes(node.shape_of(slot), node.shape)):
+            return index, *axes
     return None
 
 
@@ -69,22 +114,3 @@ def _spanned_axes(operand: Shape, shape: Shape) -> tuple[int, int] | None:
     start, stop = (axes[0], axes[-1] + 1) if axes else (1, 1)
     repeated = math.prod(operand) < math.prod(shape)
     return (start, stop) if repeated and padded[start:stop] == shape[start:stop] else None
-
-
-def multiply_rule(node: NodeView) -> list[Instruction]:
-    if (found := _per_channel(node, Scale)) is None:
-        return product(node)
-    layer, index = found
-    names = ("self", "other")
-    input, weight = ((node.inputs[i], names[i]) for i in (1 - index, index))
-    instruction = layer_call(node, layer, input, weight, None)
-    layer.input = layer.input.expand(node.shape)
-    return [instruction]
-
-
-def add_rule(node: NodeView) -> list[Instruction]:
-    alpha = node.option("alpha")
-    if alpha != 1 or (found := _per_channel(node, Shift)) is None:
-        return weighted_sum(node, [1, alpha])
-    layer, index = found
-    return [Instruction(layer, (node.inputs[1 - index], None, node.inputs[index]), node.outputs)]

@@ -50,36 +50,32 @@ class Split(Operation):
     rearranges = True
 
     def __init__(self, shape: Shape, axis: int, indices: Sequence[int | slice]) -> None:
-        self._shape, self._axis = shape, axis
-        self._indices = [(*[slice(None)] * axis, index) for index in indices]
+        self._shape, self.axis = shape, axis
+        self._keys = [(*[slice(None)] * axis, index) for index in indices]
         everything = range(shape[axis - 1])
-        self._covered: set[int] = set()
-        for index in indices:
-            self._covered.update(
-                everything[index] if isinstance(index, slice) else [everything[index]]
-            )
+        spans = (everything[i] if isinstance(i, slice) else [everything[i]] for i in indices)
+        self.taken = frozenset().union(*spans)
+        """The indices along the axis that some output holds."""
 
-    def absorb(self, other: "Split") -> bool:
-        """Take over other pieces of the same value, if disjoint, so that one pull serves all."""
-        if other._axis != self._axis or not self._covered.isdisjoint(other._covered):
-            return False
-        self._indices += other._indices
-        self._covered |= other._covered
-        return True
+    @staticmethod
+    def merged(splits: Sequence["Split"]) -> "Split":
+        """One operation with the outputs of several, which take disjoint parts of the same axis."""
+        indices = [key[-1] for split in splits for key in split._keys]
+        return Split(splits[0]._shape, splits[0].axis, indices)
 
     def push(self, tangents: Seeded) -> Seeded:
         (tangent,) = tangents
-        return [None if tangent is None else tangent[index] for index in self._indices]
+        return [None if tangent is None else tangent[key] for key in self._keys]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        given = [(i, c) for i, c in zip(self._indices, cotangents, strict=True) if c is not None]
+        given = [(i, c) for i, c in zip(self._keys, cotangents, strict=True) if c is not None]
         if not given:
             return [None]
         result = seed_minor.empty(given[0][1], self._shape)
-        if len(given) < len(cotangents) or len(self._covered) < self._shape[self._axis - 1]:
+        if len(given) < len(cotangents) or len(self.taken) < self._shape[self.axis - 1]:
             result.zero_()
-        for index, cotangent in given:
-            result[index] = cotangent
+        for key, cotangent in given:
+            result[key] = cotangent
         return [result]
 
 
