@@ -38,13 +38,13 @@ class CustomCall:
         self.wrapper = wrapper
         self.output_number = output.output_nr
         self.edges: list[Edge | None] = [edge_of(t) if t.requires_grad else None for t in operands]
-        self.cells = [SavedTensorBox(copy := t.detach().clone(), copy) for t in (*operands, output)]
+        self.boxes = [SavedTensorBox(copy := t.detach().clone(), copy) for t in (*operands, output)]
 
     def operands(self) -> list[Tensor]:
-        return [cell.read() for cell in self.cells[:-1]]
+        return [box.read() for box in self.boxes[:-1]]
 
     def restate(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        expected = self.cells[-1].read()
+        expected = self.boxes[-1].read()
         try:
             rows = F.linear(self.wrapper.unfold(input).contiguous(), weight, bias)
             output = self.wrapper.fold(rows, expected.shape)

@@ -59,7 +59,7 @@ def mark_scaled(roots: Iterable[Root]) -> None:
 
 
 def _examine(node: Node) -> None:
-    for _, factor in internals.saved_slots(node):
+    for _, factor in internals.saved_tensors(node):
         # A Python number is saved in float64.
         if factor is None or factor.dtype != torch.float32 or factor.ndim:
             continue

@@ -28,7 +28,7 @@ class Survey:
         self.watchers: dict[Any, None] = {}
         self.watched: list[Node] = []
         self._exposed: list[marks.Exposed] = []
-        self.cells: list[SavedTensorBox] = []
+        self.boxes: list[SavedTensorBox] = []
         seen = {None, *nodes}
         for node in nodes:
             edges = node.next_functions
@@ -57,7 +57,7 @@ class Survey:
         self._exposed += notes.get(marks.EXPOSED, ())
         edges = list(seam.hidden_edges(notes))
         if call := notes.get(marks.CUSTOM):
-            self.cells += call.cells
+            self.boxes += call.boxes
             edges += [edge for edge in call.edges if edge]
         return edges
 
@@ -66,18 +66,18 @@ class Seal:
     """Holds a graph's saved tensors. Dropping it frees them, even if the loss is still held."""
 
     def __init__(self, survey: Survey) -> None:
-        self._cells: list[SavedTensorBox] = []
+        self._boxes: list[SavedTensorBox] = []
         self._uncopied: list[SavedTensorBox] = []
         self.opaque: OpaqueNodes | None = None
         self.attachments: list[object] = []
         """Whatever else must live exactly as long."""
-        for cell in survey.cells:
-            self._hold(cell)
+        for box in survey.boxes:
+            self._hold(box)
         copies: dict[Hashable, Tensor] = {}
         isolated: set[object] = set()
         for node in survey.holders:
             opaque = is_opaque(node.__class__) and not seam.is_segment(node)
-            for slot, value in internals.saved_slots(node):
+            for slot, value in internals.saved_tensors(node):
                 if type(value) is Tensor and not value.dim():
                     # It may stand for a Python number, which a dispatch mode would turn it into.
                     with internals.unobserved():
@@ -99,15 +99,15 @@ class Seal:
     def _take_over(self, slot: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
         # For a result of this very node, `data` spares the cell a reference cycle.
         live, computed = slot.data, _computed(value)
-        cell = SavedTensorBox(live, live.detach() if computed else _copy(live, copies))
-        slot.register_hooks(cell.pack, SavedTensorBox.unpack)
-        self._hold(cell)
+        box = SavedTensorBox(live, live.detach() if computed else _copy(live, copies))
+        slot.register_hooks(box.pack, SavedTensorBox.unpack)
+        self._hold(box)
         if computed:
-            self._uncopied.append(cell)
+            self._uncopied.append(box)
 
-    def _hold(self, cell: SavedTensorBox) -> None:
-        cell.readers += 1
-        self._cells.append(cell)
+    def _hold(self, box: SavedTensorBox) -> None:
+        box.readers += 1
+        self._boxes.append(box)
 
     def copy_reachable(self) -> None:
         """After the backward, copy the activations that anything else still refers to.
@@ -115,28 +115,28 @@ class Seal:
         Version counters miss writes through NumPy or ``.data``, so sharing memory is not safe.
         """
         sharers: dict[torch.UntypedStorage, list[SavedTensorBox]] = {}
-        for cell in self._uncopied:
-            if cell.snapshot is not None:
-                sharers.setdefault(cell.snapshot.untyped_storage(), []).append(cell)
+        for box in self._uncopied:
+            if box.snapshot is not None:
+                sharers.setdefault(box.snapshot.untyped_storage(), []).append(box)
         self._uncopied = []
         copies: dict[Hashable, Tensor] = {}
-        reachable = [s for s, cells in sharers.items() if internals.tensors_sharing(s) > len(cells)]
-        for cell in (cell for storage in reachable for cell in sharers[storage]):
-            cell.own(lambda tensor: _copy(tensor, copies))
+        reachable = [s for s, boxes in sharers.items() if internals.tensors_sharing(s) > len(boxes)]
+        for box in (box for storage in reachable for box in sharers[storage]):
+            box.own(lambda tensor: _copy(tensor, copies))
 
     def spend(self, *, only_used: bool) -> None:
         """Do for training what a backward without `retain_graph` does."""
-        for cell in self._cells:
-            if cell.used or not only_used:
-                cell.spend()
+        for box in self._boxes:
+            if box.used or not only_used:
+                box.spend()
 
     def forget_use(self) -> None:
-        for cell in self._cells:
-            cell.used = False
+        for box in self._boxes:
+            box.used = False
 
     def __del__(self) -> None:
-        for cell in self._cells:
-            cell.release()
+        for box in self._boxes:
+            box.release()
 
 
 @cache

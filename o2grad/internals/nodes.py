@@ -43,7 +43,7 @@ def saved_names(kind: type) -> tuple[tuple[str, str], ...]:
     return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
 
 
-def saved_slots(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
+def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
     """The node's stored tensors as ``(SavedTensor, value)``.
 
     The value is `None` where hooks hold it, since unpacking may then run a recomputation.
@@ -124,7 +124,7 @@ def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | No
 
 def checkpoint_frames(node: Node) -> list[object]:
     """For each tensor that the node would recompute, the checkpoint that holds the inputs."""
-    hooks = [slot.unpack_hook for slot, value in saved_slots(node) if value is None]
+    hooks = [slot.unpack_hook for slot, value in saved_tensors(node) if value is None]
     cells = [cell for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
     return [c.cell_contents for c in cells if type(c.cell_contents).__name__ == "_CheckpointFrame"]
 

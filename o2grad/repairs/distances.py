@@ -72,7 +72,7 @@ class _Norm(NamedTuple):
     apply: Callable[..., Tensor]
     names: tuple[str, ...] = ("self",)
 
-    def replacement(self, node: Node, measure: Measure, shape: Sequence[int]) -> Repair:
+    def repair(self, node: Node, measure: Measure, shape: Sequence[int]) -> Repair:
         def function(*values: Tensor) -> Tensor:
             return self.apply(measure, *values).reshape(shape)
 
@@ -117,7 +117,7 @@ def _distance(node: Node) -> Repair | None:
     norm = _SQUARED[kind(node)](node)
     if kind(node) in _NORMS and (not 1 < norm.p < math.inf or saved(node, "result").all()):
         return None
-    return norm.replacement(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
+    return norm.repair(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
 
 
 def away_from_tips(node: Node) -> Repair | None:
@@ -140,7 +140,7 @@ def _square(node: Node) -> Repair | None:
     if norm.p != 2 or (kind(base) not in _DISTANCES and saved(node, "self").all()):
         return None
     if not sides:
-        return norm.replacement(source, _squares, internals.output_type(node, 0).shape)
+        return norm.repair(source, _squares, internals.output_type(node, 0).shape)
     return _scaled_square(node, base, inner.index(source), norm)
 
 

@@ -81,13 +81,13 @@ def _differentiate(leaving: Gradients, entering: Gradients) -> Gradients | None:
         return None
     node = internals.running_node()
     # A checkpoint, or the user's own hooks, may give out each saved value only once.
-    hooked = (slot.data for slot, value in internals.saved_slots(node) if value is None)
+    hooked = (slot.data for slot, value in internals.saved_tensors(node) if value is None)
     if not all(isinstance(packed, SavedTensorBox) for packed in hooked):
         return None
-    if (replacement := _REPAIRS[kind(node)](node)) is None:
+    if (repair := _REPAIRS[kind(node)](node)) is None:
         return None
     # Aliases, because one value may itself depend on another.
-    values = [value if value is None else value.view_as(value) for value in replacement.values]
+    values = [value if value is None else value.view_as(value) for value in repair.values]
     wanted = {
         index: value if value.requires_grad else value.clone().requires_grad_()
         for index, (value, gradient) in enumerate(zip(values, leaving, strict=False))
@@ -96,7 +96,7 @@ def _differentiate(leaving: Gradients, entering: Gradients) -> Gradients | None:
     if not wanted:
         return None
     with torch.autocast(delta.device.type, enabled=False):
-        output = replacement.function(*(wanted.get(i, value) for i, value in enumerate(values)))
+        output = repair.function(*(wanted.get(i, value) for i, value in enumerate(values)))
         assert isinstance(output, Tensor)
         found = torch.autograd.grad(output, list(wanted.values()), delta, create_graph=True)
     results = dict(zip(wanted, found, strict=True))

@@ -48,7 +48,7 @@ def is_division_by_singular_value(node: Node) -> bool:
     return [kind(child) for child, _ in dot.next_functions] == ["NoneType", "MvBackward0"]
 
 
-def replacement(node: Node, graph: Iterable[Node]) -> Repair | None:
+def repair(node: Node, graph: Iterable[Node]) -> Repair | None:
     notes = [other.metadata.get(marks.ITERATIONS, ()) for other in graph]
     beneath = forward_order([node.next_functions[0][0]])
     keys = [id(leaf.variable) for leaf in beneath if kind(leaf) == LEAF]

@@ -77,11 +77,11 @@ def redirections(node: Node, graph: Iterable[Node]) -> dict[Edge, Edge]:
         if not notes[marks.SCALED]:
             raise O2Error(_MAYBE_SCALED)
         return {(node, 0): node.next_functions[0]}
-    replacement: Repair | None
+    repair: Repair | None
     if call := notes.get(marks.CUSTOM):
-        replacement = Repair(call.restate, call.operands(), call.edges, call.output_number)
+        repair = Repair(call.restate, call.operands(), call.edges, call.output_number)
     elif name in _REPAIRS:
-        replacement = _REPAIRS[name](node)
+        repair = _REPAIRS[name](node)
     else:
-        replacement = spectral.replacement(node, graph)
-    return replacement.redirections(node) if replacement else {}
+        repair = spectral.repair(node, graph)
+    return repair.redirections(node) if repair else {}

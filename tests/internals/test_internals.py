@@ -32,7 +32,7 @@ def test_saved_axes_keep_their_sign(x):
 
 def test_saved_slots_can_be_rehooked(x):
     y = x.exp()
-    ((slot, value),) = internals.saved_slots(y.grad_fn)
+    ((slot, value),) = internals.saved_tensors(y.grad_fn)
     assert torch.equal(value, y)
     assert slot.data.grad_fn is None
     slot.register_hooks(lambda tensor: "packed", lambda packed: torch.full((2, 3), 5.0))
@@ -43,7 +43,7 @@ def test_saved_slots_can_be_rehooked(x):
 def test_saved_slots_do_not_unpack_foreign_hooks(x):
     with save_on_cpu():
         y = x.exp()
-    assert [value for _, value in internals.saved_slots(y.grad_fn)] == [None]
+    assert [value for _, value in internals.saved_tensors(y.grad_fn)] == [None]
 
 
 def test_versions_and_views(x):
