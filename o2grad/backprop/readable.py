@@ -1,33 +1,43 @@
-"""The part of a graph that a Hessian depends on, with replacements in place and faults refused."""
+"""A loss's graph as a read sees it: with repairs spliced in, and faults refused.
+
+The user's graph is never changed. A *redirection* says which edge to take in place of another: it
+leads from a faulty node into the graph of its repair, and from that graph's leaves back out.
+"""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.backprop import places
-from o2grad.capture.opaque import OpaqueNodes
+from o2grad.backprop import places, unscaling
 from o2grad.capture.predictions import predictions
 from o2grad.capture.spent import behind
+from o2grad.checkpointing import seam
 from o2grad.errors import O2Error
 from o2grad.graph import marks, saved
 from o2grad.graph.engine import ONCE_DIFFERENTIABLE
-from o2grad.graph.saved import GONE
+from o2grad.graph.saved import GraphFreedError
 from o2grad.graph.walk import LEAF, Edge, Root, forward_order, kind
 from o2grad.internals import Node
 from o2grad.repairs import frozen, table
+from o2grad.repairs.repair import Repair
 from o2grad.state import interrupts
+from o2grad.state.containers import alive
 from o2grad.state.modes import exact_arithmetic, readable_attention
 from o2grad.state.rng import RandomState
 from o2grad.state.snapshot import Snapshot, preserved
 
-_FROZEN = (
+_FROZEN_STATISTICS = (
     "The loss contains a derivative of this layer that PyTorch took with its statistics held "
     "constant, which is wrong from there on. Call the O2Model itself instead of the module inside "
     "it. Where you do, as with a checkpoint, TorchScript or torch.func within forward(), write the "
     "normalisation out in simpler operations."
+)
+_OVERWRITTEN = (
+    "A tensor of this loss's graph has been overwritten since the forward pass, perhaps by an "
+    "optimizer step. Take the Hessian before that, or watch the loss and call its backward() first."
 )
 
 
@@ -42,68 +52,97 @@ def readable_graph(
         internals.plain_tensors(),
         readable_attention(device),
         saved.reading(),
-        closing(ReadableGraph([root.edge[:2] for root in roots], parameters)) as graph,
+        ExitStack() as state,
     ):
-        yield graph
+        yield ReadableGraph(roots, parameters, state)
 
 
 class ReadableGraph:
-    """`nodes` lists what lies between the parameters and the roots, each after its inputs."""
+    """The nodes between some `parameters` and some losses. `readable_graph` makes one.
 
-    def __init__(self, roots: Sequence[Edge], parameters: dict[str, Tensor]) -> None:
-        self._names = list(parameters)
-        self._numbers = {
-            id(parameter): index for index, parameter in enumerate(parameters.values())
-        }
-        self._redirected: dict[Edge, Edge] = {}
-        self._state = ExitStack()
-        self._applied: OpaqueNodes | Snapshot | None = None
-        self._roots = roots
-        self._replaced: list[tuple[range, Node]] = []
-        """The numbers of the nodes that stand for each of the user's."""
-        self._original: dict[Node, list[Edge | None]] = {}
+    `state` holds whatever `working_on` puts in place, and undoes it when the read ends.
+    """
+
+    def __init__(
+        self, roots: Sequence[Root], parameters: dict[str, Tensor], state: ExitStack
+    ) -> None:
         self.nodes: dict[Node, list[Edge | None]] = {}
-        """Each node's input edges, with `None` for those that depend on no parameter."""
+        """Each node after its inputs, with its edges: `None` where no parameter lies behind."""
+        self.predictions: list[Edge] = []
+        """The edges that a criterion was given."""
+        self._roots, self._state = roots, state
+        self._names = list(parameters)
+        self._numbers = {id(tensor): number for number, tensor in enumerate(parameters.values())}
+        self._redirected: dict[Edge, Edge] = {}
+        self._snapshot: Snapshot | None = None
+        """The one that is in place."""
+        self._stand_ins: list[tuple[range, Node]] = []
+        """The sequence numbers of the nodes that stand for each redirected one."""
+        self._original: dict[Node, list[Edge | None]] = {}
+        """`nodes` before any redirection."""
 
     def survey(self) -> None:
-        """Fill `nodes`. A replacement may lead to nodes that need one too, hence the loop."""
+        """Fill `nodes` and `predictions`, or raise if the graph cannot be read exactly."""
+        for root in self._roots:
+            unscaling.check_weight(root.weight)
         examined: set[Node] = set()
         known = -1
+        # A repair may lead to nodes that need one too.
         while known < len(self._redirected):
             known = len(self._redirected)
             self._walk()
             fresh = [node for node in self.nodes if node not in examined]
             examined.update(fresh)
             self._refuse_faults(fresh)
-            for node in filter(table.may_be_replaced, fresh):
+            for node in filter(_may_be_redirected, fresh):
                 start = internals.sequence_number()
                 with self.working_on(node):
-                    self._redirected.update(table.redirections(node, examined))
-                self._replaced.append((range(start, internals.sequence_number()), node))
-        self._check_frozen(list(examined))
+                    self._redirected.update(_redirections(node, examined))
+                self._stand_ins.append((range(start, internals.sequence_number()), node))
+        self._refuse_frozen_parameters(examined)
         self.predictions = [self.resolve(edge) for edge in predictions(examined)]
 
-    def _refuse_faults(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            if reason := table.REFUSED.get(kind(node)):
-                raise self.refusal(node, reason)
-        for node, suspects in frozen.with_frozen_statistics(nodes):
-            with self.working_on(node):
-                if frozen.holds_statistic(node, suspects):
-                    raise O2Error(_FROZEN)
+    def resolve(self, edge: Edge) -> Edge:
+        """The edge that a read takes for `edge`, after all redirections and cuts."""
+        while further := self._redirected.get(edge) or behind(edge):
+            edge = further
+        return edge
+
+    def parameter(self, node: Node) -> int | None:
+        """The number of the parameter that `node` accumulates into, if it is one of the read's."""
+        return self._numbers.get(id(node.variable)) if kind(node) == LEAF else None
+
+    @contextmanager
+    def working_on(self, node: Node) -> Iterator[None]:
+        """Provide the state that `node` ran in, and explain any failure to differentiate it."""
+        interrupts.deliver()
+        if references := node.metadata.get(marks.KEEPERS):
+            if not (keepers := alive(references)):
+                raise GraphFreedError
+            self._run_in(keepers[0].snapshot)
+        elif self._snapshot is None and saved.may_run_modules(node):
+            # No seal has the state of this node, so it runs in the present one.
+            self._run_in(Snapshot(RandomState.of([internals.output_type(node, 0).device])))
+        try:
+            yield
+        except GraphFreedError:
+            raise
+        except RuntimeError as error:
+            raise self._explain(node, error) from error
 
     def place(self, node: Node) -> str:
         """The user's operation behind `node`, and its layer."""
-        for numbers, replaced in reversed(self._replaced):
+        for numbers, original in reversed(self._stand_ins):
             if internals.sequence_number(node) in numbers:
-                node = replaced
+                node = original
         return places.place(node, self.nodes | self._original, self._name)
 
     def refusal(self, node: Node, reason: str) -> O2Error:
+        """An error that gives `reason`, and the place of `node`."""
         return O2Error(f"Cannot read the Hessian at {self.place(node)}. {reason}")
 
     def first_not_finite(self) -> str | None:
-        """The earliest place that kept a NaN or, failing that, an infinity."""
+        """The earliest place that saved a NaN or, failing that, an infinity."""
         with suppress(RuntimeError):  # The graph may be gone.
             self._walk()
             for test in (torch.isnan, torch.isinf):
@@ -113,36 +152,6 @@ class ReadableGraph:
                             return self.place(node)
         return None
 
-    def _check_frozen(self, nodes: list[Node]) -> None:
-        """A parameter that was frozen in the forward pass would look unused, with zero rows."""
-        present = {self.parameter(node) for node in self.nodes}
-        for call in (call for node in nodes for call in node.metadata.get(marks.EXPOSED, ())):
-            for parameter in call.frozen:
-                if (
-                    number := self._numbers.get(id(parameter))
-                ) is not None and number not in present:
-                    raise O2Error(
-                        f"The parameter {self._names[number]!r} was frozen during the forward "
-                        "pass, so the graph does not have it. Freeze it again for this read, or "
-                        "repeat the forward pass."
-                    )
-
-    def close(self) -> None:
-        """Undo what `working_on` put in place."""
-        self._state.close()
-
-    def resolve(self, edge: Edge) -> Edge:
-        while further := self._redirected.get(edge) or behind(edge):
-            edge = further
-        return edge
-
-    def parameter(self, node: Node) -> int | None:
-        """The number of the parameter that `node` accumulates into, if it is one of ours."""
-        return self._numbers.get(id(node.variable)) if kind(node) == LEAF else None
-
-    def _name(self, node: Node) -> str | None:
-        return None if (number := self.parameter(node)) is None else self._names[number]
-
     def _walk(self) -> None:
         inputs: dict[Node, list[Edge]] = {}
 
@@ -151,7 +160,7 @@ class ReadableGraph:
             return [child for child, _ in inputs[node] if child is not None]
 
         self.nodes = {}
-        for node in forward_order([self.resolve(root)[0] for root in self._roots], children):
+        for node in forward_order([self.resolve(r.edge[:2])[0] for r in self._roots], children):
             edges = [edge if edge[0] in self.nodes else None for edge in inputs[node]]
             # The parameters inside a reentrant checkpoint are in no graph yet.
             if any(edges) or kind(node) == table.REENTRANT or self.parameter(node) is not None:
@@ -161,39 +170,66 @@ class ReadableGraph:
                 raise O2Error(f"The loss contains a derivative of {name}. {ONCE_DIFFERENTIABLE}")
         self._original = self._original or self.nodes
 
-    @contextmanager
-    def working_on(self, node: Node) -> Iterator[None]:
-        """Provide the state that `node` ran in, and explain any failure to differentiate it."""
-        if references := node.metadata.get(marks.KEEPERS):
-            keeper = next((keeper for reference in references if (keeper := reference())), None)
-            if keeper is None:
-                raise O2Error(GONE)
-            if keeper is not self._applied:
-                self._state.close()
-                self._state.enter_context(preserved(keeper.snapshot))
-                self._applied = keeper
-        elif self._applied is None and saved.may_run_modules(node):
-            self._applied = Snapshot(RandomState.of([internals.output_type(node, 0).device]))
-            self._state.enter_context(preserved(self._applied))
-        interrupts.deliver()
-        try:
-            yield
-        except RuntimeError as error:
-            raise self._explain(node, error) from error
+    def _refuse_faults(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if reason := table.REFUSED.get(kind(node)):
+                raise self.refusal(node, reason)
+        for node, suspects in frozen.with_frozen_statistics(nodes):
+            with self.working_on(node):
+                if frozen.holds_statistic(node, suspects):
+                    raise O2Error(_FROZEN_STATISTICS)
+
+    def _refuse_frozen_parameters(self, nodes: set[Node]) -> None:
+        """A parameter that was frozen in the forward pass would look unused, with zero rows."""
+        calls = (call for node in nodes for call in node.metadata.get(marks.EXPOSED, ()))
+        numbers = {self._numbers.get(id(parameter)) for call in calls for parameter in call.frozen}
+        if missing := numbers - {None} and numbers - {None, *map(self.parameter, self.nodes)}:
+            name = next(name for number, name in enumerate(self._names) if number in missing)
+            raise O2Error(
+                f"The parameter {name!r} was frozen during the forward pass, so the graph does not "
+                "have it. Freeze it again for this read, or repeat the forward pass."
+            )
+
+    def _run_in(self, snapshot: Snapshot) -> None:
+        if snapshot is not self._snapshot:
+            self._state.close()
+            self._state.enter_context(preserved(snapshot))
+            self._snapshot = snapshot
+
+    def _name(self, node: Node) -> str | None:
+        return None if (number := self.parameter(node)) is None else self._names[number]
 
     def _explain(self, node: Node, error: RuntimeError) -> O2Error:
         reason = str(error).strip().partition("\n")[0]
-        if reason == GONE or "backward through the graph a second time" in reason:
-            return O2Error(GONE)
-        if "modified by an inplace operation" in reason:
-            return O2Error(
-                "A tensor of this loss's graph has been overwritten since the forward pass, "
-                "perhaps by an optimizer step. Take the Hessian before that, or watch the loss "
-                "and call its backward() first."
-            )
         if isinstance(error, O2Error):
             return self.refusal(node, reason)
+        # Where a node hides its own tensors, the others still show what has happened to the graph.
+        lost = {internals.lost_tensors(other) for other in (node, *self._original)}
+        if "freed" in lost:
+            return GraphFreedError()
+        if "overwritten" in lost:
+            return O2Error(_OVERWRITTEN)
         return O2Error(
             f"PyTorch cannot differentiate twice at {self.place(node)}: {reason.rstrip('.')}. "
             "Write that operation in simpler ones, or freeze the parameters before it."
         )
+
+
+def _may_be_redirected(node: Node) -> bool:
+    marked = marks.CUSTOM in node.metadata or marks.FACTOR in node.metadata
+    return marked or table.may_need_repair(node) or seam.is_segment(node)
+
+
+def _redirections(node: Node, graph: set[Node]) -> dict[Edge, Edge]:
+    """The redirections that lead around `node`. There may be none."""
+    if seam.is_segment(node):
+        return seam.opened(node)
+    factor = node.metadata.get(marks.FACTOR)
+    if factor and unscaling.is_scale(factor, internals.saved(node, "other")):
+        return {(node, 0): node.next_functions[0]}
+    repair: Repair | None
+    if call := node.metadata.get(marks.CUSTOM):
+        repair = Repair(call.restate, call.operands(), call.edges, call.output_number)
+    else:
+        repair = table.repair_in_read(node, graph)
+    return repair.redirections(node) if repair else {}

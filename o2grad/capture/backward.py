@@ -1,4 +1,4 @@
-"""The backward of a watched loss: seal, run, and leave a record with each watcher."""
+"""The backward of a watched loss: seal the graph, run it, and leave a record with each watcher."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from o2grad.capture import scaler
-from o2grad.capture.record import followers, watched_backward
+from o2grad.capture.opaque import Leftovers
+from o2grad.capture.record import Audience, Watcher
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import cut_loose
 from o2grad.errors import not_scalar
@@ -23,19 +24,14 @@ def backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    """`torch.autograd.backward`, where at least one of the tensors is watched."""
+    """`torch.autograd.backward`, where at least one of the tensors is a `WatchedLoss`."""
     losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     given = [grad_tensors] if isinstance(grad_tensors, Tensor) else grad_tensors
     weights = [None] * len(losses) if given is None else list(given)
     retain = create_graph if retain_graph is None else retain_graph
-    roots = []
-    for loss, weight in zip(losses, weights, strict=True):
-        if weight is None and loss.numel() != 1:
-            raise not_scalar(loss.shape)
-        if loss.requires_grad:
-            roots.append(Root.of(loss, weight))
+    roots = _roots(losses, weights)
     survey = Survey(root.edge[0] for root in roots)
-    watchers = [watcher for watcher in survey.watchers if watcher.enabled]
+    watchers: list[Watcher] = [watcher for watcher in survey.watchers if watcher.enabled]
     if not watchers:
         torch.autograd.backward(losses, weights, retain, create_graph, inputs=inputs)
         return
@@ -45,25 +41,39 @@ def backward(
     scaler.mark_scaled(roots)
     # A compiled backward reuses its saved buffers, and crashes if asked to retain them.
     seal = None if survey.compiled else Seal(survey)
-    with ExitStack() as stack:
-        stack.enter_context(watched_backward(survey.leaves))
-        # Recomputed values must be those of the forward pass.
-        stack.enter_context(full_precision(losses[0].device))
-        for follower in followers(survey):
+    opaque = seal and seal.opaque
+    with Audience(survey) as audience, ExitStack() as stack:
+        if (device := losses[0].device).type != "cpu":
+            # Values that a checkpoint recomputes must be those of the forward pass.
+            stack.enter_context(full_precision(device))
+        for follower in audience.followers():
             stack.enter_context(follower.around(roots, survey, seal))
-        if seal and seal.opaque:
-            for module in (module for w in watchers for module in w.module.modules()):
-                seal.opaque.snapshot.add_module(module)
-            stack.enter_context(seal.opaque.observing(retain))
-            stack.enter_context(readable_attention(losses[0].device))
+        if opaque:
+            for module in (module for watcher in watchers for module in watcher.module.modules()):
+                opaque.snapshot.add_module(module)
+            stack.enter_context(opaque.observing())
+            stack.enter_context(readable_attention(device))
         if seal and inputs is not None:
             seal.forget_use()
+        # Autograd must keep the nodes usable. The seal frees their tensors in its place.
         torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
+
+    leftovers = Leftovers(opaque, survey.nodes) if opaque and not retain else None
     for watcher in watchers:
-        watcher.keep(roots, seal, survey.leaves)
+        watcher.keep(roots, seal, survey.leaves, leftovers)
     if seal:
         if not retain:
             seal.spend(only_used=inputs is not None)
         seal.copy_reachable()
         if not retain and inputs is None:
-            cut_loose(survey.watched, seal)
+            cut_loose(survey.losses, seal)
+
+
+def _roots(losses: list[Tensor], weights: Sequence[Tensor | None]) -> list[Root]:
+    roots = []
+    for loss, weight in zip(losses, weights, strict=True):
+        if weight is None and loss.numel() != 1:
+            raise not_scalar(loss.shape)
+        if loss.requires_grad:
+            roots.append(Root.of(loss, weight))
+    return roots

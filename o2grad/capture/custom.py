@@ -20,6 +20,7 @@ CustomLayers = Mapping[type[nn.Module], type[O2Module]]
 
 
 def checked_layers(custom_layers: CustomLayers | None) -> CustomLayers:
+    """A copy of the user's `custom_layers`. It raises unless that maps classes as it should."""
     pairs = dict(custom_layers or {})
     for layer, wrapper in pairs.items():
         classes = isinstance(layer, type) and isinstance(wrapper, type)
@@ -32,7 +33,7 @@ def checked_layers(custom_layers: CustomLayers | None) -> CustomLayers:
 
 
 class CustomCall:
-    """One call: the input, weight and bias with their edges, and the output it gave."""
+    """One call of a declared layer: its input, weight and bias with their edges, and its output."""
 
     def __init__(self, wrapper: O2Module, operands: list[Tensor], output: Tensor) -> None:
         self.wrapper = wrapper
@@ -41,9 +42,11 @@ class CustomCall:
         self.boxes = [SavedTensorBox(copy := t.detach().clone(), copy) for t in (*operands, output)]
 
     def operands(self) -> list[Tensor]:
+        """The input, the weight and any bias, as they were in the call."""
         return [box.read() for box in self.boxes[:-1]]
 
     def restate(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The call as its `O2Module` declares it. It raises unless that gives the same output."""
         expected = self.boxes[-1].read()
         try:
             rows = F.linear(self.wrapper.unfold(input).contiguous(), weight, bias)
@@ -67,6 +70,7 @@ class CustomCall:
 
 @contextmanager
 def recording_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[None]:
+    """Within the block, mark each output of a declared layer with its `CustomCall`."""
     with ExitStack() as hooks:
         for layer in model.modules():
             if wrapper := custom_layers.get(type(layer)):
@@ -88,4 +92,4 @@ def _record(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any
     if output.grad_fn is not None:
         operands = [t for t in (inputs[0], wrapper.weight(), wrapper.bias()) if t is not None]
         # Where one custom layer ends in another, the inner declaration stands.
-        marks.notes(output.grad_fn).setdefault(marks.CUSTOM, CustomCall(wrapper, operands, output))
+        marks.on(output.grad_fn).setdefault(marks.CUSTOM, CustomCall(wrapper, operands, output))

@@ -19,9 +19,10 @@ from o2grad.state.containers import find
 
 
 class WatchedLoss(Tensor):
-    """A loss, or arithmetic on one, whose `backward` keeps the graph readable.
+    """A loss, or a result of arithmetic on one, whose `backward` keeps the graph readable.
 
-    It has no state of its own: the graph knows who watches it.
+    It has no state of its own: marks on the graph say which models watch it. It prints and pickles
+    as a plain tensor.
     """
 
     @classmethod
@@ -33,13 +34,13 @@ class WatchedLoss(Tensor):
             if func is torch.autograd.backward:
                 return backward(*args, **kwargs)
             result = func(*args, **kwargs)
+            if func is Tensor.mul and len(args) == 2:
+                scaler.mark_product(result, args[1])
             if func is not torch.autograd.grad:
                 changed = args[0] if func is Tensor.__setitem__ else result
                 for item in changed if type(changed) is tuple else (changed,):
                     if type(item) in (Tensor, WatchedLoss):
                         _classify(item)
-            if func is Tensor.mul:
-                scaler.mark_if_scaling(result)
             return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -55,11 +56,12 @@ class WatchedLoss(Tensor):
 
 
 def _classify(tensor: Tensor) -> None:
+    """Make a result of arithmetic on a watched loss one too, unless it has no graph."""
     if tensor.grad_fn is None:
         tensor.__class__ = Tensor
     else:
         tensor.__class__ = WatchedLoss
-        spent.track(tensor)
+        spent.track_result(tensor)
 
 
 def _tensor_backward(loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
@@ -76,6 +78,7 @@ def _as_plain(loss: Tensor) -> Iterator[None]:
 
 
 def check_loss(loss: Any) -> None:
+    """Raise unless `loss` is a scalar tensor with a graph."""
     if not isinstance(loss, Tensor):
         raise O2Error(
             f"The loss must be a scalar tensor, not a {type(loss).__name__}. Pass the tensor "
@@ -88,7 +91,7 @@ def check_loss(loss: Any) -> None:
 
 
 def watch(loss: Tensor, watcher: Watcher) -> Tensor:
-    """Mark `loss` for `watcher`; the loss itself where it can carry the mark, else a copy."""
+    """`loss`, watched by `watcher`. A leaf, a view or another subclass is copied first."""
     with internals.plain_tensors():
         if not (watcher.enabled and loss.requires_grad and torch.is_grad_enabled()):
             return loss
@@ -101,14 +104,24 @@ def watch(loss: Tensor, watcher: Watcher) -> Tensor:
 
 
 def _mark(loss: Tensor, watcher: Watcher) -> None:
-    marks.notes(loss.grad_fn).setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
-    _classify(loss)
+    marks.on(loss.grad_fn).setdefault(marks.WATCHERS, []).append(weakref.ref(watcher))
+    loss.__class__ = WatchedLoss
+    spent.track_loss(loss)
 
 
 class O2Loss(nn.Module):
-    """Wraps a criterion, which may be any callable. `O2Model.criterion` is one of these.
+    """A criterion whose results an `O2Model` watches. `O2Model.criterion` is one of these.
 
-    Its results are watched by that model. One that belongs to no model only calls the criterion.
+    One that belongs to no model only calls the criterion.
+
+    Args:
+        criterion: Any callable that returns the loss, such as ``nn.MSELoss()``, or `None`.
+
+    Attributes:
+        function: That callable.
+
+    Raises:
+        O2Error: If `criterion` is a class, or is not callable.
     """
 
     def __init__(self, criterion: Callable[..., Any] | None) -> None:
@@ -132,6 +145,15 @@ class O2Loss(nn.Module):
         return self.function
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The criterion's result, whose `backward()` leaves the Hessian readable.
+
+        Args:
+            *args: The criterion's arguments, usually the net's output and the target.
+            **kwargs: Its keyword arguments.
+
+        Raises:
+            O2Error: If there is no criterion.
+        """
         function = self._require()
         if self._watcher is None or not self._watcher.enabled:
             return function(*args, **kwargs)
@@ -146,11 +168,12 @@ class O2Loss(nn.Module):
                 for loss in find(Tensor, result):
                     if loss.grad_fn is not None and type(loss) in (Tensor, WatchedLoss):
                         _mark(loss, self._watcher)
-            marks.expose(result, (args, kwargs))
+            marks.expose(find(Tensor, result), find(Tensor, (args, kwargs)), [])
         return result
 
 
 def bound_loss(criterion: Callable[..., Any] | None, watcher: Watcher) -> O2Loss:
+    """`criterion` as an `O2Loss` whose results `watcher` watches."""
     wrapper = O2Loss(criterion)
     wrapper._watcher = watcher
     return wrapper

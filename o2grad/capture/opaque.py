@@ -1,121 +1,91 @@
-"""Nodes that keep tensors where a seal cannot take them over."""
+"""Opaque nodes: those that keep values where a seal cannot put a box.
 
-import sys
+They come from checkpoints, custom `Function`s, TorchScript and in-place operations on views. Their
+backward can be repeated only in the state in which it first ran, so the seal takes a snapshot of
+that state. A fingerprint then tells whether the snapshot has missed anything.
+"""
+
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from o2grad import internals
 from o2grad.errors import O2Error
 from o2grad.graph import marks
-from o2grad.graph.engine import backward_through
-from o2grad.graph.walk import MODULE_HOOK
-from o2grad.internals import Node, output_types
-from o2grad.state.containers import find
-from o2grad.state.rng import RandomState
+from o2grad.graph.engine import Gradients, backward_through
+from o2grad.graph.saved import may_run_modules
+from o2grad.graph.walk import MODULE_HOOK, children, kind
+from o2grad.internals import Node
+from o2grad.state.containers import alive, find
 from o2grad.state.snapshot import Snapshot, before_module_calls
 
-# In-place operations on views; TorchScript and C++ extensions.
-HIDING_KINDS = ("CopySlices", "CppFunction")
-
-
-class OpaqueNodes:
-    """The state that such nodes need to run again. Dropping it frees what they hold."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._nodes: list[Node] = []
-        self.snapshot = Snapshot(RandomState.of({tensor.device for tensor in tensors}))
-        self.snapshot.add_tensors(tensors)
-
-    def add(self, node: Node) -> None:
-        if internals.is_python(node):
-            self.snapshot.add_tensors(find(Tensor, vars(node)))
-        node.metadata.setdefault(marks.KEEPERS, []).append(weakref.ref(self))
-        self._nodes.append(node)
-
-    @contextmanager
-    def observing(self, retain: bool) -> Iterator[None]:
-        """Note what the nodes read and do in the backward that runs in this block."""
-        fingerprints = []
-        with ExitStack() as hooks:
-            hooks.enter_context(before_module_calls(self._add_call))
-            for node in self._nodes:
-                fingerprint = node.metadata[marks.FINGERPRINT] = GradientFingerprint()
-                hooks.enter_context(node.register_hook(fingerprint.observe))
-                fingerprints.append(fingerprint)
-            yield
-        for fingerprint in fingerprints:
-            fingerprint.spent = fingerprint.seen is not None and not retain
-
-    def _add_call(self, module: torch.nn.Module, arguments: object) -> None:
-        self.snapshot.add_module(module)
-        self.snapshot.add_tensors(t for t in find(Tensor, arguments) if not t.requires_grad)
-
-    def __del__(self) -> None:
-        if sys.is_finalizing():
-            return  # Autograd's engine aborts the process if it is run this late.
-        checkpoints: Counter[object] = Counter()
-        for node in self._nodes:
-            fingerprint, keepers = (
-                node.metadata.get(marks.FINGERPRINT),
-                node.metadata[marks.KEEPERS],
-            )
-            if (
-                fingerprint
-                and fingerprint.spent
-                and all(keeper() in (None, self) for keeper in keepers)
-            ):
-                if frames := internals.checkpoint_frames(node):
-                    checkpoints.update(frames)
-                elif not internals.is_python(node):
-                    _free(node)
-        for frame, tensors in checkpoints.items():
-            internals.free_checkpoint(frame, tensors)
+# The nodes of in-place operations on views, and of TorchScript and C++ extensions.
+_NATIVE_KINDS = ("CopySlices", "CppFunction")
+# The length of a sketch. A prime, so that its sums do not line up with the axes of a tensor.
+_SUMS = 61
 
 
 @cache
 def is_opaque(family: type) -> bool:
-    """Whether nodes of this class may hold values besides their saved tensors."""
+    """Whether nodes of this class may hold values besides the saved tensors that they show."""
     name = family.__name__
-    return name in HIDING_KINDS or (issubclass(family, BackwardCFunction) and name != MODULE_HOOK)
+    return name in _NATIVE_KINDS or (issubclass(family, BackwardCFunction) and name != MODULE_HOOK)
 
 
-def _free(node: Node) -> None:
-    """Run the node alone, on no gradient: only the engine can make it drop its tensors."""
-    shape, dtype, device = internals.output_types(node)[0]
-    edge = GradientEdge(node, 0)
-    with suppress(RuntimeError), node.register_prehook(lambda given: (None,) * len(given)):
-        zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
-        torch.autograd.backward([edge], [zeros], inputs=[edge])
+class OpaqueNodes:
+    """A graph's opaque `nodes`, with a `snapshot` of the state that they run in."""
 
+    def __init__(self, nodes: list[Node], tensors: list[Tensor]) -> None:
+        self.nodes = nodes
+        self.snapshot = Snapshot()
+        self.snapshot.add_tensors(tensors)
+        for node in nodes:
+            if internals.is_python(node):
+                self.snapshot.add_tensors(find(Tensor, vars(node)))
+            node.metadata.setdefault(marks.KEEPERS, []).append(weakref.ref(self))
 
-Gradients = Sequence[Tensor | None]
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Note what the nodes read and give in the backward that runs in this block."""
+        with ExitStack() as hooks:
+            if any(map(may_run_modules, self.nodes)):
+                hooks.enter_context(before_module_calls(self._add_call))
+            for node in self.nodes:
+                fingerprint = node.metadata[marks.FINGERPRINT] = GradientFingerprint()
+                hooks.enter_context(node.register_hook(fingerprint.observe))
+            yield
 
-# A prime, so that the sums do not line up with the axes of a tensor.
-_SUMS = 61
+    def _add_call(self, module: nn.Module, arguments: object) -> None:
+        # The engine may run the backward on threads of its own. Any other call is not ours.
+        if internals.in_backward():
+            self.snapshot.add_module(module)
+            self.snapshot.add_tensors(t for t in find(Tensor, arguments) if not t.requires_grad)
 
 
 class GradientFingerprint:
-    """Sketches of the gradients that entered and left a node, as a hook on it sees them."""
+    """Sketches of the gradients that entered and left a node in training.
+
+    A snapshot restores tensors and modules, but a node may also read a variable of any other kind.
+    """
 
     def __init__(self) -> None:
-        self.seen: tuple[list[Tensor | None], list[Tensor | None]] | None = None
-        self.spent = False
-        """Whether that backward would have freed the node's tensors."""
+        self.sketches: tuple[Gradients, Gradients] | None = None
 
     def observe(self, leaving: Gradients, entering: Gradients) -> None:
-        self.seen = [*map(_sketch, entering)], [*map(_sketch, leaving)]
+        """The node's hook."""
+        self.sketches = [*map(_sketch, entering)], [*map(_sketch, leaving)]
 
     def verify(self, node: Node, entering: Gradients) -> None:
-        if self.seen is None or not (pairs := _pairs(self.seen[0], entering)):
+        """Run the node on a read's gradients, and raise unless it does what it did in training."""
+        if self.sketches is None or not (pairs := _pairs(self.sketches[0], entering)):
             return
         then, now = (torch.cat(sketches) for sketches in zip(*pairs, strict=True))
         precision = torch.finfo(now.dtype).eps ** 0.5
@@ -125,8 +95,8 @@ class GradientFingerprint:
             return
         # A custom backward may work in place, and takes one gradient for every output.
         copies = [None if gradient is None else gradient.clone() for gradient in entering]
-        copies += [None] * (len(output_types(node)) - len(copies))
-        pairs = _pairs(self.seen[1], backward_through(node, copies))
+        copies += [None] * (internals.output_count(node) - len(copies))
+        pairs = _pairs(self.sketches[1], backward_through(node, copies))
         scale = max([0.1 * now.norm(), *(new.norm() for _, new in pairs)])
         if any((new - factor * old).norm() > 3 * precision * scale for old, new in pairs):
             raise O2Error(
@@ -136,7 +106,7 @@ class GradientFingerprint:
 
 
 def _sketch(gradient: Tensor | None) -> Tensor | None:
-    """Interleaved sums, which change about as much as the tensor does."""
+    """A few interleaved sums of the entries, which change about as much as the tensor does."""
     if gradient is None or gradient.layout != torch.strided or gradient.is_complex():
         return None
     flat = gradient.detach().reshape(-1)
@@ -146,3 +116,54 @@ def _sketch(gradient: Tensor | None) -> Tensor | None:
 def _pairs(sketches: Gradients, gradients: Gradients) -> list[tuple[Tensor, Tensor]]:
     both = zip(sketches, map(_sketch, gradients), strict=False)
     return [(old.to(new), new) for old, new in both if old is not None and new is not None]
+
+
+class _Sentinel:
+    """Stands for a node, which takes no weak references, in that node's metadata."""
+
+
+class Leftovers:
+    """What a backward would have freed in its opaque nodes, had the seal not retained the graph.
+
+    It normally goes with the graph. But a tensor that the user keeps, such as an output, keeps the
+    graph too, and training would then grow by these activations at each step.
+    """
+
+    def __init__(self, opaque: OpaqueNodes, graph: list[Node]) -> None:
+        ran = [node for node in opaque.nodes if node.metadata[marks.FINGERPRINT].sketches]
+        self._keepers = {keeper for node in ran for keeper in node.metadata[marks.KEEPERS]}
+        counts = Counter(frame for node in ran for frame in internals.checkpoint_frames(node))
+        self._checkpoints = [
+            weakref.ref(frame)
+            for frame, count in counts.items()
+            if count == internals.checkpoint_size(frame)
+        ]
+        native = sorted((n for n in ran if kind(n) in _NATIVE_KINDS), key=internals.sequence_number)
+        self._users: dict[Node, list[weakref.ref[_Sentinel]]] = {node: [] for node in native}
+        for user in graph if native else ():
+            for child in self._users.keys() & children(user):
+                sentinel = user.metadata.setdefault(marks.ALIVE, _Sentinel())
+                self._users[child].append(weakref.ref(sentinel))
+
+    def free(self) -> bool:
+        """Free what the user's tensors still hold. It returns `False` while a seal needs that."""
+        if alive(self._keepers):
+            return False
+        while self._users:
+            # The latest first, so that our own reference keeps no user of the next one alive.
+            node, users = self._users.popitem()
+            if alive(users):
+                _free_in_engine(node)
+            del node
+        for frame in alive(self._checkpoints):
+            internals.free_checkpoint(frame)
+        return True
+
+
+def _free_in_engine(node: Node) -> None:
+    """Run the node alone, on no gradient: only autograd's engine can make it drop its tensors."""
+    shape, dtype, device = internals.output_type(node, 0)
+    edge = GradientEdge(node, 0)
+    with suppress(RuntimeError), node.register_prehook(lambda given: (None,) * len(given)):
+        zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
+        torch.autograd.backward([edge], [zeros], inputs=[edge])

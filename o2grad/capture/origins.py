@@ -1,6 +1,7 @@
 """Noticing that one model is given another's result without its graph, as in ``D(G(z).detach())``.
 
-The graph cannot show that, but the two tensors share their memory.
+`Lyapunov` and `game_jacobian` refuse that, since they would take the players' coupling for zero.
+The graph cannot show it, but the two tensors share their memory.
 """
 
 import weakref
@@ -15,10 +16,11 @@ from o2grad.state.containers import find
 
 _makers: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[nn.Module]]
 _makers = weakref.WeakKeyDictionary()
+"""The net that made each result. An entry goes with the result's memory."""
 
 
 def note(module: nn.Module, results: Any, arguments: Any) -> Any:
-    """Remember who made `results`, mark them if an argument was detached, and return them."""
+    """Note that `module` made `results`, mark them if an argument was detached, and return them."""
     if torch.compiler.is_compiling():
         return results
     given = dict(_with_memory(arguments))
@@ -31,7 +33,7 @@ def note(module: nn.Module, results: Any, arguments: Any) -> Any:
         if memory not in given:
             _makers.setdefault(memory, weakref.ref(module))
         if detached and tensor.grad_fn is not None:
-            marks.notes(tensor.grad_fn).setdefault(marks.DETACHED, []).extend(detached)
+            marks.on(tensor.grad_fn).setdefault(marks.DETACHED, []).extend(detached)
     return results
 
 

@@ -1,4 +1,7 @@
-"""Noting which tensors a criterion was given: there the network ends and the loss begins."""
+"""Marking the tensors that a criterion was given, where the network ends and the loss begins.
+
+`Hessian.gauss_newton` splits the graph there.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -15,7 +18,7 @@ from o2grad.state.containers import find, is_data
 
 
 class CriterionCall:
-    """Made before the call, since a criterion may overwrite its arguments."""
+    """One call of a criterion. Make it before the call, which may overwrite the `arguments`."""
 
     def __init__(self, arguments: Any) -> None:
         # An argument may be an object that holds the predictions, such as a distribution.
@@ -43,7 +46,7 @@ class CriterionCall:
 
 
 def predictions(nodes: Iterable[Node]) -> list[Edge]:
-    """The arguments, among `nodes`, of the criterion calls whose results are among them."""
+    """The edges that a criterion was given, for each of its calls whose result is in `nodes`."""
     noted = [(node, notes) for node in nodes if (notes := node.metadata)]
     calls = {token: leaves for _, n in noted for token, leaves in n.get(marks.CRITERIA, {}).items()}
     marked = [

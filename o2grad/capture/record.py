@@ -1,20 +1,22 @@
 """What a model remembers of its last watched backward, and when it forgets."""
 
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from o2grad.capture.inventory import Inventory
+from o2grad.capture.opaque import Leftovers
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
 from o2grad.graph import marks
 from o2grad.graph.walk import Root, edge_of
 from o2grad.internals import Node
 from o2grad.repairs import spectral
+from o2grad.state.containers import alive
 from o2grad.state.snapshot import trainable
 
 _NO_BACKWARD = (
@@ -35,12 +37,126 @@ _DISABLED = (
     "model.enable_o2backprop(), then run forward and backward() again."
 )
 
+wrapped_nets: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The nets that have been wrapped. From them `CGD` learns the order of a bare matrix's rows."""
+
 
 @dataclass(frozen=True)
 class Record:
+    """One watched backward: its losses, the parameters that were trainable, and its seal."""
+
     roots: list[Root]
     parameters: dict[str, Tensor]
     seal: Seal | None
+
+
+class Follower(Protocol):
+    """Sees each watched backward through a model, as `Lyapunov` does."""
+
+    def around(
+        self, roots: list[Root], survey: Survey, seal: Seal | None
+    ) -> AbstractContextManager[None]:
+        """A context for one backward, whose graph stays readable for as long as `seal` is held."""
+
+
+class Watcher:
+    """The part of an `O2Model` that keeps the `Record` of its last watched backward.
+
+    Copies and pickles of it start with no record.
+    """
+
+    def __init__(self, module: nn.Module, enabled: bool = True) -> None:
+        self.module = module
+        self.enabled = enabled
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self.replicated_by: nn.Module | None = None
+        """The `DistributedDataParallel` that the model's last forward ran in."""
+        self._record: Record | None = None
+        self._absence = _NO_BACKWARD
+        self._inventory: Inventory | None = None
+        self._accumulators: dict[int, Node] = {}
+        """Those that it listens to, by the id of their parameter."""
+        self._leftovers: list[Leftovers] = []
+        wrapped_nets.add(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watcher, (self.module, self.enabled)
+
+    def wrap(self, module: nn.Module) -> None:
+        """Watch another net from now on."""
+        self.clear()
+        self.module = module
+        wrapped_nets.add(module)
+
+    def inventory(self) -> Inventory:
+        """The net's present modules and parameters."""
+        if self._inventory is None or not self._inventory.is_current():
+            self._inventory = Inventory(self.module)
+        return self._inventory
+
+    def record(self) -> Record:
+        """The last watched backward. It raises, with the reason, if there is none to read."""
+        if self._record is None:
+            raise O2Error(self._absence if self.enabled else _DISABLED)
+        # No backward is noticed at a new parameter, or at the new accumulator of a cast one.
+        with torch.inference_mode(False):
+            parameters = trainable(self.module).values()
+            if any(edge_of(p)[0] is not self._accumulators.get(id(p)) for p in parameters):
+                raise O2Error(_CHANGED)
+        return self._record
+
+    def keep(
+        self, roots: list[Root], seal: Seal | None, leaves: list[Node], leftovers: Leftovers | None
+    ) -> None:
+        """Record a backward that has just run, and listen for any later one that is not watched."""
+        inventory = self.inventory()
+        named = inventory.parameters
+        self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
+        if leftovers:
+            self._leftovers.append(leftovers)
+        spectral.note(self.module, inventory.spectral_norms, (root.edge[0] for root in roots))
+        met = {id(node.variable): node for node in leaves}
+        used = {id(p): met.get(id(p)) or _accumulator(p) for p in self._record.parameters.values()}
+        known = self._accumulators
+        if not used.items() <= known.items():
+            known = {}  # A cast or a move has replaced the frozen parameters' accumulators too.
+        frozen = {
+            id(p): known.get(id(p)) or _accumulator(p)
+            for p in named.values()
+            if not p.requires_grad and p.is_floating_point() and not p.is_inference()
+        }
+        self._listen_to(used | frozen)
+
+    def follow(self, follower: Follower) -> None:
+        """Show `follower` each watched backward through this net, whichever model watches it."""
+        self.followers.add(follower)
+        with torch.inference_mode(False):
+            present = {id(p): _accumulator(p) for p in trainable(self.module).values()}
+        if self._record is not None and not present.items() <= self._accumulators.items():
+            self.forget(_CHANGED)
+        self._listen_to(self._accumulators | present)
+
+    def forget(self, absence: str = _NO_BACKWARD) -> None:
+        """Drop the record. Until the next one, a read raises with the message `absence`."""
+        self._record, self._absence = None, absence
+        self._leftovers = [leftovers for leftovers in self._leftovers if not leftovers.free()]
+
+    def clear(self) -> None:
+        """Drop the record, and all else that is kept from one step to the next."""
+        self.forget()
+        self._inventory = None
+        if not self.followers:
+            self._listen_to({})
+
+    def _listen_to(self, accumulators: dict[int, Node]) -> None:
+        if accumulators == self._accumulators:
+            return
+        for node in self._accumulators.values():
+            Listeners.of(node).watchers.discard(weakref.ref(self))
+        self._accumulators = accumulators
+        for node in accumulators.values():
+            listeners = Listeners.of(node)
+            listeners.watchers = {weakref.ref(w) for w in (self, *alive(listeners.watchers))}
 
 
 def _accumulator(parameter: Tensor) -> Node:
@@ -52,104 +168,16 @@ def _accumulator(parameter: Tensor) -> Node:
         parameter.requires_grad_(was_trainable)
 
 
-class Follower(Protocol):
-    def around(
-        self, roots: list[Root], survey: Survey, seal: Seal | None
-    ) -> AbstractContextManager[None]:
-        """A context for one backward, whose graph stays readable for as long as `seal` is held."""
-
-
-wrapped_nets: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""The nets that have been wrapped. From them `CGD` learns the order of a bare matrix's rows."""
-
-
-def followers(survey: Survey) -> list[Follower]:
-    """Those of the models that watch this loss, or whose parameters it reaches."""
-    watchers = set(survey.watchers)
-    for leaf in survey.leaves:
-        if listeners := leaf.metadata.get(marks.LISTENERS):
-            watchers.update(listeners.watchers)
-    return list(dict.fromkeys(follower for watcher in watchers for follower in watcher.followers))
-
-
-class Watcher:
-    """One model's side of watching. Copies and pickles of it start with no record."""
-
-    def __init__(self, module: nn.Module, enabled: bool = True) -> None:
-        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        wrapped_nets.add(module)
-        self.module = module
-        self.enabled = enabled
-        self.replicated_by: nn.Module | None = None
-        """The `DistributedDataParallel` that the model's last forward ran in."""
-        self._record: Record | None = None
-        self._absence = _NO_BACKWARD
-        self._accumulators: list[Node] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Watcher, (self.module, self.enabled)
-
-    def wrap(self, module: nn.Module) -> None:
-        """Watch another net from now on."""
-        self.clear()
-        self.module = module
-        wrapped_nets.add(module)
-
-    def record(self) -> Record:
-        if self._record is None:
-            raise O2Error(self._absence if self.enabled else _DISABLED)
-        # No backward is noticed at a new parameter, or at the new accumulator of a cast one.
-        with torch.inference_mode(False):
-            known = set(self._accumulators)
-            if any(edge_of(p)[0] not in known for p in trainable(self.module).values()):
-                raise O2Error(_CHANGED)
-        return self._record
-
-    def keep(self, roots: list[Root], seal: Seal | None, leaves: list[Node]) -> None:
-        named = {n: p for n, p in self.module.named_parameters() if not nn.parameter.is_lazy(p)}
-        self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
-        spectral.note(self.module, named, (root.edge[0] for root in roots))
-        met = {id(node.variable): node for node in leaves}
-        accumulators = [
-            met.get(id(p)) or _accumulator(p)
-            for p in named.values()
-            if p.requires_grad or (p.is_floating_point() and not p.is_inference())
-        ]
-        if accumulators != self._accumulators:
-            self._listen_to(accumulators)
-
-    def follow(self, follower: Follower) -> None:
-        """Show `follower` each watched backward through this model, whichever model watches it."""
-        self.followers.add(follower)
-        if not self._accumulators:
-            with torch.inference_mode(False):
-                self._listen_to([_accumulator(p) for p in trainable(self.module).values()])
-
-    def _listen_to(self, accumulators: list[Node]) -> None:
-        for node in self._accumulators:
-            Listeners.of(node).watchers.discard(self)
-        self._accumulators = accumulators
-        for node in accumulators:
-            Listeners.of(node).watchers.add(self)
-
-    def forget(self, absence: str = _NO_BACKWARD) -> None:
-        self._record, self._absence = None, absence
-
-    def clear(self) -> None:
-        self.forget()
-        if not self.followers:
-            self._listen_to([])
-
-
 class Listeners:
-    """A hook on a parameter's accumulator that tells watchers of an unwatched backward.
+    """A hook on a parameter's accumulator, which tells watchers of a backward that none watches.
 
-    It sits on the graph node, not on the parameter, so the user's net holds nothing of ours.
+    It sits on the graph's node and not on the parameter, so the user's net holds nothing of ours.
     """
 
     def __init__(self) -> None:
-        self.watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self.watchers: set[weakref.ref[Watcher]] = set()
         self.watched_backwards = 0
+        """How many are running through this parameter."""
 
     @staticmethod
     def of(accumulator: Node) -> "Listeners":
@@ -161,20 +189,30 @@ class Listeners:
 
     def notify(self, _: Any) -> None:
         if not self.watched_backwards:
-            for watcher in self.watchers:
+            for watcher in alive(self.watchers):
                 watcher.forget(_UNWATCHED)
 
 
-@contextmanager
-def watched_backward(accumulators: Iterable[Node]) -> Iterator[None]:
-    """Let a backward pass through these parameters without clearing any model's record."""
-    found = [
-        listeners for node in accumulators if (listeners := node.metadata.get(marks.LISTENERS))
-    ]
-    for listeners in found:
-        listeners.watched_backwards += 1
-    try:
-        yield
-    finally:
-        for listeners in found:
+class Audience:
+    """Those who listen at a graph's parameters. As a context, it tells them that it is watched."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._watchers = survey.watchers
+        self._listeners: list[Listeners] = [
+            listeners for leaf in survey.leaves if (listeners := leaf.metadata.get(marks.LISTENERS))
+        ]
+
+    def __enter__(self) -> "Audience":
+        for listeners in self._listeners:
+            listeners.watched_backwards += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for listeners in self._listeners:
             listeners.watched_backwards -= 1
+
+    def followers(self) -> list[Follower]:
+        """Those of the models that watch the loss, or whose parameters it reaches."""
+        listening = alive(set().union(*[listeners.watchers for listeners in self._listeners]))
+        followed = (watcher for watcher in (*self._watchers, *listening) if watcher.followers)
+        return list(dict.fromkeys(each for watcher in followed for each in watcher.followers))

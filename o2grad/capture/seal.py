@@ -18,17 +18,21 @@ from o2grad.state.containers import alive
 
 
 class Survey:
-    """One walk over the graph below some roots, with the notes found on it."""
+    """The one walk that a watched backward makes over its graph, and what it finds there."""
 
     def __init__(self, roots: Iterable[Node]) -> None:
-        nodes: list[Node] = list(dict.fromkeys(roots))
+        self.nodes = nodes = list(dict.fromkeys(roots))
         self.holders: list[Node] = []
         """The nodes that may hold tensors."""
         self.leaves: list[Node] = []
+        """The accumulators of the parameters, and of any other leaves."""
         self.watchers: dict[Any, None] = {}
-        self.watched: list[Node] = []
+        """The `Watcher`s of the losses in the graph, each once."""
+        self.losses: list[Node] = []
+        """The nodes of the watched losses, and of the arithmetic on them."""
+        self.custom_boxes: list[SavedTensorBox] = []
+        """What the calls of `custom_layers` recorded."""
         self._exposed: list[marks.Exposed] = []
-        self.boxes: list[SavedTensorBox] = []
         seen = {None, *nodes}
         for node in nodes:
             edges = node.next_functions
@@ -38,75 +42,91 @@ class Survey:
                 continue
             if _holds_values(node.__class__):
                 self.holders.append(node)
-            if notes := node.metadata:
-                edges = (*edges, *self._take(notes))
-                if marks.WATCHERS in notes:
-                    self.watched.append(node)
+            if node.metadata:
+                edges = (*edges, *self._take_marks(node))
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)
                     nodes.append(child)
         self.compiled = COMPILED in {family.__name__ for family in set(map(type, self.holders))}
+        """Whether part of the graph came from `torch.compile`."""
 
     def exposed(self) -> list[Tensor]:
+        """The arguments and results of the models and criteria, as far as they are alive."""
         return [tensor for call in self._exposed for tensor in alive(call.tensors)]
 
-    def _take(self, notes: dict[str, Any]) -> list[Any]:
-        """Collect the notes, and return the further edges that they lead to."""
-        self.watchers.update(dict.fromkeys(alive(notes.get(marks.WATCHERS, ()))))
-        self._exposed += notes.get(marks.EXPOSED, ())
-        edges = list(seam.hidden_edges(notes))
-        if call := notes.get(marks.CUSTOM):
-            self.boxes += call.boxes
+    def _take_marks(self, node: Node) -> list[Any]:
+        """Collect the node's marks, and return the further edges that they lead to."""
+        found = node.metadata
+        if marks.HISTORY in found:
+            self.losses.append(node)
+            self.watchers.update(dict.fromkeys(alive(found.get(marks.WATCHERS, ()))))
+        self._exposed += found.get(marks.EXPOSED, ())
+        edges = list(seam.hidden_edges(found))
+        if call := found.get(marks.CUSTOM):
+            self.custom_boxes += call.boxes
             edges += [edge for edge in call.edges if edge]
         return edges
 
 
 class Seal:
-    """Holds a graph's saved tensors. Dropping it frees them, even if the loss is still held."""
+    """Puts each saved tensor of a graph in a box, and holds the boxes.
+
+    Dropping the seal frees the activations, even if the user still holds the loss.
+    """
 
     def __init__(self, survey: Survey) -> None:
-        self._boxes: list[SavedTensorBox] = []
+        self._boxes = list(survey.custom_boxes)
         self._uncopied: list[SavedTensorBox] = []
-        self.opaque: OpaqueNodes | None = None
         self.attachments: list[object] = []
-        """Whatever else must live exactly as long."""
-        for box in survey.boxes:
-            self._hold(box)
+        """Whatever else must live exactly as long as the seal."""
+        self.opaque: OpaqueNodes | None = None
+        """The nodes that keep values where no box can be put, if there are any."""
+        try:
+            opaque = self._box_all(survey.holders)
+        finally:
+            for box in self._boxes:
+                box.seals += 1
+        if opaque:
+            leaves = [leaf.variable for leaf in survey.leaves]
+            self.opaque = OpaqueNodes(opaque, [*leaves, *survey.exposed()])
+
+    def _box_all(self, holders: list[Node]) -> list[Node]:
+        """Box what these nodes have saved, and return those that are opaque."""
         copies: dict[Hashable, Tensor] = {}
         isolated: set[object] = set()
-        for node in survey.holders:
-            opaque = is_opaque(node.__class__) and not seam.is_segment(node)
-            for slot, value in internals.saved_tensors(node):
-                if type(value) is Tensor and not value.dim():
+        opaque: dict[Node, None] = {}
+        for node in holders:
+            if is_opaque(node.__class__) and not seam.is_segment(node):
+                opaque[node] = None
+            for saved, value in internals.saved_tensors(node):
+                if value is None:  # It has hooks already: an earlier seal's, or someone else's.
+                    packed = saved.data
+                    if isinstance(packed, SavedTensorBox):
+                        self._boxes.append(packed)
+                    elif box := seam.recipe_box(packed, isolated):
+                        self._boxes.append(box)
+                    else:
+                        opaque[node] = None
+                elif value.ndim:
+                    self._box(saved, value, copies)
+                else:
                     # It may stand for a Python number, which a dispatch mode would turn it into.
                     with internals.unobserved():
-                        self._take_over(slot, value, copies)
-                elif value is not None:
-                    self._take_over(slot, value, copies)
-                elif isinstance(slot.data, SavedTensorBox):
-                    self._hold(slot.data)
-                elif box := seam.recipe_box(slot.data, isolated):
-                    self._hold(box)
-                else:
-                    opaque = True
-            if opaque:
-                if self.opaque is None:
-                    leaves = [leaf.variable for leaf in survey.leaves]
-                    self.opaque = OpaqueNodes([*leaves, *survey.exposed()])
-                self.opaque.add(node)
+                        self._box(saved, value, copies)
+        return list(opaque)
 
-    def _take_over(self, slot: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
-        # For a result of this very node, `data` spares the cell a reference cycle.
-        live, computed = slot.data, _computed(value)
-        box = SavedTensorBox(live, live.detach() if computed else _copy(live, copies))
-        slot.register_hooks(box.pack, SavedTensorBox.unpack)
-        self._hold(box)
-        if computed:
+    def _box(self, saved: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
+        # For a result of this very node, `data` has no graph, which spares the box a cycle.
+        live = saved.data
+        base = internals.view_base(value)
+        if (value if base is None else base).grad_fn is None or value.layout is not torch.strided:
+            # The graph did not make this memory, so an optimizer or a loader may write to it.
+            box = SavedTensorBox(live, _copy(live, copies))
+        else:
+            box = SavedTensorBox(live, live.detach() if live is value else live)
             self._uncopied.append(box)
-
-    def _hold(self, box: SavedTensorBox) -> None:
-        box.readers += 1
+        saved.register_hooks(box.pack, SavedTensorBox.unpack)
         self._boxes.append(box)
 
     def copy_reachable(self) -> None:
@@ -122,15 +142,19 @@ class Seal:
         copies: dict[Hashable, Tensor] = {}
         reachable = [s for s, boxes in sharers.items() if internals.tensors_sharing(s) > len(boxes)]
         for box in (box for storage in reachable for box in sharers[storage]):
-            box.own(lambda tensor: _copy(tensor, copies))
+            box.copy_snapshot(lambda tensor: _copy(tensor, copies))
 
     def spend(self, *, only_used: bool) -> None:
-        """Do for training what a backward without `retain_graph` does."""
+        """Free the tensors for training, as a backward without `retain_graph` does.
+
+        A backward with `inputs` frees only those that it has used.
+        """
         for box in self._boxes:
             if box.used or not only_used:
                 box.spend()
 
     def forget_use(self) -> None:
+        """Before a backward with `inputs`, forget which boxes the earlier ones used."""
         for box in self._boxes:
             box.used = False
 
@@ -144,17 +168,11 @@ def _holds_values(family: type) -> bool:
     return is_opaque(family) or bool(internals.saved_names(family))
 
 
-def _computed(tensor: Tensor) -> bool:
-    """Whether the graph made this tensor's memory, so that no optimizer or loader writes to it."""
-    base = internals.view_base(tensor)
-    return (tensor if base is None else base).grad_fn is not None and tensor.layout == torch.strided
-
-
 def _copy(tensor: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:
     """A copy of `tensor`, shared between the calls of a layer that runs many times."""
-    if tensor.layout != torch.strided:
+    if tensor.layout is not torch.strided:
         return tensor.detach().clone()
     key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-    if key not in copies:
-        copies[key] = tensor.detach().clone()
-    return copies[key]
+    if (copy := copies.get(key)) is None:
+        copy = copies[key] = tensor.data.clone()
+    return copy

@@ -1,40 +1,49 @@
-"""Notes that the forward pass leaves on graph nodes, under these keys of `node.metadata`."""
+"""Marks: what a training step notes on autograd's nodes, for a later read to find.
+
+Each is an entry of `node.metadata`, so it lives exactly as long as its graph. These are the keys.
+A mark must not refer to its own node, or to a tensor after it: no collector sees such a cycle.
+"""
 
 import weakref
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from o2grad.internals import Node
-from o2grad.state.containers import find
 
-WATCHERS = "o2grad.watchers"
-"""On a loss: weak references to the watchers that asked for it."""
-SPENT = "o2grad.spent"
-"""On a loss after its backward: `None`, or a weak reference to the graph it was cut from."""
+# On the results of a model or a criterion
 EXPOSED = "o2grad.exposed"
-"""On the results of a model or a criterion: an `Exposed` for each such call."""
-CRITERIA = "o2grad.criteria"
-"""On the results of a criterion: a token for each such call, with its arguments that are leaves."""
-PREDICTIONS = "o2grad.predictions"
-"""On its arguments: that token, with the number of the node's output."""
-CUSTOM = "o2grad.custom"
-"""On the output of a custom layer: its `CustomCall`."""
-KEEPERS = "o2grad.keepers"
-"""On a node that cannot be sealed: weak references to the `OpaqueNodes` that keep its state."""
-FINGERPRINT = "o2grad.witness"
-"""On the same nodes: their `GradientFingerprint`."""
-DETACHED = "o2grad.detached"
-"""On a model's results: weak references to the modules whose detached results it was given."""
+"""An `Exposed` for each such call."""
 CALLS = "o2grad.calls"
-"""On a model's results: for each forward pass, the `Call`s of some of its modules."""
+"""For each forward pass, the `ModuleCall`s by which an error names a layer."""
+DETACHED = "o2grad.detached"
+"""Weak references to the nets whose detached results the model was given."""
 ITERATIONS = "o2grad.iterations"
-"""On a model's results and on losses: each spectral norm's `Iteration`, by its parameter's id."""
-SCALED = "o2grad.scaled"
-"""On a loss times a `GradScaler`'s factor: `True`, or `False` if only the values are equal."""
+"""Each spectral norm's `PowerIteration`, by the id of its parameter."""
+CRITERIA = "o2grad.criteria"
+"""A token for each call of a criterion, with those of its arguments that are leaves."""
+PREDICTIONS = "o2grad.predictions"
+"""On the other arguments of that call: the token, with the number of the node's output."""
+
+# On losses
+WATCHERS = "o2grad.watchers"
+"""Weak references to the `Watcher`s of the models that watch it."""
+HISTORY = "o2grad.history"
+"""The `LossHistory` of a watched loss, or of a result of arithmetic on one."""
+FACTOR = "o2grad.factor"
+"""On a product with a constant scalar tensor, which may be a `GradScaler`'s: its `LossFactor`."""
+
+# On other nodes
+CUSTOM = "o2grad.custom"
+"""On the output of a layer in `custom_layers`: its `CustomCall`."""
+KEEPERS = "o2grad.keepers"
+"""On an opaque node: weak references to the `OpaqueNodes` that keep the state that it ran in."""
+FINGERPRINT = "o2grad.fingerprint"
+"""On an opaque node: its `GradientFingerprint`."""
+ALIVE = "o2grad.alive"
+"""On a user of an opaque node: an object whose weak references show whether that user lives."""
 LIVE = "o2grad.live"
-"""On a node whose backward with `create_graph` takes the replacement, if there is one."""
+"""On a node that has been given its live repair, or has been found to need none."""
 ONCE = "o2grad.once"
 """On a gradient that a `once_differentiable` function gave: the kind of that function's node."""
 LISTENERS = "o2grad.listeners"
@@ -42,22 +51,22 @@ LISTENERS = "o2grad.listeners"
 
 
 class Exposed(NamedTuple):
-    """What the user may change after a call: its tensors, and which parameters are frozen."""
+    """What the user can change after a call of a model or a criterion, unseen by the graph."""
 
     tensors: list[weakref.ref[Tensor]]
+    """The call's arguments and results."""
     frozen: list[Tensor]
+    """The parameters that did not require grad during the call."""
 
 
-def expose(results: Any, arguments: Any, parameters: Iterable[Tensor] = ()) -> None:
-    outputs = find(Tensor, results)
-    note = Exposed(
-        [weakref.ref(tensor) for tensor in (*outputs, *find(Tensor, arguments))],
-        [parameter for parameter in parameters if not parameter.requires_grad],
-    )
-    for output in outputs:
-        if (node := output.grad_fn) is not None:
-            notes(node).setdefault(EXPOSED, []).append(note)
+def expose(results: list[Tensor], arguments: list[Tensor], frozen: list[Tensor]) -> None:
+    """Mark the results of a call with its `Exposed`."""
+    exposed = Exposed([weakref.ref(tensor) for tensor in (*results, *arguments)], frozen)
+    for result in results:
+        if (node := result.grad_fn) is not None:
+            on(node).setdefault(EXPOSED, []).append(exposed)
 
 
-def notes(node: Node) -> dict[str, Any]:
+def on(node: Node) -> dict[str, Any]:
+    """`node.metadata`, which PyTorch's type hints take for a method."""
     return node.metadata

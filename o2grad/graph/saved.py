@@ -1,4 +1,4 @@
-"""A tensor that a graph saved, kept readable after the backward that would have freed it."""
+"""A tensor that autograd saved, kept readable after the backward that would have freed it."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -8,18 +8,24 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.errors import O2Error
-from o2grad.internals import Node
+from o2grad.internals import Node, version
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time, after its saved tensors have been "
     "freed. Specify retain_graph=True in the first backward()."
 )
-GONE = (
-    "The graph of this loss has been freed. A graph stays readable until its backward(), or, if "
-    "the loss came from model.criterion or model.watch, until that model's next backward(). "
-    "torch.autograd.grad frees it too, unless given retain_graph=True. "
-    "Compute the loss again, or take model.hessian() earlier and keep that."
-)
+
+
+class GraphFreedError(O2Error):
+    """A read needs a value that autograd, or the model's next backward, has freed."""
+
+    def __str__(self) -> str:
+        return (
+            "The graph of this loss has been freed. A graph stays readable until its backward(), "
+            "or, if the loss came from model.criterion or model.watch, until that model's next "
+            "backward(). torch.autograd.grad frees it too, unless given retain_graph=True. "
+            "Compute the loss again, or take model.hessian() earlier and keep that."
+        )
 
 
 class _Mode(threading.local):
@@ -31,7 +37,7 @@ _mode = _Mode()
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """Make cells give the values of the watched backward, whatever has happened since."""
+    """Within the block, nodes get the boxes' snapshots when they ask for their saved tensors."""
     previous, _mode.reading = _mode.reading, True
     try:
         yield
@@ -40,61 +46,68 @@ def reading() -> Iterator[None]:
 
 
 class SavedTensorBox:
-    """Shows training the tensor as autograd would, and shows reads a snapshot of it.
+    """Takes the place of a saved tensor in a node, and gives it two lifetimes.
 
-    `live` goes where autograd would have freed the tensor; `snapshot` goes once, besides, no
-    record lists this cell.
+    Training sees `live`, which goes when autograd would have freed it. Reads see `snapshot`, the
+    value that it had in the watched backward, which stays for as long as a seal holds the box.
     """
 
-    __slots__ = ("live", "readers", "snapshot", "used", "version")
+    __slots__ = ("_live_version", "_snapshot_version", "live", "seals", "snapshot", "used")
 
     def __init__(self, live: Tensor, snapshot: Tensor) -> None:
         self.live: Tensor | None = live
         self.snapshot: Tensor | None = snapshot
-        self.version = (internals.version(live), internals.version(snapshot))
-        self.readers = 0
+        self._live_version, self._snapshot_version = version(live), version(snapshot)
+        self.seals = 0
+        """How many seals hold it."""
         self.used = False
+        """Whether a backward has asked for it."""
 
     def pack(self, _: Tensor) -> "SavedTensorBox":
+        """The pack hook, which puts this box in the node."""
         return self
 
     def unpack(self) -> Tensor:
+        """The unpack hook. Autograd skips its own checks of a hooked tensor, so they are here."""
         if _mode.reading:
             return self.read()
-        if self.live is None:
+        if (live := self.live) is None:
             raise RuntimeError(SECOND_BACKWARD)
-        if internals.version(self.live) != self.version[0]:
+        if version(live) != self._live_version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(self.live.shape)}."
+                f"inplace operation: a tensor of shape {tuple(live.shape)}."
             )
         self.used = True
-        return self.live
+        return live
 
     def read(self) -> Tensor:
+        """The value that the tensor had in the watched backward."""
         if self.snapshot is None:
-            raise O2Error(GONE)
-        if internals.version(self.snapshot) != self.version[1]:
+            raise GraphFreedError
+        if version(self.snapshot) != self._snapshot_version:
             raise O2Error(
                 f"A hidden activation of shape {tuple(self.snapshot.shape)} was overwritten in "
                 "place during backward(), perhaps by a hook. Change a clone() of it instead."
             )
         return self.snapshot
 
-    def own(self, copy: Callable[[Tensor], Tensor]) -> None:
-        """Replace the snapshot by a copy, unless it is too late for that."""
-        if self.snapshot is not None and internals.version(self.snapshot) == self.version[1]:
+    def copy_snapshot(self, copy: Callable[[Tensor], Tensor]) -> None:
+        """Replace the snapshot by a `copy` of it, unless it has been overwritten already."""
+        if self.snapshot is not None and version(self.snapshot) == self._snapshot_version:
             self.snapshot = copy(self.snapshot)
-            self.version = (self.version[0], internals.version(self.snapshot))
+            self._snapshot_version = version(self.snapshot)
 
     def spend(self) -> None:
+        """Free the tensor for training, as a backward without `retain_graph` does."""
         self.live = None
-        if not self.readers:
+        if not self.seals:
             self.snapshot = None
 
     def release(self) -> None:
-        self.readers -= 1
-        if not self.readers and self.live is None:
+        """Note that a seal has let go of the box."""
+        self.seals -= 1
+        if not self.seals and self.live is None:
             self.snapshot = None
 
 

@@ -1,4 +1,4 @@
-"""Walking an autograd graph, and running parts of it without the engine."""
+"""Walking an autograd graph."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -11,27 +11,33 @@ from o2grad.internals import Node
 Edge = tuple[Node, int]
 """One output of a forward operation: its node, and the output's number."""
 
+# The kinds of node of a leaf, of a module's backward hooks, and of code from `torch.compile`.
 LEAF = "AccumulateGrad"
+MODULE_HOOK = "BackwardHookFunctionBackward"
+COMPILED = "CompiledFunctionBackward"
 _RESHAPES = {
     f"{name}Backward0" for name in ("View", "UnsafeView", "ReshapeAlias", "Clone", "Alias")
 }
 
 
 def kind(node: Node) -> str:
+    """The name of the node's class, such as ``"AddmmBackward0"``."""
     return type(node).__name__
 
 
 def edge_of(tensor: Tensor) -> Edge:
+    """Where the gradient of a tensor that requires one goes: for a leaf, to its accumulator."""
     node, number, *_ = get_gradient_edge(tensor)
     return node, number
 
 
 def children(node: Node) -> list[Node]:
+    """The nodes that made the inputs of `node`."""
     return [child for child, _ in node.next_functions if child is not None]
 
 
 def before_reshapes(edge: Edge) -> Edge:
-    """Where the entries at `edge` come from, in the same order."""
+    """`edge`, followed back through the views and copies that keep the order of the entries."""
     while kind(edge[0]) in _RESHAPES:
         edge = edge[0].next_functions[0]
     return edge
@@ -56,7 +62,7 @@ def forward_order(
 
 
 class Root(NamedTuple):
-    """A loss as a backward met it: ``weight * value`` is what was differentiated."""
+    """A loss whose Hessian may be read. `weight` is the ``c`` of ``loss.backward(c)``, if any."""
 
     edge: GradientEdge
     value: Tensor
@@ -66,9 +72,3 @@ class Root(NamedTuple):
     def of(loss: Tensor, weight: Tensor | None = None) -> "Root":
         factor = None if weight is None else weight.detach().clone()
         return Root(get_gradient_edge(loss), loss.detach().clone(), factor)
-
-
-MODULE_HOOK = "BackwardHookFunctionBackward"
-
-
-COMPILED = "CompiledFunctionBackward"

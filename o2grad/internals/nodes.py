@@ -1,9 +1,9 @@
 """Autograd's nodes, and what they saved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,33 +37,35 @@ def _signed(value: Any) -> Any:
 
 @cache
 def saved_names(kind: type) -> tuple[tuple[str, str], ...]:
-    """For each tensor that such a node saves, the attributes of its slot and of its value."""
+    """For each tensor that such a node saves, the attributes of its holder and its value."""
     raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
     public = issubclass(kind, torch.autograd.function.BackwardCFunction)
     return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
 
 
-def saved_tensors(node: Node) -> Iterator[tuple[Any, Tensor | None]]:
+def saved_tensors(node: Node) -> list[tuple[Any, Tensor | None]]:
     """The node's stored tensors as ``(SavedTensor, value)``.
 
     The value is `None` where hooks hold it, since unpacking may then run a recomputation.
-    Tensors that autograd has freed, or has seen overwritten, are left for it to report.
+    Tensors that autograd has freed, or has seen overwritten, are left out for it to report.
     """
+    found: list[tuple[Any, Tensor | None]] = []
     for raw_name, name in saved_names(node.__class__):
         try:
             raw = getattr(node, raw_name)
             if type(raw) is not tuple:
                 if raw.unpack_hook is not None:
-                    yield raw, None
+                    found.append((raw, None))
                 elif (value := getattr(node, name)) is not None:
-                    yield raw, value
-            elif hooked := [slot for slot in raw if slot.unpack_hook is not None]:
-                yield from ((slot, None) for slot in hooked)
+                    found.append((raw, value))
+            elif hooked := [(each, None) for each in raw if each.unpack_hook is not None]:
+                found += hooked
             else:
                 pairs = zip(raw, getattr(node, name), strict=True)
-                yield from (pair for pair in pairs if pair[1] is not None)
+                found += [pair for pair in pairs if pair[1] is not None]
         except RuntimeError:
             continue
+    return found
 
 
 def unpack_hooks(node: Node) -> list[Any]:
@@ -72,8 +74,22 @@ def unpack_hooks(node: Node) -> list[Any]:
     for raw_name, _ in saved_names(node.__class__):
         with suppress(RuntimeError):  # Autograd has freed them, and will report that.
             raw = getattr(node, raw_name)
-            hooks += [slot.unpack_hook for slot in (raw if type(raw) is tuple else (raw,))]
+            hooks += [each.unpack_hook for each in (raw if type(raw) is tuple else (raw,))]
     return [hook for hook in hooks if hook is not None]
+
+
+def lost_tensors(node: Node) -> Literal["freed", "overwritten"] | None:
+    """Why autograd would refuse to give out one of the node's stored tensors, if it would."""
+    for raw_name, name in saved_names(node.__class__):
+        held: list[Any] = []
+        try:
+            raw = getattr(node, raw_name)
+            held += raw if type(raw) is tuple else [raw]
+            if all(each.unpack_hook is None for each in held):
+                getattr(node, name)
+        except RuntimeError:
+            return "overwritten" if any(each.data is not None for each in held) else "freed"
+    return None
 
 
 def saved_values(node: Node) -> list[Tensor]:
@@ -124,15 +140,20 @@ def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | No
 
 def checkpoint_frames(node: Node) -> list[object]:
     """For each tensor that the node would recompute, the checkpoint that holds the inputs."""
-    hooks = [slot.unpack_hook for slot, value in saved_tensors(node) if value is None]
-    cells = [cell for hook in hooks for cell in getattr(hook, "__closure__", None) or ()]
+    cells = [
+        cell for hook in unpack_hooks(node) for cell in getattr(hook, "__closure__", None) or ()
+    ]
     return [c.cell_contents for c in cells if type(c.cell_contents).__name__ == "_CheckpointFrame"]
 
 
-def free_checkpoint(frame: Any, spent: int) -> None:
-    """Drop a checkpoint's inputs, if its `spent` tensors are all that it has left to recompute."""
-    if sum(holder() is not None for holder in getattr(frame, "weak_holders", ())) == spent:
-        vars(frame).clear()
+def checkpoint_size(frame: Any) -> int:
+    """How many saved tensors a checkpoint still stands for."""
+    return sum(holder() is not None for holder in getattr(frame, "weak_holders", ()))
+
+
+def free_checkpoint(frame: Any) -> None:
+    """Drop a checkpoint's inputs and its function, as autograd does after the last backward."""
+    vars(frame).clear()
 
 
 def output_count(node: Node) -> int:

@@ -1,5 +1,6 @@
 """The insides of modules, of the gradient scaler and of nested containers."""
 
+import operator
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,24 @@ def pytree_with_items(container: Any, items: list[Any]) -> Any:
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """The mappings that hold its own parameters and its own buffers."""
     return module._parameters, module._buffers
+
+
+def structure(modules: list[torch.nn.Module]) -> list[Any]:
+    """These modules' classes, compiled calls, and children and parameters with their names."""
+    found: list[Any] = []
+    for module in modules:
+        found += type(module), module._compiled_call_impl
+        for table in (module._modules, module._parameters):
+            if len(table):
+                found += table.keys()
+                found += table.values()
+    return found
+
+
+def has_structure(modules: list[torch.nn.Module], earlier: list[Any]) -> bool:
+    """Whether their `structure` is still made of the same objects."""
+    now = structure(modules)
+    return len(now) == len(earlier) and all(map(operator.is_, now, earlier))
 
 
 def running_data_parallel() -> torch.nn.Module | None:

@@ -1,23 +1,22 @@
 """Version counters, views and memory."""
 
+from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from o2grad.internals.modes import unobserved
 
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""How often a tensor has been changed in place, as far as autograd has seen."""
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+"""The tensor that a view is of, or `None`."""
 
 
 def set_version(tensor: Tensor, number: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
 
 
 def _storage_users(storage: torch.UntypedStorage) -> int:

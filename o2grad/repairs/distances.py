@@ -1,4 +1,4 @@
-"""Norms and distances. Each has a tip at zero, where only its square is smooth."""
+"""Repairs of norms and distances. At zero, only the square of one is smooth."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,24 +12,24 @@ from o2grad import internals
 from o2grad.graph import marks
 from o2grad.graph.walk import before_reshapes, kind
 from o2grad.internals import Node, saved
-from o2grad.repairs.repair import Repair, RepairRule, of_saved
+from o2grad.repairs.repair import Repair, of_saved
 
 Measure = Callable[[Tensor], Tensor]
-"""Reduces the last axis."""
+"""Reduces the last axis of some vectors to their norms, or to the squares of those."""
 
 # Below this share of the squared lengths, |a|² + |b|² - 2ab would lose too many digits.
 NEAR = 0.03
 
 
 def _length(p: float, vectors: Tensor) -> Tensor:
-    """The p-norm. A vector at the tip is harmless if it stays there, as in ``cdist(x, x)``."""
-    tip = (vectors == 0).all(-1, keepdim=True)
-    if not (1 < p < math.inf and tip.any()):
+    """The p-norm. A zero vector is harmless if it stays there, as in ``cdist(x, x)``."""
+    is_zero = (vectors == 0).all(-1, keepdim=True)
+    if not (1 < p < math.inf and is_zero.any()):
         return torch.linalg.vector_norm(vectors, p, -1)
-    smooth = torch.linalg.vector_norm(vectors.masked_fill(tip, 1), p, -1)
+    smooth = torch.linalg.vector_norm(vectors.masked_fill(is_zero, 1), p, -1)
     # Zero, with no slope and infinite curvature: a read raises if any seed moves it.
-    tripwire = vectors.masked_fill(~tip, 1).pow(1.5).sum(-1).real
-    return torch.where(tip[..., 0], tripwire, smooth)
+    guard = vectors.masked_fill(~is_zero, 1).pow(1.5).sum(-1).real
+    return torch.where(is_zero[..., 0], guard, smooth)
 
 
 def _squares(vectors: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _within(measure: Measure, x: Tensor) -> Tensor:
 
 
 def _euclidean(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
-    """`_between` by a matrix product, with differences only for the pairs that are near."""
+    """Pairwise distances by a matrix product, with differences only for the pairs that are near."""
     batches = torch.broadcast_shapes((1,), a.shape[:-2], b.shape[:-2])
     a, b = (points.expand(*batches, -1, -1).flatten(0, -3) for points in (a, b))
     lengths = _squares(a)[:, :, None] + _squares(b)[:, None]
@@ -66,7 +66,10 @@ def _euclidean(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Norm(NamedTuple):
-    """A node's output is ``apply(the p-norm, *saved values)``, up to its shape."""
+    """How a node computes a p-norm.
+
+    Up to its shape, the output is ``apply(measure, *values)``. The node saves those as `names`.
+    """
 
     p: float
     apply: Callable[..., Tensor]
@@ -113,19 +116,20 @@ _SQUARED: dict[str, Callable[[Node], _Norm]] = {
 }
 
 
-def _distance(node: Node) -> Repair | None:
+def distance(node: Node) -> Repair | None:
+    """A norm or a distance. PyTorch's own norms will do unless one of them is zero."""
     norm = _SQUARED[kind(node)](node)
     if kind(node) in _NORMS and (not 1 < norm.p < math.inf or saved(node, "result").all()):
         return None
     return norm.repair(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
 
 
-def away_from_tips(node: Node) -> Repair | None:
-    """For training, whose gradients a tripwire would turn into NaN."""
-    return _distance(node) if _order(node) == 1 or saved(node, "result").all() else None
+def distance_unless_zero(node: Node) -> Repair | None:
+    """`distance` for training, whose gradients the infinite curvature at zero would make NaN."""
+    return distance(node) if _order(node) == 1 or saved(node, "result").all() else None
 
 
-def _square(node: Node) -> Repair | None:
+def squared_distance(node: Node) -> Repair | None:
     """``norm(x) ** 2`` is smooth also at zero, and so is ``(norm(x) / width) ** 2``."""
     edges = node.next_functions
     base = before_reshapes(edges[0])[0]
@@ -157,10 +161,3 @@ def _scaled_square(node: Node, product: Node, side: int, norm: _Norm) -> Repair:
     factor = saved(product, ("other", "self")[side]).to(device, dtype)
     values = [factor, *(saved(source, name) for name in norm.names)]
     return Repair(scaled, values, [factor_edge, *source.next_functions])
-
-
-REPAIRS: dict[str, RepairRule] = {
-    **dict.fromkeys([*_DISTANCES, *_NORMS], _distance),
-    "PowBackward0": _square,
-    "MulBackward0": _square,
-}

@@ -21,7 +21,7 @@ _RECIPROCALS = {
 
 
 def with_frozen_statistics(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]]]:
-    """Normalisations that PyTorch may have differentiated in this graph, each with the suspects.
+    """The normalisations that PyTorch may have differentiated, each with the suspect nodes.
 
     Its formulas leave no node of their own. They subtract a constant from a layer's input and
     multiply by constants, or, for `weight_norm`, divide by one. `holds_statistic` tells for sure.
@@ -45,6 +45,7 @@ def with_frozen_statistics(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]
 
 
 def holds_statistic(node: Node, suspects: Sequence[Node]) -> bool:
+    """Whether a suspect's constant is the deviation or the norm that the normalisation saved."""
     if kind(node) == WEIGHT_NORM:
         norms = saved(node, "result1")
         return any(torch.equal(saved(s, "other").to(norms), norms) for s in suspects)

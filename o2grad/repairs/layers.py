@@ -1,7 +1,6 @@
-"""Fused attention, bags of embeddings, unpooling and transposed convolutions."""
+"""Repairs of fused attention, bags of embeddings, unpooling and transposed convolutions."""
 
 import math
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from o2grad import internals
 from o2grad.errors import O2Error
 from o2grad.internals import Node, saved
-from o2grad.repairs.repair import Repair, RepairRule, blank, of_saved
+from o2grad.repairs.repair import Repair, blank, of_saved
 
-CPU_ATTENTION = "ScaledDotProductFlashAttentionForCpuBackward0"
+# The modes of `embedding_bag`, as its node saves them.
 _MEAN, _MAX = 1, 2
 
 
-def _attention(mask_name: str, node: Node) -> Repair:
+def attention(mask_name: str, node: Node) -> Repair:
+    """A fused kernel as the math backend. Each kernel saves its mask under another name."""
     if saved(node, "dropout_p"):
         raise O2Error(
             "A fused attention kernel drew a dropout mask that cannot be recovered. Run that "
@@ -40,7 +40,7 @@ def _attention(mask_name: str, node: Node) -> Repair:
     return of_saved(node, attend, "query", "key", "value", mask_name)
 
 
-def _embedding_bag(node: Node) -> Repair:
+def embedding_bag(node: Node) -> Repair:
     """A plain embedding of the bags, padded to one length, which keeps the fast path."""
     bags, width = internals.output_type(node, 0).shape
     indices, offsets = saved(node, "indices").long(), saved(node, "offsets").long()
@@ -75,7 +75,7 @@ def _embedding_bag(node: Node) -> Repair:
     return Repair(pool, [table, saved(node, "per_sample_weights")], node.next_functions)
 
 
-def _max_unpool(axes: int, node: Node) -> Repair | None:
+def max_unpool(axes: int, node: Node) -> Repair | None:
     """Where windows overlap, one value wins each place, yet PyTorch gives a gradient to all."""
     indices, shape = saved(node, "indices"), internals.output_type(node, 0).shape
     places = indices.flatten(-axes).clone()
@@ -92,7 +92,7 @@ def _max_unpool(axes: int, node: Node) -> Repair | None:
     return Repair(unpool, [blank(node, indices.shape)], node.next_functions)
 
 
-def _convolution_backward(node: Node) -> Repair | None:
+def convolution_backward(node: Node) -> Repair | None:
     """PyTorch's third derivative of a transposed convolution fails on `output_padding`."""
     if not any(saved(node, "output_padding")):
         return None
@@ -112,13 +112,3 @@ def _convolution_backward(node: Node) -> Repair | None:
         ]
 
     return of_saved(node, backward, "grad_output", "input", "weight")
-
-
-REPAIRS: dict[str, RepairRule] = {
-    CPU_ATTENTION: partial(_attention, "attn_mask"),
-    "ScaledDotProductEfficientAttentionBackward0": partial(_attention, "attn_bias"),
-    "ConvolutionBackwardBackward0": _convolution_backward,
-    "EmbeddingBagBackward0": _embedding_bag,
-    "MaxUnpool2DBackward0": partial(_max_unpool, 2),
-    "MaxUnpool3DBackward0": partial(_max_unpool, 3),
-}

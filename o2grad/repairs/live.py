@@ -1,44 +1,35 @@
-"""Replacements for the derivatives that the user's own code takes of a model's forward pass.
+"""Live repairs: those for the derivatives that the user's own code takes of a wrapped pass.
 
 A physics-informed loss or a gradient penalty puts PyTorch's derivative formulas into the graph.
 Past the second order, those of the normalisations are wrong in a way that no read can mend.
+So hooks recompute those nodes' gradients, in any backward with `create_graph`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
 from o2grad.graph import marks
+from o2grad.graph.engine import Gradients
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import LEAF, children, forward_order, kind
 from o2grad.internals import Node
-from o2grad.repairs import distances, elementary, layers, normalisation
-from o2grad.repairs.normalisation import WEIGHT_NORM
-from o2grad.repairs.repair import RepairRule, of_saved
-
-Gradients = Sequence[Tensor | None]
-
-_REPAIRS: dict[str, RepairRule] = {
-    **normalisation.LAYERS,
-    **elementary.REPAIRS,
-    **dict.fromkeys(["CdistBackward0", "PdistBackward0"], distances.away_from_tips),
-    WEIGHT_NORM: normalisation.REPAIRS[WEIGHT_NORM],
-    layers.CPU_ATTENTION: layers.REPAIRS[layers.CPU_ATTENTION],
-    "HardsigmoidBackward0": lambda node: of_saved(node, elementary.hard_sigmoid, "self"),
-}
+from o2grad.repairs.repair import RepairRule
+from o2grad.repairs.table import REPAIRS
 
 
 def prepare(nodes: Iterable[Node]) -> None:
-    """Have a backward with `create_graph` from these nodes take the replacements beneath them."""
+    """Have a backward with `create_graph` from these nodes repair the nodes beneath them."""
     for node in nodes:
         node.register_prehook(_on_entry)
 
 
 def within_forward() -> AbstractContextManager[None]:
-    """The same for the derivatives that are taken in this block, before there is a result."""
+    """Repair the derivatives that are taken within this block, before there is any result."""
     return internals.before_differentiable_backwards(_install)
 
 
@@ -48,6 +39,8 @@ def _on_entry(_: Gradients) -> None:
 
 
 def _install(roots: Iterable[Node]) -> None:
+    """Hook each node beneath `roots` that has a live repair, once."""
+
     def fresh(nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if kind(node) != LEAF and marks.LIVE not in node.metadata]
 
@@ -55,14 +48,14 @@ def _install(roots: Iterable[Node]) -> None:
         return
     for node in forward_order(fresh(roots), lambda node: fresh(children(node))):
         node.metadata[marks.LIVE] = True
-        if kind(node) in _REPAIRS:
-            node.register_hook(_differentiate)
+        if (uses := REPAIRS.get(kind(node))) and uses.live:
+            node.register_hook(partial(_differentiate, uses.live))
         elif internals.is_once_differentiable(node):
             node.register_hook(_keep_in_graph)
 
 
 def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
-    """Such a function's gradients may come without a graph, and so pass for constants."""
+    """Mark a `once_differentiable` function's gradients, which could pass for constants."""
     if not torch.is_grad_enabled():
         return None
     results = [
@@ -70,21 +63,21 @@ def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
     ]
     for result in results:
         if result is not None and result.grad_fn is not None:
-            marks.notes(result.grad_fn)[marks.ONCE] = kind(internals.running_node())
+            marks.on(result.grad_fn)[marks.ONCE] = kind(internals.running_node())
     return tuple(results)
 
 
-def _differentiate(leaving: Gradients, entering: Gradients) -> Gradients | None:
-    """The node's gradients again, from its replacement."""
+def _differentiate(rule: RepairRule, leaving: Gradients, entering: Gradients) -> Gradients | None:
+    """The running node's gradients again, from the repair that `rule` makes."""
     delta = entering[0]
     if not torch.is_grad_enabled() or delta is None or delta.dtype.itemsize < 4:
         return None
     node = internals.running_node()
     # A checkpoint, or the user's own hooks, may give out each saved value only once.
-    hooked = (slot.data for slot, value in internals.saved_tensors(node) if value is None)
+    hooked = (saved.data for saved, value in internals.saved_tensors(node) if value is None)
     if not all(isinstance(packed, SavedTensorBox) for packed in hooked):
         return None
-    if (repair := _REPAIRS[kind(node)](node)) is None:
+    if (repair := rule(node)) is None:
         return None
     # Aliases, because one value may itself depend on another.
     values = [value if value is None else value.view_as(value) for value in repair.values]

@@ -1,4 +1,4 @@
-"""The losses of `torch.nn` that have no second derivative."""
+"""Repairs of the losses of `torch.nn` that have no second derivative."""
 
 import torch
 import torch.nn.functional as F
@@ -6,10 +6,11 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.internals import Node, saved
-from o2grad.repairs.repair import Repair, RepairRule, of_saved
+from o2grad.repairs.repair import Repair, of_saved
 
 # The log-probability of what cannot happen. It is finite, so that no derivative is NaN.
 IMPOSSIBLE = -1e30
+# reduction="mean", as a node saves it.
 _MEAN = 1
 
 
@@ -19,7 +20,8 @@ def _reduced(node: Node, losses: Tensor) -> Tensor:
     return losses.reshape(internals.output_type(node, 0).shape)
 
 
-def _multi_margin(node: Node) -> Repair:
+def multi_margin(node: Node) -> Repair:
+    """`multi_margin_loss` as a hinge for each class but the target."""
     target, weight = saved(node, "target").reshape(-1, 1).clone(), saved(node, "weight")
 
     def loss(x: Tensor) -> Tensor:
@@ -31,7 +33,8 @@ def _multi_margin(node: Node) -> Repair:
     return of_saved(node, loss, "self")
 
 
-def _multilabel_margin(node: Node) -> Repair:
+def multilabel_margin(node: Node) -> Repair:
+    """`multilabel_margin_loss` as a hinge for each pair of a target and another class."""
     target = torch.atleast_2d(saved(node, "target"))
     listed = (target >= 0).cummin(1).values
     others = saved(node, "is_target").reshape(target.shape) == 0
@@ -50,8 +53,8 @@ def _log_sum_exp(terms: list[Tensor]) -> Tensor:
     return (stacked - largest).exp().sum(-1).log() + largest[..., 0]
 
 
-def _ctc(node: Node) -> Repair:
-    """The forward recursion over each target with blanks around its labels."""
+def ctc(node: Node) -> Repair:
+    """`ctc_loss` as its forward recursion, over each target with blanks around its labels."""
     targets, blank = saved(node, "targets").long(), saved(node, "blank")
     device = internals.output_type(node, 0).device
     steps, lengths = (
@@ -79,11 +82,3 @@ def _ctc(node: Node) -> Repair:
         return -_log_sum_exp([alpha.gather(1, ends), shifted(alpha, 1).gather(1, ends)])[:, 0]
 
     return of_saved(node, loss, "log_probs")
-
-
-REPAIRS: dict[str, RepairRule] = {
-    "MultiMarginLossBackward0": _multi_margin,
-    "MultilabelMarginLossBackward0": _multilabel_margin,
-    "CtcLossBackward0": _ctc,
-    "CtcLossBackward1": _ctc,
-}

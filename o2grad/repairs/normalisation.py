@@ -1,17 +1,21 @@
-"""Normalisations. The fused derivatives treat their saved statistics as constants."""
+"""Repairs of the normalisations, whose fused derivatives take saved statistics for constants."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from o2grad.internals import Node, saved
-from o2grad.repairs.repair import Repair, RepairRule, blank, of_saved
+from o2grad.repairs.repair import Repair, blank, of_saved
+
+WEIGHT_NORM = "WeightNormInterfaceBackward0"
 
 
 class Normaliser(NamedTuple):
-    """Standardises along `axes`. The gain and the shift broadcast once they have `shape`."""
+    """A normalisation in simple operations.
+
+    It standardises along `axes`. The gain and the shift broadcast once they have `shape`.
+    """
 
     axes: tuple[int, ...]
     shape: tuple[int, ...]
@@ -23,6 +27,7 @@ class Normaliser(NamedTuple):
 
     @staticmethod
     def per_channel(x: Tensor, epsilon: float, *, pooled: bool = True) -> "Normaliser":
+        """BatchNorm if the samples are `pooled`, and else InstanceNorm."""
         positions = tuple(range(2, x.ndim))
         shape = (x.shape[1], *[1] * len(positions))
         return Normaliser((0, *positions) if pooled else positions, shape, epsilon)
@@ -55,25 +60,26 @@ class Normaliser(NamedTuple):
 
 
 def _of_layer_norm(node: Node, x: Tensor, reciprocal: Tensor) -> Normaliser:
-    """The node does not save its epsilon."""
+    """The node does not save its epsilon, so that is solved for from the `reciprocal` deviation."""
     bare = Normaliser.over_features(saved(node, "normalized_shape"), 0)
     variance = bare.variance(x.detach())
     return bare._replace(epsilon=reciprocal.detach().view_as(variance) ** -2 - variance)
 
 
-def _layer_norm(node: Node) -> Repair:
+def layer_norm(node: Node) -> Repair:
     normaliser = _of_layer_norm(node, saved(node, "input"), saved(node, "result2"))
     return of_saved(node, normaliser.forward, "input", "weight", "bias")
 
 
-def _layer_norm_backward(node: Node) -> Repair:
+def layer_norm_backward(node: Node) -> Repair:
+    """The node that the gradient of a LayerNorm leaves under `create_graph`."""
     values = [saved(node, name) for name in ("grad_out", "input", "weight")]
     normaliser = _of_layer_norm(node, values[1], saved(node, "rstd"))
     delta, x, _, _, weight, _ = node.next_functions
     return Repair(normaliser.backward, values, [delta, x, weight])
 
 
-def _batch_norm(epsilon_name: str, node: Node) -> Repair | None:
+def batch_norm(epsilon_name: str, node: Node) -> Repair | None:
     if not saved(node, "training"):
         return None
     x = saved(node, "input")
@@ -82,7 +88,8 @@ def _batch_norm(epsilon_name: str, node: Node) -> Repair | None:
     return Repair(normaliser.forward, values, node.next_functions)
 
 
-def _batch_norm_backward(node: Node) -> Repair | None:
+def batch_norm_backward(node: Node) -> Repair | None:
+    """The node that the gradient of a BatchNorm leaves under `create_graph`."""
     if not saved(node, "train"):
         return None
     values = [saved(node, name) for name in ("grad_out", "input", "weight")]
@@ -95,21 +102,9 @@ def _batch_norm_backward(node: Node) -> Repair | None:
     return Repair(backward, values, node.next_functions)
 
 
-def weight_norm(direction: Tensor, length: Tensor) -> Tensor:
+def plain_weight_norm(direction: Tensor, length: Tensor) -> Tensor:
     return direction * (length * direction.square().sum_to_size(length.shape).rsqrt())
 
 
-WEIGHT_NORM = "WeightNormInterfaceBackward0"
-
-LAYERS: dict[str, RepairRule] = {
-    "NativeLayerNormBackward0": _layer_norm,
-    "NativeBatchNormBackward0": partial(_batch_norm, "eps"),
-    "CudnnBatchNormBackward0": partial(_batch_norm, "epsilon"),
-}
-"""A read has rules for these. They are replaced where the user's code differentiates them."""
-
-REPAIRS: dict[str, RepairRule] = {
-    "NativeLayerNormBackwardBackward0": _layer_norm_backward,
-    "NativeBatchNormBackwardBackward0": _batch_norm_backward,
-    WEIGHT_NORM: lambda node: of_saved(node, weight_norm, "v", "g"),
-}
+def weight_norm(node: Node) -> Repair:
+    return of_saved(node, plain_weight_norm, "v", "g")

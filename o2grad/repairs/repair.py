@@ -1,4 +1,4 @@
-"""An autograd node restated in simpler operations, and how a read splices that into the graph."""
+"""A repair: an autograd node restated in simpler operations, whose derivatives are right."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Repair(NamedTuple):
     first: int = 0
 
     def redirections(self, node: Node) -> dict[Edge, Edge]:
-        """The edges that lead from the node to a new graph, and on from that graph's leaves."""
+        """Run `function`, and give the edges that lead from `node` into its graph and back out."""
         redirected: dict[Edge, Edge] = {}
         leaves = [None if value is None else value.detach().clone() for value in self.values]
         for leaf, edge in zip(leaves, self.edges, strict=False):
@@ -43,7 +43,7 @@ class Repair(NamedTuple):
 
 
 RepairRule = Callable[[Node], Repair | None]
-"""Gives `None` where PyTorch's own derivatives will do."""
+"""Makes the repair of a node, or gives `None` where PyTorch's own derivatives will do."""
 
 
 def of_saved(node: Node, function: Function, *names: str) -> Repair:

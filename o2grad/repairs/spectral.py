@@ -1,6 +1,7 @@
-"""`spectral_norm` in training mode, whose singular vectors follow the weight unseen by autograd.
+"""The repair of `spectral_norm` in training mode, whose singular vectors follow the weight.
 
-The graph is the same as in evaluation mode, where they are constants, so the mode is noted on it.
+Autograd does not see that: the graph is the same as in evaluation mode, where they are constants.
+So the layer's mode is marked on the graph.
 """
 
 from collections.abc import Iterable
@@ -17,21 +18,25 @@ from o2grad.internals import Node
 from o2grad.repairs.repair import Repair, of_saved
 
 
-class Iteration(NamedTuple):
-    """As of the graph's node number `time`. In evaluation mode it has no `steps`."""
+class PowerIteration(NamedTuple):
+    """A layer's setting as of the node numbered `time`. In evaluation mode, `steps` is zero."""
 
     time: int
     steps: int
     axis: int
 
 
+def candidates(names: Iterable[str]) -> list[str]:
+    """Those of the parameters' names that either form of `spectral_norm` would give."""
+    return [name for name in names if name.endswith(("_orig", ".original"))]
+
+
 def note(net: nn.Module, names: Iterable[str], nodes: Iterable[Node]) -> None:
-    """Leave on `nodes` the present mode of each spectral norm among the named parameters."""
+    """Mark `nodes` with the present mode of each spectral norm among the named parameters."""
     found = {
-        id(net.get_parameter(name)): Iteration(internals.sequence_number(), *setting)
-        for name in names
-        if name.endswith(("_orig", ".original"))
-        and (setting := internals.power_iteration(net, name))
+        id(net.get_parameter(name)): PowerIteration(internals.sequence_number(), *setting)
+        for name in candidates(names)
+        if (setting := internals.power_iteration(net, name))
     }
     for node in nodes if found else ():
         notes = node.metadata
@@ -49,6 +54,7 @@ def is_division_by_singular_value(node: Node) -> bool:
 
 
 def repair(node: Node, graph: Iterable[Node]) -> Repair | None:
+    """The division as one by the true largest singular value, if the layer was training."""
     notes = [other.metadata.get(marks.ITERATIONS, ()) for other in graph]
     beneath = forward_order([node.next_functions[0][0]])
     keys = [id(leaf.variable) for leaf in beneath if kind(leaf) == LEAF]
@@ -66,7 +72,7 @@ def repair(node: Node, graph: Iterable[Node]) -> Repair | None:
 
 
 def _largest_eigenvalue(matrix: Tensor, steps: int) -> Tensor:
-    """That of ``MᵀM``, exact to second order, which `steps` power iterations must reach."""
+    """That of ``MᵀM``, exact to second order. It raises unless `steps` iterations reach it."""
     fixed = matrix.detach()
     values, vectors = torch.linalg.eigh(fixed.T @ fixed)
     ratio = (values[-2] / values[-1]).clamp_min(0) if len(values) > 1 else 0

@@ -1,25 +1,68 @@
-"""Which nodes a read replaces, and which it refuses.
+"""Which of autograd's nodes get a repair, and when; and which are refused."""
 
-A replacement is computed during the read, from the values that the node saved, so training keeps
-its own kernels.
-"""
-
+import math
 from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
-from o2grad.checkpointing import seam
-from o2grad.errors import O2Error
-from o2grad.graph import marks
-from o2grad.graph.walk import COMPILED, Edge, kind
+from o2grad.graph.walk import COMPILED, kind
 from o2grad.internals import Node
 from o2grad.repairs import distances, elementary, layers, losses, normalisation, spectral
 from o2grad.repairs.repair import Repair, RepairRule
 
-_REPAIRS: dict[str, RepairRule] = {
-    **distances.REPAIRS,
-    **elementary.REPAIRS,
-    **layers.REPAIRS,
-    **losses.REPAIRS,
-    **normalisation.REPAIRS,
+
+class Uses(NamedTuple):
+    """The rules that repair one kind of node. Where there is none, PyTorch's derivative stands."""
+
+    in_read: RepairRule | None = None
+    """Applies while a tape is built, from the values that the node saved. Training is untouched."""
+    live: RepairRule | None = None
+    """Applies when the user's code differentiates the node with `create_graph`; see `live.py`."""
+
+
+def _always(rule: RepairRule) -> Uses:
+    return Uses(rule, rule)
+
+
+REPAIRS: dict[str, Uses] = {
+    # Norms and distances, whose second derivative is missing, or NaN at zero
+    "CdistBackward0": Uses(distances.distance, live=distances.distance_unless_zero),
+    "PdistBackward0": Uses(distances.distance, live=distances.distance_unless_zero),
+    "EuclideanDistBackward0": Uses(distances.distance),
+    "LinalgVectorNormBackward0": Uses(distances.distance),
+    "NormBackward0": Uses(distances.distance),
+    "NormBackward1": Uses(distances.distance),
+    "DistBackward0": Uses(distances.distance),
+    "PowBackward0": Uses(distances.squared_distance),
+    "MulBackward0": Uses(distances.squared_distance),
+    # Smooth functions, whose second derivative overflows or is missing
+    "LogaddexpBackward0": _always(partial(elementary.logaddexp, 1)),
+    "Logaddexp2Backward0": _always(partial(elementary.logaddexp, math.log(2))),
+    "LogcumsumexpBackward0": _always(elementary.logcumsumexp),
+    "MishBackward0": _always(elementary.mish),
+    "HardsigmoidBackward0": Uses(elementary.hardsigmoid_in_float64, live=elementary.hardsigmoid),
+    # Layers
+    "ScaledDotProductFlashAttentionForCpuBackward0": _always(
+        partial(layers.attention, "attn_mask")
+    ),
+    "ScaledDotProductEfficientAttentionBackward0": Uses(partial(layers.attention, "attn_bias")),
+    "ConvolutionBackwardBackward0": Uses(layers.convolution_backward),
+    "EmbeddingBagBackward0": Uses(layers.embedding_bag),
+    "MaxUnpool2DBackward0": Uses(partial(layers.max_unpool, 2)),
+    "MaxUnpool3DBackward0": Uses(partial(layers.max_unpool, 3)),
+    # Normalisations, whose derivatives take saved statistics for constants. A read has rules of its
+    # own for the first three.
+    "NativeLayerNormBackward0": Uses(live=normalisation.layer_norm),
+    "NativeBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "eps")),
+    "CudnnBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "epsilon")),
+    "NativeLayerNormBackwardBackward0": Uses(normalisation.layer_norm_backward),
+    "NativeBatchNormBackwardBackward0": Uses(normalisation.batch_norm_backward),
+    normalisation.WEIGHT_NORM: _always(normalisation.weight_norm),
+    # Losses with no second derivative
+    "MultiMarginLossBackward0": Uses(losses.multi_margin),
+    "MultilabelMarginLossBackward0": Uses(losses.multilabel_margin),
+    "CtcLossBackward0": Uses(losses.ctc),
+    "CtcLossBackward1": Uses(losses.ctc),
 }
 
 _CHUNKED = (
@@ -55,33 +98,20 @@ REFUSED = {
     _CHUNKED_KIND.format(""): _CHUNKED,
     _CHUNKED_KIND.format("_no_reduction"): _CHUNKED,
 }
-_MAYBE_SCALED = (
-    "The loss is multiplied by what may be a GradScaler's factor. Scale the watched loss itself, "
-    "as in scaler.scale(model.watch(loss)).backward(), or write your own factor as a float."
-)
-_NOTED = {marks.CUSTOM, marks.SCALED}
+"""The nodes that a read refuses, each with the cause and a remedy."""
 
 
-def may_be_replaced(node: Node) -> bool:
-    if kind(node) in _REPAIRS or spectral.is_division_by_singular_value(node):
-        return True
-    return not _NOTED.isdisjoint(node.metadata) or seam.is_segment(node)
+def may_need_repair(node: Node) -> bool:
+    """Whether `repair_in_read` may give anything, judged without the node's saved values."""
+    uses = REPAIRS.get(kind(node))
+    return bool(uses and uses.in_read) or spectral.is_division_by_singular_value(node)
 
 
-def redirections(node: Node, graph: Iterable[Node]) -> dict[Edge, Edge]:
-    """The edges that lead around the node, through what replaces it. There may be none."""
-    name, notes = kind(node), node.metadata
-    if seam.is_segment(node):
-        return seam.opened(node)
-    if marks.SCALED in notes:
-        if not notes[marks.SCALED]:
-            raise O2Error(_MAYBE_SCALED)
-        return {(node, 0): node.next_functions[0]}
-    repair: Repair | None
-    if call := notes.get(marks.CUSTOM):
-        repair = Repair(call.restate, call.operands(), call.edges, call.output_number)
-    elif name in _REPAIRS:
-        repair = _REPAIRS[name](node)
-    else:
-        repair = spectral.repair(node, graph)
-    return repair.redirections(node) if repair else {}
+def repair_in_read(node: Node, graph: Iterable[Node]) -> Repair | None:
+    """The repair for a node that `may_need_repair`, or `None` if it does without this time.
+
+    `spectral_norm` has no node of its own, so it is told by its pattern and by marks in `graph`.
+    """
+    if (uses := REPAIRS.get(kind(node))) and uses.in_read:
+        return uses.in_read(node)
+    return spectral.repair(node, graph)

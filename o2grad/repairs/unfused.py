@@ -1,4 +1,4 @@
-"""Replacements under `torch.func` and forward mode, which leave no node to put a hook on."""
+"""Repairs under `torch.func` and forward mode, which leave no node to put a hook on."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,18 +9,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
-from o2grad.repairs.elementary import hard_sigmoid
-from o2grad.repairs.normalisation import Normaliser, weight_norm
+from o2grad.repairs.elementary import plain_hardsigmoid
+from o2grad.repairs.normalisation import Normaliser, plain_weight_norm
 
 LAYERS = (nn.LayerNorm, nn.Hardsigmoid, internals.ChannelNorm, internals.WeightNorm)
-"""PyTorch's modules that call these functions."""
+"""PyTorch's modules that call a function which `Unfused` replaces."""
 
 
 class Unfused(TorchFunctionMode):
-    """Any mode changes the route that a few of PyTorch's layers take, so keep it brief."""
+    """Runs the normalisations and `hardsigmoid` in simple operations.
+
+    Any function mode changes the route that a few of PyTorch's layers take, so keep it brief.
+    """
 
     @staticmethod
     def if_transformed() -> "Unfused | None":
+        """The mode, if `torch.func` or forward mode is differentiating this code."""
         return Unfused() if internals.has_function_transform() else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +54,7 @@ def _per_channel(fused: Callable[..., Tensor], flag: str, pooled: bool) -> Calla
 
 
 def _hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
-    return x.copy_(hard_sigmoid(x.clone())) if inplace else hard_sigmoid(x)
+    return x.copy_(plain_hardsigmoid(x.clone())) if inplace else plain_hardsigmoid(x)
 
 
 _UNFUSED: dict[object, Callable[..., Tensor]] = {
@@ -59,5 +63,5 @@ _UNFUSED: dict[object, Callable[..., Tensor]] = {
     F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
     F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
     F.hardsigmoid: _hardsigmoid,
-    internals.fused_weight_norm: lambda direction, length, _: weight_norm(direction, length),
+    internals.fused_weight_norm: lambda direction, length, _: plain_weight_norm(direction, length),
 }

@@ -57,6 +57,10 @@ class RandomState:
         devices = [*find(torch.device, arguments), *(t.device for t in find(Tensor, arguments))]
         return RandomState([*_defaults(devices), *map(_wrap, find(torch.Generator, arguments))])
 
+    def __bool__(self) -> bool:
+        """Whether it has any generator."""
+        return bool(self._states)
+
     def now(self) -> "RandomState":
         """The present states of the same generators."""
         return RandomState(generator for generator, _ in self._states)

@@ -58,6 +58,10 @@ class Snapshot:
             snapshot.add_module(module)
         return snapshot
 
+    @property
+    def devices(self) -> set[torch.device]:
+        return {kept.value.device for kept in self._tensors.values()}
+
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
@@ -149,7 +153,7 @@ def preserved(state: nn.Module | Snapshot) -> Iterator[None]:
     present: Any
     with interrupts.deferred():
         if isinstance(state, Snapshot):
-            present = _Present(state.random.now())
+            present = _Present(state.random.now() or RandomState.of(state.devices))
             present.add_tensors(kept.tensor for kept in state._tensors.values())
             for module in state._modules:
                 present.add_module(module)

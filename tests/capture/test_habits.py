@@ -10,13 +10,7 @@ from torch import nn
 from o2grad import Lyapunov, O2Error, O2Model, check
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, watched
 from tests.helpers.zoo import Net, mlp
-
-
-def setting(dtype=torch.float64):
-    net = mlp(nn.LayerNorm(4), nn.Tanh())
-    x, y = torch.randn(6, 3), torch.randn(6, 2)
-    expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
-    return O2Model(net, nn.MSELoss()).to(dtype), x.to(dtype), y.to(dtype), expected
+from tests.helpers.training import new_scaler, setting
 
 
 def own_passes(model, x, y):
@@ -25,87 +19,6 @@ def own_passes(model, x, y):
     yield model.get_hessian_from_input(x, y, per_batch=True)
     yield model.hessian_over([(x[:4], y[:4]), (x[4:], y[4:])]).to_dense()
     check(model, x, y)
-
-
-def new_scaler(**options):
-    return torch.amp.GradScaler(torch.get_default_device().type, **options)
-
-
-def plain_loss(model, x, y):
-    return F.mse_loss(model(x), y)
-
-
-SCALINGS = {
-    "scaled": lambda s, m, x, y: s.scale(m.criterion(m(x), y)),
-    "divided first": lambda s, m, x, y: s.scale(m.criterion(m(x), y) * 4 / 4),
-    "in a list": lambda s, m, x, y: sum(s.scale([m.criterion(m(x), y) / 2 for _ in range(2)])),
-    "watched later": lambda s, m, x, y: m.watch(s.scale(plain_loss(m, x, y))),
-    "reduced later": lambda s, m, x, y: m.watch(s.scale((m(x) - y).square()).mean().double()),
-    "half watched": lambda s, m, x, y: (
-        (s.scale(m.criterion(m(x), y)) + s.scale(plain_loss(m, x, y))) / 2
-    ),
-    "watched much later": lambda s, m, x, y: m.watch(s.scale(2 * plain_loss(m, x, y)) / 2),
-}
-
-
-@pytest.mark.parametrize("start", [2.0**16, 1000.0])
-@pytest.mark.parametrize("name", SCALINGS)
-def test_a_scaler_does_not_scale_the_hessian(name, start):
-    (model, x, y, _), scaler = (
-        setting(torch.float32),
-        new_scaler(init_scale=start, growth_interval=1),
-    )
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(2):
-        twin = copy.deepcopy(model.module).double()
-        expected = loop_hessian(lambda: F.mse_loss(twin(x.double()), y.double()), twin)  # noqa: B023
-        optimizer.zero_grad()
-        (loss := SCALINGS[name](scaler, model, x, y)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        for hessian in (model.hessian(), model.hessian(loss)):
-            assert_exact(hessian.to_dense(), expected, 1e-5)
-            assert_exact(
-                hessian.gradient, hessian.flatten(p.grad for p in model.parameters()), 1e-5
-            )
-    assert scaler.get_scale() == 4 * start
-
-
-def test_the_hessian_of_a_scaled_loss_that_nobody_watches():
-    model, x, y, expected = setting()
-    scaler = new_scaler()
-    assert_exact(model.hessian(scaler.scale(plain_loss(model, x, y))).to_dense(), expected)
-
-
-def test_a_copy_of_the_scale_is_refused():
-    (model, x, y, _), scaler = setting(torch.float32), new_scaler()
-    model.watch(scaler.scale([plain_loss(model, x, y)])[0]).backward()
-    with pytest.raises(O2Error, match="GradScaler"):
-        model.get_hessian()
-    model.criterion(model(x), y).backward(scaler.scale(x.new_ones(())))
-    with pytest.raises(O2Error, match="GradScaler"):
-        model.get_hessian()
-
-
-def test_a_factor_of_the_users_own_counts():
-    model, x, y, expected = setting()
-    factor = torch.tensor(2.0**13, dtype=torch.float32)
-    for loss in (
-        model.criterion(model(x), y) * factor,
-        model.watch(plain_loss(model, x, y) * factor),
-    ):
-        loss.backward()
-        assert_exact(model.get_hessian(), 2**13 * expected)
-
-
-def test_lyapunov_does_not_follow_a_scaler():
-    (model, x, y, _), scaler = setting(torch.float32), new_scaler()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    lyapunov = Lyapunov(model, optimizer, k=2)
-    scaler.scale(model.criterion(model(x), y)).backward()
-    with pytest.raises(O2Error, match="rescale"):
-        scaler.step(optimizer)
-    lyapunov.close()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

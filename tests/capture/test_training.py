@@ -129,6 +129,62 @@ def test_kept_losses_hold_no_graph(model, summed_first):
     assert all(len(forward_order([loss.grad_fn])) < 8 for loss in (total, *losses))
 
 
+def after_the_loss(loss, weight):
+    weighted = loss * (-weight).exp() + weight
+    loss.backward()
+    weighted.backward(inputs=[weight])
+
+
+def made_afterwards(loss, weight):
+    loss.backward()
+    (2 * loss * weight.sin()).backward(inputs=[weight])
+
+
+def in_place(loss, weight):
+    weighted = 3 * loss
+    weighted += weight.square()
+    loss.backward()
+    (weighted / 2).backward(inputs=[weight])
+
+
+def stacked(loss, weight):
+    weighted = torch.stack([loss + 1, weight * weight]).logsumexp(0)
+    loss.backward()
+    weight.grad = torch.autograd.grad(weighted, weight)[0]
+
+
+@pytest.mark.parametrize("step", [after_the_loss, made_afterwards, in_place, stacked])
+def test_a_loss_with_another_graph_keeps_its_gradient(model, step):
+    plain = F.mse_loss(model.module(torch.ones(5, 3)), torch.zeros(5, 2))
+    weights = [nn.Parameter(torch.tensor(0.1)) for _ in range(2)]
+    for loss, weight in zip((loss_of(model), plain), weights, strict=True):
+        step(loss, weight)
+    assert weights[0].grad == weights[1].grad != 0
+
+
+def test_a_sum_of_two_losses_is_cut_after_the_second_backward(model):
+    first, second = loss_of(model), loss_of(model)
+    total = first + 2 * second
+    first.backward()
+    model.zero_grad()
+    bias = model.module[2].bias
+    expected = torch.autograd.grad(2 * loss_of(model), bias)[0]
+    assert_exact(torch.autograd.grad(2 * second, bias, retain_graph=True)[0], expected)
+    assert len(forward_order([total.grad_fn])) > 8
+    second.backward()
+    assert len(forward_order([total.grad_fn])) == 2
+
+
+def test_a_hook_on_an_in_place_result_fires_once_in_each_step(model):
+    calls = []
+    for _ in range(3):
+        output = model(torch.ones(5, 3))
+        output[:, :1] = output[:, :1].sigmoid()
+        output.register_hook(calls.append)
+        model.criterion(output, torch.zeros(5, 2)).backward()
+    assert len(calls) == 3
+
+
 def test_the_value_of_one_loss_may_weigh_another(model):
     first = loss_of(model)
     second = first.detach() * loss_of(model)

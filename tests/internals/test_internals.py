@@ -62,15 +62,14 @@ def test_tensors_sharing():
     assert internals.tensors_sharing(tensor.untyped_storage()) == 1 + len(others)
 
 
-def test_a_checkpoint_is_freed_only_when_all_of_it_is_spent(x):
+def test_a_checkpoint_counts_and_frees_its_tensors(x):
     h = x + 1
     storage = StorageWeakRef(h.untyped_storage())
     y = checkpoint(lambda h: h.exp().exp(), h, use_reentrant=False)
     del h
     (frame,) = internals.checkpoint_frames(y.grad_fn)
-    internals.free_checkpoint(frame, 1)
-    assert not storage.expired()
-    internals.free_checkpoint(frame, 2)
+    assert internals.checkpoint_size(frame) == 2 and not storage.expired()
+    internals.free_checkpoint(frame)
     assert storage.expired()
 
 
@@ -261,3 +260,26 @@ def test_hearing_of_differentiable_backwards(x):
 def test_once_differentiable(x):
     nodes = [function.apply(x).grad_fn for function in (zoo._CubeOnce, zoo._CubeWithStaleFactor)]
     assert [*map(internals.is_once_differentiable, [*nodes, x.exp().grad_fn])] == [1, 0, 0]
+
+
+def test_unpack_hooks(x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        y = x.exp()
+    assert internals.unpack_hooks(y.grad_fn) == [torch.abs]
+    assert internals.unpack_hooks(x.exp().grad_fn) == []
+
+
+def test_lost_tensors(x):
+    whole, overwritten, freed, indexed = x.exp(), x.exp(), x.exp(), x[torch.tensor([0])]
+    nodes = [tensor.grad_fn for tensor in (whole, overwritten, freed, indexed)]
+    overwritten.detach().zero_()
+    (freed.sum() + indexed.sum()).backward()
+    assert [*map(internals.lost_tensors, nodes)] == [None, "overwritten", "freed", "freed"]
+
+
+def test_structure():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    before = internals.structure(modules := list(net.modules()))
+    assert internals.has_structure(modules, before)
+    net[0].bias = torch.nn.Parameter(net[0].bias.data)
+    assert not internals.has_structure(modules, before)

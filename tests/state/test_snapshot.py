@@ -1,0 +1,83 @@
+"""`preserved` undoes what a block does to a net and to generators, and can start from the past."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from o2grad.state.rng import RandomState
+from o2grad.state.snapshot import Snapshot, preserved
+
+
+class Restless(nn.Module):
+    """Each call changes every kind of state, and its result depends on all of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("replaced", torch.zeros(()))
+        self.calls, self.log = 0, []
+        self.generators = [
+            torch.Generator().manual_seed(1),
+            random.Random(2),
+            np.random.RandomState(3),
+            np.random.default_rng(4),
+        ]
+
+    def forward(self):
+        self.weight.data *= 2
+        self.mean += 1
+        self.replaced = self.replaced + 1
+        self.calls += 1
+        self.log.append(self.calls)
+        self.cache = self.calls
+        first, *others = self.generators
+        draws = [torch.rand((), generator=first, device="cpu"), torch.rand(())]
+        draws += [source.random() for source in (*others, random, np.random)]
+        state = [self.weight.detach(), self.mean, self.replaced, self.calls, len(self.log)]
+        return [float(value) for value in (*state, *draws)]
+
+
+def test_a_block_leaves_no_trace_even_if_it_raises():
+    net = Restless()
+    with pytest.raises(ZeroDivisionError), preserved(net):
+        first = net()
+        assert all(a != b for a, b in zip(first, net(), strict=True))
+        raise ZeroDivisionError
+    assert not hasattr(net, "cache")
+    assert net() == first
+
+
+def test_a_snapshot_gives_the_past_and_then_the_present_again():
+    net = Restless()
+    snapshot, first = Snapshot.of(net), net()
+    net.log.clear()
+    with preserved(net):
+        second = net()
+    for _ in range(2):
+        with preserved(snapshot):
+            assert net() == first
+    assert net() == second
+
+
+def test_other_modules_are_put_back_unless_another_thread_calls_them():
+    called, elsewhere, x = nn.BatchNorm1d(2), nn.BatchNorm1d(2), torch.randn(3, 2)
+    with preserved(nn.Identity()):
+        called(x)
+        (thread := threading.Thread(target=elsewhere, args=(x,))).start()
+        thread.join()
+    assert (called.num_batches_tracked, elsewhere.num_batches_tracked) == (0, 1)
+    assert not called.running_mean.any()
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_a_draw_is_noticed(number):
+    net = Restless()
+    state, generator = RandomState.of([], [net]), net.generators[number]
+    assert not state.has_advanced()
+    generator.random() if number else torch.rand((), generator=generator, device="cpu")
+    assert state.has_advanced()
