@@ -1,4 +1,4 @@
-"""The one exception type that o2grad raises on purpose."""
+"""`O2Error`, and the refusals that several parts of the package share."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class O2Error(RuntimeError):
-    """A request that o2grad cannot answer exactly. The message gives the cause and a remedy."""
+    """Every error that o2grad raises on purpose: bad input, or a result that would not be exact.
+
+    The message gives the cause and a remedy.
+    """
 
 
 class NotFiniteError(O2Error):
@@ -37,11 +40,13 @@ NO_PARAMETER = (
 
 
 def require_finite(checksum: Tensor) -> None:
+    """Raise if a sum over a read's results shows a NaN or an infinity among them."""
     if not math.isfinite(checksum.item()):
         raise NotFiniteError
 
 
 def not_scalar(shape: Sequence[int]) -> O2Error:
+    """The error for a loss of this shape."""
     return O2Error(
         f"The loss has shape {tuple(shape)}, but a Hessian needs a scalar. Reduce it with .mean() "
         "or .sum(), or give the criterion reduction='mean'."

@@ -13,10 +13,11 @@ from o2grad.state import interrupts
 
 
 class FileError(O2Error, OSError):
-    """A failure of the file system, which either kind of handler catches."""
+    """A failure of the file system, which both `except O2Error` and `except OSError` catch."""
 
 
 def as_path(path: Any) -> Path:
+    """The user's argument as a path, with ``~`` expanded. It raises for other types."""
     if not isinstance(path, str | os.PathLike):
         raise O2Error(f"Expected the path of a file, not {path!r}. Pass a str or a pathlib.Path.")
     return Path(path).expanduser()

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that o2grad uses. `tests/test_internals.py` pins each one."""
+"""Every private PyTorch name that o2grad uses. `tests/internals` pins each one."""
 
 from o2grad.internals.engine import before_differentiable_backwards
 from o2grad.internals.modes import (

@@ -1,4 +1,4 @@
-"""Learning of a backward before it starts.
+"""Learning of a backward before it starts, by standing in front of autograd's entry point.
 
 The public way, a `TorchFunctionMode`, slows every operator and changes the results of a few.
 """
@@ -24,7 +24,11 @@ _listeners: Counter[tuple[int, Listener]] = Counter()
 
 @contextmanager
 def before_differentiable_backwards(listener: Listener) -> Iterator[None]:
-    """Show `listener` the roots of each backward with `create_graph` that this block starts."""
+    """Show `listener` the roots of each backward with `create_graph` that this block starts.
+
+    The entry point is patched only while some thread is in such a block. The patch changes no
+    argument, and passes other threads' backwards straight on.
+    """
     key = threading.get_ident(), listener
     with _lock:
         _listeners[key] += 1

@@ -25,10 +25,12 @@ def running_node() -> Node:
 
 
 def in_backward() -> bool:
+    """Whether autograd's engine has called this code."""
     return torch._C._current_graph_task_id() != -1
 
 
 def backward_keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
@@ -48,29 +50,33 @@ def in_own_backward(function: Callable[[], T], device: torch.device) -> T:
 
 
 def pack_hook() -> Any:
-    """That of the innermost `saved_tensors_hooks`."""
+    """The pack hook of the innermost `saved_tensors_hooks` block, if this runs in one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 
 def has_function_transform() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is following this code."""
+    """Whether `torch.func` or forward-mode differentiation is applied to this code."""
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
 
 
 def is_traced() -> bool:
-    """Whether a compiler is."""
+    """Whether `torch.compile` or `torch.jit.trace` is tracing this call."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def is_transformed() -> bool:
+    """Whether this call is being traced, or differentiated other than by a plain backward."""
     return is_traced() or has_function_transform()
 
 
 def all_keywords(function: object, keywords: dict[str, Any] | None) -> dict[str, Any]:
-    """What a `TorchFunctionMode` should have been given: `l1_loss` leaves out its `weight`."""
+    """The keywords that a `TorchFunctionMode` should have been given for `function`.
+
+    `l1_loss` does not hand on its `weight`, so that is taken from its own frame.
+    """
     frame = inspect.currentframe() if function is torch.nn.functional.l1_loss else None
     while frame and frame.f_code is not torch.nn.functional.l1_loss.__code__:
         frame = frame.f_back

@@ -13,6 +13,8 @@ Node = Any
 
 
 class ValueType(NamedTuple):
+    """All that a graph knows of a tensor whose value it did not save."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
@@ -100,7 +102,7 @@ def saved_values(node: Node) -> list[Tensor]:
 
 
 def sequence_number(node: Node | None = None) -> int:
-    """When `node` was made, by a count of this thread's nodes; by default, the count so far.
+    """How many nodes this thread had made before `node`; without one, how many it has made.
 
     The nodes of leaves have the highest number.
     """
@@ -113,6 +115,7 @@ def is_python(node: Node) -> bool:
 
 
 def is_once_differentiable(node: Node) -> bool:
+    """Whether `node` belongs to a custom `Function` whose backward has that decorator."""
     backward = node._forward_cls.backward if is_python(node) else None
     return getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
 
@@ -157,10 +160,12 @@ def free_checkpoint(frame: Any) -> None:
 
 
 def output_count(node: Node) -> int:
+    """How many outputs the forward operation behind `node` has."""
     return len(node._input_metadata)
 
 
 def output_type(node: Node, number: int) -> ValueType:
+    """One entry of `output_types`."""
     kind = node._input_metadata[number]
     return ValueType(tuple(kind.shape), kind.dtype, kind.device)
 

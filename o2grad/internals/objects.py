@@ -28,13 +28,13 @@ def pytree_items(value: Any) -> list[Any] | None:
 
 
 def pytree_with_items(container: Any, items: list[Any]) -> Any:
-    """A container like such a one, with other items."""
+    """A copy of a container of a type that is registered with pytree, with other items."""
     registered = _pytree.SUPPORTED_NODES[type(container)]
     return registered.unflatten_fn(items, registered.flatten_fn(container)[1])
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The mappings that hold its own parameters and its own buffers."""
+    """The mappings that hold the module's own parameters and its own buffers."""
     return module._parameters, module._buffers
 
 
@@ -51,7 +51,7 @@ def structure(modules: list[torch.nn.Module]) -> list[Any]:
 
 
 def has_structure(modules: list[torch.nn.Module], earlier: list[Any]) -> bool:
-    """Whether their `structure` is still made of the same objects."""
+    """Whether the `structure` of `modules` is still made of the `earlier` objects."""
     now = structure(modules)
     return len(now) == len(earlier) and all(map(operator.is_, now, earlier))
 
@@ -67,6 +67,7 @@ def before_compiling(module: T) -> T:
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` or TorchScript runs this module's `forward`."""
     return (
         module._compiled_call_impl is not None
         or "_orig_mod" in module._modules
@@ -88,5 +89,5 @@ def power_iteration(net: torch.nn.Module, parameter: str) -> tuple[int, int] | N
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
-    """The very tensor that it multiplies losses by, once it has scaled one."""
+    """The very tensor by which the scaler multiplies losses, once it has scaled one."""
     return getattr(scaler, "_scale", None)

@@ -34,6 +34,7 @@ def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def mode_is_on(family: type[OperatorMode]) -> bool:
+    """Whether this code runs within a mode of that class."""
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     return any(isinstance(mode, family) for mode in stack)
 
@@ -47,18 +48,19 @@ class OperatorInfo(NamedTuple):
     only_views: bool = False
     allocates: bool = True
     blank: bool = False
-    """Whether its result is uninitialised."""
+    """Whether its result is uninitialised, as that of `empty` is."""
     random: bool = False
     writes: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it may overwrite."""
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """The arguments that it may overwrite."""
+        """The values, among those of a call, that the operator may overwrite."""
         if not self.replayable:
             return [*args, *kwargs.values()]
         return [args[i] if i < len(args) else kwargs.get(name) for i, name in self.writes]
 
     def flops(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
-        """PyTorch's count, where it has one that suits these arguments."""
+        """The arithmetic of a call by PyTorch's formula, or zero where none suits."""
         from torch.utils import flop_counter  # It imports Triton, which is slow.
 
         try:
@@ -74,6 +76,7 @@ _STATE_ARGUMENTS = ("running_mean", "running_var", "dropout_state")
 
 @cache
 def describe(function: Any) -> OperatorInfo:
+    """The facts about an operator that an `OperatorMode` is given."""
     if not isinstance(function, torch._ops.OpOverload) or function.namespace != "aten":
         return OperatorInfo(function, replayable=False)
     schema = function._schema

@@ -16,6 +16,7 @@ view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 
 
 def set_version(tensor: Tensor, number: int) -> None:
+    """Set the counter by which autograd notices changes in place."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
 
 

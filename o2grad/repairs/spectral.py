@@ -39,8 +39,8 @@ def note(net: nn.Module, names: Iterable[str], nodes: Iterable[Node]) -> None:
         if (setting := internals.power_iteration(net, name))
     }
     for node in nodes if found else ():
-        notes = node.metadata
-        notes[marks.ITERATIONS] = found | notes.get(marks.ITERATIONS, {})
+        marked = node.metadata
+        marked[marks.ITERATIONS] = found | marked.get(marks.ITERATIONS, {})
 
 
 def is_division_by_singular_value(node: Node) -> bool:
@@ -55,10 +55,10 @@ def is_division_by_singular_value(node: Node) -> bool:
 
 def repair(node: Node, graph: Iterable[Node]) -> Repair | None:
     """The division as one by the true largest singular value, if the layer was training."""
-    notes = [other.metadata.get(marks.ITERATIONS, ()) for other in graph]
+    marked = [other.metadata.get(marks.ITERATIONS, ()) for other in graph]
     beneath = forward_order([node.next_functions[0][0]])
     keys = [id(leaf.variable) for leaf in beneath if kind(leaf) == LEAF]
-    noted = [note[key] for note in notes for key in keys if key in note]
+    noted = [note[key] for note in marked for key in keys if key in note]
     later = [iteration for iteration in noted if iteration.time > internals.sequence_number(node)]
     if not later or not (iteration := min(later)).steps:
         return None

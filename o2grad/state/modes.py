@@ -13,7 +13,7 @@ from o2grad.state import interrupts
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Convolutions use TF32 by default, but products only if asked. Make both follow the latter."""
+    """Switch TF32 off for convolutions and RNNs, unless the user has asked for it in products."""
     backends: Any = torch.backends
     if device.type != "cuda" or backends.cuda.matmul.fp32_precision == "tf32":
         yield
@@ -31,7 +31,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def plain_recurrences(net: nn.Module, device: torch.device) -> Iterator[None]:
-    """cuDNN's RNNs have no second derivative, so it is switched off while one of them runs."""
+    """Switch cuDNN off while an RNN of `net` runs, since its kernel has no second derivative."""
     was_enabled = torch.backends.cudnn.enabled
 
     def switch(enabled: bool) -> None:

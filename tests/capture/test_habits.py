@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from o2grad import Lyapunov, O2Error, O2Model, check
+from o2grad import O2Error, O2Model, check
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, watched
-from tests.helpers.zoo import Net, mlp
 from tests.helpers.training import new_scaler, setting
+from tests.helpers.zoo import Net, mlp
 
 
 def own_passes(model, x, y):

@@ -37,7 +37,9 @@ def test_a_change_between_steps(name):
     CHANGES[name](net)
     model.criterion(model(x), y).backward()
     h = model.hessian()
-    assert list(h.unflatten(h.gradient)) == [n for n, p in net.named_parameters() if p.requires_grad]
+    assert list(h.unflatten(h.gradient)) == [
+        n for n, p in net.named_parameters() if p.requires_grad
+    ]
     if name == "parametrized":  # Its double backward is wrong in PyTorch.
         assert_exact(h.to_dense(), O2Model(net, nn.MSELoss()).get_hessian_from_input(x, y))
     else:

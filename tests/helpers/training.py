@@ -18,5 +18,3 @@ def setting(dtype=torch.float64):
 
 def new_scaler(**options):
     return torch.amp.GradScaler(torch.get_default_device().type, **options)
-
-
