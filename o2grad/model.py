@@ -18,13 +18,12 @@ from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
 from o2grad.curvature import results
 from o2grad.curvature.dataset.keywords import names_arguments, own_loss
-from o2grad.curvature.dataset.lazy import sized
 from o2grad.curvature.dataset.over import operator_over
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.run import Run, as_pair, map_once
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.own_pass import Run, as_pair, map_once, sized
 from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory import pages

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from o2grad.backprop import derived
 from o2grad.blocks import sinks
-from o2grad.curvature import explain, export, inverse, iterative, outputs, spectrum
+from o2grad.curvature import explain, inverse, iterative, outputs, spectrum
 from o2grad.curvature.arguments import (
     as_columns,
     check_out,
@@ -170,7 +170,7 @@ class Hessian:
 
     def to_scipy(self) -> Any:
         """A `scipy.sparse.linalg.LinearOperator`."""
-        return export.to_scipy(self.__matmul__, self._layout)
+        return iterative.to_scipy(self.__matmul__, self._layout)
 
     def __add__(self, other: "Hessian") -> "Hessian":
         if not isinstance(other, Hessian):

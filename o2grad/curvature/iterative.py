@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from o2grad.curvature import inverse
 from o2grad.curvature.arguments import as_columns, finite, one_of, whole_number
+from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error
 from o2grad.linalg import lanczos
@@ -134,3 +136,18 @@ def _width(operator: Operator) -> int:
 def _generator(operator: Operator, seed: Any) -> torch.Generator:
     number = whole_number(seed, "seed", least=0, most=2**63 - 1)
     return torch.Generator(operator.layout.device).manual_seed(number)
+
+
+def to_scipy(times: Callable[[Tensor], Tensor], layout: Layout) -> Any:
+    # Imported late, because it adds a third of a second to `import o2grad`.
+    from scipy.sparse.linalg import LinearOperator
+
+    dtype = torch.empty(0, dtype=layout.dtype, device="cpu").numpy().dtype
+
+    def multiply(array: Any) -> Any:
+        if np.iscomplexobj(array):
+            return multiply(array.real) + 1j * multiply(array.imag)
+        return times(torch.from_numpy(np.array(array, dtype)).to(layout.device)).cpu().numpy()
+
+    shape = (layout.size, layout.size)
+    return LinearOperator(shape, multiply, multiply, multiply, dtype=dtype, rmatmat=multiply)

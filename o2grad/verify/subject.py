@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
 from o2grad.capture.forward import own_pass
-from o2grad.curvature.dataset.run import map_once
 from o2grad.curvature.layout import Layout
+from o2grad.curvature.own_pass import map_once
 from o2grad.model import O2Model
 from o2grad.state.snapshot import preserved, trainable
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from o2grad.curvature.dataset.calls import LossCall, LossCalls
 from o2grad.curvature.dataset.probes import Pair
+from o2grad.curvature.own_loss import LossCall, LossCalls
 from o2grad.errors import O2Error
 
 TARGET = "labels"

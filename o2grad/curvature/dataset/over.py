@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.batches import Batches
+from o2grad.curvature.dataset.loader import Batches
 from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.run import Run, as_pair, check_loader
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
+from o2grad.curvature.own_pass import Run, as_pair, check_loader
 from o2grad.errors import O2Error
 from o2grad.memory.budget import Budget
 from o2grad.state.rng import RandomState

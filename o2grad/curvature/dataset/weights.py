@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from o2grad.capture.loss import check_loss
-from o2grad.curvature.dataset.calls import LossCalls
 from o2grad.curvature.dataset.keywords import own_loss
 from o2grad.curvature.dataset.probes import Criterion, Pair, Probe, unsplittable
+from o2grad.curvature.own_loss import LossCalls
 
 
 class Weights:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from o2grad.curvature.dataset import keywords
 from o2grad.curvature.dataset.probes import Criterion, Pair
 from o2grad.errors import O2Error
 from o2grad.state.containers import find
+from o2grad.state.modes import exact_arithmetic
+from o2grad.state.snapshot import Snapshot, preserved, trainable
 
 
 class Run(NamedTuple):
@@ -120,3 +123,31 @@ def _takes_one(net: nn.Module) -> bool:
     except TypeError:
         return False
     return True
+
+
+def sized(run: Run, loader: Iterable[Any]) -> Run:
+    """Run as many batches as the lazy layers need. Nothing else keeps a trace of them."""
+    if not (lazy := list(filter(_is_lazy, run.net.modules()))):
+        return run
+    check_loader(loader)
+    device = next(run.net.parameters()).device
+    with exact_arithmetic(device), ExitStack() as afterwards:
+        afterwards.callback(_reset_statistics, lazy)
+        with preserved(Snapshot.of(run.net, loader)), torch.enable_grad():
+            for batch in loader:
+                run(as_pair(batch, run.net))
+                if not any(map(_is_lazy, lazy)):
+                    break
+    return run._replace(parameters=trainable(run.net))
+
+
+def _reset_statistics(layers: list[Any]) -> None:
+    """No snapshot has the values that a lazy layer's buffers started with."""
+    for layer in layers:
+        if hasattr(layer, "reset_running_stats") and not _is_lazy(layer):
+            layer.reset_running_stats()
+
+
+def _is_lazy(layer: nn.Module) -> bool:
+    own = (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
+    return any(map(nn.parameter.is_lazy, own))

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, check_root
@@ -18,17 +19,55 @@ from o2grad.capture.predictions import CriterionCall
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.probes import Pair, Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.run import Run, as_pair, moved
-from o2grad.curvature.dataset.totals import Totals
 from o2grad.curvature.dataset.weights import Weights
 from o2grad.curvature.operator import Action
+from o2grad.curvature.own_pass import Run, as_pair, moved
 from o2grad.curvature.progress import batch_bar
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import LOOK, Budget, DryRun
 from o2grad.memory.meter import Meter, bytes_held
+from o2grad.state.containers import find
 from o2grad.state.modes import exact_arithmetic
 from o2grad.state.snapshot import Snapshot, preserved
+
+_CHANGED = (
+    "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
+    "batches, then {:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up "
+    "or have randomness of its own, or the data or the model's code changed. Pass list(batches)."
+)
+
+
+class Totals:
+    """What a pass must repeat. It does not depend on how independent samples are batched."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.weight = self._loss = self._rounding = self._data = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self._loss / self.weight if self.weight else math.nan
+
+    def note(self, batch: Pair) -> None:
+        """The loss alone may not show a change, as behind a last layer that is still zero."""
+        self.count += 1
+        for tensor in find(Tensor, batch):
+            if tensor.is_floating_point() and tensor.layout == torch.strided:
+                self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
+
+    def add(self, loss: Tensor, weight: float) -> None:
+        self.weight += weight
+        self._loss += weight * loss.item()
+        self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
+
+    def has_loss_of(self, other: "Totals") -> bool:
+        return abs(self._loss - other._loss) <= self._rounding
+
+    def require_same(self, other: "Totals") -> None:
+        same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
+        if not (same and self.has_loss_of(other)):
+            raise O2Error(_CHANGED.format(self.mean, self.count, other.mean, other.count))
 
 
 class Batches:
