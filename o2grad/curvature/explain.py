@@ -4,9 +4,9 @@ from collections import Counter
 
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.plan import BlockRow, SeedPlan
-from o2grad.curvature.operator import Operator, dense_work
+from o2grad.curvature.operator import Operator, dense_dry_run
 from o2grad.memory.allocation import format_bytes
-from o2grad.memory.budget import LOOK
+from o2grad.memory.budget import PREPARATION
 
 # Rehearsing a dense read of more bytes than this takes minutes, and nobody could store its result.
 LARGEST_REHEARSED = 10**13
@@ -20,17 +20,17 @@ def describe(operator: Operator) -> str:
 
     width, peaks = layout.dtype.itemsize, []
     rehearsed = layout.size**2 * width <= LARGEST_REHEARSED
-    work = dense_work(set(layers), lambda row, column: True) if rehearsed else LOOK
+    dry_run = dense_dry_run(set(layers), lambda row, column: True) if rehearsed else PREPARATION
 
     def add(tape: Tape, _: float) -> None:
-        peaks.append(operator.budget.forecast(tape, work))
-        for job in SeedPlan(tape, layout.offsets, lambda row, column: True).jobs:
-            seeds[None] += job.seeds
-            for layer in {layers[window.parameter] for window in job.source.windows}:
-                paths[layer][_path(job)] = None
-                seeds[layer] += job.seeds
+        peaks.append(operator.budget.forecast(tape, dry_run))
+        for block_row in SeedPlan(tape, layout.offsets, lambda row, column: True).jobs:
+            seeds[None] += block_row.seeds
+            for layer in {layers[part.parameter] for part in block_row.source.windows}:
+                paths[layer][_path(block_row)] = None
+                seeds[layer] += block_row.seeds
 
-    operator.visit(add, work)
+    operator.visit(add, dry_run)
     table = [("layer", "parameters", "path", "seeds", "bytes")]
     for layer, owned in layout.by_layer().items():
         path = " + ".join(paths[layer]) or "unused"
@@ -49,9 +49,9 @@ def describe(operator: Operator) -> str:
     return f"{lines}\npeak memory besides the result: {peak}"
 
 
-def _path(job: BlockRow) -> str:
-    if job.source.generic:
+def _path(block_row: BlockRow) -> str:
+    if block_row.source.generic:
         return "generic"
-    if job.samples is None:
+    if block_row.samples is None:
         return "fast, per parameter"
-    return "fast, per sample" if job.samples.number > 1 else "fast, per output"
+    return "fast, per sample" if block_row.samples.number > 1 else "fast, per output"

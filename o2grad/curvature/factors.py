@@ -16,7 +16,7 @@ from o2grad.errors import O2Error, require_finite
 from o2grad.linalg.basis import Basis, KroneckerBlock, Whole
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory import allocation, heap
-from o2grad.memory.budget import LOOK
+from o2grad.memory.budget import PREPARATION
 from o2grad.state.modes import exact_arithmetic
 from o2grad.tuning import tuning
 
@@ -41,7 +41,7 @@ def find_rank(operator: Operator) -> int:
     """The size of the core, from shapes alone."""
     span = _first_span(operator)
     if not _keeps_whole(operator):
-        operator.visit(lambda tape, _: span.count(tape, keep=False), LOOK)
+        operator.visit(lambda tape, _: span.count(tape, keep=False), PREPARATION)
     return span.rank
 
 
@@ -63,7 +63,7 @@ def factorise(operator: Operator) -> Factors:
     if _keeps_whole(operator):
         _require_room(span.rank, operator.layout)
     else:
-        operator.visit(add, LOOK)
+        operator.visit(add, PREPARATION)
     count = _eigh_bytes(span.rank, operator.layout)
     operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):

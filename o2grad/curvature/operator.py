@@ -29,26 +29,27 @@ Action = Callable[[Tape, float], object]
 """What a read does with one tape and its weight."""
 
 
-class Replay(Protocol):
+class TapeSource(Protocol):
     """Tapes that are too many to keep. Each read makes them anew, in sizes that suit its work."""
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None: ...
+    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None: ...
 
 
 class _Derived(NamedTuple):
-    replay: Replay
+    replay: TapeSource
     change: Callable[[Tape], Tape]
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None:
-        changed = work._replace(
-            key=(work.key, self.change), rehearse=lambda tape: work.rehearse(self.change(tape))
+    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None:
+        changed = dry_run._replace(
+            key=(dry_run.key, self.change),
+            rehearse=lambda tape: dry_run.rehearse(self.change(tape)),
         )
         self.replay.visit(lambda tape, s: action(self.change(tape), s), scale, budget, changed)
 
 
 class Term(NamedTuple):
     scale: float
-    source: Tape | Replay
+    source: Tape | TapeSource
     shared: bool = False
     """Whether it stands for the sum of this term over the ranks."""
     changes: tuple[str, ...] = ()
@@ -95,17 +96,17 @@ class Operator:
     def visit(
         self,
         action: Action,
-        work: DryRun | None = None,
+        dry_run: DryRun | None = None,
         results: Callable[[], Sequence[Tensor]] = tuple,
         given: Tensor | None = None,
         topic: object = None,
     ) -> None:
-        """Run `action` on each tape, in chunks with which `work`, by default products, fits.
+        """Run `action` on each tape, in chunks with which `dry_run`, by default products, fits.
 
         After the shared terms, the `results` so far are summed over the ranks, which must agree on
         the `topic` and on the vectors `given`.
         """
-        kind = work or DryRun("products", self._rehearse_products)
+        kind = dry_run or DryRun("products", self._rehearse_products)
 
         def within_budget(tape: Tape, scale: float) -> None:
             try:
@@ -182,29 +183,29 @@ class Operator:
             _add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
 
         with self._reading() as bar:
-            work = DryRun("diagonal", rehearse)
-            self.visit(lambda t, s: _add_diagonal(t, sink, s, bar), work, lambda: [sink.vector])
+            dry_run = DryRun("diagonal", rehearse)
+            self.visit(lambda t, s: _add_diagonal(t, sink, s, bar), dry_run, lambda: [sink.vector])
         return sink.vector
 
     def fill(self, sink: sinks.Sink, product: tuple[Tensor, Tensor] | None = None) -> None:
         """Write the Hessian to `sink`. In the same pass, add to ``product = (result, vectors)``."""
-        squares: DeferredBlocks | None = None
+        deferred: DeferredBlocks | None = None
 
         def add(tape: Tape, scale: float) -> None:
-            nonlocal squares
-            _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, scale, squares, bar)
-            squares = squares or DeferredBlocks(sink)
-            squares.room = min(tuning.deferred_bytes, self.budget.latest_slack / 16)
+            nonlocal deferred
+            _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, scale, deferred, bar)
+            deferred = deferred or DeferredBlocks(sink)
+            deferred.room = min(tuning.deferred_bytes, self.budget.latest_slack / 16)
             if product:
                 self.products(tape).add_product(*product, scale)
 
         def flush() -> None:
-            nonlocal squares
-            if squares is None:
+            nonlocal deferred
+            if deferred is None:
                 sink.begin(overwritten=False)
-                squares = DeferredBlocks(sink)
+                deferred = DeferredBlocks(sink)
             with exact_arithmetic(self.layout.device), applying(self.budget.latest):
-                squares.flush()
+                deferred.flush()
 
         def results() -> list[Tensor]:
             assert isinstance(sink, sinks.Matrix | sinks.Band)
@@ -214,7 +215,7 @@ class Operator:
         first = min(sink.parameters)
         topic = hash(tuple((n, sink.wants(first, n)) for n in sorted(sink.parameters)))
         with self._reading() as bar:
-            self.visit(add, dense_work(sink.parameters, sink.wants), results, topic=topic)
+            self.visit(add, dense_dry_run(sink.parameters, sink.wants), results, topic=topic)
             flush()
 
     def _reading(self) -> AbstractContextManager[Progress]:
@@ -227,11 +228,11 @@ class Operator:
         products.add_product(torch.zeros_like(vectors), vectors, 1)
 
 
-def _changed(source: Tape | Replay, change: Callable[[Tape], Tape]) -> Tape | Replay:
+def _changed(source: Tape | TapeSource, change: Callable[[Tape], Tape]) -> Tape | TapeSource:
     return change(source) if isinstance(source, Tape) else _Derived(source, change)
 
 
-def dense_work(parameters: set[int], wants: Wants) -> DryRun:
+def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
     sink = sinks.Rehearsal(parameters, wants)
 
     def rehearse(tape: Tape) -> None:
@@ -246,10 +247,10 @@ def _add_diagonal(tape: Tape, sink: sinks.Diagonal, scale: float, bar: Progress)
 
 
 def _assemble(
-    plan: SeedPlan, sink: sinks.Sink, scale: float, squares: DeferredBlocks | None, bar: Progress
+    plan: SeedPlan, sink: sinks.Sink, scale: float, deferred: DeferredBlocks | None, bar: Progress
 ) -> None:
-    bar.extend(sum(job.seeds for job in plan.jobs))
-    assemble(plan, sink, scale, squares, bar.advance, is_first_tape=squares is None)
+    bar.extend(sum(block_row.seeds for block_row in plan.jobs))
+    assemble(plan, sink, scale, deferred, bar.advance, is_first_tape=deferred is None)
 
 
 def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:

@@ -53,11 +53,11 @@ def output_block(operator: Operator, name: str) -> Tensor:
             list(first_steps(output_rows(tape, slots, source)))
 
     # With the same work, both passes cut a loader's batches into the same pieces.
-    work = DryRun(("outputs", name), rehearse)
-    operator.visit(place, work)
+    dry_run = DryRun(("outputs", name), rehearse)
+    operator.visit(place, dry_run)
     if not starts:
         raise O2Error(f"The loss does not depend on a call of {name!r}. Name a layer that it uses.")
     result = operator.zeros(size, size)
-    operator.visit(add, work)
+    operator.visit(add, dry_run)
     require_finite(result.sum())
     return result

@@ -127,10 +127,10 @@ def eigenvalues(factors: Factors) -> Tensor:
 def decompose(factors: Factors, complete: bool = False) -> Spectrum:
     """The core's eigenpairs with the noise still among them; if `complete`, every one."""
     with exact_arithmetic(factors.core.device):
-        screen = NullSpaceDeflation(factors.basis, factors.core)
-        values, coordinates = eigen.eigh(screen.small)
-        coordinates = screen.lift(coordinates)
-        if complete and (null := screen.dropped()).numel():
+        deflation = NullSpaceDeflation(factors.basis, factors.core)
+        values, coordinates = eigen.eigh(deflation.small)
+        coordinates = deflation.lift(coordinates)
+        if complete and (null := deflation.dropped()).numel():
             cut = int((values < 0).sum())
             values = torch.cat([values[:cut], values.new_zeros(null.shape[1]), values[cut:]])
             coordinates = torch.cat([coordinates[:, :cut], null, coordinates[:, cut:]], 1)

@@ -36,7 +36,7 @@ class DryRun(NamedTuple):
     binding: bool = True
 
 
-LOOK = DryRun("look", lambda tape: None, binding=False)
+PREPARATION = DryRun("look", lambda tape: None, binding=False)
 """A pass that prepares a read. It leaves a refusal to the read, which knows the least budget."""
 
 
@@ -62,11 +62,11 @@ class Budget:
     def spare(self) -> float:
         return math.inf if self.limit is None else self.limit - self.reserved
 
-    def least(self, tape: Tape, work: DryRun) -> int:
-        return self._peak(tape, work, LEAST_SHARE)
+    def least(self, tape: Tape, dry_run: DryRun) -> int:
+        return self._peak(tape, dry_run, LEAST_SHARE)
 
-    def require(self, least: int, work: DryRun) -> None:
-        if least <= self.spare or not work.binding:
+    def require(self, least: int, dry_run: DryRun) -> None:
+        if least <= self.spare or not dry_run.binding:
             return
         # A little more, and a round number, since the same read may be planned a little otherwise.
         count = 1.05 * (least + self.reserved)
@@ -78,25 +78,25 @@ class Budget:
             "and hessian_over() split a batch themselves, where its samples do not interact."
         )
 
-    def limits(self, tape: Tape, work: DryRun) -> Limits:
-        """The largest with which `work` fits. Cached blocks give way to it."""
+    def limits(self, tape: Tape, dry_run: DryRun) -> Limits:
+        """The largest with which `dry_run` fits. Cached blocks give way to it."""
         share = self._most.share * _device_share(tape.types[0].device)
         if self.limit is None:
             self.latest = self._most._replace(share=share)
             return self.latest
-        self.require(least := self.least(tape, work), work)
+        self.require(least := self.least(tape, dry_run), dry_run)
         goal, peak = FILL * self.spare, least + int(share * FULL_CHUNKS)
         if peak > goal:
-            share, peak = self._grow(tape, work, share, goal)
+            share, peak = self._grow(tape, dry_run, share, goal)
         self._highest = max(self._highest, peak)
         self._evict(goal - peak)
         self.latest = self._most._replace(share=share)
         self.latest_slack = 0 if self.frugal else self.spare - peak
         return self.latest
 
-    def forecast(self, tape: Tape, work: DryRun) -> int:
+    def forecast(self, tape: Tape, dry_run: DryRun) -> int:
         """The peak besides the result."""
-        return self._peak(tape, work, self.limits(tape, work).share)
+        return self._peak(tape, dry_run, self.limits(tape, dry_run).share)
 
     def cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """A block, of which a copy stays for as long as the budget has room for it."""
@@ -110,12 +110,12 @@ class Budget:
             self._blocks[key] = block.clone()
         return block
 
-    def _grow(self, tape: Tape, work: DryRun, most: float, goal: float) -> tuple[float, int]:
+    def _grow(self, tape: Tape, dry_run: DryRun, most: float, goal: float) -> tuple[float, int]:
         """Double the share while its peak is expected, and then found, to stay within `goal`."""
-        share, peak = LEAST_SHARE, self.least(tape, work)
+        share, peak = LEAST_SHARE, self.least(tape, dry_run)
         growth = share * FULL_CHUNKS / 2
         while share < most and peak + 2 * growth <= goal:
-            if (higher := self._peak(tape, work, 2 * share)) > goal:
+            if (higher := self._peak(tape, dry_run, 2 * share)) > goal:
                 break
             share, peak, growth = 2 * share, higher, max(higher - peak, share * FULL_CHUNKS / 8)
         return share, peak
@@ -124,13 +124,13 @@ class Budget:
         while self._blocks and sum(block.nbytes for block in self._blocks.values()) > room:
             self._blocks.popitem(last=False)
 
-    def _peak(self, tape: Tape, work: DryRun, share: float) -> int:
+    def _peak(self, tape: Tape, dry_run: DryRun, share: float) -> int:
         self._most.trim_heap()
-        key = (work.key, share, tuple(tape.sizes), tape.graph_bytes)
+        key = (dry_run.key, share, tuple(tape.sizes), tape.graph_bytes)
         if key not in self._rehearsed:
             held = tape.graph_bytes + bytes_held([tape])
             with applying(self._most._replace(share=share)), Meter() as meter:
-                work.rehearse(tape)
+                dry_run.rehearse(tape)
             self._rehearsed[key] = held + meter.peak
         return self._rehearsed[key]
 

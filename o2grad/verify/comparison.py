@@ -17,7 +17,7 @@ from o2grad.graph.walk import LEAF, MODULE_HOOK, Root, children, edge_of, forwar
 from o2grad.model import O2Model
 from o2grad.state.snapshot import trainable
 from o2grad.verify.differences import Precision, Verdicts, judge
-from o2grad.verify.subject import Subject
+from o2grad.verify.flat_loss import FlatLoss
 
 # How far the later directions start from the model's parameters, which may sit on a kink.
 OFFSET = 1e-3
@@ -46,9 +46,9 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
         hessian @ hessian.gradient
         del hessian
         try:
-            comparison = _Comparison(Subject(model, x, y, widened=True), seed)
+            comparison = _Comparison(FlatLoss(model, x, y, widened=True), seed)
         except (RuntimeError, TypeError, ValueError):  # It insists on its own dtype or parameters.
-            comparison = _Comparison(Subject(model, x, y, widened=False), seed)
+            comparison = _Comparison(FlatLoss(model, x, y, widened=False), seed)
         confirmed: set[str] = set()
         for number in range(directions):
             confirmed |= comparison.along_a_direction(moved=number > 0)
@@ -67,16 +67,18 @@ class _Survey(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, subject: Subject, seed: int) -> None:
-        self._subject, layout = subject, subject.layout
+    def __init__(self, flat_loss: FlatLoss, seed: int) -> None:
+        self._flat_loss, layout = flat_loss, flat_loss.layout
         self.layers = {name: layout.span_of(part) for name, part in layout.by_layer().items()}
         self._generator = torch.Generator().manual_seed(seed)
-        self._precision, self._scales = subject.at(subject.point, self._survey)
+        self._precision, self._scales = flat_loss.at(flat_loss.point, self._survey)
         with suppress(O2Error):  # Rows just within an embedding's `max_norm` are on its kink.
-            self._scales *= subject.at(grown := 1.05 * subject.point, partial(self._kept, grown))
+            self._scales *= flat_loss.at(
+                grown := 1.05 * flat_loss.point, partial(self._kept, grown)
+            )
         for span in layout.spans.values():
-            self._scales[span] *= subject.point[span].square().mean().sqrt().clamp_min(0.01)
-        first, second = (subject.at(subject.point, self._derivatives) for _ in range(2))
+            self._scales[span] *= flat_loss.point[span].square().mean().sqrt().clamp_min(0.01)
+        first, second = (flat_loss.at(flat_loss.point, self._derivatives) for _ in range(2))
         if not torch.allclose(first[0], second[0], rtol=self._precision.epsilon**0.7, atol=0):
             raise O2Error(
                 "Two passes over this batch gave different losses, so finite differences mean "
@@ -86,10 +88,12 @@ class _Comparison:
 
     def along_a_direction(self, *, moved: bool) -> set[str]:
         """The layers whose rows were confirmed."""
-        subject, direction = self._subject, self._direction()
-        point = subject.point + OFFSET * self._direction() if moved else subject.point
+        flat_loss, direction = self._flat_loss, self._direction()
+        point = flat_loss.point + OFFSET * self._direction() if moved else flat_loss.point
         try:
-            loss, gradient, product = subject.at(point, partial(self._derivatives, along=direction))
+            loss, gradient, product = flat_loss.at(
+                point, partial(self._derivatives, along=direction)
+            )
         except O2Error:
             if moved:  # The parameters were at the edge of the loss's domain.
                 return set()
@@ -98,7 +102,7 @@ class _Comparison:
         @cache
         def nearby(step: float) -> list[Tensor] | None:
             with suppress(O2Error):
-                return subject.at(point + step * direction, self._derivatives)
+                return flat_loss.at(point + step * direction, self._derivatives)
             return None
 
         def part(index: int, step: float) -> Tensor | None:
@@ -122,7 +126,7 @@ class _Comparison:
         self, point: Tensor, direction: Tensor, loss: Tensor, gradient: Tensor
     ) -> Verdicts[str]:
         def loss_along(own: Tensor, step: float) -> Tensor:
-            return self._subject.at(point + step * own, lambda loss: loss.detach().reshape(1))
+            return self._flat_loss.at(point + step * own, lambda loss: loss.detach().reshape(1))
 
         verdicts: Verdicts[str] = Verdicts(set(), {})
         for layer, span in self.layers.items():
@@ -141,21 +145,21 @@ class _Comparison:
 
     def _derivatives(self, loss: Tensor, along: Tensor | None = None) -> list[Tensor]:
         """The loss, its gradient, and the Hessian's product with `along`."""
-        hessian = self._subject.model.hessian(loss)
+        hessian = self._flat_loss.model.hessian(loss)
         product = [] if along is None else [hessian @ along]
         return [loss.detach().reshape(1), hessian.gradient, *product]
 
     def _kept(self, point: Tensor, _: Tensor) -> Tensor:
         """Which entries the forward pass has left as they were."""
-        parameters = trainable(self._subject.model.module).values()
+        parameters = trainable(self._flat_loss.model.module).values()
         return torch.cat([p.detach().flatten().to(point) for p in parameters]) == point
 
     def _survey(self, loss: Tensor) -> _Survey:
-        subject = self._subject
-        parameters = list(trainable(subject.model.module).values())
-        unchanged = self._kept(subject.point, loss)
-        originals = set(map(id, subject.parameters.values())) if subject.widened else ()
-        spans = dict(zip(map(id, parameters), subject.layout.spans.values(), strict=True))
+        flat_loss = self._flat_loss
+        parameters = list(trainable(flat_loss.model.module).values())
+        unchanged = self._kept(flat_loss.point, loss)
+        originals = set(map(id, flat_loss.parameters.values())) if flat_loss.widened else ()
+        spans = dict(zip(map(id, parameters), flat_loss.layout.spans.values(), strict=True))
         coarsest = torch.float64
         for node in forward_order([edge_of(loss)[0]]):
             if any(value.dtype == torch.float32 for value in internals.output_types(node)):
@@ -166,12 +170,14 @@ class _Comparison:
                 row, table = internals.saved(node, "padding_idx"), leaf.variable
                 if row >= 0 and id(table) in spans:
                     unchanged[spans[id(table)]].view(table.shape)[row] = False
-        return _Survey(Precision.of(coarsest), unchanged.to(subject.point))
+        return _Survey(Precision.of(coarsest), unchanged.to(flat_loss.point))
 
     def _error(self, what: str, verdicts: Verdicts[str]) -> O2Error:
         wrong = [layer for layer in self.layers if layer in verdicts.wrong]
         extent = f", by up to {max(verdicts.wrong.values()):.1e} relative," if wrong else ""
-        suspects = self._subject.at(self._subject.point, partial(self._suspects, verdicts.right))
+        suspects = self._flat_loss.at(
+            self._flat_loss.point, partial(self._suspects, verdicts.right)
+        )
         remedy = (
             f"Suspect {'; or '.join(suspects[:3])}. Its backward must give the true gradient, "
             "computed in differentiable operations from the inputs and outputs in "
@@ -188,7 +194,7 @@ class _Comparison:
 
     def _suspects(self, right: set[str], loss: Tensor) -> list[str]:
         """The custom `Function`s that no confirmed layer feeds, the latest first."""
-        parameters = trainable(self._subject.model.module)
+        parameters = trainable(self._flat_loss.model.module)
         layers = [name.rpartition(".")[0] for name in parameters]
         with readable_graph([Root.of(loss)], parameters) as graph:
             graph.survey()

@@ -81,7 +81,7 @@ def data_parallel():
         model = O2Model(net if inside else DistributedDataParallel(net), CE)
         trained = DistributedDataParallel(model) if inside else model
         optimizer = torch.optim.SGD([*net.parameters(), *plain.parameters()], 0.5)
-        assert (internals.running_data_parallel(), model._team().size) == (
+        assert (internals.running_data_parallel(), model._ranks().size) == (
             None,
             1 if inside else size,
         )

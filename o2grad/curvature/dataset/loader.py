@@ -19,13 +19,13 @@ from o2grad.capture.predictions import CriterionCall
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.probes import Pair, Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.weights import Weights
+from o2grad.curvature.dataset.weights import BatchWeights
 from o2grad.curvature.operator import Action
 from o2grad.curvature.own_pass import Run, as_pair, moved
 from o2grad.curvature.progress import batch_bar
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
-from o2grad.memory.budget import LOOK, Budget, DryRun
+from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.meter import Meter, bytes_held
 from o2grad.state.containers import find
 from o2grad.state.modes import exact_arithmetic
@@ -38,7 +38,7 @@ _CHANGED = (
 )
 
 
-class Totals:
+class PassTotals:
     """What a pass must repeat. It does not depend on how independent samples are batched."""
 
     def __init__(self) -> None:
@@ -61,16 +61,16 @@ class Totals:
         self._loss += weight * loss.item()
         self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
 
-    def has_loss_of(self, other: "Totals") -> bool:
+    def has_loss_of(self, other: "PassTotals") -> bool:
         return abs(self._loss - other._loss) <= self._rounding
 
-    def require_same(self, other: "Totals") -> None:
+    def require_same(self, other: "PassTotals") -> None:
         same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
         if not (same and self.has_loss_of(other)):
             raise O2Error(_CHANGED.format(self.mean, self.count, other.mean, other.count))
 
 
-class Batches:
+class LoaderTapes:
     """With a `largest` piece, even an infinite one, it splits batches to that and to the budget."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Batches:
         self._snapshot = Snapshot.of(run.net, loader)
         with exact_arithmetic(next(run.net.parameters()).device):
             self._weights = self._calibrate(ranks := ranks or Ranks())
-            self._first = self._pass(None, budget, LOOK)
+            self._first = self._pass(None, budget, PREPARATION)
         self._total = sum(ranks.gather("adding the weights", self._first.weight))
         if not self._total:
             raise O2Error(
@@ -103,12 +103,12 @@ class Batches:
                 self._criterion(*self._run(batch))
             return self._snapshot.random.has_advanced()
 
-    def visit(self, action: Action, scale: float, budget: Budget, work: DryRun) -> None:
+    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None:
         unit = scale / self._total if self._weights and self._weights.averages else scale
-        again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, work)
+        again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, dry_run)
         self._first.require_same(again)
 
-    def _calibrate(self, ranks: Ranks) -> Weights | None:
+    def _calibrate(self, ranks: Ranks) -> BatchWeights | None:
         """`None` for a single batch, which is the whole set whatever the criterion."""
         with self._as_it_was():
             own = sum(1 for _ in itertools.islice(self._loader, 2))
@@ -117,7 +117,7 @@ class Batches:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
         if count == 1:
             return None
-        weights = Weights(self._criterion, self._parameters.values())
+        weights = BatchWeights(self._criterion, self._parameters.values())
         size = math.inf if self._largest is None else splitting.SMALLEST
         with self._as_it_was():
             pieces = (p for batch in self._pairs() for p in splitting.pieces(batch, size))
@@ -138,13 +138,13 @@ class Batches:
                 weights.calibrate(moved(ranks.gather("sharing a batch", offer)[first], device))
         return weights
 
-    def _pass(self, action: Action | None, budget: Budget, work: DryRun) -> Totals:
-        totals = Totals()
+    def _pass(self, action: Action | None, budget: Budget, dry_run: DryRun) -> PassTotals:
+        totals = PassTotals()
         length = operator.length_hint(self._loader) or None
         with self._as_it_was(), batch_bar(self._progress, length) as bar:
             for batch in self._pairs():
                 totals.note(batch)
-                size = self._piece_size(batch, budget, work)
+                size = self._piece_size(batch, budget, dry_run)
                 if not action and totals.count == 1 and size < splitting.count_samples(batch):
                     self._check_larger(splitting.some_of(batch, int(size)))
                 pieces = splitting.pieces(batch, size)
@@ -157,7 +157,7 @@ class Batches:
 
     def _check_larger(self, piece: Pair) -> None:
         """Samples may interact only in larger numbers, as at an expert's capacity."""
-        whole, parts = Totals(), Totals()
+        whole, parts = PassTotals(), PassTotals()
         self._take(piece, None, whole, None)
         size = max(splitting.count_samples(piece) // 3, splitting.SMALLEST)
         for part in splitting.pieces(piece, size):
@@ -168,7 +168,7 @@ class Batches:
                 "samples interact. Leave per_batch out, or raise the memory_budget."
             )
 
-    def _take(self, piece: Pair, key: Hashable, totals: Totals, action: Action | None) -> None:
+    def _take(self, piece: Pair, key: Hashable, totals: PassTotals, action: Action | None) -> None:
         root, weight, count = self._loss(piece)
         if root:
             totals.add(root.value, weight)
@@ -196,7 +196,7 @@ class Batches:
         """The snapshot, and the present values that it displaces."""
         return 2 * bytes_held([self._snapshot])
 
-    def _piece_size(self, batch: Pair, budget: Budget, work: DryRun) -> float:
+    def _piece_size(self, batch: Pair, budget: Budget, dry_run: DryRun) -> float:
         if self._largest is None or not self._metered:
             return self._largest or math.inf
 
@@ -205,13 +205,13 @@ class Batches:
             if root is None:
                 return 4 * count
             with torch.no_grad():
-                return budget.least(build_tape([root], self._parameters, None, count), work)
+                return budget.least(build_tape([root], self._parameters, None, count), dry_run)
 
         most = int(min(max(splitting.count_samples(batch), 1), self._largest))
-        key = work.key, budget.spare, most, splitting.sample_bytes(batch)
+        key = dry_run.key, budget.spare, most, splitting.sample_bytes(batch)
         if key not in self._sizes:
             size, least = splitting.largest_piece(need, most, budget.spare)
-            budget.require(least, work)
+            budget.require(least, dry_run)
             self._sizes[key] = size
         return self._sizes[key]
 

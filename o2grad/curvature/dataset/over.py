@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.loader import Batches
+from o2grad.curvature.dataset.loader import LoaderTapes
 from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.layout import Layout
@@ -56,12 +56,12 @@ def operator_over(
                 )
         del first
     try:
-        batches = Batches(loader, run, budget, progress, largest, ranks)
+        batches = LoaderTapes(loader, run, budget, progress, largest, ranks)
     except Unsplittable:
         # A budget only offers to split. The four samples did not show what the whole batch does.
         if largest != math.inf or ranks.size > 1:
             raise
-        batches = Batches(loader, run, budget, progress, None, ranks)
+        batches = LoaderTapes(loader, run, budget, progress, None, ranks)
     return Operator([Term(1, batches, shared=ranks.group is not None)], layout, budget, ranks=ranks)
 
 
@@ -74,17 +74,20 @@ def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
     """Why these samples cannot be split, from a product over them together and in halves."""
     frugal = Budget(frugal=True)
 
-    def product(batches: Batches) -> Tensor:
+    def product(batches: LoaderTapes) -> Tensor:
         operator = Operator([Term(1, batches)], layout, frugal)
         generator = torch.Generator(layout.device).manual_seed(0)
         return operator.times(operator.zeros(layout.size, 1).normal_(generator=generator))
 
     halves = list(splitting.pieces(few, -(-splitting.count_samples(few) // 2)))
     try:
-        together = Batches([few], run, frugal, progress=False)
+        together = LoaderTapes([few], run, frugal, progress=False)
         if together.is_random():
             return "the model draws random numbers, as dropout does"
-        expected, found = product(together), product(Batches(halves, run, frugal, progress=False))
+        expected, found = (
+            product(together),
+            product(LoaderTapes(halves, run, frugal, progress=False)),
+        )
     except FAILURES as error:
         return f"part of it fails with: {str(error).rstrip('.')}"
     if (found - expected).norm() > torch.finfo(found.dtype).eps ** 0.5 * expected.norm():

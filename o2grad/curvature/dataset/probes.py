@@ -34,7 +34,7 @@ def unsplittable(finding: str) -> Unsplittable:
     )
 
 
-class Probe:
+class CriterionProbe:
     """The criterion's value and gradient at a copy of a batch's output.
 
     `rows` says which of the `leaves` have a row per sample. The whole batch shares the others.
@@ -72,7 +72,7 @@ class Probe:
                     copy *= shrink
                 leaves[index] = copy.requires_grad_(leaf.requires_grad)
         try:
-            return Probe(criterion, leaves, rows, tree)
+            return CriterionProbe(criterion, leaves, rows, tree)
         except FAILURES:
             return None
 
@@ -84,7 +84,7 @@ class Probe:
     def is_telling(self) -> bool:
         return math.isfinite(self._value) and 0 < _dot(self._gradients, self._gradients) < math.inf
 
-    def joined(self, other: "Probe", axis: int = 0) -> "Probe | None":
+    def joined(self, other: "CriterionProbe", axis: int = 0) -> "Probe | None":
         """The two batches as one; `None` if their shapes or the criterion do not allow it."""
         if (self._tree, self._rows) != (other._tree, other._rows):
             return None
@@ -93,15 +93,15 @@ class Probe:
                 torch.cat([a, b], axis).detach().requires_grad_(a.requires_grad) if has_rows else a
                 for a, b, has_rows in zip(self._leaves, other._leaves, self._rows, strict=True)
             ]
-            return Probe(self._criterion, leaves, self._rows, self._tree)
+            return CriterionProbe(self._criterion, leaves, self._rows, self._tree)
         except FAILURES:
             return None
 
-    def halves(self, single: "Probe") -> bool:
+    def halves(self, single: "CriterionProbe") -> bool:
         """Whether a batch counts half as much here, where it is doubled, as it does alone."""
         return _dot(self._gradients, self._gradients) < _dot(single._gradients, single._gradients)
 
-    def weight(self, first: "Probe", second: "Probe", averages: bool) -> float:
+    def weight(self, first: "CriterionProbe", second: "CriterionProbe", averages: bool) -> float:
         """Of the `second` batch relative to the `first`, which are joined here."""
         if not math.isfinite(self._value):
             return 1  # The loss itself is then refused.
@@ -119,7 +119,7 @@ class Probe:
             raise unsplittable("This one is neither.")
         return other / share if averages else 1
 
-    def _share(self, part: "Probe", first: bool) -> float:
+    def _share(self, part: "CriterionProbe", first: bool) -> float:
         """The factor on the gradient of `part`, which comes first or last here."""
         own = part._gradients
         pairs = zip(self._gradients, own, strict=True)

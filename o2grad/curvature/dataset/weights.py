@@ -13,11 +13,11 @@ from torch import Tensor
 
 from o2grad.capture.loss import check_loss
 from o2grad.curvature.dataset.keywords import own_loss
-from o2grad.curvature.dataset.probes import Criterion, Pair, Probe, unsplittable
+from o2grad.curvature.dataset.probes import Criterion, CriterionProbe, Pair, unsplittable
 from o2grad.curvature.own_loss import LossCalls
 
 
-class Weights:
+class BatchWeights:
     """A batch's weight, relative to a reference batch. A mean's are yet to be normalised.
 
     A loss class of `torch.nn` is taken at its word. Any other criterion is tried on the batch
@@ -28,7 +28,7 @@ class Weights:
         self._criterion, self._parameters = criterion, parameters
         built_in = type(criterion).__module__ == torch.nn.MSELoss.__module__
         self._trusted = built_in or criterion is own_loss
-        self._reference: Probe | None = None
+        self._reference: CriterionProbe | None = None
         self._denominator = 0.0
         self.averages = False
 
@@ -39,7 +39,7 @@ class Weights:
         if self._trusted and declared:
             self.averages = declared.averages
             return declared.denominator > 0
-        probe = Probe.of(self._criterion, pair, shrink=0.9)
+        probe = CriterionProbe.of(self._criterion, pair, shrink=0.9)
         if probe and not probe.is_telling:
             return False
         if not (probe and (doubled := probe.joined(probe))):
@@ -59,7 +59,7 @@ class Weights:
     def __call__(self, pair: Pair) -> float:
         if reference := self._reference:
             # Unlike outputs make unlike losses, between which a curve cannot pass for a line.
-            probe = Probe.of(self._criterion, pair, shrink=0.5)
+            probe = CriterionProbe.of(self._criterion, pair, shrink=0.5)
             if probe and (joined := reference.joined(probe)):
                 return joined.weight(reference, probe, self.averages)
         if not self.averages:

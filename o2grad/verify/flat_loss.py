@@ -18,7 +18,7 @@ from o2grad.state.snapshot import preserved, trainable
 T = TypeVar("T")
 
 
-class Subject:
+class FlatLoss:
     """Each evaluation starts from the same state, and draws the same numbers.
 
     If `widened`, it has float64 copies of the parameters and buffers in their place.
