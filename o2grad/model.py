@@ -1,9 +1,9 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,36 +11,52 @@ from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape
-from o2grad.capture import origins, scaler
+from o2grad.capture import origins
 from o2grad.capture.custom import CustomLayers, checked_layers
-from o2grad.capture.forward import own_pass, run_readably
+from o2grad.capture.forward import run_readably
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
 from o2grad.curvature import results
-from o2grad.curvature.dataset.keywords import names_arguments, own_loss
-from o2grad.curvature.dataset.over import operator_over
+from o2grad.curvature.batch import Batch, check_loader
+from o2grad.curvature.dataset.over import term_over
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
-from o2grad.curvature.own_pass import Run, as_pair, map_once, sized
-from o2grad.errors import NO_PARAMETER, O2Error
-from o2grad.graph.walk import Root
-from o2grad.memory import pages
+from o2grad.curvature.own_pass import OwnPass, is_running, local_net, root_of
+from o2grad.errors import O2Error
 from o2grad.memory.budget import Budget
+from o2grad.memory.pages import PagePool
 from o2grad.memory.sizes import parse_bytes
-from o2grad.repairs import spectral
-from o2grad.state.snapshot import preserved, trainable
+from o2grad.state.snapshot import trainable
 
+AsType = Literal["dense", "sparse"]
 AsFile = str | os.PathLike[str] | bool | None
 
 
 class O2Model(nn.Module):
-    """Wraps any module, which stays unchanged as `module`, so that its Hessian can be read.
+    """Wraps a network so that the exact Hessian of its loss can be read.
 
-    `criterion` is any callable that returns the loss. `custom_layers` maps layer classes of your
-    own to `O2Module` subclasses, which puts them on the fast path. `memory_budget`, in bytes or as
-    ``"2GB"``, bounds what a read allocates besides its result; `memopt` keeps that small.
+    Train as usual, with the loss from `criterion` or passed through `watch`. After its
+    ``backward()``, `get_hessian` gives the matrix and `hessian` a lazy `Hessian`. The P rows follow
+    the trainable entries of ``model.parameters()``, each flattened row-major.
+
+    Args:
+        model: Any module. It is not changed or copied.
+        criterion: A callable that returns the loss, usually as ``criterion(output, target)``.
+        custom_layers: Maps layer classes of your own to `O2Module` subclasses, which puts them on
+            the fast path. Other layers work without this.
+        memopt: Read in small chunks, and cache nothing between reads. That is slower.
+        memory_budget: The most that a read may allocate besides its result, in bytes or as text
+            such as ``"2GB"``.
+
+    Attributes:
+        module: The wrapped `model`.
+        criterion: An `O2Loss` around the `criterion`, whose results are watched. Any callable may
+            be assigned.
+
+    Raises:
+        O2Error: If an argument is not of the kind described.
 
     >>> model = O2Model(nn.Linear(3, 1), nn.MSELoss())
     >>> model.criterion(model(torch.ones(4, 3)), torch.zeros(4, 1)).backward()
@@ -48,7 +64,7 @@ class O2Model(nn.Module):
     tensor([2., 2., 2., 2.])
     """
 
-    # Defaults of the class, which a model pickled without them falls back on.
+    # A model that was pickled without these falls back on them.
     _memopt = False
     _memory_budget: int | None = None
 
@@ -77,74 +93,111 @@ class O2Model(nn.Module):
         if memory_budget is not None:
             self._memory_budget = parse_bytes(memory_budget, "memory_budget")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "criterion":
-            value = bound_loss(value, self._watcher)
-        elif name == "module" and "_watcher" in vars(self):
-            self._watcher.wrap(value)
-        super().__setattr__(name, value)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """A cast or a move leaves nothing behind in the old dtype, or on the old device."""
-        result = super()._apply(*args, **kwargs)
-        if self._watcher.enabled:
-            try:
-                self._watcher.record()
-            except O2Error as absence:
-                self._watcher.forget(str(absence))
-        return result
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._watcher.enabled:
+        """The output of ``module(*args, **kwargs)``, with a graph that a read can use."""
+        if is_running(self):
+            net = local_net(self.module)
+        elif self._watcher.enabled:
+            net = self.module
+            if _is_distributed() and torch.is_grad_enabled():
+                self._watcher.replicated_by = internals.running_data_parallel()
+        else:
             return self.module(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            return origins.note(self.module, self.module(*args, **kwargs), (args, kwargs))
-        if _is_distributed():
-            self._watcher.replicated_by = internals.running_data_parallel()
-        return self._readably(self.module, *args, **kwargs)
-
-    def _readably(self, net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = run_readably(net, self._custom_layers, args, kwargs)
+        if torch.is_grad_enabled():
+            output = run_readably(net, self._custom_layers, args, kwargs)
+        else:
+            output = net(*args, **kwargs)
         return origins.note(self.module, output, (args, kwargs))
 
     def watch(self, loss: Tensor) -> Tensor:
-        """Return `loss`, a scalar, with its Hessian readable after its `backward()`."""
+        """Mark a loss that did not come from `criterion`, so that its backward can be read.
+
+        Args:
+            loss: A scalar that depends on this model's parameters.
+
+        Returns:
+            The same loss, watched. Call ``backward()`` on this result, or on arithmetic with it.
+
+        Raises:
+            O2Error: If `loss` is not a scalar tensor that requires grad.
+
+        >>> model = O2Model(nn.Linear(1, 1, bias=False))
+        >>> model.watch(model(torch.tensor([3.0])).square().sum()).backward()
+        >>> model.get_hessian()
+        tensor([[18.]])
+        """
         if self._watcher.enabled and torch.is_grad_enabled():
             check_loss(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
     def hessian(self, loss: Tensor | None = None) -> Hessian:
-        """The lazy Hessian of the last watched backward, or of `loss` while its graph is alive."""
+        """The lazy Hessian of the last watched backward, or of any loss.
+
+        Args:
+            loss: A scalar whose graph is alive. It needs no watching and no ``backward()``.
+
+        Returns:
+            A `Hessian` at the parameters of the loss's forward pass, whatever happens to them
+            later.
+
+        Raises:
+            O2Error: If there is no watched backward, if the loss is not finite or reaches no
+                trainable parameter, or if its graph cannot be read exactly.
+
+        >>> model = O2Model(nn.Linear(2, 1))
+        >>> model.hessian(model(torch.ones(2)).square().sum()).trace()
+        tensor(6.)
+        """
         if loss is None:
             record = self._watcher.record()
             roots, parameters = record.roots, record.parameters
         else:
             check_loss(loss)
-            with internals.plain_tensors(), torch.inference_mode(False):
-                roots, parameters = [Root.of(loss)], trainable(self.module)
-                scaler.mark_scaled(roots)
-                spectral.note(self.module, parameters, [roots[0].edge[0]])
-        layout = self._layout(parameters)
-        terms = [Term(1, build_tape(roots, parameters))]
-        return Hessian(Operator(terms, layout, self._budget(), bool(self._progress)))
+            parameters = trainable(self.module)
+            roots = [root_of(loss, self.module, parameters)]
+        layout = Layout.of(self.module, parameters)
+        return self._hessian_of(Term(1, build_tape(roots, parameters)), layout, self._budget())
 
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
-        """The lazy Hessian over a loader of ``(inputs, target)``, as if it were one batch.
+        """The lazy Hessian of the loss over a whole dataset, as if that were one batch.
 
-        Each read goes through the loader again, with the model and the random state of now. With
-        a process `group`, each rank passes its shard, and all get the Hessian of the whole.
+        Each read goes through the batches again, with the parameters, buffers, modes and random
+        state of this call. Where samples interact, as in BatchNorm in training mode, the result is
+        the weighted sum over the batches.
+
+        Args:
+            batches: A loader or a list, of pairs ``(inputs, target)`` or of mappings. Several
+                inputs go in a tuple. A mapping holds the net's keywords, and the ``"labels"``.
+            group: A process group. Each rank passes its shard, and all get the Hessian of the
+                whole. They must then make the same reads, in the same order.
+
+        Raises:
+            O2Error: If `batches` is empty or runs only once, if the criterion is not a sum or a
+                mean over the samples, or if the ranks have different models.
+
+        >>> model = O2Model(nn.Linear(1, 1, bias=False), nn.MSELoss())
+        >>> batches = [(torch.full((n, 1), x), torch.zeros(n, 1)) for n, x in [(3, 1.0), (1, 3.0)]]
+        >>> model.hessian_over(batches).to_dense()
+        tensor([[6.]])
         """
         ranks = Ranks(group)
         with ranks.together():
-            return self._over(batches, self._progress, False, ranks)
+            check_loader(batches)
+            return self._hessian_over(batches, self._progress, False, ranks)
 
     def get_hessian(
-        self, as_type: str = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
+        self, as_type: AsType = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
     ) -> Tensor:
-        """The P × P Hessian of the last watched backward, ``"dense"`` or ``"sparse"`` (COO).
+        """The P × P Hessian of the last watched backward.
 
-        With a path in `as_file` it is streamed to that ``.npy`` file, and then mapped onto it.
-        With `diagonal_blocks`, the blocks between different layers are left at zero.
+        Args:
+            as_type: ``"sparse"`` gives a coalesced COO tensor, which is made from the dense one.
+            as_file: The path of a ``.npy`` file. The matrix is streamed there, so it may be larger
+                than memory, and the result is mapped onto that file.
+            diagonal_blocks: Compute only each layer's own block, and leave the rest at zero.
+
+        Raises:
+            O2Error: As `hessian` does, or if the result or the read does not fit.
         """
         sparse = results.is_sparse(as_type)
         path = results.file_path(as_file, sparse)
@@ -152,11 +205,28 @@ class O2Model(nn.Module):
 
     def get_hessian_as_dict(
         self,
-        as_type: str = "dense",
+        as_type: AsType = "dense",
         diagonal_blocks: bool = False,
         device: torch.device | str | None = None,
     ) -> dict[str, dict[str, Tensor]]:
-        """The same as ``result[row layer][column layer]``, in both orders."""
+        """The Hessian's blocks by layer, as ``result[row_layer][column_layer]``.
+
+        A layer has its name in ``module.named_modules()``, and its block covers the parameters that
+        it owns directly. The Hessian is that of the last watched backward.
+
+        Args:
+            as_type: ``"sparse"`` gives COO tensors. Dense blocks are views of one matrix.
+            diagonal_blocks: Compute and store only ``result[layer][layer]``.
+            device: Where to put the blocks; by default, on the first parameter's device.
+
+        Raises:
+            O2Error: As `get_hessian` does.
+
+        >>> model = O2Model(nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1)))
+        >>> model.watch(model(torch.ones(3)).sum()).backward()
+        >>> model.get_hessian_as_dict()["0"]["2"].shape
+        torch.Size([8, 3])
+        """
         sparse = results.is_sparse(as_type)
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
@@ -164,15 +234,32 @@ class O2Model(nn.Module):
         self,
         input: Any,
         target: Any,
-        as_type: str = "dense",
+        as_type: AsType = "dense",
         as_file: AsFile = False,
         diagonal_blocks: bool = False,
         per_batch: bool = False,
     ) -> Tensor:
-        """Forward, loss and `get_hessian` in one call. A tuple `input` is several arguments.
+        """The P × P Hessian of ``criterion(model(input), target)``, in one call.
 
-        Gradients, buffers, the random state and the last watched backward stay as they were.
-        `per_batch` works through the batch in pieces, and raises if its samples interact.
+        The forward pass runs eagerly and without autocast. The input, the gradients, the buffers,
+        the random state and the last watched backward stay as they were.
+
+        Args:
+            input: The net's argument. A tuple is several arguments, and a mapping is keywords if
+                its keys name several parameters of the net's `forward`.
+            target: The criterion's second argument.
+            as_type: ``"dense"``, or ``"sparse"`` for a COO tensor.
+            as_file: The path of a ``.npy`` file to stream the matrix to, as in `get_hessian`.
+            diagonal_blocks: Compute only each layer's own block, and leave the rest at zero.
+            per_batch: Save memory by working through the batch in pieces of at most 32 samples.
+
+        Raises:
+            O2Error: As `get_hessian` does; if the model has no criterion; or with `per_batch`, if
+                samples interact or the model draws random numbers.
+
+        >>> model = O2Model(nn.Linear(1, 1), nn.MSELoss())
+        >>> model.get_hessian_from_input(torch.tensor([[2.0]]), torch.zeros(1, 1)).tolist()
+        [[8.0, 4.0], [4.0, 2.0]]
         """
         sparse = results.is_sparse(as_type)
         path = results.file_path(as_file, sparse)
@@ -183,12 +270,24 @@ class O2Model(nn.Module):
         self,
         input: Any,
         target: Any,
-        as_type: str = "dense",
+        as_type: AsType = "dense",
         diagonal_blocks: bool = False,
         device: torch.device | str | None = None,
         per_batch: bool = False,
     ) -> dict[str, dict[str, Tensor]]:
-        """`get_hessian_from_input`, with the result of `get_hessian_as_dict`."""
+        """The blocks of one batch's Hessian by layer, as ``result[row_layer][column_layer]``.
+
+        Args:
+            input: The net's argument or arguments, as in `get_hessian_from_input`.
+            target: The criterion's second argument.
+            as_type: ``"dense"``, or ``"sparse"`` for COO tensors.
+            diagonal_blocks: Compute and store only ``result[layer][layer]``.
+            device: Where to put the blocks; by default, on the first parameter's device.
+            per_batch: Save memory by working through the batch in pieces of at most 32 samples.
+
+        Raises:
+            O2Error: As `get_hessian_from_input` does.
+        """
         sparse = results.is_sparse(as_type)
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_dict(hessian, sparse, diagonal_blocks, device)
@@ -196,100 +295,119 @@ class O2Model(nn.Module):
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """All P eigenvalues, ascending, and the P × P eigenvectors, as from `torch.linalg.eigh`."""
+        """All eigenpairs of one batch's Hessian, as from `torch.linalg.eigh`.
+
+        `Hessian.eigh` needs far less memory, since it leaves out the null space.
+
+        Args:
+            input: The net's argument or arguments, as in `get_hessian_from_input`.
+            target: The criterion's second argument.
+            diagonal_blocks: Take the blocks between different layers as zero.
+
+        Returns:
+            The P eigenvalues in ascending order, and a P × P matrix with a column for each.
+
+        Raises:
+            O2Error: As `get_hessian_from_input` and `Hessian.eigh` do.
+        """
         return results.as_eigenpairs(self._hessian_from(input, target), diagonal_blocks)
 
     def enable_o2backprop(self) -> None:
-        """Watch losses, as a new model does."""
+        """Watch losses again after `disable_o2backprop`. A new model watches them."""
         self._watcher.enabled = True
 
     def disable_o2backprop(self) -> None:
-        """Stop watching and drop the last record. A step then costs what it does unwrapped."""
+        """Stop watching losses, and drop the last watched backward.
+
+        A training step then costs what it does unwrapped. The reads that make their own forward
+        pass still work.
+        """
         self._watcher.enabled = False
         self._watcher.clear()
 
     def enable_progressbar(self) -> None:
+        """Show a bar on standard error during reads. At first, only slow loaders show one."""
         self._progress = True
 
     def disable_progressbar(self) -> None:
+        """Show no progress bar, even for a slow pass over a loader."""
         self._progress = False
 
     def clear_cache(self) -> None:
-        """Free the activations of the last watched backward. A `Hessian` keeps its own."""
-        self._watcher.clear()
-        pages.release()
+        """Free the activations of the last watched backward, and the memory kept for reuse.
 
-    def _layout(self, parameters: dict[str, Tensor]) -> Layout:
-        if not parameters:
-            raise O2Error(NO_PARAMETER)
-        return Layout.of(self.module, parameters)
+        A `Hessian` has its own copy of the activations, and stays usable.
+        """
+        self._watcher.clear()
+        self._pages.release()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "criterion":
+            value = bound_loss(value, self._watcher)
+        elif name == "module" and "_watcher" in vars(self):
+            self._watcher.wrap(value)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_pages"}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Cast or move, and drop a watched backward that is left in the old dtype or device."""
+        result = super()._apply(*args, **kwargs)
+        if self._watcher.enabled:
+            try:
+                self._watcher.record()
+            except O2Error as absence:
+                self._watcher.forget(str(absence))
+        return result
+
+    @cached_property
+    def _pages(self) -> PagePool:
+        return PagePool()
 
     def _budget(self) -> Budget:
         return Budget(self._memory_budget, self._memopt)
 
-    def _over(
+    def _own_pass(self) -> OwnPass:
+        return OwnPass(self, self.module, self.criterion.function)
+
+    def _hessian_of(
+        self, term: Term, layout: Layout, budget: Budget, ranks: Ranks | None = None
+    ) -> Hessian:
+        progress = bool(self._progress)
+        return Hessian(Operator([term], layout, budget, progress, ranks or Ranks(), self._pages))
+
+    def _hessian_over(
         self, batches: Iterable[Any], progress: bool | None, per_batch: bool, ranks: Ranks
     ) -> Hessian:
-        run = sized(self._as_run(), batches)
-        layout = self._layout(run.parameters)
-        with own_pass(self.module):
-            return Hessian(
-                operator_over(batches, run, layout, self._budget(), progress, per_batch, ranks)
-            )
-
-    def _as_run(self) -> Run:
-        criterion = own_loss if self.criterion.function is None else self.criterion.function
-        return Run(self._local(), self._run, criterion, trainable(self.module))
-
-    def _as_batch(self, input: Any, target: Any) -> tuple[Any, Any]:
-        spread = type(input) is tuple or names_arguments(input, self._local())
-        return as_pair((input if spread else (input,), target), self._local())
+        own_pass, budget = self._own_pass(), self._budget()
+        own_pass.initialise_lazy_layers(batches)
+        layout = Layout.of(self.module, own_pass.parameters())
+        term = term_over(batches, own_pass, layout, budget, progress, per_batch, ranks)
+        return self._hessian_of(term, layout, budget, ranks)
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
-        by_name = names_arguments(input, self._local())
-        if per_batch or by_name or self._memory_budget is not None:
-            batch = self._as_batch(input, target)
-            return self._over([batch], bool(self._progress), per_batch, Ranks())
-        arguments = list(input) if type(input) is tuple else [input]
-        with ExitStack() as stack:
-            for context in (self._watching(), torch.inference_mode(False), torch.enable_grad()):
-                stack.enter_context(context)
-            stack.enter_context(own_pass(self.module))
-            stack.enter_context(preserved(self.module))
-            arguments, target = map_once(_copy, (arguments, target))
-            return self.hessian(self.criterion(self._run(*arguments), target))
-
-    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._watching(), own_pass(self.module):
-            if (local := self._local()) is self.module:
-                return self(*args, **kwargs)
-            return self._readably(local, *args, **kwargs)
-
-    def _local(self) -> nn.Module:
-        """The net without a wrapper whose forward would wait for other ranks."""
-        net = self.module
-        return net.module if isinstance(net, DistributedDataParallel) else net
+        """The Hessian of one batch: a kept tape, unless the batch may have to be split."""
+        own_pass = self._own_pass()
+        batch = Batch.of_input(input, target, own_pass.net)
+        if per_batch or self._memory_budget is not None:
+            return self._hessian_over([batch], bool(self._progress), per_batch, Ranks())
+        with own_pass.isolated():
+            # A collator's mapping goes to the model's device. Plain arguments stay where they are.
+            loss = own_pass.loss(own_pass.predict(batch, move=bool(batch.kwargs)))
+            parameters = own_pass.parameters()
+            layout = Layout.of(self.module, parameters)
+            tape = build_tape([root_of(loss, self.module, parameters)], parameters)
+        return self._hessian_of(Term(1, tape), layout, self._budget())
 
     def _ranks(self) -> Ranks:
-        """The ranks over which this model's gradients are averaged."""
+        """The ranks over which `DistributedDataParallel` averages this model's gradients."""
         if not _is_distributed():
             return Ranks()
         modules = (self._watcher.replicated_by, *self.module.modules())
         wrappers = (module for module in modules if isinstance(module, DistributedDataParallel))
         return Ranks(next((wrapper.process_group for wrapper in wrappers), None))
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        enabled, self._watcher.enabled = self._watcher.enabled, True
-        try:
-            yield
-        finally:
-            self._watcher.enabled = enabled
-
 
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value

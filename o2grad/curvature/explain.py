@@ -1,52 +1,70 @@
-"""The table behind `Hessian.explain`."""
+"""The table that `Hessian.explain` returns."""
 
 from collections import Counter
 
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.plan import BlockRow, SeedPlan
-from o2grad.curvature.operator import Operator, dense_dry_run
+from o2grad.curvature.entries import dense_dry_run
+from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import Operator
 from o2grad.memory.allocation import format_bytes
 from o2grad.memory.budget import PREPARATION
 
-# Rehearsing a dense read of more bytes than this takes minutes, and nobody could store its result.
-LARGEST_REHEARSED = 10**13
+# The dry run for a result of more bytes than this takes minutes, and nobody could store the result.
+LARGEST_FORECAST = 10**13
 
 
 def describe(operator: Operator) -> str:
+    """Plan a dense read of each tape, and list each layer's path, seeds and bytes."""
     layout = operator.layout
-    layers = {entry.number: entry.layer for entry in layout.entries}
-    paths: dict[str, dict[str, None]] = {layer: {} for layer in layers.values()}
-    seeds: Counter[str | None] = Counter()
+    row_bytes = layout.size * layout.dtype.itemsize
+    forecasts = layout.size * row_bytes <= LARGEST_FORECAST
+    dry_run = dense_dry_run(set(layout.offsets), _everything) if forecasts else PREPARATION
+    tally, peak = _SeedTally(layout), 0
+    with operator.tapes(dry_run) as tapes:
+        for tape, _ in tapes:
+            peak = max(peak, operator.budget.forecast(tape, dry_run))
+            tally.add(tape)
+            del tape
 
-    width, peaks = layout.dtype.itemsize, []
-    rehearsed = layout.size**2 * width <= LARGEST_REHEARSED
-    dry_run = dense_dry_run(set(layers), lambda row, column: True) if rehearsed else PREPARATION
-
-    def add(tape: Tape, _: float) -> None:
-        peaks.append(operator.budget.forecast(tape, dry_run))
-        for block_row in SeedPlan(tape, layout.offsets, lambda row, column: True).jobs:
-            seeds[None] += block_row.seeds
-            for layer in {layers[part.parameter] for part in block_row.source.windows}:
-                paths[layer][_path(block_row)] = None
-                seeds[layer] += block_row.seeds
-
-    operator.visit(add, dry_run)
     table = [("layer", "parameters", "path", "seeds", "bytes")]
     for layer, owned in layout.by_layer().items():
-        path = " + ".join(paths[layer]) or "unused"
-        band = format_bytes(owned.size * layout.size * width)
-        table.append((layer or "(root)", f"{owned.size:,}", path, f"{seeds[layer]:,}", band))
-    total = format_bytes(layout.size**2 * width)
-    table.append(("total", f"{layout.size:,}", "", f"{seeds[None]:,}", total))
+        path = " + ".join(tally.paths[layer]) or "unused"
+        seeds, count = tally.seeds[layer], format_bytes(owned.size * row_bytes)
+        table.append((layer or "(root)", f"{owned.size:,}", path, f"{seeds:,}", count))
+    total = format_bytes(layout.size * row_bytes)
+    table.append(("total", f"{layout.size:,}", "", f"{tally.total:,}", total))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = "\n".join(
         "  ".join(
-            f"{cell:{side}{size}}" for cell, side, size in zip(row, "<><>>", widths, strict=True)
+            f"{text:{side}{width}}" for text, side, width in zip(line, "<><>>", widths, strict=True)
         )
-        for row in table
+        for line in table
     )
-    peak = format_bytes(max(peaks, default=0)) if rehearsed else "not estimated at this size"
-    return f"{lines}\npeak memory besides the result: {peak}"
+    forecast = format_bytes(peak) if forecasts else "not estimated at this size"
+    return f"{lines}\npeak memory besides the result: {forecast}"
+
+
+class _SeedTally:
+    """Each layer's paths, in order of appearance, and its seeds. Layers may share seeds."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._offsets = layout.offsets
+        self._layers = {entry.number: entry.layer for entry in layout.entries}
+        self.paths: dict[str, dict[str, None]] = {layer: {} for layer in self._layers.values()}
+        self.seeds: Counter[str] = Counter()
+        self.total = 0
+
+    def add(self, tape: Tape) -> None:
+        for block_row in SeedPlan(tape, self._offsets, _everything).jobs:
+            self.total += block_row.seeds
+            for layer in {self._layers[part.parameter] for part in block_row.source.windows}:
+                self.paths[layer][_path(block_row)] = None
+                self.seeds[layer] += block_row.seeds
+
+
+def _everything(row: int, column: int) -> bool:
+    return True
 
 
 def _path(block_row: BlockRow) -> str:

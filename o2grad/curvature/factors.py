@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop.derived import projected
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.products import Products
 from o2grad.blocks.span import Span
+from o2grad.curvature.dataset.ranks import AllReduce
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error, require_finite
@@ -24,10 +25,13 @@ from o2grad.tuning import tuning
 CORES_IN_EIGH = 4
 # The size of that workspace, 2 r² + 6 r + 1, must fit in a 32-bit integer.
 LARGEST_CORE = 32_766
+# The random vectors by which the core's rounding error is measured.
 PROBES = 2
 
 
 class Factors(NamedTuple):
+    """``H = U K Uᵀ``, with the P × r orthonormal `basis` ``U`` and the r × r `core` ``K``."""
+
     basis: Basis
     core: Tensor
     noise: float
@@ -38,10 +42,13 @@ class Factors(NamedTuple):
 
 
 def find_rank(operator: Operator) -> int:
-    """The size of the core, from shapes alone."""
+    """The size r of the core, from shapes alone."""
     span = _first_span(operator)
     if not _keeps_whole(operator):
-        operator.visit(lambda tape, _: span.count(tape, keep=False), PREPARATION)
+        with operator.tapes(PREPARATION) as tapes:
+            for tape, _ in tapes:
+                span.count(tape, keep=False)
+                del tape
     return span.rank
 
 
@@ -52,18 +59,17 @@ def has_room(rank: int, operator: Operator) -> bool:
 
 
 def factorise(operator: Operator) -> Factors:
-    """Refused as soon as the core is seen to be too large."""
+    """Find the basis and the core. It raises as soon as the core is seen to be too large."""
     device, span = operator.layout.device, _first_span(operator)
-
-    def add(tape: Tape, _: float) -> None:
-        span.count(tape, keep=True)
-        _require_room(span.rank, operator.layout)
-        span.collect()
-
     if _keeps_whole(operator):
         _require_room(span.rank, operator.layout)
     else:
-        operator.visit(add, PREPARATION)
+        with operator.tapes(PREPARATION) as tapes:
+            for tape, _ in tapes:
+                span.count(tape, keep=True)
+                _require_room(span.rank, operator.layout)
+                span.collect()
+                del tape
     count = _eigh_bytes(span.rank, operator.layout)
     operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):
@@ -79,7 +85,10 @@ def factorise(operator: Operator) -> Factors:
 
 
 def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
-    """Move each factor ``I ⊗ A`` that stands alone from the basis into its layer's patches."""
+    """Move each lone factor ``I ⊗ A`` from the basis into its layer's inputs.
+
+    The layer then has a narrower weight, and the rest of the read never sees the whole one.
+    """
     layout = operator.layout
     alone = {b.start: b for b in basis.blocks if isinstance(b, KroneckerBlock) and b.is_lone}
     bases, entries, blocks = {}, [], []
@@ -100,6 +109,7 @@ def _narrowed(operator: Operator, basis: Basis) -> tuple[Operator, Basis]:
 
 
 def _suits_dense(operator: Operator, basis: Basis) -> bool:
+    """Whether a dense read gives the core sooner than products do, and has room."""
     layout = operator.layout
     if not operator.replays and basis.rank * operator.product_cost() < tuning.dense_planning_cost:
         return False
@@ -110,7 +120,8 @@ def _suits_dense(operator: Operator, basis: Basis) -> bool:
 
 
 def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tensor, Tensor]:
-    sink = empty_block(operator.layout, operator.layout)
+    """The core from a dense read, and its product with the `probes` from separate products."""
+    sink = empty_block(operator.layout, operator.layout, operator.pages)
     vectors = basis.expand(probes)
     images = torch.zeros_like(vectors)
     operator.fill(sink, (images, vectors))
@@ -119,27 +130,30 @@ def _from_matrix(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tens
 
 
 def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Tensor, Tensor]:
+    """The core, and its product with the `probes`, from a product with each basis vector."""
     heap.keep_temporaries_mapped()
     rank = basis.rank
     result = operator.zeros(rank, rank + PROBES)
 
-    def add(tape: Tape, scale: float) -> None:
-        products = operator.products(tape)
+    def add(products: Products, weight: float) -> None:
         for columns in spans(0, rank + PROBES, products.chunk):
             units = operator.zeros(rank, length(columns))
             units.diagonal(-columns.start).fill_(1)
             if (extra := min(columns.stop - rank, length(columns))) > 0:
                 units[:, -extra:] = probes[:, columns.stop - rank - extra : columns.stop - rank]
             images = operator.zeros(basis.size, length(columns))
-            products.add_product(images, basis.expand(units), scale)
+            products.add_product(images, basis.expand(units), weight)
             result[:, columns] += basis.project(images)
 
-    operator.visit(add, results=lambda: [result])
+    with operator.tapes(all_reduce=AllReduce([result])) as tapes:
+        for tape, weight in tapes:
+            add(operator.products(tape), weight)
+            del tape
     return result[:, :rank], result[:, rank:]
 
 
 def _keeps_whole(operator: Operator) -> bool:
-    """No process sees the others' inputs, so a Hessian that they share keeps every layer whole."""
+    """Whether the basis keeps every layer whole, since no rank sees the others' inputs."""
     return operator.ranks.size > 1
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from o2grad.errors import O2Error
+from o2grad.errors import NO_PARAMETER, O2Error
 from o2grad.operations.signatures import Signature, signatures
 
 
 class Entry(NamedTuple):
-    """A trainable parameter. `number` is its place among all of the model's."""
+    """A trainable parameter. `number` is its index among all of the model's."""
 
     number: int
     name: str
@@ -46,6 +46,9 @@ class Layout:
 
     @staticmethod
     def of(module: nn.Module, parameters: Mapping[str, Tensor]) -> "Layout":
+        """The layout of all the trainable `parameters` of `module`, which must be real."""
+        if not parameters:
+            raise O2Error(NO_PARAMETER)
         for name, parameter in parameters.items():
             if parameter.is_complex():
                 raise O2Error(
@@ -77,6 +80,7 @@ class Layout:
 
     @functools.cached_property
     def spans(self) -> dict[Entry, slice]:
+        """Each parameter's rows."""
         spans, start = {}, 0
         for entry in self.entries:
             spans[entry] = slice(start, start := start + entry.size)
@@ -84,6 +88,7 @@ class Layout:
 
     @property
     def offsets(self) -> dict[int, int]:
+        """Each parameter's first row, by its number."""
         return {entry.number: span.start for entry, span in self.spans.items()}
 
     def by_layer(self) -> dict[str, "Layout"]:
@@ -94,10 +99,11 @@ class Layout:
         return {layer: replace(self, entries=tuple(entries)) for layer, entries in owned.items()}
 
     def span_of(self, part: "Layout") -> slice:
-        """Where the consecutive parameters of `part` lie."""
+        """The rows of `part`, whose parameters must be consecutive here."""
         return slice(self.spans[part.entries[0]].start, self.spans[part.entries[-1]].stop)
 
     def select(self, names: Iterable[str]) -> "Layout":
+        """The parameters that have these names or lie beneath them, in their present order."""
         chosen = {name for given in names for name in self._beneath(given)}
         return replace(self, entries=tuple(e for e in self.entries if e.name in chosen))
 

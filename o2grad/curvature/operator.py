@@ -1,7 +1,7 @@
-"""A weighted sum of tapes, as the linear operator behind every read."""
+"""A weighted sum of tapes, and the loop over them that every read makes."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -11,78 +11,99 @@ from torch import Tensor
 from o2grad.backprop.products import Products
 from o2grad.backprop.tape import Tape
 from o2grad.blocks import sinks
-from o2grad.blocks.assemble import assemble
-from o2grad.blocks.deferred import DeferredBlocks
-from o2grad.blocks.flat import add_flat_layers
-from o2grad.blocks.plan import SeedPlan, Wants
-from o2grad.curvature.dataset.ranks import Ranks
+from o2grad.curvature.dataset.ranks import AllReduce, Ranks
+from o2grad.curvature.entries import DenseSum, add_diagonal, dense_dry_run
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.progress import Progress, progress_bar
+from o2grad.curvature.progress import Progress, seed_bar
 from o2grad.errors import NotFiniteError
 from o2grad.memory import allocation, heap
 from o2grad.memory.budget import Budget, DryRun
 from o2grad.memory.limits import applying
+from o2grad.memory.pages import PagePool
+from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
-from o2grad.tuning import tuning
 
-Action = Callable[[Tape, float], object]
-"""What a read does with one tape and its weight."""
+Tapes = Generator[tuple[Tape, float], None, None]
+"""Pairs of a tape and its weight. Close it after use: it may hold a model in an earlier state."""
 
 
 class TapeSource(Protocol):
-    """Tapes that are too many to keep. Each read makes them anew, in sizes that suit its work."""
+    """Tapes that are too many to keep, and are made anew for each read."""
 
-    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None: ...
+    def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
+        """Each tape in turn, small enough for `dry_run` to fit the `budget` where that can be."""
 
 
-class _Derived(NamedTuple):
-    replay: TapeSource
+class _DerivedSource(NamedTuple):
+    """The tapes of another source, with `change` applied to each."""
+
+    source: TapeSource
     change: Callable[[Tape], Tape]
 
-    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None:
+    def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         changed = dry_run._replace(
-            key=(dry_run.key, self.change),
-            rehearse=lambda tape: dry_run.rehearse(self.change(tape)),
+            key=(dry_run.key, self.change), run=lambda tape: dry_run.run(self.change(tape))
         )
-        self.replay.visit(lambda tape, s: action(self.change(tape), s), scale, budget, changed)
+        with closing(self.source.tapes(budget, changed)) as tapes:
+            for tape, weight in tapes:
+                yield self.change(tape), weight
+                del tape
 
 
 class Term(NamedTuple):
+    """`scale` times the Hessian of one kept tape, or of all the tapes of a source."""
+
     scale: float
     source: Tape | TapeSource
     shared: bool = False
     """Whether it stands for the sum of this term over the ranks."""
     changes: tuple[str, ...] = ()
-    """How it was derived, which the ranks compare."""
+    """The names of the changes by which it was derived, which the ranks compare."""
+
+    def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
+        if isinstance(self.source, Tape):
+            yield self.source, self.scale
+            return
+        with closing(self.source.tapes(budget, dry_run)) as tapes:
+            for tape, weight in tapes:
+                yield tape, self.scale * weight
+                del tape
+
+    def derive(self, change: Callable[[Tape], Tape]) -> "Term":
+        old, name = self.source, getattr(change, "func", change).__name__
+        source = change(old) if isinstance(old, Tape) else _DerivedSource(old, change)
+        return self._replace(source=source, changes=(*self.changes, name))
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
+    """The linear operator behind a `Hessian`: a sum of terms, with its rows in a `layout`."""
+
     terms: Sequence[Term]
     layout: Layout
     budget: Budget = field(default_factory=Budget)
     progress: bool = False
+    """Whether a read of entries from kept tapes shows a bar. A loader shows its own."""
     ranks: Ranks = field(default_factory=Ranks)
-    _kept: dict[Tape, Products] = field(default_factory=dict, init=False)
+    pages: PagePool = field(default_factory=PagePool)
+    _products: dict[Tape, Products] = field(default_factory=dict, init=False)
 
     def replace(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
+        """An operator with other terms or rows, and so with none of this one's cached blocks."""
         budget = Budget(self.budget.limit, self.budget.frugal, self.budget.reserved)
-        return Operator(
-            terms or self.terms, layout or self.layout, budget, self.progress, self.ranks
-        )
+        return replace(self, terms=terms or self.terms, layout=layout or self.layout, budget=budget)
 
     def derive(self, change: Callable[[Tape], Tape], layout: Layout | None = None) -> "Operator":
-        """The same sum over changed tapes."""
+        """The same sum with `change` applied to each tape."""
         with exact_arithmetic(self.layout.device):
-            name = getattr(change, "func", change).__name__
-            terms = [
-                Term(scale, _changed(source, change), shared, (*changes, name))
-                for scale, source, shared, changes in self.terms
-            ]
+            terms = [term.derive(change) for term in self.terms]
         return self.replace(terms, layout)
 
     def reserving(self, count: int, what: str, remedy: str) -> "Operator":
-        """This one, for a read that keeps `count` bytes of its own besides its result."""
+        """This operator, for a read that keeps `count` bytes of its own besides its result.
+
+        If the device has no room for those, the error names `what` they are and the `remedy`.
+        """
         allocation.require(count, self.layout.device, what, remedy)
         if self.budget.limit is None:
             return self
@@ -90,55 +111,65 @@ class Operator:
 
     @property
     def replays(self) -> bool:
-        """Whether each read is a pass over a dataset, or waits for other ranks."""
+        """Whether each read is a pass over a loader, or waits for other ranks."""
         return any(term.shared or not isinstance(term.source, Tape) for term in self.terms)
 
-    def visit(
-        self,
-        action: Action,
-        dry_run: DryRun | None = None,
-        results: Callable[[], Sequence[Tensor]] = tuple,
-        given: Tensor | None = None,
-        topic: object = None,
-    ) -> None:
-        """Run `action` on each tape, in chunks with which `dry_run`, by default products, fits.
+    @contextmanager
+    def tapes(
+        self, dry_run: DryRun | None = None, all_reduce: AllReduce | None = None
+    ) -> Iterator[Iterator[tuple[Tape, float]]]:
+        """The loop of a read, over each tape with its weight::
 
-        After the shared terms, the `results` so far are summed over the ranks, which must agree on
-        the `topic` and on the vectors `given`.
+            with operator.tapes(dry_run, all_reduce) as tapes:
+                for tape, weight in tapes:
+                    add(result, tape, weight)
+                    del tape
+
+        The body runs in the modes of `exact_arithmetic`, and in chunks with which `dry_run` fits
+        the budget; the default is that of products. It must drop the tape and all that refers to
+        it, or two batches are in memory while the next is built. It must not break off, because
+        the `all_reduce` over the ranks happens within the loop, after the shared terms.
         """
-        kind = dry_run or DryRun("products", self._rehearse_products)
-
-        def within_budget(tape: Tape, scale: float) -> None:
+        dry_run = dry_run or DryRun("products", self._dry_run_products)
+        with (
+            exact_arithmetic(self.layout.device),
+            closing(self._over_ranks(dry_run, all_reduce or AllReduce())) as tapes,
+        ):
             try:
-                with applying(self.budget.limits(tape, kind)):
-                    action(tape, scale)
-            except NotFiniteError:
-                raise NotFiniteError(tape.singularities) from None
+                yield tapes
+            except Exception as error:
+                # The generators say where it happened, and tell the other ranks.
+                tapes.throw(error)
+                raise
 
-        def run(shared: bool) -> None:
-            for scale, source, *_ in (term for term in self.terms if term.shared == shared):
-                if isinstance(source, Tape):
-                    within_budget(source, scale)
-                else:
-                    source.visit(within_budget, scale, self.budget, kind)
+    def _over_ranks(self, dry_run: DryRun, all_reduce: AllReduce) -> Tapes:
+        shared = [term for term in self.terms if term.shared]
+        with self.ranks.together():
+            yield from self._within_budget(shared, dry_run)
+        if self.ranks.size > 1:
+            terms = [(term.scale, *term.changes) for term in shared]
+            numbers = hash(tuple(entry.number for entry in self.layout.entries))
+            self.ranks.add_up(all_reduce._replace(topic=(all_reduce.topic, terms, numbers)))
+        yield from self._within_budget((term for term in self.terms if not term.shared), dry_run)
 
-        with exact_arithmetic(self.layout.device):
-            if self.ranks.size > 1:
-                with self.ranks.together():
-                    run(shared=True)
-                    sums = results()
-                terms = [(term.scale, *term.changes) for term in self.terms if term.shared]
-                numbers = hash(tuple(entry.number for entry in self.layout.entries))
-                self.ranks.add_up((topic, terms, numbers), sums, given)
-            else:
-                run(shared=True)
-            run(shared=False)
+    def _within_budget(self, terms: Iterable[Term], dry_run: DryRun) -> Tapes:
+        for term in terms:
+            with closing(term.tapes(self.budget, dry_run)) as tapes:
+                for tape, weight in tapes:
+                    interrupts.deliver()
+                    try:
+                        with applying(self.budget.limits(tape, dry_run)):
+                            yield tape, weight
+                    except NotFiniteError:
+                        raise NotFiniteError(tape.singularities) from None
+                    del tape
 
     def products(self, tape: Tape) -> Products:
-        if (products := self._kept.get(tape)) is None:
+        """The sweep for products with `tape`. That of a kept tape is planned only once."""
+        if (products := self._products.get(tape)) is None:
             products = Products(tape, self.layout.offsets)
             if any(term.source is tape for term in self.terms):
-                self._kept[tape] = products
+                self._products[tape] = products
         return products
 
     def product_cost(self) -> int:
@@ -152,26 +183,24 @@ class Operator:
 
     def gradient(self) -> Tensor:
         result = self.zeros(self.layout.size)
-
-        def add(tape: Tape, scale: float) -> None:
-            self.products(tape.origin).add_gradient(result, scale)
-
-        self.visit(add, results=lambda: [result], topic="gradient")
+        with self.tapes(all_reduce=AllReduce([result], "gradient")) as tapes:
+            for tape, weight in tapes:
+                self.products(tape.origin).add_gradient(result, weight)
+                del tape
         return result
 
     def times(self, vectors: Tensor) -> Tensor:
         """The product with P × k vectors, in their memory order."""
         size, count = vectors.shape
         result = self.zeros(count, size).T if vectors.T.is_contiguous() else self.zeros(size, count)
-
-        def add(tape: Tape, scale: float) -> None:
-            self.products(tape).add_product(result, vectors, scale)
-
-        self.visit(add, results=lambda: [result], given=vectors)
+        with self.tapes(all_reduce=AllReduce([result], vectors=vectors)) as tapes:
+            for tape, weight in tapes:
+                self.products(tape).add_product(result, vectors, weight)
+                del tape
         return result
 
     def block(self, rows: Layout, columns: Layout) -> Tensor:
-        sink = empty_block(rows, columns)
+        sink = empty_block(rows, columns, self.pages)
         self.fill(sink)
         return sink.matrix
 
@@ -179,81 +208,46 @@ class Operator:
         size, offsets = self.layout.size, self.layout.offsets
         sink = sinks.Diagonal(self.zeros(size), offsets)
 
-        def rehearse(tape: Tape) -> None:
-            _add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
+        def first_steps(tape: Tape) -> None:
+            add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
 
-        with self._reading() as bar:
-            dry_run = DryRun("diagonal", rehearse)
-            self.visit(lambda t, s: _add_diagonal(t, sink, s, bar), dry_run, lambda: [sink.vector])
+        heap.keep_temporaries_mapped()
+        dry_run = DryRun("diagonal", first_steps)
+        with self._seed_bar() as bar, self.tapes(dry_run, AllReduce([sink.vector])) as tapes:
+            for tape, weight in tapes:
+                add_diagonal(tape, sink, weight, bar)
+                del tape
         return sink.vector
 
     def fill(self, sink: sinks.Sink, product: tuple[Tensor, Tensor] | None = None) -> None:
-        """Write the Hessian to `sink`. In the same pass, add to ``product = (result, vectors)``."""
-        deferred: DeferredBlocks | None = None
+        """Write the Hessian's entries to `sink`.
 
-        def add(tape: Tape, scale: float) -> None:
-            nonlocal deferred
-            _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, scale, deferred, bar)
-            deferred = deferred or DeferredBlocks(sink)
-            deferred.room = min(tuning.deferred_bytes, self.budget.latest_slack / 16)
-            if product:
-                self.products(tape).add_product(*product, scale)
-
-        def flush() -> None:
-            nonlocal deferred
-            if deferred is None:
-                sink.begin(overwritten=False)
-                deferred = DeferredBlocks(sink)
-            with exact_arithmetic(self.layout.device), applying(self.budget.latest):
-                deferred.flush()
-
-        def results() -> list[Tensor]:
-            assert isinstance(sink, sinks.Matrix | sinks.Band)
-            flush()
-            return [sink.matrix, *(product or ())[:1]]
-
-        first = min(sink.parameters)
-        topic = hash(tuple((n, sink.wants(first, n)) for n in sorted(sink.parameters)))
-        with self._reading() as bar:
-            self.visit(add, dense_dry_run(sink.parameters, sink.wants), results, topic=topic)
-            flush()
-
-    def _reading(self) -> AbstractContextManager[Progress]:
+        With ``product = (result, vectors)``, the same pass adds ``H @ vectors`` to `result`.
+        """
         heap.keep_temporaries_mapped()
-        return progress_bar(self.progress and not self.replays)
+        total = DenseSum(sink, self.budget)
+        all_reduce = total.all_reduce(*(product or ())[:1]) if self.ranks.size > 1 else None
+        dry_run = dense_dry_run(sink.parameters, sink.wants)
+        with self._seed_bar() as bar, self.tapes(dry_run, all_reduce) as tapes:
+            for tape, weight in tapes:
+                total.add(tape, weight, bar)
+                if product:
+                    self.products(tape).add_product(*product, weight)
+                del tape
+            total.flush()
 
-    def _rehearse_products(self, tape: Tape) -> None:
+    def _seed_bar(self) -> AbstractContextManager[Progress]:
+        return seed_bar(self.progress and not self.replays)
+
+    def _dry_run_products(self, tape: Tape) -> None:
         products = self.products(tape)
         vectors = self.zeros(self.layout.size, min(products.chunk, self.layout.size))
         products.add_product(torch.zeros_like(vectors), vectors, 1)
 
 
-def _changed(source: Tape | TapeSource, change: Callable[[Tape], Tape]) -> Tape | TapeSource:
-    return change(source) if isinstance(source, Tape) else _Derived(source, change)
-
-
-def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
-    sink = sinks.Rehearsal(parameters, wants)
-
-    def rehearse(tape: Tape) -> None:
-        _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
-
-    return DryRun(sink, rehearse)
-
-
-def _add_diagonal(tape: Tape, sink: sinks.Diagonal, scale: float, bar: Progress) -> None:
-    if rest := sink.parameters - add_flat_layers(tape, sink, scale):
-        _assemble(SeedPlan(tape, rest, sink.either), sink, scale, None, bar)
-
-
-def _assemble(
-    plan: SeedPlan, sink: sinks.Sink, scale: float, deferred: DeferredBlocks | None, bar: Progress
-) -> None:
-    bar.extend(sum(block_row.seeds for block_row in plan.jobs))
-    assemble(plan, sink, scale, deferred, bar.advance, is_first_tape=deferred is None)
-
-
-def empty_block(rows: Layout, columns: Layout) -> sinks.Matrix:
+def empty_block(rows: Layout, columns: Layout, pages: PagePool | None = None) -> sinks.Matrix:
+    """A new matrix to fill, on the `pages` of an earlier one if they wait there."""
     with torch.inference_mode(False):
-        matrix, is_zero = allocation.allocate(rows.size, columns.size, rows.dtype, rows.device)
+        shape = rows.size, columns.size
+        matrix, is_zero = allocation.allocate(*shape, rows.dtype, rows.device, pages or PagePool())
     return sinks.Matrix(matrix, rows.offsets, columns.offsets, is_zero)

@@ -1,4 +1,4 @@
-"""`Hessian.output_block`, over all the calls that a layer's name stands for."""
+"""`Hessian.output_block`: the Hessian by the outputs of all the calls of one layer."""
 
 from collections.abc import Hashable
 
@@ -14,6 +14,7 @@ from o2grad.memory.budget import DryRun
 
 
 def output_block(operator: Operator, name: str) -> Tensor:
+    """One pass gives each call of the layer `name` its rows, and a second one fills them."""
     layout = operator.layout
     if operator.ranks.size > 1:
         raise O2Error("Each rank has outputs of its own. Take output_block() without a group.")
@@ -24,40 +25,43 @@ def output_block(operator: Operator, name: str) -> Tensor:
             "convolution, Embedding or normalisation layer with a trainable weight or bias of its "
             f"own, or a Sequential that ends in one. This model has: {known}."
         )
-    # A call that several terms went through is one variable, and has its rows once.
-    starts: dict[Hashable, int] = {}
-    size = 0
 
-    def place(tape: Tape, _: float) -> None:
-        nonlocal size
-        for slot, call in find_calls(tape, signature).items():
-            if call not in starts:
-                starts[call], size = size, size + tape.sizes[slot]
-        what = f"The {size:,} × {size:,} Hessian by the output of {name!r}"
-        allocation.require(
-            size**2 * layout.dtype.itemsize, layout.device, what, "Use fewer samples."
-        )
-
-    def add(tape: Tape, scale: float) -> None:
-        places = {slot: starts[call] for slot, call in find_calls(tape, signature).items()}
-        for source, start in places.items():
-            for span, cotangents in output_rows(tape, places, source):
-                rows = result[start + span.start : start + span.stop]
-                for target, column in places.items():
-                    if (found := cotangents.get(target)) is not None:
-                        block = rows[:, column : column + tape.sizes[target]]
-                        block.add_(found.reshape(block.shape).to(block), alpha=scale)
-
-    def rehearse(tape: Tape) -> None:
+    def first_rows(tape: Tape) -> None:
         for source in (slots := find_calls(tape, signature)):
             list(first_steps(output_rows(tape, slots, source)))
 
-    # With the same work, both passes cut a loader's batches into the same pieces.
-    dry_run = DryRun(("outputs", name), rehearse)
-    operator.visit(place, dry_run)
+    # Pieces would reorder the rows of a layer that runs twice, or whose first axis is time.
+    dry_run = DryRun(("outputs", name), first_rows, may_split=False)
+    # A call that several terms went through is one variable, and has its rows once.
+    starts: dict[Hashable, int] = {}
+    size = 0
+    with operator.tapes(dry_run) as tapes:
+        for tape, _ in tapes:
+            for slot, call in find_calls(tape, signature).items():
+                if call not in starts:
+                    starts[call], size = size, size + tape.sizes[slot]
+            what = f"The {size:,} × {size:,} Hessian by the output of {name!r}"
+            count = size**2 * layout.dtype.itemsize
+            allocation.require(count, layout.device, what, "Use fewer samples.")
+            del tape
     if not starts:
         raise O2Error(f"The loss does not depend on a call of {name!r}. Name a layer that it uses.")
     result = operator.zeros(size, size)
-    operator.visit(add, dry_run)
+    with operator.tapes(dry_run) as tapes:
+        for tape, weight in tapes:
+            calls = find_calls(tape, signature).items()
+            _add(result, tape, weight, {slot: starts[call] for slot, call in calls})
+            del tape
     require_finite(result.sum())
     return result
+
+
+def _add(result: Tensor, tape: Tape, weight: float, starts: dict[int, int]) -> None:
+    """Add one tape's share. `starts` has the first row for the slot of each call's output."""
+    for source, start in starts.items():
+        for span, cotangents in output_rows(tape, starts, source):
+            rows = result[start + span.start : start + span.stop]
+            for target, column in starts.items():
+                if (found := cotangents.get(target)) is not None:
+                    block = rows[:, column : column + tape.sizes[target]]
+                    block.add_(found.reshape(block.shape).to(block), alpha=weight)

@@ -1,148 +1,175 @@
-"""Running a model on what a loader yields."""
+"""The forward pass that a read makes itself: `*_from_input`, `hessian_over` and `check`."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import PackedSequence
 
 from o2grad import internals
-from o2grad.checkpointing.seam import plain_module
-from o2grad.curvature.dataset import keywords
-from o2grad.curvature.dataset.probes import Criterion, Pair
-from o2grad.errors import O2Error
-from o2grad.state.containers import find
+from o2grad.capture import scaler
+from o2grad.capture.loss import check_loss
+from o2grad.capture.predictions import CriterionCall
+from o2grad.curvature.batch import Batch, Criterion, Pair
+from o2grad.curvature.own_loss import own_loss, split_own_loss
+from o2grad.graph.walk import Root
+from o2grad.repairs import spectral
+from o2grad.state.containers import find, replace
 from o2grad.state.modes import exact_arithmetic
 from o2grad.state.snapshot import Snapshot, preserved, trainable
 
+# A packed sequence moves as a whole, because its batch sizes must stay on the CPU.
+_MOVABLE: tuple[type, ...] = (Tensor, PackedSequence)
 
-class Run(NamedTuple):
-    """`forward` takes a batch's arguments and runs `net`, whose `parameters` the tapes follow."""
+_running: ContextVar[nn.Module | None] = ContextVar("running", default=None)
 
-    net: nn.Module
-    forward: Callable[..., Any]
-    criterion: Criterion
-    parameters: dict[str, Tensor]
+
+def is_running(model: nn.Module) -> bool:
+    """Whether this thread is in an own pass of `model`."""
+    # An own pass is never compiled, and the compiler cannot trace a context variable.
+    return not torch.compiler.is_compiling() and _running.get() is model
+
+
+def local_net(module: nn.Module) -> nn.Module:
+    """`module` without a `DistributedDataParallel`, whose forward would wait for other ranks."""
+    return module.module if isinstance(module, DistributedDataParallel) else module
+
+
+def root_of(loss: Tensor, module: nn.Module, parameters: dict[str, Tensor]) -> Root:
+    """The root of a loss whose graph is alive, with the marks that a watched backward leaves."""
+    with internals.plain_tensors(), torch.inference_mode(False):
+        root = Root.of(loss)
+        scaler.mark_scaled([root])
+        spectral.note(module, parameters, [root.edge[0]])
+    return root
+
+
+class OwnPass:
+    """Computes a model's loss on a batch, and leaves the model and the batch as they were.
+
+    `model` is the `O2Model`, which is called with its hooks, and `module` is what it wraps. Without
+    a `criterion`, the net must return its own loss. Each use looks like this::
+
+        with own_pass.isolated():
+            loss = own_pass.loss(own_pass.predict(batch))
+    """
+
+    def __init__(self, model: nn.Module, module: nn.Module, criterion: Criterion | None) -> None:
+        self._model, self.module, self.net = model, module, local_net(module)
+        self.criterion: Criterion = own_loss if criterion is None else criterion
 
     @property
-    def devices(self) -> set[torch.device]:
-        return {parameter.device for parameter in self.net.parameters()}
+    def device(self) -> torch.device:
+        """That of the first parameter, where the inputs go."""
+        return next((p.device for p in self.net.parameters()), torch.device("cpu"))
 
-    def __call__(self, batch: Pair) -> Pair:
-        """The output for a batch, and its target."""
-        first = next(self.net.parameters()).device
+    def parameters(self) -> dict[str, Tensor]:
+        return trainable(self.module)
+
+    def snapshot(self, loader: Iterable[Any]) -> Snapshot:
+        """The net's state, and the generators that the net, criterion or `loader` may draw from."""
+        return Snapshot.of(self.net, self.criterion, loader)
+
+    @contextmanager
+    def isolated(self, snapshot: Snapshot | None = None) -> Iterator[None]:
+        """Run a block eagerly, in full precision and with gradients, then undo its effects.
+
+        With a `snapshot`, the block starts from that state.
+        """
+        device = self.device
+        with ExitStack() as stack:
+            stack.enter_context(exact_arithmetic(device))
+            for other in {p.device.type for p in self.net.parameters()} - {device.type}:
+                stack.enter_context(torch.autocast(other, enabled=False))
+            stack.enter_context(internals.uncompiled())
+            if any(map(internals.is_compiled, self._model.modules())):
+                # PyTorch warns that a global hook fires twice. That of `preserved` may.
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+            stack.enter_context(preserved(self._model if snapshot is None else snapshot))
+            stack.enter_context(torch.enable_grad())
+            stack.callback(_running.reset, _running.set(self._model))
+            yield
+
+    def predict(self, batch: Batch, *, move: bool = True) -> Pair:
+        """Run the model on a copy of `batch`, and return the criterion's arguments.
+
+        The copies keep their graphs. With `move`, the inputs go to the model's device, and the
+        target to the output's.
+        """
+        inputs, first = (batch.args, batch.kwargs), self.device
         # Inputs that are partly on the model's device have been placed on purpose.
-        placed = any(tensor.device == first for tensor in find(Tensor, batch[0]))
-        copy = partial(_copy, device=None if placed else first)
-        inputs, target = map_once(copy, batch)
-        if self.criterion is keywords.own_loss:
-            return keywords.run_to_own_loss(self.forward, inputs, target)
-        if isinstance(inputs, keywords.Keywords):
-            output = self.forward(**inputs.named)
-        else:
-            spread = type(inputs) is tuple or (type(inputs) is list and not _takes_one(self.net))
-            output = self.forward(*(inputs if spread else [inputs]))
+        placed = not move or any(tensor.device == first for tensor in find(Tensor, inputs))
+        copier, device = _Copier(), None if placed else first
+        args, kwargs = copier.inputs(inputs, device)
+        if self.criterion is own_loss:
+            labels = copier.target(batch.target, device)
+            return split_own_loss(self._model, Batch(args, kwargs, labels))
+        output = self._model(*args, **kwargs)
         # The last layer may sit on another device than the first.
-        device = next((tensor.device for tensor in find(Tensor, output)), first)
-        return output, internals.tree_map(
-            lambda t: t.to(device) if isinstance(t, Tensor) else t, target, is_leaf=_is_packed
-        )
+        last = next((tensor.device for tensor in find(Tensor, output)), first) if move else None
+        return output, copier.target(batch.target, last)
+
+    def loss(self, pair: Pair) -> Tensor:
+        """The criterion's result, with its arguments marked as the net's predictions."""
+        with internals.plain_tensors():
+            call = CriterionCall(pair)
+        loss: Tensor = self.criterion(*pair)
+        check_loss(loss)
+        with internals.plain_tensors():
+            call.mark(loss)
+        return loss
+
+    def initialise_lazy_layers(self, loader: Iterable[Any]) -> None:
+        """Run as many batches as it takes to give the lazy layers their sizes."""
+        if not (lazy := list(filter(_is_lazy, self.net.modules()))):
+            return
+        with exact_arithmetic(self.device), ExitStack() as afterwards:
+            afterwards.callback(_reset_statistics, lazy)
+            with self.isolated(self.snapshot(loader)):
+                for item in loader:
+                    self.predict(Batch.of_item(item, self.net))
+                    if not any(map(_is_lazy, lazy)):
+                        break
 
 
-def as_pair(batch: Any, net: nn.Module) -> Pair:
-    if isinstance(batch, Mapping):
-        return keywords.split(batch)
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        kind = type(batch).__name__
-        found = f"a {kind} of {len(batch)}" if isinstance(batch, Sized) else f"a {kind}"
-        raise O2Error(
-            f"Each batch must be a pair (inputs, target) or a mapping, not {found}. Put several "
-            "inputs in a tuple, and pass a single batch as [(inputs, target)]."
-        )
-    inputs, target = batch
-    by_name = keywords.names_arguments(inputs, net)
-    return keywords.Keywords(dict(inputs)) if by_name else inputs, target
+class _Copier:
+    """Copies the tensors of one batch, since a net or a criterion may overwrite them."""
 
+    def __init__(self) -> None:
+        self._inputs: dict[int, Any] = {}
 
-def check_loader(loader: Any) -> None:
-    if isinstance(loader, Iterator):
-        raise O2Error(
-            "hessian_over() goes through the batches again for each read, but an iterator or a "
-            "generator runs only once. Pass the DataLoader itself, or list(batches)."
-        )
-    if isinstance(loader, Tensor | str | Mapping) or not isinstance(loader, Iterable):
-        raise O2Error(
-            f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
-            "Pass a DataLoader, or a list of such pairs."
-        )
+    def inputs(self, inputs: Any, device: torch.device | None) -> Any:
+        """A tensor that is passed twice stays one tensor."""
 
+        def copy(value: Any) -> Any:
+            if id(value) not in self._inputs:
+                self._inputs[id(value)] = value.to(device=device, copy=True)
+            return self._inputs[id(value)]
 
-def map_once(function: Callable[[Any], Any], batch: Pair) -> Pair:
-    """An input that is also the target stays one tensor: a criterion may differentiate by it."""
-    results: dict[int, Any] = {}
+        return replace(_MOVABLE, copy, inputs)
 
-    def once(leaf: Any) -> Any:
-        if id(leaf) not in results or not getattr(leaf, "requires_grad", False):
-            results[id(leaf)] = function(leaf)
-        return results[id(leaf)]
+    def target(self, target: Any, device: torch.device | None) -> Any:
+        """An input that requires grad stays that input: the criterion may differentiate by it."""
 
-    return internals.tree_map(once, batch, is_leaf=_is_packed)
+        def copy(value: Any) -> Any:
+            used: Any = self._inputs.get(id(value))
+            # The net itself may have called `requires_grad_` on its copy.
+            tracked = isinstance(used, Tensor) and used.requires_grad
+            if tracked and (value.requires_grad or used.is_leaf):
+                return used.to(device=device)
+            return value.to(device=device, copy=True)
 
-
-def _copy(leaf: Any, device: torch.device | None) -> Any:
-    """A net that works in place would otherwise change the data for the next pass."""
-    movable = isinstance(leaf, Tensor) or _is_packed(leaf)
-    return leaf.to(device=device, copy=True) if movable else leaf
-
-
-def moved(pair: Any, device: torch.device) -> Any:
-    """A copy without its graph."""
-
-    def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        copy = leaf.detach().to(device, copy=True)
-        is_parameter = isinstance(leaf, nn.Parameter)
-        return (nn.Parameter(copy) if is_parameter else copy).requires_grad_(leaf.requires_grad)
-
-    return internals.tree_map(move, pair)
-
-
-def _is_packed(value: Any) -> bool:
-    """Its batch sizes must stay on the CPU."""
-    return isinstance(value, nn.utils.rnn.PackedSequence)
-
-
-def _takes_one(net: nn.Module) -> bool:
-    """A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell."""
-    try:
-        inspect.signature(plain_module(net).forward).bind(None)
-    except TypeError:
-        return False
-    return True
-
-
-def sized(run: Run, loader: Iterable[Any]) -> Run:
-    """Run as many batches as the lazy layers need. Nothing else keeps a trace of them."""
-    if not (lazy := list(filter(_is_lazy, run.net.modules()))):
-        return run
-    check_loader(loader)
-    device = next(run.net.parameters()).device
-    with exact_arithmetic(device), ExitStack() as afterwards:
-        afterwards.callback(_reset_statistics, lazy)
-        with preserved(Snapshot.of(run.net, loader)), torch.enable_grad():
-            for batch in loader:
-                run(as_pair(batch, run.net))
-                if not any(map(_is_lazy, lazy)):
-                    break
-    return run._replace(parameters=trainable(run.net))
+        return replace(_MOVABLE, copy, target)
 
 
 def _reset_statistics(layers: list[Any]) -> None:
-    """No snapshot has the values that a lazy layer's buffers started with."""
+    """Reset the running statistics of lazy layers, whose first values no snapshot can hold."""
     for layer in layers:
         if hasattr(layer, "reset_running_stats") and not _is_lazy(layer):
             layer.reset_running_stats()

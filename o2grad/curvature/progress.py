@@ -8,6 +8,8 @@ from o2grad.tuning import tuning
 
 
 class Progress:
+    """A tqdm bar whose total may grow. Without a `bar` it shows nothing."""
+
     def __init__(self, bar: Any = None) -> None:
         self._bar = bar
 
@@ -21,13 +23,15 @@ class Progress:
             self._bar.update(count)
 
 
-def progress_bar(shown: bool) -> AbstractContextManager[Progress]:
+def seed_bar(shown: bool) -> AbstractContextManager[Progress]:
+    """The bar of a read of entries, whose total grows as each tape is planned."""
     return _bar(shown, total=0, unit="seed")
 
 
 def batch_bar(shown: bool | None, total: int | None) -> AbstractContextManager[Progress]:
-    """An iterative method makes many passes, so each bar is cleared when it is done."""
+    """The bar of one pass over a loader. If `shown` is `None`, only a slow pass shows it."""
     delay = tuning.progress_delay if shown is None else 0
+    # An iterative method makes many passes, so each bar is cleared when it is done.
     return _bar(shown is not False, total=total, unit="batch", delay=delay, leave=False)
 
 

@@ -57,7 +57,7 @@ def as_matrix(hessian: Hessian, sparse: bool, path: Path | None, diagonal_blocks
             return torch.sparse_coo_tensor(
                 indices, values, hessian.shape, device=layout.device, is_coalesced=True
             )
-    whole = empty_block(layout, layout)
+    whole = empty_block(layout, layout, hessian._operator.pages)
     whole.begin(overwritten=False)
     views = []
     for owned in layers:
@@ -88,7 +88,7 @@ def as_dict(
 
 def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tensor]:
     layout = hessian._layout
-    whole = empty_block(layout, layout)
+    whole = empty_block(layout, layout, hessian._operator.pages)
     with exact_arithmetic(layout.device):
         whole.begin(overwritten=False)
         if not diagonal_blocks:
@@ -101,7 +101,7 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
         values, order = torch.cat([spectrum.all_values(raw) for raw in spectra]).sort(stable=True)
         places = order.argsort()
         for owned, raw in zip(layers, spectra, strict=True):
-            block, span = empty_block(owned, owned), layout.span_of(owned)
+            block, span = empty_block(owned, owned, hessian._operator.pages), layout.span_of(owned)
             block.begin(overwritten=False)
             spectrum.write_vectors(raw, block.matrix)
             whole.matrix[span].index_copy_(1, places[span], block.matrix)
@@ -138,7 +138,9 @@ def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
     layers = layout.by_layer()
     entries = sum(owned.size**2 for owned in layers.values())
     allocation.require(entries * layout.dtype.itemsize, layout.device, "The set of diagonal blocks")
-    blocks = {name: empty_block(owned, owned) for name, owned in layers.items()}
+    blocks = {
+        name: empty_block(owned, owned, hessian._operator.pages) for name, owned in layers.items()
+    }
     hessian._operator.fill(sinks.Blocks(list(blocks.values())))
     return {name: block.matrix for name, block in blocks.items()}
 

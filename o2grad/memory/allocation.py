@@ -17,7 +17,8 @@ READ_LESS = (
     "h.diagonal(), h.trace(), h.eigh() or h @ v. get_hessian_as_dict(diagonal_blocks=True) stores "
     "only each layer's own block, and get_hessian(as_file=path) writes to disk."
 )
-# The limit, the usage, and the line of memory.stat that counts what the kernel can reclaim.
+# For each version of cgroups: its folder, the files of a container's limit and usage, and the line
+# of memory.stat that counts what the kernel can reclaim.
 _CGROUPS = [
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     (
@@ -52,25 +53,25 @@ def fits(count: int, device: torch.device) -> bool:
 
 
 def require(count: int, device: torch.device, what: str, remedy: str = READ_LESS) -> None:
-    """Raise unless `count` bytes fit on `device`."""
+    """Raise unless `count` bytes fit on `device`. The error names `what` they are for."""
     if not fits(count, device):
         reason = f"only {format_bytes(free_bytes(device))} is free on {device}"
         raise _too_large(what, count, reason, remedy)
 
 
 def allocate(
-    rows: int, columns: int, dtype: torch.dtype, device: torch.device
+    rows: int, columns: int, dtype: torch.dtype, device: torch.device, pool: pages.PagePool
 ) -> tuple[Tensor, bool]:
-    """A matrix for a result, and whether it is known to be zero."""
+    """A matrix for a result, and whether it is known to be zero. It raises if there is no room."""
     count = rows * columns * dtype.itemsize
     what = f"A dense {rows:,} × {columns:,} result"
     mapped = device.type == "cpu" and count > _SMALL and pages.SUPPORTED
-    if mapped and (matrix := pages.reuse(count)) is not None:
+    if mapped and (matrix := pool.reuse(count)) is not None:
         return matrix.view(dtype).view(rows, columns), False
     require(count, device, what)
     try:
         if mapped:
-            return pages.fresh(count).view(dtype).view(rows, columns), True
+            return pool.fresh(count).view(dtype).view(rows, columns), True
         return torch.empty(rows, columns, dtype=dtype, device=device), False
     except (OSError, RuntimeError) as error:
         raise _too_large(what, count, f"{device} refused to allocate it") from error

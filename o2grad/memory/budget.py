@@ -1,116 +1,149 @@
-"""Keeping a read within a number of bytes, by rehearsing its first steps under a meter."""
+"""Keeping a read within a number of bytes, by running its first steps under a meter."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from o2grad.backprop.tape import Tape
 from o2grad.errors import O2Error
+from o2grad.internals import ValueType
 from o2grad.memory.allocation import format_bytes, free_bytes
-from o2grad.memory.heap import Trimmer
+from o2grad.memory.heap import HeapTrimmer
 from o2grad.memory.limits import Limits, applying
 from o2grad.memory.meter import Meter, bytes_held
 
-# Shares of the limits on chunks and tiles: the smallest, that of `memopt`, the largest on a GPU.
+# Values of `Limits.share`: the smallest, that of `memopt`, and the largest on a GPU.
 LEAST_SHARE = 1 / 64
 FRUGAL_SHARE = 1 / 16
 GPU_SHARE = 32
-# At their full limits, chunks and tiles rarely add more than this to a read's least.
+# At a share of one, chunks and tiles rarely add more than this to the least that a read needs.
 FULL_CHUNKS = 160 * 2**20
 # Pieces, chunks and cached blocks grow until tensors take this much of the budget. The rest is for
 # what no meter sees: the scratch space of kernels, and gaps in the heap.
 FILL = 0.5
-# From this budget on, the rest also has room for the caches of oneDNN's faster products.
+# From this budget on, that rest also has room for the caches of oneDNN's faster products.
 ROOMY = 2**29
 
 
+class SizedTape(Protocol):
+    """What a budget knows of a tape. Tapes that agree in these need the same memory."""
+
+    @property
+    def types(self) -> Sequence[ValueType]: ...
+
+    @property
+    def sizes(self) -> Sequence[int]: ...
+
+    @property
+    def graph_bytes(self) -> int: ...
+
+
 class DryRun(NamedTuple):
-    """A kind of read. `rehearse` does as little of it as reaches its peak, and keeps no result."""
+    """The first steps of one kind of read, from which a budget learns that read's peak."""
 
     key: Hashable
-    rehearse: Callable[[Tape], object]
+    """Equal for the reads that need the same memory."""
+    run: Callable[[Any], object]
+    """Does as little of the read on one tape as reaches the peak, and keeps no result."""
     binding: bool = True
+    """Whether the read is refused if it does not fit."""
+    may_split: bool = True
+    """Whether the result is the same if a batch is split into pieces."""
 
 
-PREPARATION = DryRun("look", lambda tape: None, binding=False)
+PREPARATION = DryRun("preparation", lambda tape: None, binding=False)
 """A pass that prepares a read. It leaves a refusal to the read, which knows the least budget."""
 
 
 class Budget:
-    """`limit` is in bytes, and `reserved` of them are in use outside the pass over the tapes."""
+    """The memory that the reads of one Hessian may take, and the blocks that they cache in it.
+
+    `limit` is in bytes, of which `reserved` are in use outside the loop over the tapes. A `frugal`
+    budget takes small chunks and caches nothing, with or without a limit.
+    """
 
     def __init__(self, limit: int | None = None, frugal: bool = False, reserved: int = 0) -> None:
         self.limit, self.frugal, self.reserved = limit, frugal, reserved
-        self._rehearsed: dict[Hashable, int] = {}
+        self._peaks: dict[Hashable, int] = {}
         self._blocks: OrderedDict[Hashable, Tensor] = OrderedDict()
-        self._highest = 0
-        self._most = _largest_limits(limit, frugal)
-        self.latest = self._most
+        self._highest_peak = 0
+        self._largest = _largest_limits(limit, frugal)
+        self.latest = self._largest
+        """The limits for the latest tape."""
         self.latest_slack = 0 if frugal else math.inf
-        """What was left of the budget at the latest tape's peak."""
+        """The bytes that were left at the latest tape's peak."""
 
     def reserving(self, count: int) -> "Budget":
+        """A budget with `count` more bytes in use, which shares this one's caches."""
         other = Budget(self.limit, self.frugal, self.reserved + count)
-        other._rehearsed, other._blocks = self._rehearsed, self._blocks
+        other._peaks, other._blocks = self._peaks, self._blocks
         return other
 
     @property
     def spare(self) -> float:
         return math.inf if self.limit is None else self.limit - self.reserved
 
-    def least(self, tape: Tape, dry_run: DryRun) -> int:
+    def least(self, tape: SizedTape, dry_run: DryRun) -> int:
+        """The peak of the read with the smallest chunks."""
         return self._peak(tape, dry_run, LEAST_SHARE)
 
     def require(self, least: int, dry_run: DryRun) -> None:
+        """Raise unless `least` bytes are spare, and name a budget that would do."""
         if least <= self.spare or not dry_run.binding:
             return
         # A little more, and a round number, since the same read may be planned a little otherwise.
         count = 1.05 * (least + self.reserved)
         unit = 10 ** max(int(math.log10(count)) - 1, 0)
         count = math.ceil(count / unit) * unit
+        remedy = (
+            "take fewer samples or layers. The *_from_input methods and hessian_over() split a "
+            "batch themselves, where its samples do not interact"
+            if dry_run.may_split
+            else "take smaller batches"
+        )
         raise O2Error(
             f"This read needs a memory_budget of at least {format_bytes(count)} ({count} bytes). "
-            "Raise the budget to that, or take fewer samples or layers. The *_from_input methods "
-            "and hessian_over() split a batch themselves, where its samples do not interact."
+            f"Raise the budget to that, or {remedy}."
         )
 
-    def limits(self, tape: Tape, dry_run: DryRun) -> Limits:
-        """The largest with which `dry_run` fits. Cached blocks give way to it."""
-        share = self._most.share * _device_share(tape.types[0].device)
+    def limits(self, tape: SizedTape, dry_run: DryRun) -> Limits:
+        """The largest limits with which the read fits. Cached blocks are dropped to make room."""
+        share = self._largest.share * _device_share(tape.types[0].device)
         if self.limit is None:
-            self.latest = self._most._replace(share=share)
+            self.latest = self._largest._replace(share=share)
             return self.latest
         self.require(least := self.least(tape, dry_run), dry_run)
         goal, peak = FILL * self.spare, least + int(share * FULL_CHUNKS)
         if peak > goal:
             share, peak = self._grow(tape, dry_run, share, goal)
-        self._highest = max(self._highest, peak)
+        self._highest_peak = max(self._highest_peak, peak)
         self._evict(goal - peak)
-        self.latest = self._most._replace(share=share)
+        self.latest = self._largest._replace(share=share)
         self.latest_slack = 0 if self.frugal else self.spare - peak
         return self.latest
 
-    def forecast(self, tape: Tape, dry_run: DryRun) -> int:
-        """The peak besides the result."""
+    def forecast(self, tape: SizedTape, dry_run: DryRun) -> int:
+        """The peak of the read, besides its result, at the limits that it would get."""
         return self._peak(tape, dry_run, self.limits(tape, dry_run).share)
 
     def cached(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """A block, of which a copy stays for as long as the budget has room for it."""
+        """The block from `compute`, of which a copy stays for as long as a limit has room."""
         if (kept := self._blocks.get(key)) is not None:
             self._blocks.move_to_end(key)
             return kept.clone()
         block = compute()
-        room = FILL * self.spare - self._highest - block.nbytes
+        room = FILL * self.spare - self._highest_peak - block.nbytes
         if 0 <= room < math.inf and not self.frugal:
             self._evict(room)
             self._blocks[key] = block.clone()
         return block
 
-    def _grow(self, tape: Tape, dry_run: DryRun, most: float, goal: float) -> tuple[float, int]:
+    def _grow(
+        self, tape: SizedTape, dry_run: DryRun, most: float, goal: float
+    ) -> tuple[float, int]:
         """Double the share while its peak is expected, and then found, to stay within `goal`."""
         share, peak = LEAST_SHARE, self.least(tape, dry_run)
         growth = share * FULL_CHUNKS / 2
@@ -121,30 +154,31 @@ class Budget:
         return share, peak
 
     def _evict(self, room: float) -> None:
+        """Drop the least recently read blocks until the rest take at most `room` bytes."""
         while self._blocks and sum(block.nbytes for block in self._blocks.values()) > room:
             self._blocks.popitem(last=False)
 
-    def _peak(self, tape: Tape, dry_run: DryRun, share: float) -> int:
-        self._most.trim_heap()
+    def _peak(self, tape: SizedTape, dry_run: DryRun, share: float) -> int:
+        self._largest.trim_heap()
         key = (dry_run.key, share, tuple(tape.sizes), tape.graph_bytes)
-        if key not in self._rehearsed:
+        if key not in self._peaks:
             held = tape.graph_bytes + bytes_held([tape])
-            with applying(self._most._replace(share=share)), Meter() as meter:
-                dry_run.rehearse(tape)
-            self._rehearsed[key] = held + meter.peak
-        return self._rehearsed[key]
+            with applying(self._largest._replace(share=share)), Meter() as meter:
+                dry_run.run(tape)
+            self._peaks[key] = held + meter.peak
+        return self._peaks[key]
 
 
 def _largest_limits(limit: int | None, frugal: bool) -> Limits:
     if limit is None and not frugal:
         return Limits()
     count = limit or 0
-    trim_heap = Trimmer(max(count / 16, 2**22))
+    trim_heap = HeapTrimmer(max(count / 16, 2**22))
     return Limits(FRUGAL_SHARE if frugal else 1.0, trim_heap, lean=frugal or count < ROOMY)
 
 
 def _device_share(device: torch.device) -> float:
-    """A CPU is fastest on chunks that stay in its cache, and a GPU on few and large ones."""
+    """The share that suits a device: chunks that stay in a CPU's cache, or large ones on a GPU."""
     if device.type != "cuda":
         return 1
     share = max(free_bytes(device) / (4 * FULL_CHUNKS), LEAST_SHARE)

@@ -15,13 +15,14 @@ _STATM = Path("/proc/self/statm")
 def keep_temporaries_mapped() -> None:
     """Stop glibc from returning each temporary to the system, to be page-faulted in again.
 
-    It raises its thresholds for doing so to the size of the largest block freed, up to 32 MiB.
-    This block is never touched, so it takes no memory.
+    glibc raises its threshold for doing so to the size of the largest block that the process has
+    freed, up to 32 MiB. So this frees one such block, once. It sets no option, and overrides none
+    that the program has set. The block is never touched, and takes no memory.
     """
     np.empty(31 * 2**20, np.uint8)
 
 
-class Trimmer:
+class HeapTrimmer:
     """Returns the heap's gaps to the system each time the process has grown by `slack` bytes.
 
     Aligned blocks leave so many gaps that the heap would grow to several times what is in use.

@@ -1,4 +1,4 @@
-"""One dial for all the limits on chunks and tiles, which a memory budget turns down."""
+"""The factor by which a memory budget scales all sizes of chunks and tiles in the running read."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 
 class Limits(NamedTuple):
+    """What a budget tells the code that sweeps and assembles."""
+
     share: float = 1.0
+    """The factor on the sizes in `tuning`."""
     trim_heap: Callable[[], None] = lambda: None
     """Runs between two chunks."""
     lean: bool = False
@@ -19,6 +22,7 @@ _limits = ContextVar("limits", default=_USUAL)
 
 
 def budgeted_limit(limit: int) -> int:
+    """`limit`, a size from `tuning`, scaled for the running read."""
     return int(limit * _limits.get().share)
 
 
@@ -32,6 +36,7 @@ def trim_heap() -> None:
 
 @contextmanager
 def applying(limits: Limits) -> Iterator[None]:
+    """Put `limits` in force for this thread, during the block."""
     token = _limits.set(limits)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Counting the bytes of tensors."""
+"""Counting the bytes of tensors: those that a block allocates, and those that objects hold."""
 
 import weakref
 from collections.abc import Iterable
@@ -12,7 +12,10 @@ from o2grad.state.containers import find
 
 
 class Meter(internals.OperatorMode):
-    """Follows the memory that operators allocate in its block. Their scratch space is not seen."""
+    """Counts the bytes of the tensors that operators return in its block: `live` now, and `peak`.
+
+    It does not see the operators' scratch space.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class Meter(internals.OperatorMode):
 
 
 def bytes_held(holders: Iterable[Any]) -> int:
-    """Of the tensors in these objects, in their containers, and in our own objects among those."""
+    """The bytes of the tensors that `holders` reach through containers and o2grad's objects."""
     tensors = find(Tensor, list(holders), objects=_is_ours, depth=16)
     return sum(storage.nbytes() for storage in _storages(tensors))
 

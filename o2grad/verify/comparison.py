@@ -158,7 +158,7 @@ class _Comparison:
         flat_loss = self._flat_loss
         parameters = list(trainable(flat_loss.model.module).values())
         unchanged = self._kept(flat_loss.point, loss)
-        originals = set(map(id, flat_loss.parameters.values())) if flat_loss.widened else ()
+        originals = set(map(id, flat_loss.layout.parameters)) if flat_loss.widened else ()
         spans = dict(zip(map(id, parameters), flat_loss.layout.spans.values(), strict=True))
         coarsest = torch.float64
         for node in forward_order([edge_of(loss)[0]]):

@@ -1,7 +1,7 @@
-"""A model's loss as a function of a flat vector, which leaves the model as it is."""
+"""A model's loss on one batch, as a function of a flat vector of parameters."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -9,70 +9,67 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
-from o2grad.capture.forward import own_pass
+from o2grad.curvature.batch import Batch
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.own_pass import map_once
 from o2grad.model import O2Model
-from o2grad.state.snapshot import preserved, trainable
+from o2grad.state.containers import replace
 
 T = TypeVar("T")
 
 
 class FlatLoss:
-    """Each evaluation starts from the same state, and draws the same numbers.
+    """Evaluates the loss at any parameters, each time from the same state and random numbers.
 
-    If `widened`, it has float64 copies of the parameters and buffers in their place.
+    If `widened`, the model computes in float64, on copies of its parameters and buffers.
     """
 
     def __init__(self, model: O2Model, x: Any, y: Any, *, widened: bool) -> None:
         self.model, self.widened = model, widened
-        self._batch = model._as_batch(x, y)
-        self.parameters = trainable(model.module)
-        self.layout: Layout = model._layout(self.parameters)
-        flat = [p.detach().flatten().to(self.layout.device) for p in self.parameters.values()]
-        self.point: Tensor = _widened(torch.cat(flat)) if widened else torch.cat(flat)
+        self._own_pass = model._own_pass()
+        self._batch = Batch.of_input(x, y, self._own_pass.net)
+        self.layout = layout = Layout.of(model.module, self._own_pass.parameters())
+        point = torch.cat([p.detach().flatten().to(layout.device) for p in layout.parameters])
+        self.point: Tensor = _widened(point) if widened else point
         """The model's own parameters."""
 
     def at(self, point: Tensor, read: Callable[[Tensor], T]) -> T:
         """Call `read` on the loss, while the model holds the parameters in `point`."""
-        with ExitStack() as stack:
-            if self.widened:
-                stack.enter_context(_with_float64_copies(self.model))
-            run = self.model._as_run()
-            stack.enter_context(preserved(self.model))
-            for parameter, span in zip(
-                run.parameters.values(), self.layout.spans.values(), strict=True
-            ):
+        own_pass = self._own_pass
+        with own_pass.isolated(), _in_float64(self.model) if self.widened else nullcontext():
+            spans = self.layout.spans.values()
+            for parameter, span in zip(own_pass.parameters().values(), spans, strict=True):
                 parameter.data.copy_(point[span].view(parameter.shape))
-            stack.enter_context(own_pass(self.model.module))
-            stack.enter_context(torch.enable_grad())
-            with _Widening() if self.widened else ExitStack():
-                batch = map_once(_widened, self._batch) if self.widened else self._batch
-                loss = run.criterion(*run(batch))
+            batch = self._batch.map(_widened) if self.widened else self._batch
+            with _Widening() if self.widened else nullcontext():
+                loss = own_pass.loss(own_pass.predict(batch))
             return read(loss)
 
 
 @contextmanager
-def _with_float64_copies(model: nn.Module) -> Iterator[None]:
-    """A cast would cut the parameters off from their graphs, and from the hooks on those."""
+def _in_float64(model: nn.Module) -> Iterator[None]:
+    """Make float64 the default, and give `model` float64 copies of its parameters and buffers.
+
+    An enclosing `preserved` puts the originals back. A cast would cut them off from their graphs,
+    and from the hooks on those.
+    """
     copies: dict[int, Tensor] = {}
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         for module in model.modules():
-            # What a pass leaves in plain attributes would be in float64.
-            undo.callback(_reset, vars(module), dict(vars(module)))
-            for slots in internals.tensor_tables(module):
-                for name, tensor in list(slots.items()):
-                    if tensor is not None and not nn.parameter.is_lazy(tensor):
-                        undo.callback(slots.__setitem__, name, tensor)
-                        slots[name] = copies.setdefault(id(tensor), _wide_copy(tensor))
+            tables = internals.tensor_tables(module)
+            found = [(table, *item) for table in tables for item in table.items()]
+            if any(nn.parameter.is_lazy(tensor) for _, _, tensor in found):
+                continue  # It never runs, and `preserved` does not keep it.
+            for table, name, tensor in found:
+                if tensor is None:
+                    continue
+                if not isinstance(table, dict):  # TorchScript's are out of reach of `preserved`.
+                    undo.callback(table.__setitem__, name, tensor)
+                if id(tensor) not in copies:
+                    copies[id(tensor)] = _wide_copy(tensor)
+                table[name] = copies[id(tensor)]
         yield
-
-
-def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(before)
 
 
 def _wide_copy(tensor: Tensor) -> Tensor:
@@ -89,8 +86,8 @@ class _Widening(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if func is Tensor.float:
             func = Tensor.double
-        elif not name.endswith("_"):  # That leaves out attributes and work in place.
-            args, kwargs = internals.tree_map(_widened, (args, kwargs))
+        elif not name.endswith("_"):  # Attributes and work in place need the tensor itself.
+            args, kwargs = replace((Tensor, torch.dtype), _widened, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -1,1 +1,1 @@
-"""The Hessian over a loader, whose batches are run again for each read."""
+"""Sums of Hessians over the batches of a loader, and over the ranks of a process group."""

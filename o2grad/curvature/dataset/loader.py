@@ -1,11 +1,11 @@
-"""A loader and a model as they were at one moment, which give the same tapes on every pass."""
+"""A loader as a source of tapes, which runs its batches again for each read."""
 
 import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,23 +13,22 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, check_root
-from o2grad.capture.forward import own_pass
-from o2grad.capture.loss import check_loss
-from o2grad.capture.predictions import CriterionCall
+from o2grad.curvature.batch import Batch
 from o2grad.curvature.dataset import splitting
-from o2grad.curvature.dataset.probes import Pair, Unsplittable
+from o2grad.curvature.dataset.probes import Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.weights import BatchWeights
-from o2grad.curvature.operator import Action
-from o2grad.curvature.own_pass import Run, as_pair, moved
-from o2grad.curvature.progress import batch_bar
+from o2grad.curvature.operator import Tapes
+from o2grad.curvature.own_pass import OwnPass, root_of
+from o2grad.curvature.progress import Progress, batch_bar
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.meter import Meter, bytes_held
-from o2grad.state.containers import find
-from o2grad.state.modes import exact_arithmetic
-from o2grad.state.snapshot import Snapshot, preserved
+from o2grad.state.containers import find, replace
+
+Pieces = Iterator[tuple[Hashable, Batch]]
+"""The pieces of all batches, each after a key that is the same in every pass."""
 
 _CHANGED = (
     "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
@@ -39,24 +38,27 @@ _CHANGED = (
 
 
 class PassTotals:
-    """What a pass must repeat. It does not depend on how independent samples are batched."""
+    """Checksums of one pass over a loader, which each later pass must repeat.
+
+    They do not depend on how independent samples are ordered or batched.
+    """
 
     def __init__(self) -> None:
-        self.count = 0
+        self.batches = 0
         self.weight = self._loss = self._rounding = self._data = 0.0
 
     @property
     def mean(self) -> float:
         return self._loss / self.weight if self.weight else math.nan
 
-    def note(self, batch: Pair) -> None:
-        """The loss alone may not show a change, as behind a last layer that is still zero."""
-        self.count += 1
+    def add_data(self, batch: Batch) -> None:
+        """Count a batch and sum its data, since a last layer of zeros hides those from the loss."""
+        self.batches += 1
         for tensor in find(Tensor, batch):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
                 self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
 
-    def add(self, loss: Tensor, weight: float) -> None:
+    def add_loss(self, loss: Tensor, weight: float) -> None:
         self.weight += weight
         self._loss += weight * loss.item()
         self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
@@ -65,65 +67,83 @@ class PassTotals:
         return abs(self._loss - other._loss) <= self._rounding
 
     def require_same(self, other: "PassTotals") -> None:
-        same = self.count == other.count and math.isclose(self._data, other._data, rel_tol=1e-6)
+        same = self.batches == other.batches and math.isclose(self._data, other._data, rel_tol=1e-6)
         if not (same and self.has_loss_of(other)):
-            raise O2Error(_CHANGED.format(self.mean, self.count, other.mean, other.count))
+            raise O2Error(_CHANGED.format(self.mean, self.batches, other.mean, other.batches))
 
 
 class LoaderTapes:
-    """With a `largest` piece, even an infinite one, it splits batches to that and to the budget."""
+    """The `TapeSource` of a loader, with the model and the generators as they are at this moment.
+
+    Making it takes one pass, which finds the batches' total weight. If `largest_piece` is a number,
+    even an infinite one, batches are split to that many samples and to what fits a read's budget.
+    """
 
     def __init__(
         self,
         loader: Iterable[Any],
-        run: Run,
+        own_pass: OwnPass,
         budget: Budget,
         progress: bool | None,
-        largest: float | None = None,
+        largest_piece: float | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        self._loader, self._progress, self._largest = loader, progress, largest
-        self._run, self._criterion, self._parameters = run, run.criterion, run.parameters
+        self._loader, self._progress, self._largest_piece = loader, progress, largest_piece
+        self._own_pass, self._parameters = own_pass, own_pass.parameters()
         self._metered = budget.limit is not None
-        self._sizes: dict[Hashable, float] = {}
-        self._snapshot = Snapshot.of(run.net, loader)
-        with exact_arithmetic(next(run.net.parameters()).device):
-            self._weights = self._calibrate(ranks := ranks or Ranks())
-            self._first = self._pass(None, budget, PREPARATION)
-        self._total = sum(ranks.gather("adding the weights", self._first.weight))
-        if not self._total:
+        self._piece_sizes: dict[Hashable, float] = {}
+        self._snapshot = own_pass.snapshot(loader)
+        self._weights = self._calibrate(ranks := ranks or Ranks())
+        self._first = PassTotals()
+        with self._pass(self._first, budget, PREPARATION, is_first=True) as pieces:
+            for _, piece in pieces:
+                self._add_loss(piece, self._first)
+                del piece
+        self._total_weight = sum(ranks.gather("adding the weights", self._first.weight))
+        if not self._total_weight:
             raise O2Error(
                 "No sample of these batches counts in the loss: every target is ignored or has "
                 "weight zero. Check the targets."
             )
 
+    def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
+        """One pass, during which the model holds its earlier state."""
+        divisor = self._total_weight if self._weights and self._weights.averages else 1
+        totals = PassTotals()
+        with self._pass(totals, budget, dry_run) as pieces:
+            for key, piece in pieces:
+                root, weight, graph_bytes = self._add_loss(piece, totals)
+                del piece
+                if root is not None:
+                    tape = build_tape([root], self._parameters, key, graph_bytes)
+                    del root
+                    with torch.no_grad():
+                        yield tape, weight / divisor
+                    del tape
+        self._first.require_same(totals)
+
     def is_random(self) -> bool:
-        with self._as_it_was():
-            for batch in self._pairs():
-                self._criterion(*self._run(batch))
+        """Whether a pass draws random numbers."""
+        with self._replaying():
+            for batch in self._batches():
+                self._own_pass.criterion(*self._own_pass.predict(batch))
             return self._snapshot.random.has_advanced()
 
-    def visit(self, action: Action, scale: float, budget: Budget, dry_run: DryRun) -> None:
-        unit = scale / self._total if self._weights and self._weights.averages else scale
-        again = self._pass(lambda tape, weight: action(tape, unit * weight), budget, dry_run)
-        self._first.require_same(again)
-
     def _calibrate(self, ranks: Ranks) -> BatchWeights | None:
-        """`None` for a single batch, which is the whole set whatever the criterion."""
-        with self._as_it_was():
+        """How to weight batches; `None` for a single one, which any criterion may reduce."""
+        splits = self._largest_piece is not None
+        with self._replaying():
             own = sum(1 for _ in itertools.islice(self._loader, 2))
-        count = sum(ranks.gather("counting batches", own if self._largest is None else 2 * own))
+        count = sum(ranks.gather("counting batches", 2 * own if splits else own))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
         if count == 1:
             return None
-        weights = BatchWeights(self._criterion, self._parameters.values())
-        size = math.inf if self._largest is None else splitting.SMALLEST
-        with self._as_it_was():
-            pieces = (p for batch in self._pairs() for p in splitting.pieces(batch, size))
-            reference = next(
-                (pair for p in pieces if weights.calibrate(pair := self._run(p))), None
-            )
+        weights = BatchWeights(self._own_pass.criterion, self._parameters.values())
+        size = splitting.SMALLEST if splits else math.inf
+        with self._replaying():
+            pieces = (piece for b in self._batches() for piece in splitting.pieces(b, size))
+            reference = next(filter(weights.calibrate, map(self._own_pass.predict, pieces)), None)
             found = ranks.gather("calibrating", reference is not None)
             if not any(found):
                 raise O2Error(
@@ -133,97 +153,108 @@ class LoaderTapes:
             if ranks.size > 1:
                 # Weights are relative to a reference, so all ranks need the same one.
                 first = found.index(True)
-                offer = moved(reference, torch.device("cpu")) if ranks.rank == first else None
-                device = list(self._parameters.values())[-1].device
-                weights.calibrate(moved(ranks.gather("sharing a batch", offer)[first], device))
+                offer = _detached(reference, torch.device("cpu")) if ranks.rank == first else None
+                shared = ranks.gather("sharing a batch", offer)[first]
+                weights.calibrate(_detached(shared, list(self._parameters.values())[-1].device))
         return weights
 
-    def _pass(self, action: Action | None, budget: Budget, dry_run: DryRun) -> PassTotals:
-        totals = PassTotals()
-        length = operator.length_hint(self._loader) or None
-        with self._as_it_was(), batch_bar(self._progress, length) as bar:
-            for batch in self._pairs():
-                totals.note(batch)
-                size = self._piece_size(batch, budget, dry_run)
-                if not action and totals.count == 1 and size < splitting.count_samples(batch):
-                    self._check_larger(splitting.some_of(batch, int(size)))
-                pieces = splitting.pieces(batch, size)
-                for number, piece in enumerate(pieces):
-                    budget.latest.trim_heap()
-                    self._take(piece, (id(self), totals.count, number), totals, action)
-                del batch, pieces, piece
-                bar.advance(1)
-        return totals
+    @contextmanager
+    def _pass(
+        self, totals: PassTotals, budget: Budget, dry_run: DryRun, is_first: bool = False
+    ) -> Iterator[Pieces]:
+        """Go through the loader in the earlier state, and add each batch's data to `totals`."""
 
-    def _check_larger(self, piece: Pair) -> None:
-        """Samples may interact only in larger numbers, as at an expert's capacity."""
+        def pieces(bar: Progress) -> Pieces:
+            for batch in self._batches():
+                totals.add_data(batch)
+                size = self._piece_size(batch, budget, dry_run)
+                if is_first and totals.batches == 1 and size < splitting.count_samples(batch):
+                    self._require_additive(splitting.some_of(batch, int(size)))
+                for number, piece in enumerate(splitting.pieces(batch, size)):
+                    budget.latest.trim_heap()
+                    yield (id(self), totals.batches, number), piece
+                del batch, piece
+                bar.advance(1)
+
+        length = operator.length_hint(self._loader) or None
+        with self._replaying(), batch_bar(self._progress, length) as bar:
+            yield pieces(bar)
+
+    def _require_additive(self, piece: Batch) -> None:
+        """Raise unless the loss of `piece` is that of its thirds together.
+
+        Samples may interact only in larger numbers, as at the capacity of an expert.
+        """
         whole, parts = PassTotals(), PassTotals()
-        self._take(piece, None, whole, None)
+        self._add_loss(piece, whole)
         size = max(splitting.count_samples(piece) // 3, splitting.SMALLEST)
         for part in splitting.pieces(piece, size):
-            self._take(part, None, parts, None)
+            self._add_loss(part, parts)
         if not whole.has_loss_of(parts):
             raise Unsplittable(
                 "This batch cannot be split: the loss of a piece is not that of its parts, so its "
                 "samples interact. Leave per_batch out, or raise the memory_budget."
             )
 
-    def _take(self, piece: Pair, key: Hashable, totals: PassTotals, action: Action | None) -> None:
-        root, weight, count = self._loss(piece)
-        if root:
-            totals.add(root.value, weight)
-            if action:
-                tape = build_tape([root], self._parameters, key, count)
-                del root
-                with torch.no_grad():
-                    action(tape, weight)
+    def _add_loss(self, piece: Batch, totals: PassTotals) -> tuple[Root | None, float, int]:
+        """Run `piece`, and add its loss to `totals`.
 
-    def _loss(self, piece: Pair) -> tuple[Root | None, float, int]:
-        """The loss, unless its weight is zero; that weight; and the bytes that it took."""
+        It returns the loss unless its weight is zero, that weight, and the bytes of the pass.
+        """
+        root, own_pass = None, self._own_pass
         with Meter() if self._metered else nullcontext() as meter:
-            pair = self._run(piece)
-            root = None
+            pair = own_pass.predict(piece)
             if weight := self._weights(pair) if self._weights else 1:
-                call = CriterionCall(pair)
-                check_loss(loss := self._criterion(*pair))
+                root = root_of(own_pass.loss(pair), own_pass.module, self._parameters)
                 with internals.plain_tensors():
-                    call.mark(loss)
-                    check_root(root := Root.of(loss), self._parameters)
-        return root, weight, meter.peak + self._replay_bytes if meter else 0
+                    check_root(root, self._parameters)
+        if root is not None:
+            totals.add_loss(root.value, weight)
+        return root, weight, meter.peak + self._snapshot_bytes if meter else 0
 
     @cached_property
-    def _replay_bytes(self) -> int:
-        """The snapshot, and the present values that it displaces."""
+    def _snapshot_bytes(self) -> int:
+        """The size of the snapshot, and of the present values that it displaces."""
         return 2 * bytes_held([self._snapshot])
 
-    def _piece_size(self, batch: Pair, budget: Budget, dry_run: DryRun) -> float:
-        if self._largest is None or not self._metered:
-            return self._largest or math.inf
+    def _piece_size(self, batch: Batch, budget: Budget, dry_run: DryRun) -> float:
+        """The most samples of `batch` to take at once. It raises if too few fit the budget."""
+        if self._largest_piece is None or not dry_run.may_split:
+            return math.inf
+        if not self._metered:
+            return self._largest_piece
 
         def need(size: int) -> int:
-            root, _, count = self._loss(splitting.some_of(batch, size))
-            if root is None:
-                return 4 * count
+            root, _, graph_bytes = self._add_loss(splitting.some_of(batch, size), PassTotals())
+            if root is None:  # These samples are ignored, so there is no tape to measure.
+                return 4 * graph_bytes
             with torch.no_grad():
-                return budget.least(build_tape([root], self._parameters, None, count), dry_run)
+                tape = build_tape([root], self._parameters, None, graph_bytes)
+                return budget.least(tape, dry_run)
 
-        most = int(min(max(splitting.count_samples(batch), 1), self._largest))
+        most = int(min(max(splitting.count_samples(batch), 1), self._largest_piece))
         key = dry_run.key, budget.spare, most, splitting.sample_bytes(batch)
-        if key not in self._sizes:
+        if key not in self._piece_sizes:
             size, least = splitting.largest_piece(need, most, budget.spare)
             budget.require(least, dry_run)
-            self._sizes[key] = size
-        return self._sizes[key]
+            self._piece_sizes[key] = size
+        return self._piece_sizes[key]
 
-    def _pairs(self) -> Iterator[Pair]:
-        return map(partial(as_pair, net=self._run.net), self._loader)
+    def _batches(self) -> Iterator[Batch]:
+        return map(Batch.of_item, self._loader, itertools.repeat(self._own_pass.net))
 
-    @contextmanager
-    def _as_it_was(self) -> Iterator[None]:
-        vars(self).pop("_replay_bytes", None)  # A pass may add modules to the snapshot.
-        with (
-            preserved(self._snapshot),
-            own_pass(self._run.net),
-            torch.enable_grad(),
-        ):
-            yield
+    def _replaying(self) -> AbstractContextManager[None]:
+        vars(self).pop("_snapshot_bytes", None)  # A pass may add modules to the snapshot.
+        return self._own_pass.isolated(self._snapshot)
+
+
+def _detached(pair: Any, device: torch.device) -> Any:
+    """A copy on `device` without its graph, in which the same tensors require grad."""
+
+    def detach(tensor: Tensor) -> Tensor:
+        copy = tensor.detach().to(device, copy=True)
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, tensor.requires_grad)
+        return copy.requires_grad_(tensor.requires_grad)
+
+    return replace(Tensor, detach, pair)

@@ -1,4 +1,4 @@
-"""The operator over a loader, with its batches split where that is asked for and sound."""
+"""Setting up the sum over a loader: its checks, and whether its batches may be split."""
 
 import math
 import warnings
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from o2grad.curvature.batch import Batch
 from o2grad.curvature.dataset import splitting
 from o2grad.curvature.dataset.loader import LoaderTapes
-from o2grad.curvature.dataset.probes import FAILURES, Pair, Unsplittable
+from o2grad.curvature.dataset.probes import FAILURES, Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, Term
-from o2grad.curvature.own_pass import Run, as_pair, check_loader
+from o2grad.curvature.own_pass import OwnPass
 from o2grad.errors import O2Error
 from o2grad.memory.budget import Budget
 from o2grad.state.rng import RandomState
@@ -23,46 +24,34 @@ from o2grad.state.rng import RandomState
 PER_BATCH = 32
 
 
-def operator_over(
+def term_over(
     loader: Iterable[Any],
-    run: Run,
+    own_pass: OwnPass,
     layout: Layout,
     budget: Budget,
     progress: bool | None,
     per_batch: bool,
     ranks: Ranks,
-) -> Operator:
-    check_loader(loader)
-    ranks.check_same(run.net, run.criterion)
+) -> Term:
+    """The sum over `loader`. A budget splits batches where that is exact; `per_batch` insists."""
+    ranks.check_same(own_pass.net, own_pass.criterion)
     if ranks.size > 1 and (repeats := _repeats(getattr(loader, "sampler", None))) > 0:
         warnings.warn(
             f"This DistributedSampler evens out the shards with {repeats} repeated samples, which "
             "count twice. Use uneven shards: Subset(data, range(rank, len(data), ranks)).",
-            stacklevel=5,
+            stacklevel=4,
         )
-
-    largest: float | None = None
+    largest = None
     if per_batch or budget.limit is not None:
-        with RandomState.of(run.devices, [loader]).rewound():
-            first = next((as_pair(batch, run.net) for batch in loader), None)
-        if first and (count := splitting.count_samples(first)) > 1:
-            if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), run, layout)):
-                largest = min(PER_BATCH, -(-count // 2)) if per_batch else math.inf
-            elif per_batch:
-                raise O2Error(
-                    f"per_batch=True cannot split this batch: {reason}. Pieces are exact only if "
-                    "samples do not interact, as they do in BatchNorm, and if nothing is random. "
-                    "Call net.eval(), or leave per_batch out."
-                )
-        del first
+        largest = _largest_piece(loader, own_pass, layout, per_batch)
     try:
-        batches = LoaderTapes(loader, run, budget, progress, largest, ranks)
+        source = LoaderTapes(loader, own_pass, budget, progress, largest, ranks)
     except Unsplittable:
-        # A budget only offers to split. The four samples did not show what the whole batch does.
+        # The first few samples hid an interaction. A budget can still try whole batches.
         if largest != math.inf or ranks.size > 1:
             raise
-        batches = LoaderTapes(loader, run, budget, progress, None, ranks)
-    return Operator([Term(1, batches, shared=ranks.group is not None)], layout, budget, ranks=ranks)
+        source = LoaderTapes(loader, own_pass, budget, progress, None, ranks)
+    return Term(1, source, shared=ranks.group is not None)
 
 
 def _repeats(sampler: Any) -> int:
@@ -70,24 +59,42 @@ def _repeats(sampler: Any) -> int:
     return int(sampler.total_size - len(sampler.dataset)) if padded else 0
 
 
-def _obstacle(few: Pair, run: Run, layout: Layout) -> str | None:
-    """Why these samples cannot be split, from a product over them together and in halves."""
+def _largest_piece(
+    loader: Iterable[Any], own_pass: OwnPass, layout: Layout, per_batch: bool
+) -> float | None:
+    """The limit on a piece, judged by the first batch; `None` if batches must stay whole."""
+    devices = {parameter.device for parameter in own_pass.net.parameters()}
+    with RandomState.of(devices, [loader]).rewound():
+        first = next((Batch.of_item(item, own_pass.net) for item in loader), None)
+    if first is None or (count := splitting.count_samples(first)) <= 1:
+        return None
+    if not (reason := _obstacle(splitting.some_of(first, splitting.SMALLEST), own_pass, layout)):
+        return min(PER_BATCH, -(-count // 2)) if per_batch else math.inf
+    if per_batch:
+        raise O2Error(
+            f"per_batch=True cannot split this batch: {reason}. Pieces are exact only if "
+            "samples do not interact, as they do in BatchNorm, and if nothing is random. "
+            "Call net.eval(), or leave per_batch out."
+        )
+    return None
+
+
+def _obstacle(few: Batch, own_pass: OwnPass, layout: Layout) -> str | None:
+    """Why these samples cannot be split, from a Hessian product over them whole and in halves."""
     frugal = Budget(frugal=True)
 
-    def product(batches: LoaderTapes) -> Tensor:
-        operator = Operator([Term(1, batches)], layout, frugal)
+    def product(source: LoaderTapes) -> Tensor:
+        operator = Operator([Term(1, source)], layout, frugal)
         generator = torch.Generator(layout.device).manual_seed(0)
         return operator.times(operator.zeros(layout.size, 1).normal_(generator=generator))
 
     halves = list(splitting.pieces(few, -(-splitting.count_samples(few) // 2)))
     try:
-        together = LoaderTapes([few], run, frugal, progress=False)
-        if together.is_random():
+        whole = LoaderTapes([few], own_pass, frugal, progress=False)
+        if whole.is_random():
             return "the model draws random numbers, as dropout does"
-        expected, found = (
-            product(together),
-            product(LoaderTapes(halves, run, frugal, progress=False)),
-        )
+        expected = product(whole)
+        found = product(LoaderTapes(halves, own_pass, frugal, progress=False))
     except FAILURES as error:
         return f"part of it fails with: {str(error).rstrip('.')}"
     if (found - expected).norm() > torch.finfo(found.dtype).eps ** 0.5 * expected.norm():

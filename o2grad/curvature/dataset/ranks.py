@@ -5,10 +5,10 @@ that exchange instead, so that the others raise too and none waits for it.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,17 +19,29 @@ from o2grad.linalg.tiles import spans
 
 T = TypeVar("T")
 
-# Entries in one message.
+# The entries in one message of an all-reduce.
 MESSAGE = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-class _Shared(O2Error):
+class _SharedError(O2Error):
     """An error that all the ranks know of."""
 
 
+class AllReduce(NamedTuple):
+    """What a read sums over the ranks, and what those must agree on before it does."""
+
+    results: Sequence[Tensor] = ()
+    topic: object = None
+    """What tells this read from others with results of the same shapes."""
+    vectors: Tensor | None = None
+    """What the read multiplies by."""
+    flush: Callable[[], None] = lambda: None
+    """Completes this rank's `results`."""
+
+
 class Ranks:
-    """Without a group it has one member, and sends nothing."""
+    """The ranks of a process group. Without a group there is one rank, which sends nothing."""
 
     def __init__(self, group: Any = None) -> None:
         if not (group is None or (dist.is_available() and isinstance(group, dist.ProcessGroup))):
@@ -42,16 +54,18 @@ class Ranks:
         self.rank = 0 if group is None else dist.get_rank(group)
 
     def gather(self, topic: object, value: T) -> list[T]:
-        """Each rank's `value`. All must be at the same `topic`."""
+        """Each rank's `value`. It raises if a rank has failed, or has come with another `topic`."""
         if self.size == 1:
             return [value]
         messages = self._exchange((None, topic, value))
         for rank, (failure, _, _) in enumerate(messages):
             if failure is not None:
-                raise _Shared(f"Rank {rank} failed, so this one stops too. Its error: {failure}")
+                raise _SharedError(
+                    f"Rank {rank} failed, so this one stops too. Its error: {failure}"
+                )
         for rank, (_, theirs, _) in enumerate(messages):
             if theirs != messages[0][1]:
-                raise _Shared(
+                raise _SharedError(
                     f"Rank {rank} is at {theirs} while rank 0 is at {messages[0][1]}. All ranks "
                     "must make the same reads, in the same order."
                 )
@@ -59,23 +73,26 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error in the block reaches the other ranks, at their next `gather`."""
+        """Send an error in the block to the other ranks, which raise at their next `gather`."""
         try:
             yield
-        except _Shared:
+        except _SharedError:
             raise
         except Exception as error:
             if self.size > 1:
-                with suppress(_Shared):
+                with suppress(_SharedError):
                     self._exchange((f"{type(error).__name__}: {error}", None, None))
             raise
 
-    def add_up(self, topic: object, results: Sequence[Tensor], given: Tensor | None) -> None:
-        """Sum the results over the ranks, which must all have been `given` the same tensor."""
-        sketches = self.gather((topic, [tuple(r.shape) for r in results]), _sketch(given))
+    def add_up(self, all_reduce: AllReduce) -> None:
+        """Replace each result by its sum over the ranks, once they agree on the read."""
+        results, topic, vectors, flush = all_reduce
+        with self.together():
+            flush()
+        sketches = self.gather((topic, [tuple(r.shape) for r in results]), _sketch(vectors))
         for rank, (size, projection) in enumerate(sketches):
             if abs(size - sketches[0][0]) + abs(projection - sketches[0][1]) > 1e-4 * size:
-                raise _Shared(
+                raise _SharedError(
                     f"Ranks 0 and {rank} multiply by different vectors. Seed them alike, or "
                     "broadcast the vector first."
                 )
@@ -87,12 +104,13 @@ class Ranks:
                     rows[span] = part
 
     def check_same(self, net: nn.Module, criterion: Any) -> None:
+        """Raise unless all ranks have the same net and criterion, in the same state."""
         if self.size == 1:
             return
         first, *others = self.gather("hessian_over", _fingerprint(net, criterion))
         for rank, theirs in enumerate(others, 1):
             if names := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
-                raise _Shared(
+                raise _SharedError(
                     f"Ranks 0 and {rank} have different models: they differ in {names[0]!r}. Build "
                     "all from one seed, or load one state_dict, and put them in the same mode."
                 )
@@ -105,17 +123,18 @@ class Ranks:
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
+        """Explain the failure of a collective in the block."""
         try:
             yield
         except RuntimeError as error:
-            raise _Shared(
+            raise _SharedError(
                 "Another rank has died, or did not answer within the process group's timeout. See "
                 f"its log, or raise the timeout in init_process_group(). The cause: {error}"
             ) from error
 
 
 def _sketch(vectors: Tensor | None) -> tuple[float, float]:
-    """A norm, and a projection that is about as large."""
+    """Two numbers by which ranks compare vectors: the norm, and a projection about as large."""
     if vectors is None:
         return 0, 0
     rows = vectors.sum(1, dtype=torch.float64)
@@ -126,6 +145,7 @@ def _sketch(vectors: Tensor | None) -> tuple[float, float]:
 
 
 def _fingerprint(net: nn.Module, criterion: Any) -> dict[str, Any]:
+    """What the ranks compare of each module, under the name by which an error refers to it."""
     name = getattr(criterion, "__qualname__", type(criterion).__name__)
     found: dict[str, Any] = {"the criterion": name}
     modules = list(net.named_modules())

@@ -10,7 +10,7 @@ from o2grad.memory import allocation
 
 
 def by_rows(operator: Operator) -> Tensor:
-    """Every rank's data adds to every row, so there is one pass for each rank's rows."""
+    """The matrix as a `DTensor`. All data add to every row, so each rank's rows take a pass."""
     layout, ranks = operator.layout, operator.ranks
     if ranks.group is None:
         raise O2Error(

@@ -1,40 +1,38 @@
-"""Cutting a batch into pieces, where that changes nothing."""
+"""Cutting a batch into pieces along the first axis, and choosing their size for a budget."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import Tensor
 
-from o2grad import internals
+from o2grad.curvature.batch import Batch
+from o2grad.state.containers import find
 
 # The fewest samples that a piece is cut down to. Half as many show whether they interact.
 SMALLEST = 4
-# A piece's least may take this much of the budget, which leaves room for chunks of a useful size.
+# The share of the budget that a piece may need with the smallest chunks. The rest lets them grow.
 PIECE_SHARE = 0.3
 
 
-def count_samples(batch: Any) -> int:
+def count_samples(batch: Batch) -> int:
     """The length of the target, or else of the first input."""
-    leaves = internals.tree_flatten((batch[1], batch[0]))[0]
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
+    tensors = find(Tensor, (batch.target, batch.args, batch.kwargs))
+    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
 
-def sample_bytes(batch: Any) -> float:
-    leaves = internals.tree_flatten(batch[0])[0]
-    total = sum(leaf.numel() * leaf.element_size() for leaf in leaves if isinstance(leaf, Tensor))
+def sample_bytes(batch: Batch) -> float:
+    """The size of one sample's inputs."""
+    tensors = find(Tensor, (batch.args, batch.kwargs))
+    total = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
     return max(total, 1) / max(count_samples(batch), 1)
 
 
-def take(batch: Any, samples: slice) -> Any:
+def take(batch: Batch, samples: slice) -> Batch:
+    """Some of the samples. A tensor of another length than the batch is shared, and stays whole."""
     count = count_samples(batch)
-
-    def cut(leaf: Any) -> Any:
-        return leaf[samples] if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) else leaf
-
-    return internals.tree_map(cut, batch)
+    return batch.map(lambda tensor: tensor[samples] if tensor.shape[:1] == (count,) else tensor)
 
 
-def pieces(batch: Any, size: float) -> Iterator[Any]:
+def pieces(batch: Batch, size: float) -> Iterator[Batch]:
     """The fewest pieces of at most `size` samples, as equal as can be."""
     if (count := count_samples(batch)) <= size:
         yield batch
@@ -44,14 +42,18 @@ def pieces(batch: Any, size: float) -> Iterator[Any]:
         yield take(batch, slice(count * index // number, count * (index + 1) // number))
 
 
-def some_of(batch: Any, size: int) -> Any:
-    """That many samples from all over the batch, which may be sorted."""
+def some_of(batch: Batch, size: int) -> Batch:
+    """`size` samples from all over the batch, which may be sorted."""
     step = max(count_samples(batch) // size, 1)
     return take(batch, slice(0, size * step, step))
 
 
 def largest_piece(need: Callable[[int], int], most: int, spare: float) -> tuple[int, int]:
-    """How many samples fit and what they need, without trying more than are expected to."""
+    """The number of samples, up to `most`, that suits `spare` bytes, and the bytes that they need.
+
+    `need` measures a piece by running it. So sizes grow by extrapolation, and none is tried that
+    is expected not to fit.
+    """
     size = min(SMALLEST, most)
     cost = need(size)
     slope = cost / size

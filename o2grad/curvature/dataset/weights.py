@@ -1,7 +1,7 @@
 """How much each batch's loss counts in the loss of the whole set.
 
 A mean divides by the number of samples, of targets that are not ignored, or by a sum of class
-weights. Nothing here knows which: the criterion is asked.
+weights. Which of these it is follows from running the criterion.
 """
 
 import math
@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from o2grad.capture.loss import check_loss
-from o2grad.curvature.dataset.keywords import own_loss
-from o2grad.curvature.dataset.probes import Criterion, CriterionProbe, Pair, unsplittable
-from o2grad.curvature.own_loss import LossCalls
+from o2grad.curvature.batch import Criterion, Pair
+from o2grad.curvature.dataset.probes import CriterionProbe, unsplittable
+from o2grad.curvature.own_loss import LossCallRecorder, own_loss
 
 
 class BatchWeights:
-    """A batch's weight, relative to a reference batch. A mean's are yet to be normalised.
+    """Gives each batch's weight relative to a reference batch, which `calibrate` sets.
 
-    A loss class of `torch.nn` is taken at its word. Any other criterion is tried on the batch
-    joined to the reference, and taken at its word only where their shapes do not allow that.
+    If the criterion `averages`, the caller divides by the sum of the weights. For a loss class of
+    `torch.nn`, the weight follows from its `reduction`. Any other criterion is tried on the batch
+    joined to the reference, and its `reduction` counts only where their shapes do not allow that.
     """
 
     def __init__(self, criterion: Criterion, parameters: Collection[Tensor]) -> None:
@@ -33,8 +34,8 @@ class BatchWeights:
         self.averages = False
 
     def calibrate(self, pair: Pair) -> bool:
-        """Take this batch as the reference, unless its loss is too degenerate to tell anything."""
-        declared = _declared(self._criterion, pair)
+        """Take `pair` as the reference. It returns `False` if that loss is too degenerate."""
+        declared = _declared_reduction(self._criterion, pair)
         self._denominator = declared.denominator if declared else 0
         if self._trusted and declared:
             self.averages = declared.averages
@@ -58,32 +59,35 @@ class BatchWeights:
 
     def __call__(self, pair: Pair) -> float:
         if reference := self._reference:
-            # Unlike outputs make unlike losses, between which a curve cannot pass for a line.
+            # Another shrink than the reference's makes the two losses differ. If they were equal,
+            # a curved function of the mean, such as its root, would pass for a mean.
             probe = CriterionProbe.of(self._criterion, pair, shrink=0.5)
             if probe and (joined := reference.joined(probe)):
                 return joined.weight(reference, probe, self.averages)
         if not self.averages:
             return 1
-        if not (self._denominator and (declared := _declared(self._criterion, pair))):
+        if not (self._denominator and (declared := _declared_reduction(self._criterion, pair))):
             raise unsplittable("Here two batches differ in a later axis, so pad them to one shape.")
         return declared.denominator / self._denominator
 
 
-class _Declared(NamedTuple):
+class _Reduction(NamedTuple):
+    """Whether a loss function takes a mean, and what it then divides by."""
+
     averages: bool
     denominator: float
 
 
-def _declared(criterion: Criterion, pair: Pair) -> _Declared | None:
+def _declared_reduction(criterion: Criterion, pair: Pair) -> _Reduction | None:
     """The reduction, if the criterion returns the result of one of PyTorch's loss functions."""
-    with LossCalls() as calls:
+    with LossCallRecorder() as recorder:
         check_loss(loss := criterion(*pair))
-    if (found := calls.behind(loss)) is None:
+    if (found := recorder.call_that_gave(loss)) is None:
         return None
     input, (function, others, options) = found
     legacy = {name: None for name in ("size_average", "reduce") if name in options}
     if options["reduction"] == "sum":
-        return _Declared(False, 1)
+        return _Reduction(False, 1)
     with torch.no_grad():
         # The real output could make the loss zero, and the ratio undefined.
         generator = torch.Generator(input.device).manual_seed(0)
@@ -92,7 +96,7 @@ def _declared(criterion: Criterion, pair: Pair) -> _Declared | None:
         total = function(noise, *others, **(options | legacy | {"reduction": "sum"})).item()
         if math.isfinite(mean) and not mean:
             each = function(noise, *others, **(options | legacy | {"reduction": "none"}))
-            return _Declared(True, each.numel())
+            return _Reduction(True, each.numel())
     if not math.isfinite(total):
-        return _Declared(True, 1)  # The loss itself is then refused.
-    return _Declared(True, total / mean if total else 0)
+        return _Reduction(True, 1)  # The loss itself is then refused.
+    return _Reduction(True, total / mean if total else 0)
