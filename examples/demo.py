@@ -5,13 +5,12 @@ import time
 
 import torch
 import torch.nn.functional as F
-from matplotlib.colors import SymLogNorm
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.func import functional_call, grad, vjp, vmap
 
-from o2grad import O2Model, Reshape
+from o2grad import O2Model, Reshape, plot
 
 TRAINING_BATCH = 128
 TRAINING_IMAGES = 1500
@@ -63,10 +62,7 @@ def timed(function, repeats):
 
 
 def report(model, images, labels, repeats):
-    """Print each layer's block, and the error and the time against autograd.
-
-    It returns the Hessian, and each layer's number of parameters.
-    """
+    """Print each layer's block, and the error and the time against autograd."""
 
     def read():
         model.criterion(model(images), labels).backward()
@@ -74,10 +70,8 @@ def report(model, images, labels, repeats):
 
     hessian, seconds = timed(read, repeats)
     expected, baseline = timed(lambda: autograd_hessian(model.module, images, labels), repeats)
-    sizes = {}
     for name, row in model.get_hessian_as_dict(diagonal_blocks=True).items():
         block, kind = row[name], type(model.module.get_submodule(name)).__name__
-        sizes[f"{name}: {kind}"] = len(block)
         shape = f"{len(block)} × {len(block)}"
         numbers = f"trace {block.trace():7.3f}  norm {block.norm():6.3f}"
         print(f"  layer {name} {kind:7}{shape:>13}  {numbers}")
@@ -85,24 +79,6 @@ def report(model, images, labels, repeats):
     print(f"  error against autograd: {error:.1e} (relative, float32)")
     times = f"{seconds * 1e3:.0f} ms against {baseline * 1e3:.0f} ms"
     print(f"  speed-up: {baseline / seconds:.1f}× ({times})")
-    return hessian, sizes
-
-
-def draw(axes, title, hessian, sizes):
-    """Show the matrix on a symmetric log scale, with a line between layers."""
-    limit = hessian.abs().max().item()
-    image = axes.imshow(
-        hessian.numpy(), cmap="RdBu_r", norm=SymLogNorm(limit / 1000, vmin=-limit, vmax=limit)
-    )
-    ends = torch.tensor(list(sizes.values())).cumsum(0).tolist()
-    middles = [end - size / 2 for end, size in zip(ends, sizes.values(), strict=True)]
-    for end in ends[:-1]:
-        axes.axhline(end - 0.5, color="black", linewidth=0.5)
-        axes.axvline(end - 0.5, color="black", linewidth=0.5)
-    axes.set_xticks(middles, sizes, rotation=30, ha="right")
-    axes.set_yticks(middles, sizes)
-    axes.set_title(f"{title}: Hessian of {len(hessian):,} parameters")
-    axes.figure.colorbar(image, shrink=0.75)
 
 
 def main():
@@ -126,7 +102,9 @@ def main():
         hits = model(images[TRAINING_IMAGES:]).argmax(1) == labels[TRAINING_IMAGES:]
         accuracy = hits.float().mean()
         print(f"{name}: {accuracy:.1%} on held-out digits; Hessian on {len(batch[0])} images")
-        draw(axes, name, *report(model, *batch, arguments.repeats))
+        report(model, *batch, arguments.repeats)
+        hessian = model.hessian()
+        plot.hessian(hessian, axes).set_title(f"{name}: Hessian of {hessian.shape[0]:,} parameters")
     figure.savefig(arguments.output, dpi=120)
     print(f"Saved {arguments.output}")
 
