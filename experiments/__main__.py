@@ -17,6 +17,8 @@ from o2grad import O2Error
 
 
 class Experiment(NamedTuple):
+    """A function of a `Run`, and of the data if it has any, with the defaults of its options."""
+
     function: Callable[..., None]
     defaults: dict[str, Any]
 
@@ -43,6 +45,8 @@ _QUICK: dict[str, Any] = {"steps": 30, "horizon": 10, "hidden": 2}
 
 
 def _above(kind: type, limit: int) -> Callable[[str], float]:
+    """An argparse type for a finite number of this `kind` that is greater than `limit`."""
+
     def number(text: str) -> float:
         if not limit < (value := kind(text)) < 2**63 or not math.isfinite(value):
             raise argparse.ArgumentTypeError(f"must be a finite number above {limit}")
@@ -84,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the experiment that the command line names, and return the exit status."""
     given = _parser().parse_args(arguments)
     function, defaults = EXPERIMENTS[given.name]
     quick = _QUICK if given.quick else {}

@@ -1,4 +1,4 @@
-"""The data sets, as 16 × 16 images that are standardised by the training set's scalars."""
+"""The data sets, as 16 × 16 images standardised by the training set's mean and deviation."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from experiments import files, formats
 from experiments.files import Remote
-from experiments.formats import SIDE, Pair
+from experiments.formats import SIDE, LabelledImages
 
 NAMES = ("digits", "usps", "fashion-mnist")
 URLS = {
@@ -32,6 +32,8 @@ REMOTES = {
 
 
 class Split(NamedTuple):
+    """N × 1 × 16 × 16 images, and the class of each."""
+
     images: Tensor
     labels: Tensor
 
@@ -42,14 +44,18 @@ class Data(NamedTuple):
 
 
 def load(name: str, folder: Path, mirror: str | None = None) -> Data:
-    """From `folder` or its subfolder `name`. Absent files come from `mirror`, or their home."""
+    """The data set `name`, from the files in `folder` or in its subfolder of that name.
+
+    Absent files are downloaded from `mirror`, or else from the data set's own site.
+    """
     pairs = _digits() if name == "digits" else _stored(name, folder, mirror or URLS[name])
     train, test = (Split(_resized(images), torch.from_numpy(labels)) for images, labels in pairs)
     deviation, mean = torch.std_mean(train.images)
     return Data(*(Split((images - mean) / deviation, labels) for images, labels in (train, test)))
 
 
-def _stored(name: str, folder: Path, url: str) -> list[Pair]:
+def _stored(name: str, folder: Path, url: str) -> list[LabelledImages]:
+    """The training and the test split of a data set that comes in files."""
     folders = [folder / name, folder]
     found = {remote: files.find(folders, remote) for remote in REMOTES[name]}
     if name == "usps" and not all(found.values()):
@@ -62,7 +68,8 @@ def _stored(name: str, folder: Path, url: str) -> list[Pair]:
     return [formats.idx_pair(*paths[:2]), formats.idx_pair(*paths[2:])]
 
 
-def _digits() -> list[Pair]:
+def _digits() -> list[LabelledImages]:
+    """scikit-learn's digits, with each fifth image in the test split."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()

@@ -21,15 +21,19 @@ TIMEOUT = 30
 
 
 class Remote(NamedTuple):
+    """A data file's published name and checksum."""
+
     name: str
     md5: str
 
 
 def damaged(path: Path, reason: object) -> O2Error:
+    """The error for a file that cannot be used."""
     return O2Error(f"{path} is damaged: {reason}. Delete or replace it, and run again.")
 
 
 def find(folders: list[Path], remote: Remote) -> Path | None:
+    """The file in any of the `folders`, with or without the suffix of a compression."""
     stem = Path(remote.name).stem
     # Some unpackers write `images.idx3-ubyte` for `images-idx3-ubyte`.
     stems = dict.fromkeys([stem, stem.replace("-idx", ".idx")])
@@ -38,7 +42,10 @@ def find(folders: list[Path], remote: Remote) -> Path | None:
 
 
 def read(path: Path) -> bytes:
-    """The contents, unpacked by what they are: browsers unpack files and keep their names."""
+    """A file's contents, decompressed if they start like an archive.
+
+    The suffix cannot be trusted: browsers unpack files and keep their names.
+    """
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -50,7 +57,7 @@ def read(path: Path) -> bytes:
 
 
 def download(base: str, remote: Remote, folder: Path) -> Path:
-    """Nothing is left in `folder` unless the checksum is right."""
+    """Fetch a file from the URL `base` into `folder`. It is kept only if its checksum is right."""
     url, path = f"{base.rstrip('/')}/{remote.name}", folder / remote.name
     remedy = f"Run again, or put the file in {folder} yourself."
     data = bytearray()
@@ -60,9 +67,9 @@ def download(base: str, remote: Remote, folder: Path) -> Path:
             urllib.request.urlopen(url, timeout=TIMEOUT) as response,
             tqdm(desc=remote.name, total=response.length, unit="B", unit_scale=True) as bar,
         ):
-            while block := response.read(2**16):
-                data += block
-                bar.update(len(block))
+            while received := response.read(2**16):
+                data += received
+                bar.update(len(received))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise O2Error(f"Cannot download {url}: {error}. {remedy}") from error
     if (md5 := hashlib.md5(data, usedforsecurity=False).hexdigest()) != remote.md5:

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from experiments.files import damaged, read
 
-Pair = tuple[NDArray[np.float32], NDArray[np.int64]]
+LabelledImages = tuple[NDArray[np.float32], NDArray[np.int64]]
 SIDE = 16
 
 
-def libsvm(path: Path) -> Pair:
+def libsvm(path: Path) -> LabelledImages:
     """USPS as LIBSVM has it: labels from 1 to 10, and 256 values from −1 to 1."""
     from sklearn.datasets import load_svmlight_file
 
@@ -35,7 +35,7 @@ def libsvm(path: Path) -> Pair:
     return _checked(path, (values.toarray().reshape(-1, SIDE, SIDE) + 1) / 2, labels - 1)
 
 
-def npz(path: Path, split: str) -> Pair:
+def npz(path: Path, split: str) -> LabelledImages:
     """USPS as bytes, under the keys `x_train`, `y_train`, `x_test` and `y_test`."""
     try:
         with np.load(io.BytesIO(read(path)), allow_pickle=False) as arrays:
@@ -47,7 +47,8 @@ def npz(path: Path, split: str) -> Pair:
         raise damaged(path, error) from error
 
 
-def idx_pair(images: Path, labels: Path) -> Pair:
+def idx_pair(images: Path, labels: Path) -> LabelledImages:
+    """Fashion-MNIST, from its IDX files of images and of labels."""
     pixels, classes = _idx(images, 3), _idx(labels, 1)
     if len(pixels) != len(classes):
         raise damaged(labels, f"it has {len(classes)} labels for {len(pixels)} images in {images}")
@@ -55,6 +56,7 @@ def idx_pair(images: Path, labels: Path) -> Pair:
 
 
 def _idx(path: Path, axes: int) -> NDArray[np.uint8]:
+    """The array of bytes in an IDX file, which must have this many `axes`."""
     data, header = read(path), 4 + 4 * axes
     if len(data) < header or data[:4] != bytes([0, 0, 8, axes]):
         raise damaged(path, f"it does not start as an IDX file of bytes with {axes} axes")
@@ -64,7 +66,10 @@ def _idx(path: Path, axes: int) -> NDArray[np.uint8]:
     return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
 
 
-def _checked(path: Path, images: NDArray[np.floating], labels: NDArray[np.generic]) -> Pair:
+def _checked(
+    path: Path, images: NDArray[np.floating], labels: NDArray[np.generic]
+) -> LabelledImages:
+    """The images and labels in their final dtypes, once both are found to be in range."""
     if not len(images) or labels.shape != images.shape[:1]:
         raise damaged(path, f"it has {len(images)} images and {labels.size} labels")
     if (bad := ~np.isin(labels, range(10))).any():

@@ -13,8 +13,8 @@ from experiments.runner import Run, Settings, Task
 from o2grad import Lyapunov, O2Model, plot
 
 _MODES, _WIDTH = 8, 0.1
-# Each arm's optimizer, and whether the players step together. Adam takes a tenth of the rate.
-_ARMS = {
+# For each variant, whether it uses Adam, at a tenth of the rate, and whether players step together.
+_VARIANTS = {
     "SGD together": (False, True),
     "SGD in turn": (False, False),
     "Adam in turn": (True, False),
@@ -22,7 +22,7 @@ _ARMS = {
 
 
 def _draw(seed: int, step: int, count: int) -> tuple[Tensor, Tensor]:
-    """Real points and the generator's noise."""
+    """One step's `count` real points, and as many noise vectors for the generator."""
     random = np.random.default_rng([seed, step])
     angles = random.integers(_MODES, size=count) * 2 * math.pi / _MODES
     jitter, noise = random.standard_normal((2, count, 2))
@@ -31,6 +31,8 @@ def _draw(seed: int, step: int, count: int) -> tuple[Tensor, Tensor]:
 
 
 class Gan(Task):
+    """Trains a generator and a critic, one round a step, and follows their whole tangent map."""
+
     def __init__(self, settings: Settings, adam: bool, together: bool) -> None:
         self.settings, self.together = settings, together
         torch.manual_seed(settings.seed)
@@ -48,7 +50,7 @@ class Gan(Task):
             for player in self.players
         ]
         self.lyapunov = Lyapunov(self.players, self.optimizers, k="all")
-        self.parts = [*self.players, *self.optimizers, self.lyapunov]
+        self.stateful = [*self.players, *self.optimizers, self.lyapunov]
 
     def step(self, number: int) -> dict[str, float]:
         generator, critic, (opt_g, opt_d) = self.generator, self.critic, self.optimizers
@@ -71,7 +73,7 @@ class Gan(Task):
     def findings(self) -> dict[str, Any]:
         real, noise = _draw(self.settings.seed, self.settings.steps, 400)
         with self.lyapunov as run:
-            history = [tuple(snapshot) for snapshot in run.history]
+            history = [tuple(entry) for entry in run.history]
         return {"history": history, "real": real, "fake": self.generator(noise).detach()}
 
 
@@ -79,8 +81,10 @@ def gan(run: Run) -> None:
     """All exponents of a small GAN, by SGD and Adam, with steps together and in turn."""
     figure = Figure(figsize=(9.5, 7), layout="constrained")
     summary = {}
-    for (name, arm), axes in zip(_ARMS.items(), figure.subplots(len(_ARMS), 3), strict=True):
-        found = run.stage(name, run.settings.steps, partial(Gan, run.settings, *arm)).findings
+    for (name, variant), axes in zip(
+        _VARIANTS.items(), figure.subplots(len(_VARIANTS), 3), strict=True
+    ):
+        found = run.stage(name, run.settings.steps, partial(Gan, run.settings, *variant)).findings
         history = found["history"]
         exponents = history[-1][1]
         for kind in ("real", "fake"):

@@ -26,8 +26,8 @@ _WINDOW = 100
 
 def pruning(run: Run, data: Data) -> None:
     """SGD against pruning the chaotic, positive and negative sets (Figure 1)."""
-    arms = {name: {"prune_set": name} for name in ("chaotic", "pos", "neg")}
-    outcomes = _train(run, data, {"SGD": {}, **arms})
+    variants = {name: {"prune_set": name} for name in ("chaotic", "pos", "neg")}
+    outcomes = _train(run, data, {"SGD": {}, **variants})
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for ax, column in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
         _draw(ax, outcomes, column)
@@ -46,8 +46,8 @@ def figure2a(run: Run, data: Data) -> None:
     def scaled(step: int) -> int:
         return step * run.settings.steps // FIGURE_2A_STEPS
 
-    arms = {f"CGD from {scaled(s)}": {"prune_start": scaled(s)} for s in _PUBLISHED if s}
-    outcomes = _train(run, data, {"SGD": {}, **arms})
+    variants = {f"CGD from {scaled(s)}": {"prune_start": scaled(s)} for s in _PUBLISHED if s}
+    outcomes = _train(run, data, {"SGD": {}, **variants})
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     _draw(ax := figure.subplots(), outcomes, "accuracy")
     if (run.settings.data, run.settings.steps) == ("usps", FIGURE_2A_STEPS):
@@ -62,21 +62,23 @@ def figure2a(run: Run, data: Data) -> None:
     run.report(figure, summary)
 
 
-def _train(run: Run, data: Data, arms: dict[str, dict[str, Any]]) -> dict[str, Outcome]:
+def _train(run: Run, data: Data, variants: dict[str, dict[str, Any]]) -> dict[str, Outcome]:
+    """Train once for each variant's options of CGD, or by SGD where it has none."""
     return {
         name: run.stage(name, run.settings.steps, partial(Training, run.settings, data, **options))
-        for name, options in arms.items()
+        for name, options in variants.items()
     }
 
 
 def _smooth(values: Tensor) -> Tensor:
-    """The mean over ±100 steps, or fewer in a short run."""
+    """The moving average over ±100 steps, or fewer in a short run."""
     reach = min(_WINDOW, len(values) // 10)
     pool = torch.nn.AvgPool1d(2 * reach + 1, 1, reach, count_include_pad=False)
     return pool(values[None])[0]
 
 
 def _draw(ax: Axes, outcomes: dict[str, Outcome], column: str) -> None:
+    """Plot one column of each variant's results, smoothed."""
     for name, (columns, _) in outcomes.items():
         curve = _smooth(columns[column])
         # Dashed, because it usually lies on the chaotic set's curve.

@@ -42,9 +42,10 @@ class Settings:
 
 
 class Task(ABC):
-    """A loop whose step depends only on its number and on the states of `parts`."""
+    """A loop in which each step depends only on its number and on the states of `stateful`."""
 
-    parts: list[Any]
+    stateful: list[Any]
+    """The objects whose `state_dict` a checkpoint holds, in a fixed order."""
 
     @abstractmethod
     def step(self, number: int) -> dict[str, float]:
@@ -56,6 +57,8 @@ class Task(ABC):
 
 
 class Outcome(NamedTuple):
+    """A finished stage: a column for each value that its steps returned, and its `findings`."""
+
     columns: dict[str, Tensor]
     findings: dict[str, Any]
 
@@ -80,6 +83,10 @@ class Run:
         _write_json(path, wanted)
 
     def stage(self, name: str, steps: int, build: Callable[[], Task]) -> Outcome:
+        """Run the task that `build` makes for `steps` steps, resuming from the stage's checkpoint.
+
+        A stage that has finished before is only loaded.
+        """
         path = self.folder / "checkpoints" / f"{name.replace(' ', '-')}.pt"
         saved: dict[str, Any] = _load(path) if path.exists() else {"done": 0, "columns": {}}
         if "findings" not in saved:
@@ -88,6 +95,7 @@ class Run:
         return self._outcomes[name]
 
     def report(self, figure: Figure, summary: dict[str, Any]) -> None:
+        """Write every stage's columns to `results.csv`, and the figure and summary beside it."""
         names = dict.fromkeys(c for outcome in self._outcomes.values() for c in outcome.columns)
         with replacing(self.folder / "results.csv") as draft, draft.open("w", newline="") as file:
             writer = csv.DictWriter(file, ["run", "step", *names])
@@ -104,8 +112,9 @@ class Run:
 
 
 def _finish(task: Task, saved: dict[str, Any], path: Path, name: str, steps: int) -> dict[str, Any]:
+    """Take the steps that the `saved` checkpoint lacks, and return the final checkpoint."""
     if saved["done"]:
-        for part, state in zip(task.parts, saved.pop("parts"), strict=True):
+        for part, state in zip(task.stateful, saved.pop("parts"), strict=True):
             part.load_state_dict(state)
     columns = {key: column.tolist() for key, column in saved["columns"].items()}
 
@@ -122,7 +131,7 @@ def _finish(task: Task, saved: dict[str, Any], path: Path, name: str, steps: int
         for key, value in task.step(number).items():
             columns.setdefault(key, []).append(value)
         if (now := time.monotonic()) >= due or number + 1 == steps:
-            save(number + 1, parts=[part.state_dict() for part in task.parts])
+            save(number + 1, parts=[part.state_dict() for part in task.stateful])
             due = now + CHECKPOINT_SECONDS * max(1, 4 * (time.monotonic() - now))
     return save(steps, findings=task.findings())
 
@@ -138,6 +147,7 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 def _require_same(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
+    """Raise unless the settings `found` in the folder are the `wanted` ones."""
     for key in wanted | found:
         if found.get(key) != wanted.get(key):
             raise O2Error(

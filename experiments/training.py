@@ -19,6 +19,7 @@ MODELS = ("mlp", "cnn")
 
 
 def classifier(settings: Settings) -> nn.Module:
+    """The MLP or the CNN, with the initial weights of the settings' seed."""
     activation = ACTIVATIONS[settings.activation]
     torch.manual_seed(settings.seed)
     if settings.model == "mlp":
@@ -36,6 +37,7 @@ def _shuffled(seed: int, epoch: int, count: int) -> Tensor:
 
 
 def minibatch(train: Split, settings: Settings, step: int) -> Split:
+    """This step's minibatch. It depends on no random state, so a resumed run gets the same."""
     count, size = len(train.labels), settings.batch_size
     epoch, number = divmod(step, math.ceil(count / size))
     chosen = _shuffled(settings.seed, epoch, count)[number * size : (number + 1) * size]
@@ -43,7 +45,7 @@ def minibatch(train: Split, settings: Settings, step: int) -> Split:
 
 
 class Training(Task):
-    """CGD with these `options`, or SGD without any."""
+    """Trains the classifier by CGD with these `options`, or by SGD if there are none."""
 
     def __init__(self, settings: Settings, data: Data, **options: Any) -> None:
         self.settings, self.data = settings, data
@@ -51,7 +53,7 @@ class Training(Task):
         kind = CGD if options else torch.optim.SGD
         self.optimizer = kind(self.model.parameters(), lr=settings.lr, **options)
         self._prune_start = options.get("prune_start", 0)
-        self.parts = [self.model, self.optimizer]
+        self.stateful = [self.model, self.optimizer]
 
     def step(self, number: int) -> dict[str, float]:
         images, labels = minibatch(self.data.train, self.settings, number)

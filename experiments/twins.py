@@ -17,13 +17,13 @@ from o2grad import Lyapunov, plot
 from o2grad.dynamics import PERTURBATIONS, fit_distance, perturbation
 
 
-class TangentMap(Training):
-    """The earlier run, whose finite-time directions perturb the twins."""
+class TangentMapRun(Training):
+    """A first run that follows the whole tangent map, whose directions perturb the twins."""
 
     def __init__(self, settings: Settings, data: Data) -> None:
         super().__init__(settings, data)
         self.lyapunov = Lyapunov(self.model, self.optimizer, k="all", every=settings.horizon + 1)
-        self.parts.append(self.lyapunov)
+        self.stateful.append(self.lyapunov)
 
     def findings(self) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(self.settings.seed + 1)
@@ -34,7 +34,10 @@ class TangentMap(Training):
 
 
 class Twins(Task):
-    """A run, a twin for each shift, and up to the horizon the tangent along `max_chaos`."""
+    """Trains a base run and a twin for each of the `shifts`, and records their distances.
+
+    Up to the horizon, it also records the distance that the tangent map predicts along `max_chaos`.
+    """
 
     def __init__(
         self, settings: Settings, data: Data, shifts: Mapping[str, Tensor], **options: Any
@@ -49,7 +52,7 @@ class Twins(Task):
             self.base.model, self.base.optimizer, k=1, directions=shifts["max_chaos"]
         )
         runs = (self.base, *self.twins.values())
-        self.parts = [self.lyapunov, *(part for run in runs for part in run.parts)]
+        self.stateful = [self.lyapunov, *(part for run in runs for part in run.stateful)]
 
     def step(self, number: int) -> dict[str, float]:
         if beyond := number >= self.base.settings.horizon:
@@ -75,7 +78,7 @@ def twins(run: Run, data: Data) -> None:
     """The distance of twins under the five perturbations, by SGD and by CGD (Figure 3)."""
     settings = run.settings
     steps, horizon, epsilon = settings.steps, settings.horizon, settings.epsilon
-    earlier = run.stage("tangent map", horizon, partial(TangentMap, settings, data)).findings
+    earlier = run.stage("tangent map", horizon, partial(TangentMapRun, settings, data)).findings
     exponents, shifts = earlier["exponents"], earlier["shifts"]
     sgd = run.stage("SGD", steps, partial(Twins, settings, data, shifts))
     worst = {"max_chaos": shifts["max_chaos"]}
@@ -112,6 +115,7 @@ def twins(run: Run, data: Data) -> None:
 
 
 def _describe(logs: Tensor) -> dict[str, Any]:
+    """A summary of the tangent map's log singular values."""
     resolved = logs[~logs.isnan()]
     return {
         "largest log sigma": resolved.max().item(),

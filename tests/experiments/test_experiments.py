@@ -48,12 +48,12 @@ def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys
 
     monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(runner, "trange", interrupting)
-    assert quick(name, "pieces") == 130
-    while status := quick(name, "pieces"):
+    assert quick(name, "resumed") == 130
+    while status := quick(name, "resumed"):
         assert status == 130
     assert len(taken) == len(rows)
     for result in ("results.csv", "summary.json"):
-        assert Path("whole", result).read_text() == Path("pieces", result).read_text()
+        assert Path("whole", result).read_text() == Path("resumed", result).read_text()
 
 
 def test_the_seed_matters_and_a_folder_keeps_its_run(capsys):
