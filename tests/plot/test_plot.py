@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from o2grad import O2Error, plot
+from o2grad import O2Error, O2Model, plot
 from tests.helpers.oracle import watched
 
 pytestmark = pytest.mark.cpu
@@ -42,16 +42,20 @@ def non_zero(matrix):
     return values[abs(values) > 1e-13]
 
 
-def test_hessian(case, monkeypatch):
+def test_hessian(case):
     hessian, expected = case
     ax = drawn(plot.hessian, hessian)
     np.testing.assert_allclose(ax.images[0].get_array(), expected, atol=1e-12)
     assert labels(ax) == NAMES and list(ax.get_yticks()) == [17.5, 44]
-    monkeypatch.setattr(plot.curvature, "PIXELS", 2)
-    corner = expected[:27, 27:]
-    assert drawn(plot.hessian, hessian).images[0].get_array()[0, 1] == pytest.approx(
-        corner.flat[abs(corner).argmax()]
-    )
+
+
+def test_a_pixel_of_a_large_hessian_shows_its_largest_entry():
+    model, x = O2Model(nn.Linear(40, 20)), torch.randn(3, 40)
+    hessian = model.hessian(model(x).sum(1).sin().sum())
+    # 820 rows make pixels of 2 × 2 entries.
+    pixels = hessian.to_dense().view(410, 2, 410, 2).transpose(1, 2).flatten(2)
+    expected = pixels.gather(2, pixels.abs().argmax(2, keepdim=True))[..., 0]
+    np.testing.assert_allclose(drawn(plot.hessian, hessian).images[0].get_array(), expected.numpy())
 
 
 def test_spectrum(case):
