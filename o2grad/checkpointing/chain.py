@@ -56,7 +56,7 @@ def _unshared(tensors: list[Tensor]) -> dict[Edge, Tensor]:
         base = internals.view_base(tensor)
         return sys.getrefcount(tensor), 0 if base is None else sys.getrefcount(base)
 
-    # What the count of an unshared view is depends on the versions of Python and PyTorch.
+    # An unshared view to compare with, since its counts differ between versions of Python.
     tensors.append(torch.empty(0, device="cpu")[:])
     *counts, (lone, lone_base) = map(references, tensors)
     tensors.pop()

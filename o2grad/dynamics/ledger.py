@@ -40,11 +40,8 @@ class WatchedBackward:
     ) -> None:
         self._players, self._roots, self._seal = players, roots, seal
         self.dependencies = players.dependencies_of(roots)
-        self.stale = [
-            n
-            for n, sequence in self.dependencies.first_use.items()
-            if sequence < last_steps.get(n, 0)
-        ]
+        first_use = self.dependencies.first_use
+        self.stale = [n for n, sequence in first_use.items() if sequence < last_steps.get(n, 0)]
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
         """The steps that other players have taken since."""
@@ -186,6 +183,7 @@ class Ledger:
                 scale += own.norm().item()
         errors = {number: difference.norm().item() for number, difference in excess.items()}
         error = math.hypot(*errors.values()) - math.sqrt(self._epsilon) * scale
+        # Near a minimum a gradient is mostly rounding, which is measured only if this fails.
         if error > self._rounding:
             self._rounding = 100 * sum(backward.rounding() for backward in sources)
         if not error <= self._rounding:

@@ -228,8 +228,9 @@ def test_outputs_that_a_hook_keeps_are_the_ones_returned(keep):
     torch.testing.assert_close(found, (second, first))
 
 
-def test_an_output_that_is_returned_twice_stays_one_tensor():
-    net, x = Ending(lambda _, h: {"a": h, "b": [h, 3]}), torch.randn(16, 4)
+@pytest.mark.parametrize("last", [torch.sin, torch.t], ids=["own memory", "a view"])
+def test_an_output_that_is_returned_twice_is_chained_and_stays_one_tensor(last):
+    net, x = Ending(lambda _, h: {"a": (y := last(h)), "b": [y, 3]}), torch.randn(16, 4)
     output = recompute(net, x)(x)
     assert output["a"] is output["b"][0] and output["b"][1] == 3
     assert seam.is_segment(output["a"].grad_fn)
