@@ -13,6 +13,7 @@ from o2grad.linalg.eigen import all_finite
 
 
 def check_shape(v: Any, size: int, call: str) -> None:
+    """Raise unless `v` is a real vector or matrix with `size` rows. The error names the `call`."""
     if not isinstance(v, Tensor) or v.ndim not in (1, 2) or len(v) != size or v.is_complex():
         raise O2Error(
             f"{call} needs a real tensor of shape ({size},) or ({size}, k), not "
@@ -68,12 +69,14 @@ def fill_flat(
 
 
 def real(value: Any) -> float | None:
+    """A real number, or a tensor of one entry, as a float; `None` for anything else."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     return float(value) if isinstance(value, numbers.Real) else None
 
 
 def finite(value: Any, name: str, least: float = -math.inf) -> float:
+    """The argument `name` as a finite float of at least `least`."""
     if (number := real(value)) is None or not math.isfinite(number) or number < least:
         bound = f" of at least {least}" if math.isfinite(least) else ""
         raise O2Error(f"{name} cannot be {value!r}. Pass a finite number{bound}.")
@@ -81,6 +84,7 @@ def finite(value: Any, name: str, least: float = -math.inf) -> float:
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
+    """The argument `name` as an integer from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise O2Error(f"{name} must be an integer, not {value!r}. Pass one of at least {least}.")
     if not least <= int(value) <= most:
@@ -96,6 +100,7 @@ def one_of(value: Any, name: str, choices: Collection[str]) -> str:
 
 
 def describe(value: Any) -> str:
+    """A wrong value for an error message that has just spoken of a tensor."""
     if isinstance(value, Tensor):
         return f"a {value.dtype} one of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"

@@ -1,4 +1,4 @@
-"""The reads that go through ``H = U K Uᵀ``, and what they keep for one another."""
+"""The reads that go through the factorisation ``H = U K Uᵀ``, and what they share."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 
 class FactorisationCache:
-    """Where products alone could answer too, it takes whichever route is cheaper."""
+    """One Hessian's factors and eigenpairs, each computed at first use and then kept.
+
+    A frugal budget keeps only the eigenvalues. Where products alone could answer too, the methods
+    take the cheaper route.
+    """
 
     def __init__(self, operator: Operator) -> None:
         self._operator, self._layout = operator, operator.layout
@@ -26,6 +30,7 @@ class FactorisationCache:
 
     @cached_property
     def rank(self) -> int:
+        """The size of the core."""
         return find_rank(self._operator)
 
     @property
@@ -34,19 +39,19 @@ class FactorisationCache:
 
     @property
     def eigenpairs(self) -> Spectrum:
-        """Those of the core, with their noise."""
+        """The raw spectrum, with the eigenvalues that are only rounding still in it."""
         return self._remember("eigenpairs", lambda: spectrum.decompose(self.factors))
 
     @cached_property
     def eigenvalues(self) -> tuple[Tensor, float]:
-        """Those of the core with their noise, and the tolerance."""
+        """The raw spectrum's values and tolerance, without the cost of its vectors."""
         if known := self._kept.get("eigenpairs"):
             return known.values, known.tolerance
         values = spectrum.eigenvalues(factors := self.factors)
         return values, spectrum.tolerance_of(factors, values)
 
     def times(self, columns: Tensor) -> Tensor:
-        """The core costs a product for each of its rows, and then makes all others cheap."""
+        """``H @ columns``, through the core if that has far fewer rows than there are columns."""
         layout = self._layout
         few = min(columns.shape[1] // 2, layout.size // 8)
         if not (few >= 64 and self.rank <= few and has_room(self.rank, self._operator)):
@@ -57,6 +62,7 @@ class FactorisationCache:
     def solve(
         self, columns: Tensor, damping: float, method: str, tol: float | None, max_steps: int
     ) -> Tensor:
+        """`Hessian.solve`, with its arguments checked."""
         if not damping and (nullity := self._layout.size - self.rank):
             raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
         may_be_exact = method == "auto" and has_room(self.rank, self._operator)

@@ -1,10 +1,10 @@
-"""The lazy Hessian."""
+"""`Hessian`, the lazy matrix, which hands each read to the module that does it."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,10 +31,28 @@ from o2grad.state.modes import exact_arithmetic
 
 
 class Hessian:
-    """The exact Hessian of a loss, of which each method computes only what it needs.
+    """The exact P × P Hessian of a loss, of which each method computes only what it needs.
 
-    It comes from `O2Model.hessian`, and stays at the parameters of that moment. Rows follow the
-    trainable entries of ``net.parameters()``, each flattened row-major.
+    Get one from `O2Model.hessian` or `O2Model.hessian_over`. It stays at the parameters of that
+    loss, whatever happens to the model later. Its rows follow the trainable entries of
+    ``net.parameters()``, each flattened row-major; `flatten` and `unflatten` convert.
+
+    ``h @ v`` multiplies by a vector. ``h + g``, ``h - g``, ``-h``, ``c * h``, ``h / c`` and
+    ``sum(hessians)`` are lazy too. Where a method takes a name, that is a parameter, or a layer or
+    container with all that lies beneath it.
+
+    Any read raises `O2Error` if a derivative is not finite, or if it does not fit in memory or in
+    the model's ``memory_budget``.
+
+    >>> from o2grad import O2Model
+    >>> model = O2Model(torch.nn.Linear(2, 1))
+    >>> h = model.hessian(model(torch.tensor([1.0, 2.0])).square().sum())
+    >>> h.block("weight").tolist()
+    [[2.0, 4.0], [4.0, 8.0]]
+    >>> (h / 2) @ torch.ones(3)
+    tensor([4., 8., 4.])
+    >>> h.eigvalsh().round()
+    tensor([ 0.,  0., 12.])
     """
 
     # Makes NumPy's scalars defer to `__rmul__`.
@@ -46,11 +64,12 @@ class Hessian:
 
     @property
     def shape(self) -> torch.Size:
+        """``(P, P)``, for P trainable entries."""
         return torch.Size([self._layout.size] * 2)
 
     @property
     def layers(self) -> list[str]:
-        """The names of the layers that own its parameters, in the order of the rows."""
+        """The names of the layers that own the parameters, in the order of the rows."""
         return list(self._layout.by_layer())
 
     def __repr__(self) -> str:
@@ -58,7 +77,16 @@ class Hessian:
         return f"Hessian({layout.size} × {layout.size}, {len(self.layers)} layers, {layout.dtype})"
 
     def to_dense(self, out: Tensor | None = None, *, sharded: bool = False) -> Tensor:
-        """The P × P matrix, written into `out` if that is given, or as a `DTensor` if `sharded`."""
+        """The P × P matrix, which is symmetric to rounding.
+
+        Args:
+            out: A tensor to write it into, with the parameters' dtype and device. It may be a view.
+            sharded: Return a `DTensor` of which each rank holds some rows. The Hessian must come
+                from ``hessian_over(batches, group=...)``.
+
+        Raises:
+            O2Error: If `out` does not suit, or if `sharded` is set with `out` or without a group.
+        """
         layout = self._layout
         if sharded:
             if out is not None:
@@ -71,63 +99,130 @@ class Hessian:
         return out
 
     def block(self, a: str, b: str | None = None) -> Tensor:
-        """The rows of `a` and the columns of `b`, each a layer, a container or a parameter."""
+        """The dense block between two parts of the model, without the rest of the matrix.
+
+        Args:
+            a: The name of the rows: a layer, a container or a parameter.
+            b: The name of the columns; by default `a`.
+
+        Raises:
+            O2Error: If a name has no parameter in this Hessian.
+        """
         rows, columns = self._layout.select([a]), self._layout.select([a if b is None else b])
         compute = partial(self._operator.block, rows, columns)
         if self._operator.ranks.size > 1:
-            return compute()  # Each rank has other room to spare, and none may skip a read.
+            return compute()  # The ranks' caches may differ, and none may skip a read.
         return self._operator.budget.cached((rows.entries, columns.entries), compute)
 
     def restrict(self, *names: str) -> "Hessian":
-        """The Hessian by the named parameters alone, which keep their order."""
+        """The lazy Hessian by some of the parameters alone, which keep their order.
+
+        Args:
+            *names: Layers, containers or parameters.
+
+        Raises:
+            O2Error: If there is no name, or one has no parameter in this Hessian.
+        """
         if not names:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
         return Hessian(self._operator.replace(layout=self._layout.select(names)))
 
     def diagonal(self) -> Tensor:
-        """The exact diagonal, without the matrix."""
+        """The exact diagonal, a vector of P entries, computed without the matrix."""
         return self._operator.diagonal()
 
     def trace(self) -> Tensor:
+        """The exact sum of the diagonal, as a scalar tensor."""
         return self.diagonal().sum()
 
     @property
     def gradient(self) -> Tensor:
-        """The loss's gradient as a flat vector, whatever has happened to ``.grad``."""
+        """The loss's gradient as a flat vector, computed anew whatever is in ``.grad``."""
         return self._operator.gradient()
 
     def __matmul__(self, v: Tensor) -> Tensor:
+        """The product ``H v``, computed without the matrix.
+
+        Args:
+            v: A vector of P entries, or a P × k matrix. The result has the same shape.
+
+        Raises:
+            O2Error: If `v` has another shape, or is not finite.
+        """
         columns = as_columns(v, self._layout.size, "h @ v")
         return self._exact.times(columns).reshape(v.shape)
 
     def eigvalsh(self) -> Tensor:
-        """All P eigenvalues, ascending. Those within the tolerance of zero are exactly zero."""
+        """All P eigenvalues, ascending. Those within `Spectrum.tolerance` of zero are exactly zero.
+
+        Raises:
+            O2Error: As `eigh` does.
+        """
         with exact_arithmetic(self._layout.device):
             return spectrum.padded(*self._exact.eigenvalues, self._layout.size)
 
     def eigh(self) -> Spectrum:
-        """All eigenpairs, exactly, from ``H = U K Uᵀ``. Refused at once if `K` cannot fit."""
+        """All eigenpairs, exactly, as a `Spectrum`, which holds the null space implicitly.
+
+        They come from a factorisation ``H = U K Uᵀ``, whose core ``K`` is far smaller than ``H``
+        for small batches.
+
+        Raises:
+            O2Error: Before the work, if the core's eigenvectors cannot fit. Use `top` or `density`.
+        """
         return spectrum.without_noise(self._exact.eigenpairs)
 
     def top(
         self,
         k: int,
-        which: str = "largest",
+        which: Literal["largest", "smallest", "magnitude"] = "largest",
         *,
         tol: float | None = None,
         start: Tensor | None = None,
         max_steps: int = 1000,
         seed: int = 0,
     ) -> tuple[Tensor, Tensor]:
-        """`k` eigenvalues, the most extreme first, and their P × k vectors, from products alone.
+        """The `k` most extreme eigenpairs, by block Lanczos, which needs only products.
 
-        `which` may be ``"smallest"`` or ``"magnitude"``. It raises unless each residual falls to
-        `tol` times the Hessian's norm. `start` holds the vectors of an earlier result.
+        Args:
+            k: How many. A repeated eigenvalue is found as often as it occurs.
+            which: The end of the spectrum: the largest values, the smallest, or the largest in
+                absolute value.
+            tol: The largest residual ``‖H v - λ v‖`` allowed, relative to the Hessian's norm; by
+                default 1e-5 in float32 and 1e-10 in float64.
+            start: Vectors to start from, as the columns of a matrix, such as an earlier result.
+            max_steps: The most products with a block of vectors.
+            seed: The seed of the random start vectors. The global generators are not used.
+
+        Returns:
+            The `k` eigenvalues, the most extreme first, and the P × k eigenvectors.
+
+        Raises:
+            O2Error: If an argument is out of range, or if the search has not converged. The error
+                then has the `residuals`.
+
+        >>> from o2grad import O2Model
+        >>> net = torch.nn.Linear(3, 1, bias=False)
+        >>> h = O2Model(net).hessian((net.weight.square() * torch.tensor([1, -4, 3])).sum())
+        >>> h.top(2, "magnitude")[0].round()
+        tensor([-8.,  6.])
         """
         return iterative.top(self._operator, k, which, tol, start, max_steps, seed)
 
     def density(self, steps: int = 80, probes: int = 10, *, seed: int = 0) -> iterative.Density:
-        """An estimate of the spectral density, by stochastic Lanczos quadrature."""
+        """An estimate of the distribution of the eigenvalues, by stochastic Lanczos quadrature.
+
+        Args:
+            steps: The products for each probe. More resolve finer detail.
+            probes: The number of random vectors, at least two. More reduce the noise.
+            seed: The seed of those vectors. The global generators are not used.
+
+        Returns:
+            A `Density`, with point masses `weights` at `nodes`.
+
+        Raises:
+            O2Error: If an argument is out of range.
+        """
         return iterative.density(self._operator, steps, probes, seed)
 
     def solve(
@@ -135,44 +230,93 @@ class Hessian:
         b: Tensor,
         damping: float = 0,
         *,
-        method: str = "auto",
+        method: Literal["auto", "exact", "iterative"] = "auto",
         tol: float | None = None,
         max_steps: int = 2000,
     ) -> Tensor:
-        """``(H + damping·I)⁻¹ b``, by the ``"exact"`` or the ``"iterative"`` `method`.
+        """The solution ``x`` of ``(H + damping·I) x = b``. The matrix may be indefinite.
 
-        The iterative one goes on until only rounding is left, or to a relative residual `tol`.
-        Both raise if the matrix is singular.
+        Args:
+            b: A vector of P entries, or a P × k matrix. The result has the same shape.
+            damping: The number added to the diagonal.
+            method: ``"exact"`` goes through `eigh`, and ``"iterative"`` runs MINRES on products.
+                ``"auto"`` takes the cheaper one, and falls back on the first if that fits.
+            tol: The relative residual at which MINRES stops; by default, when only rounding is
+                left.
+            max_steps: The most steps of MINRES.
+
+        Raises:
+            O2Error: If the damped matrix is singular, if an argument is out of range, or if MINRES
+                has not converged. The error then has the `residuals`.
+
+        >>> from o2grad import O2Model
+        >>> net = torch.nn.Linear(2, 1, bias=False)
+        >>> h = O2Model(net).hessian(net.weight.square().sum())
+        >>> h.solve(torch.tensor([4.0, 8.0]), damping=2)
+        tensor([1., 2.])
         """
         columns, damping = as_columns(b, self._layout.size, "solve(b)"), finite(damping, "damping")
-        method = one_of(method, "method", ("auto", "exact", "iterative"))
+        one_of(method, "method", ("auto", "exact", "iterative"))
         tol = None if tol is None else finite(tol, "tol", least=0)
         max_steps = whole_number(max_steps, "max_steps")
         return self._exact.solve(columns, damping, method, tol, max_steps).reshape(b.shape)
 
     def slogdet(self, damping: float = 0) -> inverse.SignedLog:
-        """``(sign, logabsdet)`` of ``H + damping·I``; ``(0, -inf)`` if that is singular."""
+        """The determinant of ``H + damping·I``, as from `torch.linalg.slogdet`.
+
+        Args:
+            damping: The number added to the diagonal.
+
+        Returns:
+            ``(sign, logabsdet)``, which is ``(0, -inf)`` if the damped matrix is singular.
+
+        Raises:
+            O2Error: As `eigh` does, or if the rounding of the eigenvalues exceeds `damping` and
+                would decide the result.
+        """
         damping = finite(damping, "damping")
         with exact_arithmetic(self._layout.device):
             values, tolerance = self._exact.eigenvalues
             return inverse.slogdet(values, self._layout.size - len(values), tolerance, damping)
 
     def gauss_newton(self) -> "Hessian":
-        """``Jᵀ Λ J``, with the Jacobian of the criterion's arguments and the Hessian by them.
+        """The generalised Gauss-Newton matrix ``Jᵀ Λ J``, as a lazy `Hessian`.
 
-        A term that bypasses the criterion's arguments, such as a weight penalty, is left out.
+        ``J`` is the Jacobian of the criterion's arguments, and ``Λ`` the loss's Hessian by them. A
+        term that bypasses those arguments, such as a weight penalty, is left out. The result's
+        `gradient` is still the loss's.
+
+        Raises:
+            O2Error: If the loss did not come from the model's `criterion`.
         """
         return Hessian(self._operator.derive(derived.gauss_newton))
 
     def output_block(self, a: str) -> Tensor:
-        """The Hessian by the flattened output of the layer `a`; by all of them, if it ran often."""
+        """The dense Hessian by one layer's output for the whole batch, flattened.
+
+        If the layer ran several times, or in several batches, the rows of its calls follow one
+        another.
+
+        Args:
+            a: The name of a `Linear`, convolution, `Embedding` or normalisation layer with a
+                trainable parameter, or of a `Sequential` that ends in one.
+
+        Raises:
+            O2Error: If `a` is no such layer or the loss does not use it, or with a process group.
+        """
         return outputs.output_block(self._operator, a)
 
     def to_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`."""
+        """This matrix as a `scipy.sparse.linalg.LinearOperator`, which works on NumPy arrays."""
         return iterative.to_scipy(self.__matmul__, self._layout)
 
     def __add__(self, other: "Hessian") -> "Hessian":
+        """The lazy sum.
+
+        Raises:
+            O2Error: If the two differ in their parameters' names, shapes, dtype or device, or in
+                their process groups.
+        """
         if not isinstance(other, Hessian):
             return NotImplemented
         mine, theirs = self._layout, other._layout
@@ -188,13 +332,19 @@ class Hessian:
         return Hessian(replace(first.replace([*first.terms, *second.terms]), ranks=ranks))
 
     def __radd__(self, other: int) -> "Hessian":
-        """Lets `sum` start from its zero."""
+        """This Hessian, if `other` is the zero that `sum` starts from."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __sub__(self, other: "Hessian") -> "Hessian":
+        """The lazy difference, under the conditions of a sum."""
         return self + -other if isinstance(other, Hessian) else NotImplemented
 
     def __mul__(self, factor: float | Tensor) -> "Hessian":
+        """The lazy product with a number, or with a tensor of one entry.
+
+        Raises:
+            O2Error: If `factor` is not finite.
+        """
         if (scale := real(factor)) is None:
             return NotImplemented
         if not math.isfinite(scale):
@@ -205,28 +355,53 @@ class Hessian:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Tensor) -> "Hessian":
+        """The lazy quotient by a number, or by a tensor of one entry.
+
+        Raises:
+            O2Error: If `divisor` is zero or NaN.
+        """
         if (scale := real(divisor)) is None:
             return NotImplemented
         return self * (1 / scale if scale else math.inf)
 
     def __neg__(self) -> "Hessian":
+        """The lazy negative."""
         return self * -1
 
     def flatten(self, tensors: Mapping[str, Tensor | None] | Iterable[Tensor | None]) -> Tensor:
-        """One vector from a tensor per parameter, by name or in order. `None` stands for zeros."""
+        """A vector of P entries in the order of the rows, from one tensor per parameter.
+
+        Args:
+            tensors: A mapping by parameter name, whose other keys are ignored, or the tensors in
+                order. `None` stands for zeros.
+
+        Raises:
+            O2Error: If a parameter has no tensor, or one of another shape.
+        """
         return fill_flat(self._operator.zeros(self._layout.size), tensors, self._layout)
 
     def unflatten(self, v: Tensor) -> dict[str, Tensor]:
-        """Views of a flat vector by parameter name. The columns of a P × k matrix stay last."""
+        """The parts of a flat vector by parameter name, each in its parameter's shape.
+
+        Args:
+            v: A vector of P entries, or a P × k matrix, whose columns become a last axis.
+
+        Raises:
+            O2Error: If `v` has another shape.
+        """
         check_shape(v, self._layout.size, "unflatten(v)")
         spans = self._layout.spans.items()
         return {entry.name: v[span].reshape(entry.shape + v.shape[1:]) for entry, span in spans}
 
     def explain(self) -> str:
-        """A table of each layer's path, seeds and bytes in a dense read, and that read's peak."""
+        """A table of what `to_dense` would do, and its peak memory besides the result.
+
+        For each layer it gives the path (``fast`` or ``generic``), the number of seeds, which are
+        the directions that are sent through the net, and the bytes of its rows.
+        """
         return explain.describe(self._operator)
 
     def _by_layer(self) -> dict[str, "Hessian"]:
-        """Each layer's own block, without those beneath it."""
+        """Each layer's Hessian by the parameters that it owns directly."""
         layers = self._layout.by_layer().items()
         return {name: Hessian(self._operator.replace(layout=owned)) for name, owned in layers}

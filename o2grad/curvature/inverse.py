@@ -1,4 +1,4 @@
-"""Solves and determinants of ``H + damping·I``."""
+"""Solves and determinants of ``H + damping·I``, from the eigenvalues of ``H``."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,13 @@ from o2grad.errors import O2Error
 
 
 class SignedLog(NamedTuple):
+    """A determinant as ``sign * exp(logabsdet)``, from `Hessian.slogdet`.
+
+    Attributes:
+        sign: A scalar tensor: 1, -1, or 0 if the matrix is singular.
+        logabsdet: The logarithm of the absolute value; ``-inf`` if the matrix is singular.
+    """
+
     sign: Tensor
     logabsdet: Tensor
 
@@ -23,13 +30,14 @@ def singular(damping: float, detail: str) -> O2Error:
 
 
 def solve(raw: Spectrum, b: Tensor, damping: float) -> Tensor:
-    """`raw` still has the eigenvalues within the tolerance, which are closer to true than zero."""
+    """Solve with a raw spectrum, whose smallest eigenvalues are closer to the truth than zero."""
     if count := _vanishing(raw.values, raw.nullity, raw.tolerance, damping):
         raise singular(damping, f"{count:,} eigenvalues are within {raw.tolerance:.1e} of zero")
     return raw.apply(lambda values: 1 / (values + damping), b)
 
 
 def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> SignedLog:
+    """The determinant for the eigenvalues `values`, and `nullity` more that are exactly zero."""
     if _vanishing(values, nullity, tolerance, damping):
         if 0 < abs(damping) <= tolerance:
             raise O2Error(
@@ -44,6 +52,6 @@ def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> S
 
 
 def _vanishing(values: Tensor, nullity: int, tolerance: float, damping: float) -> int:
-    return int(((values + damping).abs() <= tolerance).sum()) + nullity * (
-        abs(damping) <= tolerance
-    )
+    """How many eigenvalues of the damped matrix are within `tolerance` of zero."""
+    count = int(((values + damping).abs() <= tolerance).sum())
+    return count + (nullity if abs(damping) <= tolerance else 0)

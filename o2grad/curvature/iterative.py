@@ -1,4 +1,4 @@
-"""The reads that need only products: extreme eigenpairs, the density, and solves."""
+"""The reads that need only products: extreme eigenpairs, the density, solves, and SciPy's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,16 +27,20 @@ KEYS: dict[str, lanczos.Key] = {
     "smallest": torch.neg,
     "magnitude": torch.abs,
 }
+# The most vectors in a block of Lanczos.
 WIDEST = 10
+# How many vectors each method holds for one right-hand side, or for one probe.
 VECTORS_IN_MINRES = 14
 VECTORS_IN_QUADRATURE = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Density:
-    """An estimate of how the eigenvalues are distributed: point masses `weights` at `nodes`.
+    """An estimate of how the P eigenvalues are distributed, from `Hessian.density`.
 
-    Each has a row per random probe. All the weights together sum to one.
+    Attributes:
+        nodes: The positions of point masses, with a row per random probe and a column per step.
+        weights: The masses, in the same shape. All of them together sum to one.
     """
 
     nodes: Tensor
@@ -46,7 +50,17 @@ class Density:
         return f"Density(an estimate from {len(self.nodes)} probes of {self.nodes.shape[1]} steps)"
 
     def mean(self, f: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """The estimate of ``tr f(H) / P``, and its standard error over the probes."""
+        """An estimate of the mean of ``f(λ)`` over the eigenvalues, which is ``tr f(H) / P``.
+
+        Args:
+            f: Maps a tensor of eigenvalues, entry by entry.
+
+        Returns:
+            The estimate, and its standard error over the probes.
+
+        Raises:
+            O2Error: If `f` is not finite at a node.
+        """
         count = len(self.nodes)
         terms = torch.where(self.weights > 0, self.weights * f(self.nodes), 0)
         each = terms.sum(1) * count
@@ -60,6 +74,7 @@ class Density:
 def top(
     operator: Operator, k: Any, which: Any, tol: Any, start: Any, max_steps: Any, seed: Any
 ) -> tuple[Tensor, Tensor]:
+    """`Hessian.top`, with its arguments not yet checked."""
     size, dtype = operator.layout.size, operator.layout.dtype
     default = 1e-10 if dtype == torch.float64 else 1e-5
     goal = lanczos.Goal(
@@ -85,6 +100,7 @@ def top(
 
 
 def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
+    """`Hessian.density`, with its arguments not yet checked."""
     layout = operator.layout
     steps, probes = whole_number(steps, "steps"), whole_number(probes, "probes", least=2)
     generator = _generator(operator, seed)
@@ -108,10 +124,12 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
 def solve(
     operator: Operator, b: Tensor, damping: float, tol: float | None, max_steps: int
 ) -> Tensor:
+    """MINRES on the columns of `b`, P × k. It raises if the damped matrix is singular."""
     count = VECTORS_IN_MINRES * (b.shape[1] + 1) * len(b) * operator.layout.dtype.itemsize
     times = _by_rows(operator.reserving(count, "This solve", "Pass fewer columns at a time."))
     with exact_arithmetic(operator.layout.device):
-        # A gradient often lies in the range of a singular Hessian. A random vector does not.
+        # A `b` such as the gradient may lie in the range of a singular Hessian, and hide that it is
+        # singular. A random right-hand side shows it.
         probe = operator.zeros(0 if damping else 1, len(b))
         rows = torch.cat([b.T.to(probe), probe.normal_(generator=_generator(operator, 0))])
         solver = Minres(lambda v: times(v).add_(v, alpha=damping), rows, tol, max_steps)
@@ -124,10 +142,12 @@ def solve(
 
 
 def _by_rows(operator: Operator) -> Times:
+    """The product for the Krylov methods, which keep their vectors as the rows of a matrix."""
     return lambda rows: operator.times(rows.T).T
 
 
 def _width(operator: Operator) -> int:
+    """How many vectors a Lanczos step takes: more where a product is cheap beside the step."""
     if operator.replays:
         return WIDEST // 2
     return min(2 + tuning.lanczos_step_cost // max(operator.product_cost(), 1), WIDEST)
@@ -139,6 +159,7 @@ def _generator(operator: Operator, seed: Any) -> torch.Generator:
 
 
 def to_scipy(times: Callable[[Tensor], Tensor], layout: Layout) -> Any:
+    """The symmetric `LinearOperator` whose products are those of `times`."""
     # Imported late, because it adds a third of a second to `import o2grad`.
     from scipy.sparse.linalg import LinearOperator
 

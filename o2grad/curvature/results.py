@@ -26,6 +26,7 @@ def is_sparse(as_type: str) -> bool:
 
 
 def file_path(as_file: Any, sparse: bool) -> Path | None:
+    """The path in an `as_file` argument; `None` for a result in memory."""
     if as_file is False or as_file is None:
         return None
     if as_file is True or sparse:
@@ -37,6 +38,7 @@ def file_path(as_file: Any, sparse: bool) -> Path | None:
 
 
 def as_matrix(hessian: Hessian, sparse: bool, path: Path | None, diagonal_blocks: bool) -> Tensor:
+    """The result of `O2Model.get_hessian`."""
     if path is not None:
         return _in_file(hessian._operator, path, diagonal_blocks)
     if sparse:
@@ -72,6 +74,7 @@ def as_matrix(hessian: Hessian, sparse: bool, path: Path | None, diagonal_blocks
 def as_dict(
     hessian: Hessian, sparse: bool, diagonal_blocks: bool, device: torch.device | str | None
 ) -> dict[str, dict[str, Tensor]]:
+    """The result of `O2Model.get_hessian_as_dict`."""
     if sparse:
         hessian = _counting_dense(hessian, diagonal_blocks)
     layout = hessian._layout
@@ -87,6 +90,7 @@ def as_dict(
 
 
 def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tensor]:
+    """All P eigenvalues, ascending, and the P × P eigenvectors, null space included."""
     layout = hessian._layout
     whole = empty_block(layout, layout, hessian._operator.pages)
     with exact_arithmetic(layout.device):
@@ -109,6 +113,7 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
 
 
 def _in_file(operator: Operator, path: Path, diagonal_blocks: bool) -> Tensor:
+    """Stream the matrix to a ``.npy`` file, and return a tensor that is mapped onto it."""
     layout = operator.layout
     layers = {entry.number: entry.layer for entry in layout.entries}
 
@@ -125,7 +130,7 @@ def _in_file(operator: Operator, path: Path, diagonal_blocks: bool) -> Tensor:
 
 
 def _counting_dense(hessian: Hessian, diagonal_blocks: bool) -> Hessian:
-    """A sparse result is made from a dense one, which then counts against a budget."""
+    """`hessian` with room reserved for the dense result, from which a sparse one is made."""
     layout, operator = hessian._layout, hessian._operator
     parts = layout.by_layer().values() if diagonal_blocks else [layout]
     count = sum(part.size**2 for part in parts) * layout.dtype.itemsize
@@ -134,6 +139,7 @@ def _counting_dense(hessian: Hessian, diagonal_blocks: bool) -> Hessian:
 
 
 def _diagonal_blocks(hessian: Hessian) -> dict[str, Tensor]:
+    """Each layer's own block, all from one read."""
     layout = hessian._layout
     layers = layout.by_layer()
     entries = sum(owned.size**2 for owned in layers.values())

@@ -1,4 +1,8 @@
-"""All the eigenpairs of a Hessian, kept in factored form."""
+"""`Spectrum`: all the eigenpairs of a Hessian, kept in factored form.
+
+A *raw* spectrum is that of the core as it was computed, with the eigenvalues that are only rounding
+still among its `values`.
+"""
 
 import os
 from collections.abc import Callable
@@ -16,6 +20,7 @@ from o2grad.linalg.basis import Basis
 from o2grad.linalg.deflation import NullSpaceDeflation
 from o2grad.linalg.tiles import spans
 from o2grad.memory import allocation
+from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
 from o2grad.tuning import tuning
 
@@ -23,30 +28,52 @@ Function = Callable[[Tensor], Tensor]
 
 
 def tolerance_of(factors: Factors, values: Tensor) -> float:
-    """``(8 + √r) ε ‖H‖``, or twice the measured rounding error where terms have cancelled."""
+    """How close to zero an eigenvalue counts as zero.
+
+    That is ``(8 + √r) ε ‖H‖``, or twice the measured rounding error where terms have cancelled.
+    """
     norm = values.abs().max().item() if len(values) else 0.0
     rounding = (8 + factors.basis.rank**0.5) * torch.finfo(values.dtype).eps * norm
     return float(max(rounding, 2 * factors.noise))
 
 
 class Spectrum:
-    """The eigenpairs of a Hessian, from `Hessian.eigh` or `Spectrum.load`.
+    """All the eigenpairs of a P × P Hessian, from `Hessian.eigh` or `Spectrum.load`.
 
-    `values` holds, in ascending order, those further from zero than `tolerance`. The other
-    `nullity` count as zero.
+    The eigenvectors stay factored and the null space implicit, so `apply` and `diagonal` give any
+    function of the matrix without P × P memory. The constructor is private.
+
+    Attributes:
+        values: The eigenvalues further from zero than `tolerance`, ascending.
+        tolerance: The rounding error of the eigenvalues. Those within it count as zero.
+
+    >>> from o2grad import O2Model
+    >>> net = torch.nn.Linear(3, 1, bias=False)
+    >>> loss = (net.weight.square() * torch.tensor([2, 0, -1])).sum()
+    >>> spectrum = O2Model(net).hessian(loss).eigh()
+    >>> spectrum.values.round(), spectrum.nullity
+    (tensor([-2.,  4.]), 1)
+    >>> spectrum.diagonal(lambda value: 1 / (value + 4))
+    tensor([0.1250, 0.2500, 0.5000])
     """
 
     def __init__(self, basis: Basis, values: Tensor, coordinates: Tensor, tolerance: float) -> None:
+        # The eigenvectors are `basis`, P × r, times `coordinates`, r × len(values).
         self._basis, self._coordinates = basis, coordinates
         self.values, self.tolerance = values, tolerance
 
     @property
     def nullity(self) -> int:
+        """The number of eigenvalues that count as zero, which is P less the length of `values`."""
         return self._basis.size - len(self.values)
 
     @cached_property
     def vectors(self) -> Tensor:
-        """P × r, with a column for each of `values`. The other methods do without it."""
+        """The eigenvectors, with a column for each of `values`. They are formed at first use.
+
+        Raises:
+            O2Error: If they do not fit in memory. `apply` and `diagonal` do without them.
+        """
         size, values = self._basis.size, self.values
         what = f"The {size:,} × {len(values):,} matrix of eigenvectors"
         remedy = "Use apply(f, v) or diagonal(f), which do not form it, or h.top(k)."
@@ -62,7 +89,15 @@ class Spectrum:
         )
 
     def apply(self, f: Function, v: Tensor) -> Tensor:
-        """``f(H) v``, with ``f(0)`` on the null space. `f` maps a tensor of eigenvalues."""
+        """The product ``f(H) v``, with ``f(0)`` on the null space.
+
+        Args:
+            f: Maps a tensor of eigenvalues, which includes zero if there is a null space.
+            v: A vector of P entries, or a P × k matrix. The result has the same shape.
+
+        Raises:
+            O2Error: If `v` has another shape, or if it, `f` or the result is not finite.
+        """
         columns = as_columns(v, self._basis.size, "apply(f, v)")
         with exact_arithmetic(self.values.device):
             columns = columns.to(self.values)
@@ -74,23 +109,47 @@ class Spectrum:
             return _checked(result).reshape(v.shape)
 
     def diagonal(self, f: Function) -> Tensor:
-        """The diagonal of ``f(H)``, null space included."""
+        """The P diagonal entries of ``f(H)``, with ``f(0)`` on the null space.
+
+        Args:
+            f: Maps a tensor of eigenvalues, which includes zero if there is a null space.
+
+        Raises:
+            O2Error: If a value of `f` or the result is not finite.
+        """
         size = self._basis.size
         with exact_arithmetic(self.values.device):
             gains, null_gain = self._evaluate(f)
+            # The second column sums the squares alone. What they lack of one is the null space's.
             weights = torch.stack([gains, torch.ones_like(gains)], 1)
             sums = gains.new_zeros(size, 2)
             for part in spans(0, len(gains), tuning.eigenvector_entries // size):
+                interrupts.deliver()
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
             return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it to `path`. An earlier file there stays whole until the new one is."""
+        """Write this spectrum to a NumPy ``.npz`` file, for `load`.
+
+        Args:
+            path: The file, to which no suffix is added. An earlier one stays whole if this fails.
+
+        Raises:
+            O2Error: If the file cannot be written.
+        """
         storage.save(path, self._basis, self.values, self._coordinates, self.tolerance)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Spectrum":
-        """Read what `save` wrote. Nothing in the file is executed."""
+        """The spectrum that `save` wrote. Nothing in the file is executed.
+
+        Args:
+            path: The file.
+            device: Where to put the tensors.
+
+        Raises:
+            O2Error: If the file is missing, damaged, or of another version of the format.
+        """
         return cls(*storage.load(path, torch.device(device)))
 
     def _project(self, vectors: Tensor) -> Tensor:
@@ -120,13 +179,15 @@ class Spectrum:
 
 
 def eigenvalues(factors: Factors) -> Tensor:
+    """The core's eigenvalues, ascending, without those that are known beforehand to be zero."""
     with exact_arithmetic(factors.core.device):
         return eigen.eigvalsh(NullSpaceDeflation(factors.basis, factors.core).small)
 
 
 def decompose(factors: Factors, complete: bool = False) -> Spectrum:
-    """The core's eigenpairs with the noise still among them; if `complete`, every one."""
+    """The raw spectrum. Only if it is `complete` does it hold the core's known null vectors."""
     with exact_arithmetic(factors.core.device):
+        interrupts.deliver()
         deflation = NullSpaceDeflation(factors.basis, factors.core)
         values, coordinates = eigen.eigh(deflation.small)
         coordinates = deflation.lift(coordinates)
@@ -138,6 +199,7 @@ def decompose(factors: Factors, complete: bool = False) -> Spectrum:
 
 
 def without_noise(raw: Spectrum) -> Spectrum:
+    """The spectrum without the eigenpairs whose values are within its tolerance of zero."""
     with exact_arithmetic(raw.values.device):
         below = int((raw.values < -raw.tolerance).sum())
         above = int((raw.values <= raw.tolerance).sum())
@@ -159,7 +221,7 @@ def all_values(raw: Spectrum) -> Tensor:
 
 
 def write_vectors(raw: Spectrum, out: Tensor) -> None:
-    """Write a column for each of `all_values` into P × P zeros. `raw` is complete."""
+    """Write a column for each of `all_values` into P × P zeros. `raw` must be complete."""
     basis, coordinates = raw._basis, raw._coordinates
     cut = int((raw.values < 0).sum())
     resume = cut + basis.size - basis.rank

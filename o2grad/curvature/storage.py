@@ -21,6 +21,8 @@ FORMAT = "o2grad.Spectrum"
 VERSION = 1
 
 Contents = tuple[Basis, Tensor, Tensor, float]
+"""The basis, the eigenvalues, their vectors' coordinates in the basis, and the tolerance."""
+# What NumPy, zipfile and the checks here raise on a damaged file.
 _DAMAGE = (
     *(ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, RuntimeError),
     *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
@@ -42,6 +44,7 @@ def save(path: Any, basis: Basis, values: Tensor, coordinates: Tensor, tolerance
 
 
 def load(path: Any, device: torch.device) -> Contents:
+    """The arguments of the `Spectrum` in a file, after checking that they fit together."""
     name = repr(str(path))
     try:
         file = as_path(path).open("rb")
@@ -68,6 +71,8 @@ def load(path: Any, device: torch.device) -> Contents:
 
 
 def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
+    """The contents of a file of this version. Damage raises one of the `_DAMAGE` errors."""
+
     def tensor(name: str, ndim: int) -> Tensor:
         array = archive[name]
         with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-"""Comparing a Hessian with finite differences, which finds what no rule can."""
+"""`check`, which compares a Hessian with finite differences to find faults in the user's code."""
 
 from o2grad.verify.comparison import check
 

@@ -21,15 +21,31 @@ from o2grad.verify.flat_loss import FlatLoss
 
 # How far the later directions start from the model's parameters, which may sit on a kink.
 OFFSET = 1e-3
-# What is negligible in one layer, as a share of the whole.
+# A layer's error is relative to its own size, but to no less than this share of the whole.
 NEGLIGIBLE = 1e-3
 
 
 def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: int = 0) -> None:
-    """Compare the model's Hessian on one batch with finite differences, and raise if they differ.
+    """Compare a model's Hessian on one batch with finite differences, and raise if they differ.
 
-    `x` and `y` are as for `get_hessian_from_input`. It works on a float64 copy of the parameters,
-    with the same random draws in each pass, and leaves the model as it was.
+    Run it once on a new architecture. It finds what no read can see in the graph, such as a
+    custom `Function` whose backward is not differentiable, or a detached value. It works on a
+    float64 copy of the parameters, draws the same random numbers in each pass, and leaves the
+    model as it was.
+
+    Args:
+        model: The model, with its criterion.
+        x: The net's argument or arguments, as in `O2Model.get_hessian_from_input`.
+        y: The criterion's second argument.
+        directions: The number of random directions in parameter space to compare along.
+        seed: The seed of those directions. The global generators are not used.
+
+    Raises:
+        O2Error: If the Hessian or the gradient differs, with the layers and the likely cause; if
+            a read refuses the model; or if two passes over the batch give different losses.
+
+    Warns:
+        UserWarning: If kinks or rounding leave some layers neither confirmed nor refuted.
 
     >>> net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
     >>> check(O2Model(net, torch.nn.MSELoss()), torch.randn(5, 3), torch.randn(5, 2))
@@ -47,7 +63,8 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
         del hessian
         try:
             comparison = _Comparison(FlatLoss(model, x, y, widened=True), seed)
-        except (RuntimeError, TypeError, ValueError):  # It insists on its own dtype or parameters.
+        except (RuntimeError, TypeError, ValueError):
+            # The net insists on its own dtype, or holds other references to its parameters.
             comparison = _Comparison(FlatLoss(model, x, y, widened=False), seed)
         confirmed: set[str] = set()
         for number in range(directions):
@@ -61,18 +78,23 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
 
 
 class _Survey(NamedTuple):
+    """What the loss's graph says about how to take differences."""
+
     precision: Precision
     movable: Tensor
-    """Not an embedding's padding row, nor an entry that the forward pass overwrites."""
+    """One for each entry that may be varied: not in an embedding's padding row, nor overwritten."""
 
 
 class _Comparison:
+    """Compares ``H v`` with differences of the gradient, and that with differences of the loss."""
+
     def __init__(self, flat_loss: FlatLoss, seed: int) -> None:
         self._flat_loss, layout = flat_loss, flat_loss.layout
         self.layers = {name: layout.span_of(part) for name, part in layout.by_layer().items()}
         self._generator = torch.Generator().manual_seed(seed)
         self._precision, self._scales = flat_loss.at(flat_loss.point, self._survey)
-        with suppress(O2Error):  # Rows just within an embedding's `max_norm` are on its kink.
+        # Vectors just within an embedding's `max_norm` are on its kink, and must stay fixed too.
+        with suppress(O2Error):
             self._scales *= flat_loss.at(
                 grown := 1.05 * flat_loss.point, partial(self._kept, grown)
             )
@@ -87,7 +109,10 @@ class _Comparison:
             )
 
     def along_a_direction(self, *, moved: bool) -> set[str]:
-        """The layers whose rows were confirmed."""
+        """Compare along one random direction, and return the layers whose rows were confirmed.
+
+        If `moved`, it does so a little away from the model's parameters.
+        """
         flat_loss, direction = self._flat_loss, self._direction()
         point = flat_loss.point + OFFSET * self._direction() if moved else flat_loss.point
         try:
@@ -119,12 +144,15 @@ class _Comparison:
     def _judge_slope(
         self, losses: Callable[[float], Tensor | None], loss: Tensor, terms: Tensor
     ) -> Verdicts[str]:
+        """Judge the loss's slope along a direction, which should be the sum of `terms`."""
         whole = {"": slice(None)}
         return judge(losses, loss, terms.sum()[None], whole, self._precision, float(terms.norm()))
 
     def _slope_by_layer(
         self, point: Tensor, direction: Tensor, loss: Tensor, gradient: Tensor
     ) -> Verdicts[str]:
+        """Judge the gradient along each layer's part of `direction`, to find the wrong layers."""
+
         def loss_along(own: Tensor, step: float) -> Tensor:
             return self._flat_loss.at(point + step * own, lambda loss: loss.detach().reshape(1))
 
@@ -150,11 +178,12 @@ class _Comparison:
         return [loss.detach().reshape(1), hessian.gradient, *product]
 
     def _kept(self, point: Tensor, _: Tensor) -> Tensor:
-        """Which entries the forward pass has left as they were."""
+        """A mask of the entries of `point` that the forward pass has not overwritten."""
         parameters = trainable(self._flat_loss.model.module).values()
         return torch.cat([p.detach().flatten().to(point) for p in parameters]) == point
 
     def _survey(self, loss: Tensor) -> _Survey:
+        """Inspect the graph of `loss`. It raises if the loss bypasses the float64 copies."""
         flat_loss = self._flat_loss
         parameters = list(trainable(flat_loss.model.module).values())
         unchanged = self._kept(flat_loss.point, loss)
@@ -173,6 +202,7 @@ class _Comparison:
         return _Survey(Precision.of(coarsest), unchanged.to(flat_loss.point))
 
     def _error(self, what: str, verdicts: Verdicts[str]) -> O2Error:
+        """The report that `what`, the Hessian or the gradient, is wrong."""
         wrong = [layer for layer in self.layers if layer in verdicts.wrong]
         extent = f", by up to {max(verdicts.wrong.values()):.1e} relative," if wrong else ""
         suspects = self._flat_loss.at(
@@ -193,7 +223,7 @@ class _Comparison:
         )
 
     def _suspects(self, right: set[str], loss: Tensor) -> list[str]:
-        """The custom `Function`s that no confirmed layer feeds, the latest first."""
+        """The places of the custom `Function`s that no `right` layer feeds, the latest first."""
         parameters = trainable(self._flat_loss.model.module)
         layers = [name.rpartition(".")[0] for name in parameters]
         with readable_graph([Root.of(loss)], parameters) as graph:

@@ -1,4 +1,4 @@
-"""Judging a derivative by finite differences, without mistaking their own errors for its."""
+"""Judging a derivative by finite differences, without taking their own errors for a fault."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, NamedTuple, TypeVar
@@ -8,11 +8,13 @@ from torch import Tensor
 
 K = TypeVar("K", bound=Hashable)
 
-# How many times an error must exceed the doubt about the differences.
+# An error counts if it is this many times the uncertainty of the differences themselves.
 MARGIN = 10
 
 
 class Precision(NamedTuple):
+    """For one dtype: its machine epsilon, the steps to try, and the relative error allowed."""
+
     epsilon: float
     steps: tuple[float, ...]
     tolerance: float
@@ -26,11 +28,11 @@ class Precision(NamedTuple):
 
 
 class Verdicts(NamedTuple, Generic[K]):
-    """A part in neither has a kink, or too much rounding, at every step."""
+    """The parts found right and wrong. Any other has a kink, or too much rounding, at each step."""
 
     right: set[K]
     wrong: dict[K, float]
-    """With the relative error."""
+    """Each with its relative error."""
 
 
 def judge(
