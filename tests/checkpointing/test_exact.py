@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_sequence
 
 from o2grad import O2Error, O2Model, recompute
+from o2grad.checkpointing import seam
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, paths
 from tests.helpers.recomputed import (
     MODELS,
@@ -250,6 +251,20 @@ def test_separate_outputs_have_separate_backwards():
             output.sum().backward()
         found.append([parameter.grad for parameter in net.parameters()])
     torch.testing.assert_close(*found)
+
+
+def test_a_hugging_face_output_is_chained():
+    """Such an output holds each tensor twice, as an item and as an attribute."""
+    from transformers.modeling_outputs import CausalLMOutput
+
+    def run(m, x):
+        logits = m.body(x)
+        return CausalLMOutput(loss=logits.square().mean(), logits=logits)
+
+    lean = recompute(net := Net(run, body=stack(6, 4)), x := torch.randn(9, 4))
+    output = lean(x)
+    assert output.logits is output["logits"] and seam.is_segment(output.loss.grad_fn)
+    assert_same(lean, net, (x,), 2)
 
 
 def test_vectorised_products():
