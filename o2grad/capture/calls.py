@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from o2grad import internals
+from o2grad.capture.inventory import is_users
 from o2grad.graph import marks
 from o2grad.internals import Node
 from o2grad.repairs.unfused import Unfused
@@ -27,14 +28,19 @@ class ModuleCall(NamedTuple):
 
 
 class ModuleCalls:
-    """A context that hooks the modules in `names`, and notes this thread's calls of them."""
+    """A context that notes this thread's calls of the modules in `names`.
+
+    PyTorch's own layers are followed only under `torch.func`, which spares half of the hooks.
+    """
 
     def __init__(self, names: dict[nn.Module, str]) -> None:
         self._names = names
         self._thread = threading.get_ident()
         self._hooks: list[RemovableHandle] = []
         self._calls: list[ModuleCall] = []
-        self._open: list[tuple[int, Unfused | None]] = []
+        self._open: list[tuple[nn.Module, int, Unfused | None]] = []
+        self._left: set[nn.Module] = set()
+        """The modules that also have a hook at the end of their call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A module that is copied during the pass takes its hooks along. They then do nothing."""
@@ -43,7 +49,6 @@ class ModuleCalls:
     def __enter__(self) -> None:
         for module in self._names:
             self._hooks.append(module.register_forward_pre_hook(self._enter))
-            self._hooks.append(module.register_forward_hook(self._leave))
 
     def __exit__(self, *_: object) -> None:
         for hook in self._hooks:
@@ -62,19 +67,25 @@ class ModuleCalls:
         return module in self._names and threading.get_ident() == self._thread
 
     def _enter(self, module: nn.Module, _: Any) -> None:
-        if self._follows(module):
-            if (mode := Unfused.if_transformed()) is not None:
-                mode.__enter__()
-            self._open.append((internals.sequence_number(), mode))
+        if not self._follows(module):
+            return
+        if (mode := Unfused.if_transformed()) is None and not is_users(module):
+            return
+        if module not in self._left:
+            self._left.add(module)
+            self._hooks.append(module.register_forward_hook(self._leave))
+        if mode is not None:
+            mode.__enter__()
+        self._open.append((module, internals.sequence_number(), mode))
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
-        if self._follows(module) and self._open:
+        if self._follows(module) and self._open and self._open[-1][0] is module:
             start = self._close()
             self._calls.append(ModuleCall(start, internals.sequence_number(), self._names[module]))
 
     def _close(self) -> int:
         """End the innermost open call, and return its `start`."""
-        start, mode = self._open.pop()
+        _, start, mode = self._open.pop()
         if mode is not None:
             mode.__exit__(None, None, None)
         return start

@@ -54,7 +54,8 @@ def run_readably(
     # The results may also be inside an object, such as a distribution.
     nodes = {tensor.grad_fn for tensor in results or find(Tensor, output, objects=is_data)} - {None}
     calls.mark(nodes)
-    spectral.note(net, contents.spectral_norms, nodes)
+    if contents.spectral_norms:
+        spectral.note(net, contents.spectral_norms, nodes)
     live.prepare(nodes)
     return output
 

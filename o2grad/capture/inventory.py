@@ -13,9 +13,7 @@ class Inventory:
     """The modules and parameters of `net`, for as long as `is_current`."""
 
     def __init__(self, net: nn.Module) -> None:
-        self.net = net
         names = {module: name for name, module in net.named_modules()}
-        self.modules = list(names)
         named = dict(net.named_parameters())
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in named.items() if not nn.parameter.is_lazy(p)
@@ -24,22 +22,21 @@ class Inventory:
         """The names of the parameters that may be under a `spectral_norm`."""
         compiled = {m for outer in names if internals.is_compiled(outer) for m in outer.modules()}
         eager = [module for module in names if module not in compiled]
-        self.has_users_code = any(map(_is_users, eager))
+        self.has_users_code = any(map(is_users, eager))
         """PyTorch's own layers take no derivatives in `forward`, and need no name in an error."""
         self.followed = {m: names[m] for m in eager if self.has_users_code and _is_followed(m)}
         """The modules whose calls a forward pass follows, with their names."""
         # Initialising a lazy parameter would not show in the structure.
         is_complete = len(self.parameters) == len(named)
-        self._structure = internals.structure(self.modules) if is_complete else None
+        self._structure = internals.Structure(list(names)) if is_complete else None
 
     def is_current(self) -> bool:
         """Whether no module or parameter has been added, replaced, renamed or compiled since."""
-        return self._structure is not None and internals.has_structure(
-            self.modules, self._structure
-        )
+        return self._structure is not None and self._structure.is_current()
 
 
-def _is_users(module: nn.Module) -> bool:
+def is_users(module: nn.Module) -> bool:
+    """Whether the module's class is neither PyTorch's nor o2grad's."""
     return not type(module).__module__.startswith(("torch.", "o2grad."))
 
 
@@ -47,4 +44,4 @@ def _is_followed(module: nn.Module) -> bool:
     """Hooks cost time, and a module with children is named well enough by their parameters."""
     if isinstance(module, unfused.LAYERS):
         return True
-    return _is_users(module) and next(module.children(), None) is None
+    return is_users(module) and next(module.children(), None) is None

@@ -114,10 +114,13 @@ class Watcher:
         self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
         if leftovers:
             self._leftovers.append(leftovers)
-        spectral.note(self.module, inventory.spectral_norms, (root.edge[0] for root in roots))
+        if inventory.spectral_norms:
+            spectral.note(self.module, inventory.spectral_norms, [root.edge[0] for root in roots])
         met = {id(node.variable): node for node in leaves}
         used = {id(p): met.get(id(p)) or _accumulator(p) for p in self._record.parameters.values()}
         known = self._accumulators
+        if len(used) == len(named) and used == known:
+            return
         if not used.items() <= known.items():
             known = {}  # A cast or a move has replaced the frozen parameters' accumulators too.
         frozen = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +16,36 @@ from o2grad.graph.walk import COMPILED, LEAF, kind
 from o2grad.internals import Node
 from o2grad.state.containers import alive
 
+# What these nodes save besides activations: a few statistics, which no other code ever sees.
+# Nothing can overwrite them and they take little memory, so they need no box.
+_STATISTICS = {
+    "NativeLayerNormBackward0": ("result1", "result2"),
+    "NativeBatchNormBackward0": ("result1", "result2"),
+    "NativeGroupNormBackward0": ("result1", "result2"),
+    "NllLossBackward0": ("total_weight",),
+    "ScaledDotProductFlashAttentionForCpuBackward0": ("logsumexp",),
+}
+
+
+class _Holdings(NamedTuple):
+    """What the nodes of one class hold."""
+
+    saved: internals.SavedNames
+    is_opaque: bool
+
+
+@cache
+def _holdings(family: type) -> _Holdings | None:
+    saved = internals.saved_names(family, _STATISTICS.get(family.__name__, ()))
+    return _Holdings(saved, is_opaque(family)) if saved or is_opaque(family) else None
+
 
 class Survey:
     """The one walk that a watched backward makes over its graph, and what it finds there."""
 
     def __init__(self, roots: Iterable[Node]) -> None:
         self.nodes = nodes = list(dict.fromkeys(roots))
-        self.holders: list[Node] = []
+        self.holders: list[tuple[Node, _Holdings]] = []
         """The nodes that may hold tensors."""
         self.leaves: list[Node] = []
         """The accumulators of the parameters, and of any other leaves."""
@@ -40,15 +63,15 @@ class Survey:
                 if kind(node) == LEAF:
                     self.leaves.append(node)
                 continue
-            if _holds_values(node.__class__):
-                self.holders.append(node)
+            if holdings := _holdings(node.__class__):
+                self.holders.append((node, holdings))
             if node.metadata:
                 edges = (*edges, *self._take_marks(node))
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)
                     nodes.append(child)
-        self.compiled = COMPILED in {family.__name__ for family in set(map(type, self.holders))}
+        self.compiled = any(held.is_opaque and kind(n) == COMPILED for n, held in self.holders)
         """Whether part of the graph came from `torch.compile`."""
 
     def exposed(self) -> list[Tensor]:
@@ -91,15 +114,15 @@ class Seal:
             leaves = [leaf.variable for leaf in survey.leaves]
             self.opaque = OpaqueNodes(opaque, [*leaves, *survey.exposed()])
 
-    def _box_all(self, holders: list[Node]) -> list[Node]:
+    def _box_all(self, holders: list[tuple[Node, _Holdings]]) -> list[Node]:
         """Box what these nodes have saved, and return those that are opaque."""
         copies: dict[Hashable, Tensor] = {}
         isolated: set[object] = set()
         opaque: dict[Node, None] = {}
-        for node in holders:
-            if is_opaque(node.__class__) and not seam.is_segment(node):
+        for node, (names, hides_values) in holders:
+            if hides_values and not seam.is_segment(node):
                 opaque[node] = None
-            for saved, value in internals.saved_tensors(node):
+            for saved, value in internals.saved_tensors(node, names):
                 if value is None:  # It has hooks already: an earlier seal's, or someone else's.
                     packed = saved.data
                     if isinstance(packed, SavedTensorBox):
@@ -161,11 +184,6 @@ class Seal:
     def __del__(self) -> None:
         for box in self._boxes:
             box.release()
-
-
-@cache
-def _holds_values(family: type) -> bool:
-    return is_opaque(family) or bool(internals.saved_names(family))
 
 
 def _copy(tensor: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:

@@ -21,6 +21,10 @@ from o2grad.graph.walk import Edge, children
 from o2grad.internals import Node
 from o2grad.state.containers import alive
 
+# Subtracting this gives a tensor a node and keeps its value. No gradient ever reaches it.
+with torch.inference_mode(False):
+    _ZERO = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+
 
 class LossHistory:
     """The mark on the node of a watched loss, or of a result of arithmetic on one."""
@@ -129,7 +133,7 @@ def _cut(loss: Tensor, history: LossHistory, seal: Seal | None) -> None:
         seal.attachments.append(original)
     version = internals.version(loss)
     with torch.enable_grad():
-        loss.detach_().sub_(loss.new_zeros((), requires_grad=True))
+        loss.detach_().sub_(_ZERO)
     # The value is the same, and other graphs may have saved it.
     internals.set_version(loss, version)
     node: Node = loss.grad_fn

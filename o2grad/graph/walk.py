@@ -71,4 +71,4 @@ class Root(NamedTuple):
     @staticmethod
     def of(loss: Tensor, weight: Tensor | None = None) -> "Root":
         factor = None if weight is None else weight.detach().clone()
-        return Root(get_gradient_edge(loss), loss.detach().clone(), factor)
+        return Root(get_gradient_edge(loss), loss.data.clone(), factor)

@@ -37,22 +37,27 @@ def _signed(value: Any) -> Any:
     return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
+SavedNames = tuple[tuple[str, str], ...]
+"""For each tensor that a node saves, the attributes of its `SavedTensor` and of its value."""
+
+
 @cache
-def saved_names(kind: type) -> tuple[tuple[str, str], ...]:
-    """For each tensor that such a node saves, the attributes of its holder and its value."""
-    raw = [name for name in dir(kind) if name.startswith("_raw_saved_")]
-    public = issubclass(kind, torch.autograd.function.BackwardCFunction)
+def saved_names(family: type, without: tuple[str, ...] = ()) -> SavedNames:
+    """Those of the nodes of a class, `without` some names as `saved` takes them."""
+    raw = [name for name in dir(family) if name.startswith("_raw_saved_")]
+    raw = [name for name in raw if name.removeprefix("_raw_saved_") not in without]
+    public = issubclass(family, torch.autograd.function.BackwardCFunction)
     return tuple((name, "saved_tensors" if public else name.removeprefix("_raw")) for name in raw)
 
 
-def saved_tensors(node: Node) -> list[tuple[Any, Tensor | None]]:
-    """The node's stored tensors as ``(SavedTensor, value)``.
+def saved_tensors(node: Node, names: SavedNames | None = None) -> list[tuple[Any, Tensor | None]]:
+    """The node's stored tensors, or those in `names`, as ``(SavedTensor, value)``.
 
     The value is `None` where hooks hold it, since unpacking may then run a recomputation.
     Tensors that autograd has freed, or has seen overwritten, are left out for it to report.
     """
     found: list[tuple[Any, Tensor | None]] = []
-    for raw_name, name in saved_names(node.__class__):
+    for raw_name, name in saved_names(node.__class__) if names is None else names:
         try:
             raw = getattr(node, raw_name)
             if type(raw) is not tuple:

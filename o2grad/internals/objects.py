@@ -1,6 +1,7 @@
 """The insides of modules, of the gradient scaler and of nested containers."""
 
 import operator
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -38,22 +39,36 @@ def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
-def structure(modules: list[torch.nn.Module]) -> list[Any]:
-    """These modules' classes, compiled calls, and children and parameters with their names."""
-    found: list[Any] = []
-    for module in modules:
-        found += type(module), module._compiled_call_impl
-        for table in (module._modules, module._parameters):
-            if len(table):
-                found += table.keys()
-                found += table.values()
-    return found
+class Structure:
+    """Some modules' classes, compiled calls, children and parameters, as they are now."""
 
+    _tables = operator.itemgetter("_modules", "_parameters")
+    _compiled_call = operator.methodcaller("get", "_compiled_call_impl")
 
-def has_structure(modules: list[torch.nn.Module], earlier: list[Any]) -> bool:
-    """Whether the `structure` of `modules` is still made of the `earlier` objects."""
-    now = structure(modules)
-    return len(now) == len(earlier) and all(map(operator.is_, now, earlier))
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        self._modules = modules
+        self._attributes = [vars(module) for module in modules]
+        # TorchScript's tables are no dictionaries, and make new objects each time.
+        is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        self._parts = None if is_scripted else self._list()
+
+    def is_current(self) -> bool:
+        """Whether all of those are still the same objects, under the same names."""
+        if self._parts is None:
+            return False
+        now = self._list()
+        return len(now) == len(self._parts) and all(map(operator.is_, now, self._parts))
+
+    def _list(self) -> list[Any]:
+        # Each training step does this twice, so no loop runs in Python.
+        tables = [*filter(None, chain.from_iterable(map(self._tables, self._attributes)))]
+        return [
+            *map(type, self._modules),
+            *map(self._compiled_call, self._attributes),
+            *tables,
+            *chain.from_iterable(tables),
+            *chain.from_iterable(map(dict.values, tables)),
+        ]
 
 
 def running_data_parallel() -> torch.nn.Module | None:

@@ -41,6 +41,8 @@ def find(
     >>> find(str, [1, {"key": ("a", 2)}, "b"])
     ['a', 'b']
     """
+    if isinstance(value, kind):
+        return [value]
     found: list[T] = []
     _collect(kind, (value,), depth, objects, {}, found)
     return found

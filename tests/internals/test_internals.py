@@ -279,7 +279,7 @@ def test_lost_tensors(x):
 
 def test_structure():
     net = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    before = internals.structure(modules := list(net.modules()))
-    assert internals.has_structure(modules, before)
+    before = internals.Structure(list(net.modules()))
+    assert before.is_current()
     net[0].bias = torch.nn.Parameter(net[0].bias.data)
-    assert not internals.has_structure(modules, before)
+    assert not before.is_current()

@@ -120,12 +120,7 @@ def test_normalisations(name, how):
         assert_exact(flat([p.grad for p in fused.parameters()], fused.parameters()), gradient)
         assert_exact(model.get_hessian(), expected)
 
-
-@pytest.mark.parametrize("how", DERIVATIVES)
-@pytest.mark.parametrize("name", NORMS)
-def test_without_the_wrapper_it_is_exact_or_refused(name, how):
-    (fused, twin), derivative = nets(name), DERIVATIVES[how]
-    expected = loop_hessian(lambda: loss_of(derivative, twin), twin)
+    # Without the wrapper, it is exact or refused.
     model = O2Model(fused)
     model.watch(loss_of(derivative, fused)).backward()
     if how in ("slope", "func.grad") or name == "group":
