@@ -1,4 +1,4 @@
-"""The constants that choose between routes. They change time and memory, never a result.
+"""The constants that choose between routes. They change time, memory and rounding, and no more.
 
 The code reads them from the one object `tuning`. Tests set them with the `tune` fixture, so that
 small models take the routes of large ones. A *cost* counts the arithmetic operations of a matrix
@@ -14,15 +14,15 @@ class Tuning:
 
     # The cost model
     memory_pass_cost: int = 40
-    """Of reading or writing one entry."""
+    """The cost of reading or writing one entry."""
     mixing_cost: int = 5 * 10**7
-    """Of the extra calls that turn responses per output entry into responses per parameter."""
+    """The cost of the extra calls that turn responses to output seeds into those per parameter."""
     dense_planning_cost: int = 10**8
-    """Of planning a dense read."""
+    """The cost of planning a dense read."""
     dense_gain: int = 6
     """A dense read costs about as much as P divided by this many Hessian-vector products."""
     lanczos_step_cost: int = 10**7
-    """Of one step besides its products. A wider block takes fewer steps and more products."""
+    """The cost of a Lanczos step besides its products. It sets the width of the block."""
 
     output_seeds: bool | None = None
     """Overrides the costs: whether to seed a layer's outputs wherever that is exact, or never."""
@@ -35,53 +35,53 @@ class Tuning:
     chunk_total_bytes: int = 48 * 2**20
     """All the tensors of a chunk together."""
     seed_minor_least_seeds: int = 16
-    """Fewer seeds than this are too short a run to lie innermost in memory."""
+    """The fewest seeds with which a chunk is seed-minor: has its seeds innermost in memory."""
     seed_minor_exit_factor: int = 12
-    """An operation that must leave that layout loses what this many of its size gain by it."""
+    """An operation that must leave that layout loses as much as this many of its size gain."""
     seed_minor_convolution_cost: int = 5 * 10**7
-    """What that layout adds to each convolution, however few the seeds."""
+    """The cost that the seed-minor layout adds to each convolution, however few the seeds."""
     zero_search_entries: int = 2**17
     """In smaller tensors, looking for channels of zeros takes longer than multiplying them."""
 
     # Assembly
     tile_entries: int = 2**20
-    """One tile of the Hessian, or of the weight rows behind it."""
+    """The size of one tile of the Hessian, or of the operands that it is multiplied out from."""
     joined_entries: int = 2**18
-    """Weight rows up to this size are copied side by side rather than multiplied out alone."""
+    """Up to this size, neighbouring parameters' cotangents are joined and multiplied at once."""
     mirror_terms: int = 24
     """A tile that sums fewer terms is computed faster than its mirror image is copied."""
     file_tile_entries: int = 2**22
-    """The square of a file that is mirrored at one time."""
+    """The size of the square of a file that is mirrored at one time."""
     sample_gradient_entries: int = 2**22
     """The per-sample gradients that the diagonal forms at one time."""
     shared_backward_factor: int = 4
-    """A layer shares the diagonal's backward passes unless it needs this many times fewer."""
+    """A flat layer shares the diagonal's passes, unless alone it needs this many times fewer."""
     deferred_samples: int = 256
     """With this many samples, a batch's arithmetic outweighs a pass over a weight's block."""
     deferred_bytes: int = 2**23
-    """What smaller batches may hold while they wait to share that pass."""
+    """The memory that smaller batches may hold while they wait to share that pass."""
 
     # Rewrites of the plan
     most_interacting_calls: int = 4
     """Past this many calls that share a parameter and interact, all are seeded at once."""
     fused_norm_least_positions: int = 8
-    """With seeds outermost, a fused BatchNorm gathers each channel in runs of its positions."""
+    """With fewer positions, a fused BatchNorm gains only in the seed-minor layout."""
     fused_norm_bytes: int = 2**25
-    """What all fused BatchNorms together may hold."""
+    """The memory that all fused BatchNorms together may hold."""
     pooled_patch_entries: int = 2**22
     """The largest patches with which a convolution is seeded after its pooling."""
 
     # Operations and kernels
     unfold_entries: int = 2**21
-    """Larger patches of a convolution are not kept just to be summed over the batch."""
+    """Past this size, a convolution's patches are formed only if samples must be kept apart."""
     convolution_matrix_entries: int = 2**14
     """A convolution may be applied as a dense matrix of at most this size."""
     convolution_matrix_waste: int = 8
-    """How many times the arithmetic that may take. Convolution is as slow on few channels."""
+    """That matrix may take this many times the arithmetic, as convolving few channels is slow."""
     fibre_matrix_width: int = 64
-    """For a softmax or norm this narrow, a matrix per row beats several passes over the seeds."""
+    """For a softmax or norm this narrow, a matrix per fibre beats several passes over the seeds."""
     fibre_matrix_entries: int = 2**19
-    """All those matrices together."""
+    """The size of all those matrices of one operation."""
     fibre_matrix_seed_minor_share: float = 1 / 4
     """The share of that width up to which they also win with the seeds innermost."""
     pooling_matrix_side: int = 128
@@ -99,17 +99,17 @@ class Tuning:
 
     # Spectra
     direct_solve_rank: int = 3000
-    """Past this size of the core, an iterative solve is tried before its eigenvectors are."""
+    """Past this size of the core, `solve` tries iterating before it takes the eigenvectors."""
     deflation_least_units: int = 8
     """With fewer units, looking for each one's null directions costs more than it saves."""
     eigenvector_entries: int = 2**22
     """The part of the eigenvectors that is formed at one time."""
     lanczos_roomy_vectors: int = 256
-    """A larger basis needs fewer restarts, so one of short vectors grows to this many."""
+    """A larger Lanczos basis needs fewer restarts, so it grows to this many vectors if they fit."""
     lanczos_roomy_entries: int = 2**24
-    """The size up to which it grows so."""
+    """The size up to which the basis grows for that reason."""
     lanczos_most_entries: int = 2**30
-    """Past this size it shrinks to a few blocks, and the search takes more products instead."""
+    """Past this size the basis shrinks to a few blocks, and the search takes more products."""
 
     # The rest
     identity_product_size: int = 128

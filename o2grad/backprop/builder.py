@@ -52,6 +52,7 @@ def build_tape(
 
 
 def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
+    """Raise an `O2Error` unless the loss is a real, finite scalar."""
     if root.value.numel() != 1:
         raise not_scalar(root.value.shape)
     if root.value.is_complex():
@@ -270,6 +271,7 @@ def _shares_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def _refuse_stray_parameters(graph: ReadableGraph, strays: list[Edge]) -> None:
+    """Raise an `O2Error` if a custom backward uses a parameter behind autograd's back."""
     if any(graph.parameter(node) is not None for node, _ in strays):
         raise O2Error(
             "Its backward uses a trainable tensor that is not one of its inputs. Pass that tensor "

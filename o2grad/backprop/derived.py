@@ -89,9 +89,10 @@ def projected(tape: Tape, bases: Mapping[int, Tensor]) -> Tape:
 
 
 class Projected(Layer):
-    """`whole`, with the weight ``C Aᵀ`` and `C` as its parameter. `A` is ``fan_in × n``.
+    """The layer call `whole`, whose weight moves by ``C Aᵀ`` for a new parameter `C`.
 
-    It stands in only where the weight meets no tangent of the input.
+    `A` is the `basis`, ``fan_in × rank``. So by `C` this is a layer with the patches ``Aᵀ a``. It
+    has no curvature, and so stands in only where the weight meets no tangent of the input.
     """
 
     curved = False

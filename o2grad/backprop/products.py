@@ -1,4 +1,4 @@
-"""The gradient and Hessian products, which need no sites: one sweep from the parameters."""
+"""The gradient and Hessian-vector products of a tape. Each is one sweep from the parameters."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,11 @@ from o2grad.operations.node_view import Slot
 
 
 class Products:
-    """Adds to flat results in which the parameters lie at `offsets`."""
+    """Computes a tape's gradient and Hessian-vector products, and adds them to flat results.
+
+    `offsets` gives the index of each parameter's first entry in a flat vector. Other parameters are
+    held constant. `cost` is the `Sweep.cost` of one product.
+    """
 
     def __init__(self, tape: Tape, offsets: Mapping[int, int]) -> None:
         self._tape = tape
@@ -31,12 +35,14 @@ class Products:
         return self._sweep.chunk()
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
+        """Add `scale` times the gradient to the vector `result`."""
         roots = dict(zip(self._tape.roots, self._tape.root_deltas, strict=True))
         sweep = Sweep(self._tape, Reach(self._steps, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
         require_finite(result.sum())
 
     def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
+        """Add `scale` times ``H @ vectors`` to `result`. Both are P × k."""
         for columns in spans(0, vectors.shape[1], self.chunk):
             seeds = {}
             for slot, span in self._spans.items():

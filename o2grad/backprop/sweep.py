@@ -1,4 +1,9 @@
-"""One second-order pass: tangents forward from the seeds, then cotangents back."""
+"""The sweep: one second-order pass over a tape, with tangents forward and then cotangents back.
+
+This is forward-over-reverse differentiation, for many seeds at once. `activate` finds the
+instructions that can vary, `Reach` finds what one set of seeds changes, and `Sweep` keeps the steps
+that lead to the wanted values.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,20 +21,24 @@ from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 Values = dict[Slot | None, Tensor | None]
+"""Seeded tensors by slot. An absent one, or `None`, is zero."""
 
 
 class ActiveInstruction(NamedTuple):
-    """An instruction whose inputs are `None` wherever no tangent can arrive."""
+    """A *step*: an instruction whose inputs are `None` wherever no tangent can arrive."""
 
     operation: Operation
     inputs: tuple[Slot | None, ...]
     outputs: tuple[Slot | None, ...]
     curved: bool
+    """Whether the operation has curvature in the inputs that are left."""
     reads: frozenset[Slot]
     writes: frozenset[Slot]
+    """`reads` and `writes` are the slots among `inputs` and `outputs`."""
 
     def separates(self, count: int) -> bool:
-        """Whether it is known to keep apart `count` samples that lie one after another."""
+        """Whether the step is sure not to mix `count` samples that lie one after another."""
+        # A tangent of the weight or the bias reaches every sample.
         shared = isinstance(self.operation, Layer) and self.inputs[WEIGHT:] != (None, None)
         return not shared and self.operation.independent_parts % count == 0
 
@@ -39,7 +48,10 @@ def activate(
     sources: Iterable[Slot],
     is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
 ) -> list[ActiveInstruction]:
-    """The instructions that the sources reach, without the inputs that `is_cut` names."""
+    """The steps that tangents at `sources` can reach.
+
+    No tangent enters an operation by an input for which ``is_cut(operation, index)`` is true.
+    """
     varying = set(sources)
     steps = []
     for operation, inputs, outputs in instructions:
@@ -56,8 +68,10 @@ def activate(
 def connect(
     operation: Operation, inputs: tuple[Slot | None, ...], outputs: tuple[Slot | None, ...]
 ) -> ActiveInstruction:
+    """The step that applies `operation` between these slots."""
     reads = frozenset(slot for slot in inputs if slot is not None)
     writes = frozenset(slot for slot in outputs if slot is not None)
+    # A layer is bilinear, so it is curved only if both its input and its weight vary.
     one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
     return ActiveInstruction(
         operation, inputs, outputs, operation.curved and not one_sided, reads, writes
@@ -65,7 +79,10 @@ def connect(
 
 
 class Reach:
-    """The slots that seeds at `sources` give a tangent, and those that they give a cotangent."""
+    """The slots that get a tangent, and those that get a cotangent, from some seeds.
+
+    Tangents are seeded at `sources`, and cotangents at `roots`.
+    """
 
     def __init__(
         self, steps: list[ActiveInstruction], sources: Iterable[Slot], roots: Iterable[Slot] = ()
@@ -77,16 +94,17 @@ class Reach:
                 tangents |= step.writes
         self.cotangents = cotangents = set(roots)
         for step in reversed(steps):
-            if self.drives(step):
+            if self.gives_cotangent(step):
                 cotangents |= step.reads
 
-    def drives(self, step: ActiveInstruction) -> bool:
+    def gives_cotangent(self, step: ActiveInstruction) -> bool:
+        """Whether pulling `step` can give anything but zero."""
         meets_tangent = step.curved and not self.tangents.isdisjoint(step.reads)
         return meets_tangent or not self.cotangents.isdisjoint(step.writes)
 
 
-class Pull(NamedTuple):
-    """A step of the way back, with the values that no later one needs."""
+class _Pull(NamedTuple):
+    """One step of the way back, with the values that no later step needs."""
 
     step: ActiveInstruction
     wanted: list[bool]
@@ -95,27 +113,33 @@ class Pull(NamedTuple):
 
 
 class Sweep:
-    """The least work that yields the tangents at `inputs` and the cotangents at `outputs`."""
+    """The fewest pushes and pulls that give the tangents at `inputs` and cotangents at `outputs`.
+
+    Those are usually the inputs and the outputs of some layer calls. The schedule is made once and
+    run for each chunk of seeds. It frees each value after its last use.
+    """
 
     def __init__(
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
         self._inputs, self._sizes = set(inputs), tape.sizes
-        self._pulls: list[Pull] = []
+        self._pulls: list[_Pull] = []
         self._kept = set(inputs)
+        """The tangents that outlive the pushes: those asked for, and those that a pull needs."""
         leads_to_output = set(outputs)
         for step in reach.steps:
             if not leads_to_output.isdisjoint(step.reads):
-                if reach.drives(step):
+                if reach.gives_cotangent(step):
                     wanted = [slot in leads_to_output for slot in step.inputs]
                     for_curvature = step.reads & reach.tangents if step.curved else frozenset()
                     spent = step.writes - leads_to_output, for_curvature - self._kept
-                    self._pulls.append(Pull(step, wanted, *spent))
+                    self._pulls.append(_Pull(step, wanted, *spent))
                     self._kept |= for_curvature
                 leads_to_output |= step.writes
         self._pulls.reverse()
 
         self._pushes: list[tuple[ActiveInstruction, frozenset[Slot]]] = []
+        """Each step forward, with the tangents that no later step needs."""
         needed = set(self._kept)
         for step in reversed(reach.steps):
             if not needed.isdisjoint(step.writes) and not reach.tangents.isdisjoint(step.reads):
@@ -123,20 +147,20 @@ class Sweep:
                 needed |= step.reads
         self._pushes.reverse()
 
-        self.steps = steps = [push[0] for push in self._pushes] + [
-            pull.step for pull in self._pulls
-        ]
+        steps = [step for step, _ in self._pushes] + [pull.step for pull in self._pulls]
+        self.steps = steps
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
-        """The work per seed."""
+        """The cost for each seed, in the units of `tuning`."""
         touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
         width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
         self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
+        # The second term is room for the temporaries of one operation.
         self.bytes_per_seed = width * self._most_held(set(outputs)) + 8 * self._largest
 
     def _most_held(self, outputs: set[Slot]) -> int:
-        """Entries per seed, as the pulls trade the kept tangents for the outputs' cotangents."""
+        """The peak of entries per seed, as the pulls free tangents and make cotangents."""
         held = most = sum(self._sizes[slot] for slot in self._kept)
         for pull in self._pulls:
             held += sum(self._sizes[slot] for slot in pull.step.reads & outputs)
@@ -146,25 +170,21 @@ class Sweep:
         return most
 
     def chunk(self, other_bytes: int = 0) -> int:
-        """How many seeds to take at once, if each also makes a tensor of `other_bytes`."""
+        """How many seeds to run at once, if each also makes a tensor of `other_bytes`."""
         largest = max(self._largest, other_bytes, 1)
-        return max(
-            1,
-            min(
-                budgeted_limit(tuning.chunk_tensor_bytes) // largest,
-                budgeted_limit(tuning.chunk_total_bytes) // max(self.bytes_per_seed, 1),
-            ),
-        )
+        by_tensor = budgeted_limit(tuning.chunk_tensor_bytes) // largest
+        by_total = budgeted_limit(tuning.chunk_total_bytes) // max(self.bytes_per_seed, 1)
+        return max(1, min(by_tensor, by_total))
 
     def gains_from_seed_minor(self, seeds: int) -> bool:
-        """Whether that layout repays, over this many seeds in all, what it costs to keep."""
-        loss = 0
+        """Whether the seed-minor layout repays its overhead, over this many seeds in all."""
+        overhead = 0
         for step in self.steps:
             operation = step.operation
-            loss += operation.seed_minor_overhead()
+            overhead += operation.seed_minor_overhead()
             if isinstance(operation, Generic) or not operation.suits_seed_minor:
-                loss += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
-        return loss <= seeds * self.cost
+                overhead += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
+        return overhead <= seeds * self.cost
 
     def run(
         self,
@@ -172,7 +192,11 @@ class Sweep:
         root_cotangents: Mapping[Slot, Tensor] | None = None,
         seeds_innermost: bool = False,
     ) -> tuple[Values, Values]:
-        """The tangents at `inputs` and the cotangents at `outputs`; absent ones are zero."""
+        """Sweep one chunk, and return the tangents at `inputs` and the cotangents at `outputs`.
+
+        `seeds` are tangents and `root_cotangents` are cotangents, by slot. With `seeds_innermost`,
+        every value is kept seed-minor.
+        """
         interrupts.deliver()
         trim_heap()
         tangents: Values = dict(seeds.items())
@@ -184,7 +208,7 @@ class Sweep:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted, spent, for_curvature in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, spent, last_reads in self._pulls:
             arrived = [
                 cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
                 for slot in outputs
@@ -194,10 +218,9 @@ class Sweep:
                 targets = [
                     slot if want else None for slot, want in zip(inputs, wanted, strict=True)
                 ]
-                _accumulate(
-                    cotangents, targets, operation.pull(arrived, given, wanted), seeds_innermost
-                )
-            for slot in for_curvature:
+                pulled = operation.pull(arrived, given, wanted)
+                _accumulate(cotangents, targets, pulled, seeds_innermost)
+            for slot in last_reads:
                 tangents.pop(slot, None)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
 
@@ -208,11 +231,11 @@ def _accumulate(
     terms: Iterable[Tensor | None],
     seeds_innermost: bool,
 ) -> None:
+    """Add each term to the value of its slot."""
     for slot, term in zip(slots, terms, strict=True):
         if slot is not None and term is not None:
-            values[slot] = add(
-                values.get(slot), seed_minor.enter(term) if seeds_innermost else term
-            )
+            term = seed_minor.enter(term) if seeds_innermost else term
+            values[slot] = add(values.get(slot), term)
 
 
 def _cost(step: ActiveInstruction, sizes: Sequence[int]) -> int:

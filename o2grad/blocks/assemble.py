@@ -1,4 +1,4 @@
-"""Carrying out a plan."""
+"""Carrying out a plan: each block row's seeds are swept, and its tiles are written to a sink."""
 
 import math
 from collections.abc import Callable
@@ -25,25 +25,27 @@ def assemble(
     *,
     is_first_tape: bool,
 ) -> None:
-    """Add `scale` times the Hessian to `sink`. The first tape of a sum may overwrite it instead."""
+    """Add `scale` times the Hessian to `sink`. The first tape of a sum may overwrite it instead.
+
+    `deferred` may keep some blocks back until it is flushed. `advance` is told the number of seeds
+    in each finished chunk. Raises `NotFiniteError` if any entry is not finite.
+    """
     if is_first_tape:
         sink.begin(overwritten=plan.fills_everything)
+    untouched = plan.whole if is_first_tape else set()
     checksums = []
     for block_row in plan.block_rows:
         if not block_row.targets:
             continue
         assembly: BlockAssembly | DiagonalAssembly
-        if isinstance(sink, Diagonal) and all(
-            w.parameter in plan.whole for w in block_row.source.slices
-        ):
+        has_no_other_use = all(part.parameter in plan.whole for part in block_row.source.slices)
+        if isinstance(sink, Diagonal) and has_no_other_use:
             assembly = DiagonalAssembly(block_row, sink)
         else:
-            assembly = BlockAssembly(
-                block_row, sink, plan.whole if is_first_tape else set(), deferred
-            )
+            assembly = BlockAssembly(block_row, sink, untouched, deferred)
         for chunk, found in sink.steps(responses(block_row, scale)):
             assembly.add(chunk, found)
-            found.clear()
+            found.clear()  # Or the responses would stay alive during the next sweep.
             advance(math.prod(map(length, chunk)))
         checksums.append(assembly.checksum)
         block_row.finish()
@@ -52,6 +54,11 @@ def assemble(
 
 
 class DiagonalAssembly:
+    """Writes the diagonal of a site whose parameters have no other use, without its whole block.
+
+    It has the interface of `BlockAssembly`, and uses the same letters for axes.
+    """
+
     def __init__(self, block_row: BlockRow, sink: Diagonal) -> None:
         self._block_row, self._source, self._sink = block_row, block_row.source, sink
         self.checksum = block_row.source.layer.delta.new_zeros(())
@@ -69,19 +76,23 @@ class DiagonalAssembly:
             self._sink.add_entries(part, values.narrow(2, start, part.columns))
 
     def _from_parameter_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+        """Each seed times its own response `output`, as ``[g, o, k]``."""
         groups, channels, columns = chunk
         own = own_channel(output.unflatten(0, [*map(length, chunk)]), groups, channels)
         return (own * self._source.seed_values(groups, columns)).sum((1, 2)).permute(1, 2, 0)
 
     def _from_output_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+        """``Σ a[n, s, g, k] · C[n, s, t, g, o] · a[n, t, g, k]``, as ``[g, o, k]``.
+
+        `C` is the response `output` at location `t` to the seed at location `s` of the same
+        channel.
+        """
         groups, channels, locations = chunk
-        samples, patches = (
-            self._block_row.layouts[self._source],
-            self._block_row.patches[:, :, groups],
-        )
+        samples = self._block_row.layouts[self._source]
+        patches = self._block_row.patches[:, :, groups]  # [n, t, g, k]
         seeded = output.unflatten(0, (length(locations), length(groups), length(channels)))
         own = own_channel(seeded.movedim(0, 2), groups, channels)
-        curvature = own.unflatten(1, samples).movedim(2, 0).flatten(2, 4)
+        curvature = own.unflatten(1, samples).movedim(2, 0).flatten(2, 4)  # [n, s, t, g, o]
         if patches.shape[1] == 1:
             return torch.einsum("ngo,ngk->gok", curvature[:, 0, 0], patches[:, 0].square())
         half = torch.einsum("nstgo,ntgk->nsgok", curvature, patches)

@@ -1,4 +1,19 @@
-"""Multiplying a job's responses out into tiles of the Hessian, and their mirror images."""
+"""Multiplying a block row's responses out into tiles of the Hessian, and their mirror images.
+
+Shapes use these letters. Capitals belong to the target, and the others to the source.
+
+    g, G    group
+    o, O    output channel within a group
+    k, K    column: an entry of a channel's weights, or its bias
+    n       sample
+    t       location within a sample
+
+A tile is ``[g, o, k, G, O, K]``. One seed per parameter gives it directly, as the change of the
+target's gradient. A seed per output entry ``(t, g, o)`` gives that change sample by sample, and the
+source's patches ``a`` then turn it into the tile:
+
+    H[g, o, k, G, O, K] = Σ_n Σ_t a[n, t, g, k] · change[n, t, g, o, G, O, K]
+"""
 
 import math
 from functools import cached_property, partial
@@ -17,41 +32,37 @@ from o2grad.linalg.seed_minor import is_seed_minor, seeds_last
 from o2grad.linalg.tiles import boxes, length, spans
 from o2grad.linalg.twin import twin_squares, twin_squares_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
+from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 Responses = dict[Site, Response]
 
 
 class BlockAssembly:
-    """`untouched` holds the parameters whose blocks with each other are written only here."""
+    """Writes the tiles of one block row to a sink, from the responses to each chunk of its seeds.
+
+    The blocks between two parameters in `untouched` get no other term, so they are overwritten and
+    not added to. `deferred` may take over a weight's own block.
+    """
 
     def __init__(
         self, block_row: BlockRow, sink: Sink, untouched: set[int], deferred: DeferredBlocks | None
     ) -> None:
-        self._deferred = deferred
-        self._block_row, self._source, self._sink, self._untouched = (
-            block_row,
-            block_row.source,
-            sink,
-            untouched,
-        )
+        source, targets, samples = block_row.source, block_row.targets, block_row.samples
+        self._block_row, self._source = block_row, source
+        self._sink, self._untouched, self._deferred = sink, untouched, deferred
+        self._tile_entries = budgeted_limit(tuning.tile_entries)
+        self._whole_batch = {site: BatchLayout.single(site.grid.items) for site in targets}
+        self._mixed = {site for site in targets if samples and block_row.mixes_first(site)}
+        self._one_location = samples is not None and source.locations(samples) == 1
         self._first_locations = True
-        self._whole_batch = {
-            site: BatchLayout.single(site.grid.items) for site in block_row.targets
-        }
-        self._mixed = {
-            s
-            for s in block_row.targets
-            if block_row.samples is not None and block_row.mixes_first(s)
-        }
-        self._one_location = (
-            block_row.samples is not None and block_row.source.locations(block_row.samples) == 1
-        )
-        self.checksum = block_row.source.layer.delta.new_zeros(())
-        """Not finite if any tile is not."""
+        """Whether this chunk starts the sum over locations. The later ones add to its tiles."""
         self._columns: list[Columns] = []
+        self.checksum = source.layer.delta.new_zeros(())
+        """Not finite if any tile is not. It is read once, so that a GPU is not waited for."""
 
     def add(self, chunk: Box, responses: Responses) -> None:
+        """Write what one chunk gives. That is a box ``(g, o, k)``, or ``(g, o, t)``, of seeds."""
         self._columns = self._columns or self._find_columns(math.prod(map(length, chunk)))
         if self._block_row.samples is None:
             for columns in self._columns:
@@ -66,12 +77,13 @@ class BlockAssembly:
         for columns in self._columns:
             if columns.sites[0] in self._mixed:
                 continue
-            if self._one_location and self._halves(columns):
+            if self._one_location and self._is_own_weight(columns):
                 self._own_squares(chunk, columns, responses[self._source].output)
             else:
                 self._contract_first(chunk, columns, responses)
 
     def _find_columns(self, seeds: int) -> list[Columns]:
+        """The targets' slices that the sink wants, joined as far as this many seeds allow."""
         block_row, source = self._block_row, self._source
         members = [
             TargetSlice(site, part)
@@ -83,182 +95,175 @@ class BlockAssembly:
 
         def may_join(member: TargetSlice) -> bool:
             site, part = member
-            ordinary = site is not source and site not in self._mixed
             return (
-                ordinary
+                site is not source
+                and site not in self._mixed
                 and part.parameter in self._untouched
                 and copies * part.size <= budgeted_limit(tuning.joined_entries)
             )
 
-        return join(members, self._sink, may_join, budgeted_limit(tuning.tile_entries) // copies)
+        return join(members, self._sink, may_join, self._tile_entries // copies)
 
-    def _from_parameter_seeds(self, chunk: Box, columns: Columns, responses: Responses) -> None:
-        halved = self._halves(columns)
-        span = slice(chunk[1].start if halved else 0, columns.channels)
-        cotangent = columns.cotangent(responses, self._whole_batch, span)
+    def _from_parameter_seeds(self, box: Box, columns: Columns, responses: Responses) -> None:
+        """Write the tile of the parameters in `box`, each of which had a seed of its own."""
+        halved = self._is_own_weight(columns)
+        span = slice(box[1].start if halved else 0, columns.channels)
+        cotangent = columns.cotangent(responses, self._whole_batch, span)  # [1, G, seed, O, K]
         self.checksum += cotangent.sum().to(self.checksum.device)
-        values = flipped = cotangent[0].transpose(0, 1)
+        values = flipped = cotangent[0].transpose(0, 1)  # [seed, G, O, K]
         if is_seed_minor(values):
             values = kernels.transposed(seeds_last(flipped).flatten(0, 2)).view(flipped.shape)
-        counts = [*map(length, chunk)]
-        self._emit(
-            chunk, columns, span, values.unflatten(0, counts), flipped.unflatten(0, counts), halved
-        )
+        counts = [*map(length, box)]
+        values, flipped = values.unflatten(0, counts), flipped.unflatten(0, counts)
+        self._emit(box, columns, span, values, flipped, halved)
 
     def _mix_first(self, chunk: Box, site: Site, response: Response) -> None:
-        """Turn the responses into those of per-parameter seeds, which many slots make cheaper."""
+        """Combine a target's responses into those of one seed per parameter, and go on with these.
+
+        That is the cheaper order where a sample has many locations.
+        """
         size = max(site.size, *(seeded[0].numel() for seeded in response if seeded is not None))
-        for g, o, span in self._sink.steps(
-            self._source.parameter_boxes(
-                length(chunk[0]), length(chunk[1]), budgeted_limit(tuning.tile_entries) // size
-            )
-        ):
+        limit = self._tile_entries // size
+        parts = self._source.parameter_boxes(length(chunk[0]), length(chunk[1]), limit)
+        for g, o, k in self._sink.steps(parts):
             groups, channels = _shift(g, chunk[0]), _shift(o, chunk[1])
-            weights = self._patches[:, chunk[2], groups, span].to(site.layer.delta)
+            weights = self._patches[:, chunk[2], groups, k].to(site.layer.delta)  # [n, t, g, k]
             mix = partial(mix_seeds, weights=weights, samples=self._block_row.layouts[site])
             mixed = {site: _narrow(response, chunk, g, o).map(mix)}
             for columns in self._columns:
                 if columns.sites[0] is site:
-                    self._from_parameter_seeds((groups, channels, span), columns, mixed)
+                    self._from_parameter_seeds((groups, channels, k), columns, mixed)
 
     def _contract_first(self, chunk: Box, columns: Columns, responses: Responses) -> None:
-        """The twin product ``Jᵀ C J``: the target's side for each sample, then the source's."""
-        terms = len(self._patches) * length(chunk[2])
-        halved = self._halves(columns) and terms >= tuning.mirror_terms
+        """Form the change of the target's gradient for each sample, then apply the patches."""
+        terms = len(self._patches) * length(chunk[2])  # The pairs (n, t) that an entry sums.
+        halved = self._is_own_weight(columns) and terms >= tuning.mirror_terms
         per_channel = columns.groups * columns.part.columns
-        pairs = budgeted_limit(tuning.tile_entries) // (
-            max(terms, self._source.width) * per_channel
-        )
-        for g, o in self._sink.steps(
-            boxes((length(chunk[0]), length(chunk[1])), pairs // columns.channels)
-        ):
+        # How many pairs of a source channel and a target channel fit a tile.
+        pairs = self._tile_entries // (max(terms, self._source.width) * per_channel)
+        parts = boxes((length(chunk[0]), length(chunk[1])), pairs // columns.channels)
+        for g, o in self._sink.steps(parts):
             place = _shift(g, chunk[0]), _shift(o, chunk[1])
             narrowed = {site: _narrow(responses[site], chunk, g, o) for site in columns.sites}
-            left = self._patches[:, chunk[2], place[0]].permute(2, 3, 0, 1).flatten(2)
+            patches = self._patches[:, chunk[2], place[0]]  # [n, t, g, k]
+            left = patches.permute(2, 3, 0, 1).flatten(2)  # [g, k, n·t]
             first = place[1].start if halved else 0
-            for span in self._sink.steps(
-                spans(
-                    first,
-                    columns.channels,
-                    budgeted_limit(tuning.tile_entries) // (terms * per_channel),
-                )
-            ):
-                cotangent = columns.cotangent(narrowed, self._block_row.layouts, span)
-                right = cotangent.unflatten(2, (-1, length(g), length(o))).permute(
-                    3, 0, 2, 4, 1, 5, 6
-                )
+            cuts = spans(first, columns.channels, self._tile_entries // (terms * per_channel))
+            for span in self._sink.steps(cuts):
+                right = columns.cotangent(narrowed, self._block_row.layouts, span)
+                right = right.unflatten(2, (-1, length(g), length(o)))  # [n, G, t, g, o, O, K]
+                right = right.permute(3, 0, 2, 4, 1, 5, 6)
                 self._multiply(place, left, columns, span, right, halved)
 
     def _multiply(
         self, place: Box, left: Tensor, columns: Columns, span: slice, right: Tensor, halved: bool
     ) -> None:
-        """Sum ``left[g, k, term] · right[g, sample, slot, o, ·, ·, ·]`` over samples and slots."""
+        """Write ``left[g, k, n·t] · right[g, n, t, o, G, O, K]``, summed over `n` and `t`.
+
+        `place` holds the spans of `g` and `o`, and `span` that of `O`.
+        """
         source, shape = self._source, right.shape[3:]
-        right = right.reshape(len(left), left.shape[2], -1).to(left)
+        right = right.reshape(len(left), left.shape[2], -1).to(left)  # [g, n·t, o·G·O·K]
         is_own = columns.sites[0] is source
         bias = columns.part is not source.weight
-        for _, _, cut in self._sink.steps(
-            source.parameter_boxes(
-                1, 1, budgeted_limit(tuning.tile_entries) // (len(left) * right.shape[2]), bias
-            )
-        ):
-            product = kernels.bmm(left[:, cut], right)
-            if cut.start == 0:
-                # A product spreads any NaN in `right` over each of its own rows.
+        limit = self._tile_entries // (len(left) * right.shape[2])
+        for _, _, k in self._sink.steps(source.parameter_boxes(1, 1, limit, bias)):
+            product = kernels.bmm(left[:, k], right)  # [g, k, o·G·O·K]
+            if k.start == 0:
+                # Any NaN in `right` shows in every row of the product, so one row is enough.
                 self.checksum += product[:, 0].sum()
             values = flipped = product.unflatten(2, shape).transpose(1, 2)
             if len(product) == 1 and (halved or not is_own):
                 flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
-            self._emit((*place, cut), columns, span, values, flipped, halved)
+            self._emit((*place, k), columns, span, values, flipped, halved)
 
     def _own_squares(self, chunk: Box, columns: Columns, output: Tensor | None) -> None:
-        """A weight's own block where each sample has one slot, as in a plain `Linear`."""
-        weight = columns.part
+        """Write a weight's own block where each sample has one location, as in a plain `Linear`.
+
+        `output` is the source's own response ``δ̇``. The block is `twin_squares` of that and the
+        patches, by the first of four routes that applies.
+        """
+        weight, tile_entries = columns.part, self._tile_entries
         if output is None or not self._sink.wants(weight.parameter, weight.parameter):
             return
         source, count = self._source, len(self._patches)
-        curvature = output.reshape(-1, count, columns.channels).mT.contiguous()
-        right = self._patches[:, 0, 0, : source.fan_in].contiguous()
+        curvature = output.reshape(-1, count, columns.channels).mT.contiguous()  # [o, O, n]
+        right = self._patches[:, 0, 0, : source.fan_in].contiguous()  # [n, K]
         self.checksum += curvature.sum()
-        kernel, square = fused.kernel_for(right), self._sink.view(weight, weight)
-        if kernel and square is not None and source.column_step == 1 and _alike(square, right):
-            add = weight.parameter not in self._untouched
-            kernel(square[0, :, :, 0, 0, :, :, 0], curvature, right, chunk[1].start, add)
+        is_matrix, untouched = source.column_step == 1, weight.parameter in self._untouched
+
+        # On a GPU, one kernel writes the tiles and their mirror images.
+        kernel, block = fused.kernel_for(right), self._sink.view(weight, weight)
+        if kernel and block is not None and is_matrix and _alike(block, right):
+            kernel(_by_channel(block), curvature, right, chunk[1].start, not untouched)
             return
+
+        # A small batch of a loader waits for others.
         if self._deferred and self._deferred.defer(weight, curvature, right):
             return
-        left = right.T.contiguous()
+
+        # With few samples, computing both triangles into the result beats mirroring one.
+        left = right.T.contiguous()  # [k, n]
         halved = count >= tuning.mirror_terms
-        whole = self._sink.view(weight.cut(1, chunk[1]), weight)
-        if (
-            whole is not None
-            and not halved
-            and weight.parameter in self._untouched
-            and source.column_step == 1
-        ):
-            out = whole[0, :, :, 0, 0, :, :, 0]
+        band = self._sink.view(weight.cut(1, chunk[1]), weight)
+        if band is not None and not halved and untouched and is_matrix:
+            out = _by_channel(band)
             for o in self._sink.steps(
-                spans(0, len(out), 2 * budgeted_limit(tuning.tile_entries) // (weight.size * count))
+                spans(0, len(out), 2 * tile_entries // (weight.size * count))
             ):
-                twin_squares_into(
-                    out[o], curvature[o], left, right, 2 * budgeted_limit(tuning.tile_entries)
-                )
+                twin_squares_into(out[o], curvature[o], left, right, 2 * tile_entries)
             return
-        limit = budgeted_limit(tuning.tile_entries) // (
-            max(count, source.fan_in) * columns.channels
-        )
-        for _, o, cut in self._sink.steps(
-            source.parameter_boxes(1, length(chunk[1]), limit, bias=False)
-        ):
+
+        limit = tile_entries // (max(count, source.fan_in) * columns.channels)
+        parts = source.parameter_boxes(1, length(chunk[1]), limit, bias=False)
+        for _, o, k in self._sink.steps(parts):
             channels = _shift(o, chunk[1])
             span = slice(channels.start if halved else 0, columns.channels)
-            values = twin_squares(curvature[o, span], left[cut], right)[None, :, :, None]
-            self._emit((chunk[0], channels, cut), columns, span, values, values, halved)
+            values = twin_squares(curvature[o, span], left[k], right)[None, :, :, None]
+            self._emit((chunk[0], channels, k), columns, span, values, values, halved)
 
     @cached_property
     def _patches(self) -> Tensor:
+        """The source's patches ``[n, t, g, k]``, which enter the checksum at their first use."""
         self.checksum += self._block_row.patches.sum()
         return self._block_row.patches
 
-    def _halves(self, columns: Columns) -> bool:
-        """Whether this is a weight's own block, whose lower channels can mirror the upper ones."""
+    def _is_own_weight(self, columns: Columns) -> bool:
+        """Whether this is an ungrouped weight's block with itself, of which half is enough."""
         return columns.part is self._source.weight and columns.groups == 1
 
     def _emit(
-        self,
-        chunk: Box,
-        columns: Columns,
-        span: slice,
-        values: Tensor,
-        flipped: Tensor,
-        halved: bool,
+        self, box: Box, columns: Columns, span: slice, values: Tensor, flipped: Tensor, halved: bool
     ) -> None:
-        """Write `values`, whose axes are those of `tile`, then the columns' with only `span`.
+        """Write the tile `values`, ``[g, o, k, G, O, K]``, and its mirror image.
 
-        `flipped` is the same tile in the memory order that suits its mirror image.
+        `box` holds the spans of `g`, `o` and `k`, and `span` that of `O`. `flipped` is the same
+        tile in the memory order that suits the mirror image. A site's own block needs none, unless
+        it is `halved`: computed only for the channels `O` from `o` on.
         """
+        interrupts.deliver()
         trim_heap()
         source, part = self._source, columns.part
         is_own, column = columns.sites[0] is source, part.cut(1, span)
-        for row, start, is_weight in source.slices_in(chunk):
+        for row, start, is_weight in source.slices_in(box):
             # Within a site, bias against weight is the mirror of weight against bias.
             if not is_weight and part is source.weight:
                 continue
-            self._write(row, column, _box(values, start, 0, row, column))
+            self._write(row, column, _view(values, start, 0, row, column))
             if not is_own or (is_weight and part is source.bias):
-                self._write(column, row, _box(flipped, start, 0, row, column, mirror=True))
-            elif halved and (first := max(span.start, chunk[1].stop)) < span.stop:
+                self._write(column, row, _view(flipped, start, 0, row, column, mirror=True))
+            elif halved and (first := max(span.start, box[1].stop)) < span.stop:
+                # Only the channels past the box's own have a mirror image that is not computed.
                 upper, skipped = slice(first, span.stop), first - span.start
                 beyond = part.cut(1, upper)
                 if self._one_location:
-                    # Two channels then meet in a symmetric square, which needs no transposing.
-                    swapped = _box(values, start, skipped, row, beyond).transpose(1, 5)
-                    below = source.slices_in((chunk[0], upper, chunk[2]))[0][0]
-                    self._write(below, part.cut(1, chunk[1]), swapped)
+                    # The square of two channels is then symmetric, so only `o` and `O` swap.
+                    swapped = _view(values, start, skipped, row, beyond).transpose(1, 5)
+                    below = source.slices_in((box[0], upper, box[2]))[0][0]
+                    self._write(below, part.cut(1, box[1]), swapped)
                 else:
-                    self._write(
-                        beyond, row, _box(flipped, start, skipped, row, beyond, mirror=True)
-                    )
+                    mirrored = _view(flipped, start, skipped, row, beyond, mirror=True)
+                    self._write(beyond, row, mirrored)
 
     def _write(self, row: ParameterSlice, column: ParameterSlice, values: Tensor) -> None:
         if self._sink.wants(row.parameter, column.parameter):
@@ -270,12 +275,18 @@ def _alike(first: Tensor, second: Tensor) -> bool:
     return (first.device, first.dtype) == (second.device, second.dtype)
 
 
+def _by_channel(tile: Tensor) -> Tensor:
+    """A sink's view of an ungrouped weight matrix's own block, as ``[o, k, O, K]``."""
+    return tile[0, :, :, 0, 0, :, :, 0]
+
+
 def _shift(inner: slice, outer: slice) -> slice:
+    """The span `inner`, which counts from the start of `outer`, counted from zero."""
     return slice(outer.start + inner.start, outer.start + inner.stop)
 
 
 def _narrow(response: Response, chunk: Box, g: slice, o: slice) -> Response:
-    """The response to the output seeds of some of a tile's groups and channels."""
+    """The response to some of a chunk's output seeds, which run over ``(t, g, o)``."""
     groups, channels, locations = map(length, chunk)
     if (length(g), length(o)) == (groups, channels):
         return response
@@ -284,7 +295,7 @@ def _narrow(response: Response, chunk: Box, g: slice, o: slice) -> Response:
     )
 
 
-def _box(
+def _view(
     values: Tensor,
     start: int,
     skipped: int,
@@ -292,7 +303,11 @@ def _box(
     column: ParameterSlice,
     mirror: bool = False,
 ) -> Tensor:
-    """The part of a tile from column `start` and target channel `skipped`, in the windows' axes."""
+    """Part of a tile ``[g, o, k, G, O, K]``, in the eight axes of the slices `row` and `column`.
+
+    It begins at `start` along `k` and at `skipped` along `O`. With `mirror`, the axes of `column`
+    come first.
+    """
     g, o, k, target_g, target_o, target_k = values.stride()
     down = (g, o, k * row.shape[3], k)
     across = (target_g, target_o, target_k * column.shape[3], target_k)

@@ -1,7 +1,7 @@
-"""A result that goes to a `.npy` file as it is computed.
+"""A sink that writes the Hessian to a `.npy` file as it is computed.
 
-It is written, not mapped: mapped pages would count as the process's memory, and on a full disk
-they would kill it.
+The file is written, not mapped: mapped pages would count as the process's memory, and on a full
+disk they would kill the process.
 """
 
 import shutil
@@ -18,11 +18,15 @@ from o2grad.blocks.sinks import Offsets, Sink, indices
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.allocation import format_bytes
 from o2grad.memory.limits import budgeted_limit
+from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 
 class FileMatrix(Sink):
-    """Takes only the tiles that reach the upper triangle, which `finish` then mirrors."""
+    """A `size` × `size` matrix in an open file. Raises `OSError` if the disk has no room for it.
+
+    It takes only the tiles that reach the upper triangle, which `finish` then mirrors.
+    """
 
     def __init__(
         self,
@@ -55,7 +59,9 @@ class FileMatrix(Sink):
     def add(
         self, row: ParameterSlice, column: ParameterSlice, values: Tensor, untouched: bool
     ) -> None:
-        rows, columns = (indices(w, self._offsets, torch.device("cpu")) for w in (row, column))
+        rows, columns = (
+            indices(part, self._offsets, torch.device("cpu")) for part in (row, column)
+        )
         first, last = int(columns.min()), int(columns.max())
         if rows.min() > last:
             return
@@ -73,14 +79,16 @@ class FileMatrix(Sink):
             self._write(number, first, line)
 
     def finish(self) -> None:
+        """Copy the upper triangle to the lower one, a square at a time."""
         cuts = spans(0, self._size, int(budgeted_limit(tuning.file_tile_entries) ** 0.5))
         for index, rows in enumerate(cuts):
             for columns in cuts[index:]:
+                interrupts.deliver()
                 square = np.empty((length(rows), length(columns)), self._dtype)
                 for number, line in enumerate(square, rows.start):
                     self._read(number, columns.start, line)
                 mirrored = torch.from_numpy(square).T.contiguous().numpy()
-                if columns is rows:
+                if columns is rows:  # On the diagonal, the upper triangle stays.
                     np.copyto(mirrored, square, where=~np.tri(len(square), dtype=bool))
                 for number, line in enumerate(mirrored, columns.start):
                     self._write(number, rows.start, line)

@@ -1,7 +1,9 @@
-"""The diagonal of the layers that no curvature separates from the last one, as in a ReLU net.
+"""A shortcut to the diagonal of the *flat* layers, as in a ReLU net.
 
-Such a layer's own block is ``Σ_n J_nᵀ Λ_n J_n``, where ``Λ_n`` is the Hessian by sample `n`'s
-output of the last layer. So all these layers share one backward pass per entry of that output.
+A layer is flat if no curved operation lies between it and the last layer. Its own block is then
+``Σ_n J_nᵀ Λ_n J_n``. Here ``Λ_n`` is the Hessian by sample `n`'s output of the last layer, and
+``J_n`` is that output's Jacobian. So all flat layers share one backward pass per entry of that
+output.
 """
 
 from collections.abc import Iterator
@@ -19,11 +21,12 @@ from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.node_view import Slot
+from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 
 def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
-    """Add the entries of as many parameters as this route suits, and return those."""
+    """Add `scale` times the diagonal of the flat layers that gain; return their parameters."""
     sites, steps = find_sites(tape, sink.parameters, generic=())
     if not sites or not (last := sites[-1]).size or (count := last.layer.independent_parts) < 2:
         return set()
@@ -39,6 +42,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
         and outputs
         <= tuning.shared_backward_factor * min(site.size, tape.sizes[site.output] // count)
     ]
+    # `head` applies Λ, and `back` applies Jᵀ.
     head = Sweep(tape, Reach(steps, [last.output]), (), [last.output])
     if not chosen or head.singular or head.couples_samples:
         return set()
@@ -56,7 +60,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
             break
         left = back.run({}, seeds)[1]
         right = {} if length(span) == outputs else back.run({}, {last.output: responses})[1]
-        curvature = responses.reshape(length(span), count, outputs).transpose(0, 1)
+        curvature = responses.reshape(length(span), count, outputs).transpose(0, 1)  # Rows of Λ_n
         for site in chosen:
             if (first := left.get(site.output)) is not None:
                 pair = first, right.get(site.output)
@@ -69,7 +73,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
 
 
 def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: int) -> set[Slot]:
-    """Those that reach the loss only through `last`, linearly and sample by sample."""
+    """The slots that reach the loss only through `last`, linearly and sample by sample."""
     flat, ruled_out = {last}, set(tape.roots)
     for step in reversed(steps):
         straight = not step.curved and step.separates(count)
@@ -81,18 +85,24 @@ def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: i
 
 
 def _samples(site: Site, count: int) -> BatchLayout:
+    """The layout in which `count` samples lie one after another."""
     return BatchLayout(1, count, site.grid.items // count)
 
 
 def _entries(
     site: Site, left: Tensor, right: Tensor | None, curvature: Tensor
 ) -> Iterator[tuple[ParameterSlice, Tensor]]:
-    """Without `right`, that is `curvature`, ``[sample, seed, seed]``, times `left`."""
+    """A flat site's diagonal entries, summed over one chunk of the last layer's outputs.
+
+    `left` is ``Jᵀ`` and `right` is ``Jᵀ Λ`` of the chunk's unit vectors, at the site's output. If
+    the chunk has all outputs, `right` may be `None`: it is `curvature`, ``[sample, seed, seed]``,
+    times `left`.
+    """
     samples = _samples(site, len(curvature))
     sides = [site.layer.to_grid(side) for side in (left, right) if side is not None]
 
     def paired(gradients: list[Tensor]) -> Tensor:
-        """From ``[sample, group, seed, ...]``, the products summed over the seeds."""
+        """The product of both sides' ``[sample, group, seed, ...]``, summed over the seeds."""
         first, *given = (side.transpose(1, 2).flatten(2) for side in gradients)
         second = given[0] if given else torch.bmm(curvature.to(first), first)
         return torch.linalg.vecdot(first, second, dim=1).unflatten(1, (site.grid.groups, -1))
@@ -107,9 +117,9 @@ def _entries(
             yield site.weight, torch.bmm(units.permute(1, 2, 0), patches * patches)
     if site.weight and not one_location:
         per_channel = samples.number * len(left) * site.grid.groups * site.fan_in
-        for channels in spans(
-            0, site.grid.channels, budgeted_limit(tuning.sample_gradient_entries) // per_channel
-        ):
+        limit = budgeted_limit(tuning.sample_gradient_entries) // per_channel
+        for channels in spans(0, site.grid.channels, limit):
+            interrupts.deliver()
             gradients = [
                 site.cotangent(site.weight, side, None, samples, channels) for side in sides
             ]

@@ -1,9 +1,9 @@
-"""Proving or testing, never assuming, that samples do not interact.
+"""The independence probe, which proves or tests that samples do not interact.
 
-Where every operation on the way guarantees it, that is the proof. Otherwise there is a test.
-Each sample gets a code: half of the probes, in a combination of its own. A probe seeds the
-samples whose code contains it with noise. No code contains another, so if one sample reaches
-another, some probe leaves a non-zero in a sample that it did not seed.
+Where every operation on the way guarantees it, that is the proof. Otherwise there is a test with
+about log₂ N probes. Each sample gets a code: half of the probes, in a combination of its own. A
+probe puts noise into the samples whose code contains it. No code contains another, so if one sample
+reaches another, some probe leaves a non-zero in a sample that it did not seed.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from o2grad.linalg.tiles import length, spans
 
 
 def sweep_to(tape: Tape, reach: Reach, sites: Collection[Site]) -> Sweep:
-    """The sweep that gives `sites` what their rows of the Hessian need."""
+    """The sweep that gives the responses at `sites`."""
     inputs = [site.input for site in sites if site.input is not None]
     return Sweep(tape, reach, inputs, [site.output for site in sites])
 
@@ -33,7 +33,10 @@ def probe(
     sources: Mapping[Site, BatchLayout],
     targets: Collection[Site],
 ) -> dict[Site, BatchLayout] | None:
-    """Where each target holds each sample; `None` if a source's seeds leak between samples."""
+    """Where each target holds each sample, or `None` if a seed leaks from one sample to another.
+
+    `sources` gives the layout to assume at each seeded site. All have the same number of samples.
+    """
     count = next(iter(sources.values())).number
     sweep = sweep_to(tape, Reach(steps, [site.output for site in sources]), targets)
     in_order = {
@@ -44,7 +47,7 @@ def probe(
         and all(site.layer.independent_parts % count == 0 for site in in_order)
         and all(step.separates(count) for step in sweep.steps)
     ):
-        return in_order
+        return in_order  # The operations guarantee it.
     codes = _codes(count, next(iter(sources)).layer.delta.device)
     options = {
         site: [sources[site]] if site in sources else site.layouts(count) for site in targets
@@ -65,7 +68,7 @@ def probe(
             seeds[site.output] = site.layer.from_grid(grid)
         tangents, cotangents = sweep.run(seeds)
         unseeded = ~codes[span].view(-1, 1, count, 1)
-        touched = {}
+        touched = {}  # For each target, [probe, item]: whether anything there responded.
         for site in targets:
             responses = (tangents.get(site.input), cotangents.get(site.output))
             sizes = [site.layer.to_grid(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
@@ -75,16 +78,16 @@ def probe(
             if site in touched:
                 leaks[index] |= (touched[site].unflatten(1, samples) & unseeded).any()
         # Asking an accelerator after each chunk would cost more than finishing the test.
-        if codes.is_cpu and span.stop < len(codes) and len(_sound(pairs, leaks)) < len(options):
+        if codes.is_cpu and span.stop < len(codes) and len(_leak_free(pairs, leaks)) < len(options):
             return None
-    found = _sound(pairs, leaks)
+    found = _leak_free(pairs, leaks)
     return found if len(found) == len(options) else None
 
 
-def _sound(pairs: list[tuple[Site, BatchLayout]], leaks: Tensor) -> dict[Site, BatchLayout]:
+def _leak_free(pairs: list[tuple[Site, BatchLayout]], leaks: Tensor) -> dict[Site, BatchLayout]:
     """For each site that has one, the first layout without a leak."""
-    sound = [pair for pair, leak in zip(pairs, leaks.tolist(), strict=True) if not leak]
-    return dict(reversed(sound))
+    passed = [pair for pair, leak in zip(pairs, leaks.tolist(), strict=True) if not leak]
+    return dict(reversed(passed))
 
 
 @lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""The sites and wires of one dense read, while its plan may still rewrite them."""
+"""The sites and steps of one dense read, and rewrites that give the same Hessian for less work."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -18,14 +18,18 @@ from o2grad.tuning import tuning
 
 
 class Network:
-    """The parameters in `generic` get no layer calls. `tape` is a copy with room for more slots."""
+    """The sites of `parameters` and the steps between them, which a plan rewrites in place.
+
+    The parameters in `generic` get generic sites only. The given tape stays as it is: `tape` is
+    replaced by a longer one for each new slot.
+    """
 
     def __init__(self, tape: Tape, parameters: Collection[int], generic: Collection[int]) -> None:
         self.tape = tape
         sites, self.steps = find_sites(tape, parameters, generic)
         self.sites = [site for site in sites if site.size]
         self.input_sites: list[Site] = []
-        """Sites that stand for the term ``δ ȧᵀ`` alone. They are targets of every job."""
+        """Sites that stand for the term ``δ ȧᵀ`` alone. They are targets, and never sources."""
 
     def new_slot(self, like: Slot, shape: Shape) -> Slot:
         """A slot for a value of `shape`, with the dtype and device of another."""
@@ -39,27 +43,31 @@ class Network:
         return Chains(self.steps, self.tape.roots)
 
     def replace(self, changes: Mapping[Slot, ActiveInstruction | None]) -> None:
-        """Swap or drop the wires that write these slots."""
+        """Swap the steps whose first output is one of these slots, or drop them for `None`."""
         changed = (changes.get(min(step.writes), step) for step in self.steps)
         self.steps = [step for step in changed if step is not None]
 
 
 class Chains:
+    """Finds the runs of steps in which each value is used only by the next step."""
+
     def __init__(self, steps: list[ActiveInstruction], roots: Collection[Slot]) -> None:
         self._only_use: dict[Slot, ActiveInstruction | None] = dict.fromkeys(roots)
+        """`None` for a value that has several uses, or is a root."""
         for step in steps:
             for slot in step.inputs:
                 if slot is not None:
                     self._only_use[slot] = None if slot in self._only_use else step
 
     def after(self, slot: Slot) -> Iterator[ActiveInstruction]:
-        """The steps from `slot` on, for as long as each is the only use of the value before it."""
+        """The steps from `slot` on, for as long as each is the only use of the value before."""
         while step := self._only_use.get(slot):
             yield step
             slot = min(step.writes)
 
 
 def simplify(network: Network) -> None:
+    """Join biases to their weights, fuse batch normalisations, and merge runs of reshapes."""
     # No rewrite changes a step that a later one looks for.
     chains = network.chains()
     _join_biases(network, chains)
@@ -68,7 +76,10 @@ def simplify(network: Network) -> None:
 
 
 def _join_biases(network: Network, chains: Chains) -> None:
-    """`F.linear` adds its bias in a step of its own if the input is not contiguous."""
+    """Merge the site of a bias that is added in a step of its own into that of its `Linear`.
+
+    `F.linear` adds its bias so if the input is not contiguous.
+    """
     by_output = network.by_output()
     for site in list(network.sites):
         layer = site.layer
@@ -96,21 +107,22 @@ def _join_biases(network: Network, chains: Chains) -> None:
 
 
 def _fuse_batch_norms(network: Network, chains: Chains) -> None:
-    """The gain and shift then have a tiny site, whose rows come with the pull."""
+    """Replace each standardisation over the batch, its `Scale` and its gates by a `BatchNorm`.
+
+    The gain and shift get a tiny site, whose responses come out of the fused operation's pull.
+    """
     by_output = network.by_output()
     changes: dict[Slot, ActiveInstruction | None] = {}
     room = budgeted_limit(tuning.fused_norm_bytes)
     for step in network.steps:
-        if not (
-            isinstance(standardise := step.operation, Standardise) and standardise.couples_samples
-        ):
+        standardise = step.operation
+        if not (isinstance(standardise, Standardise) and standardise.couples_samples):
             continue
         chain = chains.after(min(step.writes))
         if (second := next(chain, None)) is None or type(scale := second.operation) is not Scale:
             continue
-        by_channel = scale.grid.groups == scale.output_shape[1] and scale.grid.items == len(
-            standardise.y
-        )
+        batch, channels = len(standardise.y), scale.output_shape[1]
+        by_channel = (scale.grid.items, scale.grid.groups) == (batch, channels)
         if not by_channel or second.reads != step.writes or scale.curved != standardise.curved:
             continue
         if scale.grid.positions < tuning.fused_norm_least_positions and not _fits_seed_minor(scale):
@@ -133,6 +145,7 @@ def _fuse_batch_norms(network: Network, chains: Chains) -> None:
 
 
 def _fits_seed_minor(scale: Scale) -> bool:
+    """Whether the output is small enough for its chunks to be seed-minor."""
     return (
         scale.delta.is_cpu
         and 2 * tuning.seed_minor_least_seeds * scale.delta.nbytes
@@ -141,7 +154,7 @@ def _fits_seed_minor(scale: Scale) -> bool:
 
 
 def _line_site(network: Network, site: Site) -> Site:
-    """The same parameters as a layer whose only inputs are one and zero."""
+    """The gain and shift of `site` as a layer with two items, whose inputs are one and zero."""
     shape = (2, site.grid.groups)
     line = site.layer.delta.new_zeros(shape)
     line[0] = 1

@@ -1,4 +1,4 @@
-"""The Hessian by the outputs of a layer's calls."""
+"""The Hessian by the outputs of a module's calls, which `Hessian.output_block` returns."""
 
 from collections.abc import Collection, Hashable, Iterator
 
@@ -36,7 +36,7 @@ def _matches(call: LayerCall, signature: Signature) -> bool:
 def output_rows(
     tape: Tape, slots: Collection[Slot], source: Slot
 ) -> Iterator[tuple[slice, Values]]:
-    """The rows of `source` in chunks, with their columns for each of the `slots`."""
+    """The Hessian's rows for the entries of `source`, in chunks, with the columns of each slot."""
     sweep = Sweep(tape, Reach(activate(tape.instructions, slots), [source]), (), slots)
     shape, dtype, device = tape.types[source]
     for span in spans(0, tape.sizes[source], sweep.chunk()):

@@ -1,4 +1,8 @@
-"""Choosing each site's seeds, by cost and by what the independence test allows."""
+"""Choosing each site's seeds, by their cost and by what the independence probe allows.
+
+*Parameter seeds* are one for each parameter of a site. *Output seeds* are one for each output entry
+of a sample, and each is placed in all samples at once. Costs are in the units of `tuning`.
+"""
 
 import math
 from collections.abc import Callable, Collection
@@ -21,10 +25,11 @@ Wants = Callable[[int, int], bool]
 
 
 class BlockRow:
-    """The blocks between `source` and its `targets`, which are itself and later sites.
+    """The blocks of the Hessian between a `source` site and its `targets`, with their seeds.
 
-    `samples` is `None` for one seed per parameter. Otherwise there is one seed per output entry
-    of a sample, and `layouts` says where each target holds each sample.
+    The source is the first of `sites`. The targets are those of `sites`, itself included, that its
+    seeds reach and that the read `wants`. `samples` is `None` for parameter seeds. For output seeds
+    it says where the source holds each sample, and `layouts` says so for each target.
     """
 
     def __init__(
@@ -42,8 +47,10 @@ class BlockRow:
         self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}
         self.samples: BatchLayout | None = None
         self.layouts: dict[Site, BatchLayout] = {}
+        # One seed per parameter is always exact, so the choice starts there.
         self._cost = source.size * (self.sweep.cost + self._seed_cost())
         self._cost += source.size * sum(map(self._contraction_cost, self.targets))
+        # Taking the whole batch as one sample needs no test either.
         if self.gains_from(1):
             self.adopt(
                 {site: BatchLayout.single(site.grid.items) for site in [source, *self.targets]}
@@ -51,18 +58,16 @@ class BlockRow:
 
     @property
     def seeds(self) -> int:
+        """The number of seeds."""
         if not self.targets:
             return 0
-        source = self.source
-        return (
-            source.size
-            if self.samples is None
-            else source.channels * source.locations(self.samples)
-        )
+        if self.samples is None:
+            return self.source.size
+        return self.source.channels * self.source.locations(self.samples)
 
     @cached_property
     def patches(self) -> Tensor:
-        """The source's patches as ``[sample, slot, group, column]``."""
+        """The source's patches as ``[sample, location, group, column]``."""
         assert self.samples is not None
         return by_sample(self.source.patches(slice(0, self.source.width)), self.samples)
 
@@ -70,17 +75,17 @@ class BlockRow:
         """Whether a chunk of this many seeds is fastest with the seeds innermost in memory."""
         if seeds < tuning.seed_minor_least_seeds or not self.source.layer.delta.is_cpu:
             return False
-        # With one slot the sweep is light, and the other layout suits the twin product.
+        # With one location the sweep is light, and assembly is faster with the seeds outside.
         several_locations = self.samples is None or self.source.locations(self.samples) > 1
         return several_locations and self.sweep.gains_from_seed_minor(self.seeds)
 
     def finish(self) -> None:
-        """Free the patches: no later job has this source as a target."""
+        """Free the source's patches. No later block row has this source as a target."""
         vars(self).pop("patches", None)
         self.source.finish()
 
     def gains_from(self, count: int) -> bool:
-        """Whether seeding `count` samples at once would be cheaper than the present choice."""
+        """Whether output seeds in `count` samples at once would beat the present choice."""
         # Output seeds also move entries that no parameter does, where a singularity may lie.
         if self.source.generic or not self.targets or self.sweep.singular:
             return False
@@ -93,11 +98,12 @@ class BlockRow:
         return self._cost_with(count) < self._cost
 
     def adopt(self, layouts: dict[Site, BatchLayout]) -> None:
+        """Switch to output seeds, with `layouts` under which the samples do not interact."""
         self.samples, self.layouts = layouts[self.source], layouts
         self._cost = self._cost_with(self.samples.number)
 
     def mixes_first(self, target: Site) -> bool:
-        """Whether to combine the responses into per-parameter ones before forming weight rows."""
+        """Whether to sum over the source's locations before forming the target's gradients."""
         assert self.samples is not None
         contract_first, mix_first = self._pair_costs(target, self.samples.number)
         return mix_first < contract_first if tuning.mix_first is None else tuning.mix_first
@@ -106,38 +112,40 @@ class BlockRow:
         return self.source.grid.items * self.source.grid.positions // count
 
     def _seed_cost(self) -> int:
+        """The cost of writing one seed."""
         return tuning.memory_pass_cost * math.prod(self.source.grid[:4])
 
     def _cost_with(self, count: int) -> int:
-        sweeps = (
-            self.source.channels * self._locations(count) * (self.sweep.cost + self._seed_cost())
-        )
-        return sweeps + sum(min(self._pair_costs(target, count)) for target in self.targets)
+        """The cost of the whole block row with output seeds in `count` samples at once."""
+        seeds = self.source.channels * self._locations(count)
+        assembly = sum(min(self._pair_costs(target, count)) for target in self.targets)
+        return seeds * (self.sweep.cost + self._seed_cost()) + assembly
 
     def _response_size(self, target: Site) -> int:
         return math.prod(target.grid[:4]) + self._input_sizes[target]
 
     def _contraction_cost(self, target: Site, count: int = 1) -> int:
+        """The cost of turning one seed's response into the change of `count` samples' gradients."""
         terms = 1 if target.input is None else 2
         flops = 2 * math.prod(target.grid[:4]) * target.width * terms
-        return flops + tuning.memory_pass_cost * (
-            self._response_size(target) + count * target.size * terms
-        )
+        entries = self._response_size(target) + count * target.size * terms
+        return flops + tuning.memory_pass_cost * entries
 
     def _pair_costs(self, target: Site, count: int) -> tuple[int, int]:
+        """The costs of assembling the block with `target`: contracting first, and mixing first."""
         source, locations = self.source, self._locations(count)
-        contract_first = source.channels * locations * self._contraction_cost(target, count)
-        contract_first += (
-            source.size * target.size * (2 * locations * count + tuning.memory_pass_cost)
-        )
+        contraction = source.channels * locations * self._contraction_cost(target, count)
+        product = source.size * target.size * (2 * locations * count + tuning.memory_pass_cost)
         mixing = (2 * locations + 2 * tuning.memory_pass_cost) * self._response_size(target)
-        return contract_first, tuning.mixing_cost + source.size * (
-            mixing + self._contraction_cost(target)
-        )
+        mix_first = tuning.mixing_cost + source.size * (mixing + self._contraction_cost(target))
+        return contraction + product, mix_first
 
 
 class SeedPlan:
-    """The jobs of one read. `whole` holds the parameters that exactly one site covers."""
+    """The block rows of one dense read of a tape, each with its cheapest exact seeds.
+
+    `whole` holds the parameters that lie whole in one site, and in no other.
+    """
 
     def __init__(self, tape: Tape, parameters: Collection[int], wants: Wants) -> None:
         network = without_recurrences(tape, parameters)
@@ -152,43 +160,45 @@ class SeedPlan:
         ]
         self.jobs = self.block_rows
         self.whole = covered_once(tape, sites)
-        all_pairs = sum(len(block_row.targets) for block_row in self.block_rows) == math.comb(
-            len(sites) + 1, 2
-        )
+        pairs = sum(len(block_row.targets) for block_row in self.block_rows)
+        all_pairs = pairs == math.comb(len(sites) + 1, 2)
         self.fills_everything = all_pairs and self.whole == set(parameters)
         """Whether each entry of the result is written exactly once."""
+        # The graph does not say how many samples there are, so each plausible size is tried.
         counts = {size for site in sites for size in (site.grid.items, *site.item_axes) if size > 1}
         for count in sorted(counts, reverse=True):
-            self._separate(count)
+            self._seed_per_sample(count)
 
-    def _separate(self, count: int) -> None:
-        """Move to `count` samples the jobs that gain from it and pass the test."""
-        pending = [block_row for block_row in self.block_rows if block_row.gains_from(count)]
-        if len(pending) > 1 and self._adopt(
-            {block_row: block_row.source.layouts(count)[0] for block_row in pending}
+    def _seed_per_sample(self, count: int) -> None:
+        """Seed `count` samples at once in the block rows that gain from it and pass the probe."""
+        pending = [each for each in self.block_rows if each.gains_from(count)]
+        if len(pending) > 1 and self._test_and_adopt(
+            {each: each.source.layouts(count)[0] for each in pending}
         ):
             return
-        while pending and (found := self._try(pending[0], count)):
-            # The first job showed where the later sites hold their samples: test those together.
-            origins = {block_row: block_row.source.origin for block_row in pending[1:]}
-            if group := {
-                block_row: found[site] for block_row, site in origins.items() if site in found
-            }:
-                self._adopt(group)
-            pending = [block_row for block_row in pending[1:] if block_row.gains_from(count)]
-        # What couples the first job's samples may lie before the last ones.
-        for block_row in reversed(pending[1:]):
-            if not self._try(block_row, count):
+        while pending and (found := self._try_layouts(pending[0], count)):
+            # The first one showed where the later sites hold their samples: test those together.
+            origins = {each: each.source.origin for each in pending[1:]}
+            if group := {each: found[site] for each, site in origins.items() if site in found}:
+                self._test_and_adopt(group)
+            pending = [each for each in pending[1:] if each.gains_from(count)]
+        # What couples the first one's samples may lie before the last ones.
+        for each in reversed(pending[1:]):
+            if not self._try_layouts(each, count):
                 break
 
-    def _try(self, block_row: BlockRow, count: int) -> dict[Site, BatchLayout] | None:
+    def _try_layouts(self, block_row: BlockRow, count: int) -> dict[Site, BatchLayout] | None:
+        """Adopt the first layout of the source that passes, and return where the samples lie."""
         attempts = (
-            self._adopt({block_row: samples}) for samples in block_row.source.layouts(count)
+            self._test_and_adopt({block_row: samples})
+            for samples in block_row.source.layouts(count)
         )
         return next(filter(None, attempts), None)
 
-    def _adopt(self, guesses: dict[BlockRow, BatchLayout]) -> dict[Site, BatchLayout] | None:
-        """Test these layouts of the jobs' sources in one sweep, and take them if they hold."""
+    def _test_and_adopt(
+        self, guesses: dict[BlockRow, BatchLayout]
+    ) -> dict[Site, BatchLayout] | None:
+        """Probe these layouts of several sources in one sweep, and adopt them if all pass."""
         sources = {block_row.source: samples for block_row, samples in guesses.items()}
         targets = dict.fromkeys(site for block_row in guesses for site in block_row.targets)
         if (layouts := probe(self._tape, self._steps, sources, targets)) is None:

@@ -1,7 +1,8 @@
 """Seeding a convolution after its pooling, where far fewer entries are left.
 
-ReLU and pooling have no curvature and keep the channels apart. Together with the convolution
-before them they act on its weight as one layer, in which each channel has patches of its own.
+ReLU and pooling have no curvature and keep the channels apart. So together with the convolution
+before them they are one linear map of its weight: a layer in which each channel has patches of its
+own.
 """
 
 import math
@@ -19,6 +20,7 @@ from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
+from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
 
@@ -31,7 +33,10 @@ class _PooledLayer(Scale):
 
 
 class PooledSite(Site):
-    """Stands in for `origin` as a source, and as its own target. Its channels count as groups."""
+    """A convolution's site, moved to the `output` of the `chain` of operations that follows it.
+
+    It replaces `origin` as a source and as its own target. Its channels count as groups.
+    """
 
     def __init__(self, origin: Site, chain: list[Operation], output: Slot, shape: Shape) -> None:
         layer = _PooledLayer(shape, origin.layer)
@@ -66,10 +71,15 @@ class PooledSite(Site):
         self.origin.finish()
 
     def _push_patches(self) -> Tensor:
-        """One column of the weight is seeded in all channels at once, since they stay apart."""
+        """The convolution's patches pushed down the chain, as ``[item, position, g, k]``.
+
+        A column is seeded in all channels at once, since the channels stay apart.
+        """
         layer = self.origin.layer
         patches = layer.delta.new_empty(self.grid.groups, *self.grid[:2], self.width)
-        for span in spans(0, self.width, budgeted_limit(2**20) // math.prod(layer.output_shape)):
+        limit = budgeted_limit(tuning.tile_entries) // math.prod(layer.output_shape)
+        for span in spans(0, self.width, limit):
+            interrupts.deliver()
             seeds = layer.zero_grid(length(span))
             seeds.copy_(self.origin.seed_values(slice(None), span))
             tangent: Tensor | None = layer.from_grid(seeds)
@@ -81,7 +91,7 @@ class PooledSite(Site):
 
 
 def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
-    """The site as seen from the end of the pooling that follows it, if any; else the site."""
+    """The site to seed in place of `site`: a `PooledSite` if one gains, and else itself."""
     if not isinstance(site.layer, Convolution) or site.grid.groups > 1:
         return site
     best, chain = site, []
@@ -101,5 +111,6 @@ def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
 
 
 def _as_groups(part: ParameterSlice) -> ParameterSlice:
+    """The same entries, with each channel as a group of its own."""
     (_, channels, *columns), (_, step, *strides) = part.shape, part.strides
     return part._replace(shape=(channels, 1, *columns), strides=(step, step, *strides))

@@ -1,7 +1,8 @@
 """Parameters that many interacting calls share, as in an unrolled recurrence.
 
-The calls of a `Linear` become the rows of one call. Its input then depends on its own output, so
-the term ``δ ȧᵀ`` gets a site of its own, which is mirrored like any block between two sites.
+With a site for each call, the pairs of sites would grow with the square of the steps. So the calls
+of a `Linear` become the items of one call. That call's input depends on its own output, so the term
+``δ ȧᵀ`` gets a site of its own, which is mirrored like any block between two sites.
 """
 
 from collections import defaultdict
@@ -20,11 +21,11 @@ from o2grad.tuning import tuning
 
 
 def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
-    """The network with such calls stacked, or else with their parameters generic."""
+    """The network with such calls stacked or, where they cannot be, their parameters generic."""
     generic: set[int] = set()
     while True:
         network = Network(tape, parameters, generic)
-        shared = _shared(network)
+        shared = _interacting_calls(network)
         if not (unsuited := {p for p, calls in shared.items() if not _stackable(calls)}):
             break
         generic |= unsuited
@@ -34,7 +35,8 @@ def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
     return network
 
 
-def _shared(network: Network) -> dict[int, list[Site]]:
+def _interacting_calls(network: Network) -> dict[int, list[Site]]:
+    """The sites of each parameter that has too many calls which interact."""
     calls = defaultdict(list)
     for site in network.sites:
         for parameter in {part.parameter for part in site.slices}:
@@ -51,6 +53,7 @@ def _shared(network: Network) -> dict[int, list[Site]]:
 
 
 def _stackable(calls: list[Site]) -> bool:
+    """Whether these are plain, unbatched matrix products with the same weight and bias."""
     kinds = {(site.weight, site.bias, site.layer.delta.device) for site in calls}
     return len(kinds) == 1 and all(
         isinstance(site.layer, Linear) and site.layer.delta.ndim == 3 and not site.layer.flipped

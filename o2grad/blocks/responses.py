@@ -1,4 +1,4 @@
-"""Running a job's seeds in chunks."""
+"""Sweeping a block row's seeds in chunks, and turning the responses into changes of gradients."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,10 @@ from o2grad.linalg.tiles import boxes, length
 
 
 class Response(NamedTuple):
-    """What some seeds did at a target: ``δ̇`` and ``ẋ``, as rows."""
+    """What a chunk of seeds changed at one target: ``δ̇`` at its output, and ``ẋ`` at its input.
+
+    Both are in grid form, ``[seed, item, position, group, channel]``. `None` stands for zero.
+    """
 
     output: Tensor | None
     input: Tensor | None
@@ -30,17 +33,16 @@ class Response(NamedTuple):
 
 
 def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Box, dict[Site, Response]]]:
-    """The targets' responses to each tile of seeds.
+    """Each chunk of a block row's seeds, with the targets' responses to `scale` times those seeds.
 
-    A tile spans the source's groups and channels, and then its columns or, for seeds per output
-    entry, its slots.
+    A chunk spans some of the source's groups and channels. Its third span is of columns for
+    parameter seeds, and of locations for output seeds.
     """
     source, samples = block_row.source, block_row.samples
     groups, channels = source.grid.groups, source.grid.channels
     if samples is None:
-        cotangent_bytes = source.layer.delta.element_size() * max(
-            site.size for site in block_row.targets
-        )
+        largest = max(site.size for site in block_row.targets)
+        cotangent_bytes = largest * source.layer.delta.element_size()
         chunks = source.parameter_boxes(groups, channels, block_row.sweep.chunk(cotangent_bytes))
     else:
         chunks = boxes((groups, channels, source.locations(samples)), block_row.sweep.chunk())
@@ -62,7 +64,7 @@ def _respond(block_row: BlockRow, chunk: Box, scale: float) -> dict[Site, Respon
     for target in block_row.targets:
         response = Response(cotangents.get(target.output), tangents.get(target.input))
         response = response.map(target.layer.to_grid)
-        # A weight's rows can come from the input alone.
+        # Only another site's weight can do without δ̇, since it has the term δ ȧᵀ too.
         if response.output is None and (response.input is None or target.bias or target is source):
             response = response._replace(output=target.layer.zero_grid(len(seeds), seeds_innermost))
         found[target] = response
@@ -70,14 +72,17 @@ def _respond(block_row: BlockRow, chunk: Box, scale: float) -> dict[Site, Respon
 
 
 class TargetSlice(NamedTuple):
+    """The weight or the bias of one target."""
+
     site: Site
     part: ParameterSlice
 
 
 class Columns:
-    """One operand, or several that lie side by side in the result and act as one channel.
+    """Columns of the Hessian that are assembled together: one `TargetSlice`, or several.
 
-    Joining them saves a product and four writes for each, which counts in deep, narrow nets.
+    Several lie side by side in the result, and `part` then spans them as a single channel. Joining
+    saves a product and four writes for each, which counts in deep, narrow nets.
     """
 
     def __init__(self, members: list[TargetSlice]) -> None:
@@ -95,6 +100,7 @@ class Columns:
         layouts: Mapping[Site, BatchLayout],
         channels: slice,
     ) -> Tensor:
+        """The change of the gradient by `part`, as ``[sample, group, seed, channel, column]``."""
         if len(self.members) == 1:
             ((site, part),) = self.members
             return site.cotangent(part, *responses[site], layouts[site], channels)
@@ -105,17 +111,16 @@ class Columns:
         if len(cotangents[0]) == 1 and is_seed_minor(cotangents[0][0, 0]):
             joined = torch.cat([each[0].permute(0, 2, 3, 1).flatten(0, 2) for each in cotangents])
             return joined.T[None, None, :, None]
-        return torch.cat([each.transpose(1, 2).flatten(2) for each in cotangents], 2)[
-            :, None, :, None
-        ]
+        joined = torch.cat([each.transpose(1, 2).flatten(2) for each in cotangents], 2)
+        return joined[:, None, :, None]
 
 
 def join(
     members: list[TargetSlice], sink: Sink, may_join: Callable[[TargetSlice], bool], limit: int
 ) -> list[Columns]:
-    """Group the operands into runs of at most `limit` parameters."""
+    """Group the slices into runs of at most `limit` entries that are consecutive in the result."""
     runs: list[list[TargetSlice]] = []
-    size = math.inf
+    size = math.inf  # Of the last run. It is infinite if that run can take no more.
     for member in sorted(members, key=lambda member: member.part.parameter):
         part = member.part
         if not (part.is_row_major and may_join(member)):

@@ -1,4 +1,8 @@
-"""Where the tiles of a read go: a matrix, one matrix per layer, or a diagonal."""
+"""Sinks: where the tiles of a read go, such as a matrix, one matrix per layer, or a diagonal.
+
+A tile lies between two `ParameterSlice`s, and has the four axes of the row's and then of the
+column's.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -17,8 +21,10 @@ Offsets = Mapping[int, int]
 
 
 class Sink(ABC):
+    """The result of a dense read. It says which blocks it wants, and takes their tiles."""
+
     def steps(self, loop: Iterable[T]) -> Iterable[T]:
-        """The steps to take of a loop over tiles."""
+        """The steps to take of a loop over chunks or tiles: all, unless this is a dry run."""
         return loop
 
     @abstractmethod
@@ -26,32 +32,36 @@ class Sink(ABC):
         """Set the result to zero, unless all of it is about to be `overwritten`."""
 
     def follows(self, first: ParameterSlice, second: ParameterSlice) -> bool:
-        """Whether the second parameter comes right after the first, as rows and as columns."""
+        """Whether `second`'s parameter starts where `first` ends, in rows and in columns."""
         return False
 
     def view(self, row: ParameterSlice, column: ParameterSlice) -> Tensor | None:
-        """A wanted tile of the result itself, if the result has one."""
+        """A wanted tile as a view of the result, if the result is a tensor that has it."""
         return None
 
     @property
     @abstractmethod
-    def parameters(self) -> set[int]: ...
+    def parameters(self) -> set[int]:
+        """The numbers of the parameters in the result's rows or columns."""
 
     @abstractmethod
     def wants(self, row: int, column: int) -> bool:
         """Whether the result holds any of the block between two parameters."""
 
     def either(self, first: int, second: int) -> bool:
+        """Whether the result holds any of that block, or of its mirror image."""
         return self.wants(first, second) or self.wants(second, first)
 
     @abstractmethod
     def add(
         self, row: ParameterSlice, column: ParameterSlice, values: Tensor, untouched: bool
     ) -> None:
-        """Add a tile. If its entries are `untouched` they need not be read, which is faster."""
+        """Add a tile. If nothing has been added there yet, it is `untouched` and may be copied."""
 
 
 class Matrix(Sink):
+    """A matrix between two sets of parameters. `is_zero` says that it need not be cleared."""
+
     def __init__(self, matrix: Tensor, rows: Offsets, columns: Offsets, is_zero: bool) -> None:
         self.matrix, self._rows, self._columns, self._is_zero = matrix, rows, columns, is_zero
 
@@ -91,7 +101,7 @@ class Matrix(Sink):
 
 
 class Band(Sink):
-    """The rows from `start` of a square result, into zeros. What lies outside them is dropped."""
+    """The rows from `start` of a square result, in a `matrix` of zeros. Other rows are dropped."""
 
     def __init__(self, matrix: Tensor, start: int, offsets: Offsets) -> None:
         self.matrix, self._start, self._offsets = matrix, start, offsets
@@ -118,16 +128,16 @@ class Band(Sink):
         if first >= 0 and last < len(self.matrix):
             self._inside.add(row, column, values, untouched)
             return
-        rows, columns = (indices(w, self._offsets, self.matrix.device) for w in (row, column))
+        # The tile straddles an edge. Its rows outside become zeros, added to the nearest one.
+        rows, columns = (indices(part, self._offsets, self.matrix.device) for part in (row, column))
         nearest = (rows - self._start).clamp_(0, len(self.matrix) - 1).unsqueeze(1)
-        tile = values.reshape(len(rows), -1).to(self.matrix) * (
-            nearest + self._start == rows[:, None]
-        )
+        inside = nearest + self._start == rows[:, None]
+        tile = values.reshape(len(rows), -1).to(self.matrix) * inside
         self.matrix.index_put_((nearest, columns), tile, accumulate=True)
 
 
 class Blocks(Sink):
-    """Square matrices over disjoint sets of parameters."""
+    """The diagonal blocks of a result: square matrices over disjoint sets of parameters."""
 
     def __init__(self, blocks: list[Matrix]) -> None:
         self._homes = {parameter: block for block in blocks for parameter in block.parameters}
@@ -154,6 +164,8 @@ class Blocks(Sink):
 
 
 class Diagonal(Sink):
+    """The diagonal of a result, in a `vector` of zeros."""
+
     def __init__(self, vector: Tensor, offsets: Offsets) -> None:
         self.vector, self._offsets = vector, offsets
 
@@ -170,7 +182,8 @@ class Diagonal(Sink):
     def add(
         self, row: ParameterSlice, column: ParameterSlice, values: Tensor, untouched: bool
     ) -> None:
-        rows, columns = (indices(w, self._offsets, self.vector.device) for w in (row, column))
+        rows, columns = (indices(part, self._offsets, self.vector.device) for part in (row, column))
+        # For each row of the tile, find the column of the same parameter entry, if it has one.
         ordered, order = columns.sort()
         match = order[torch.searchsorted(ordered, rows).clamp_(max=len(order) - 1)]
         entries = values.reshape(len(rows), len(columns)).to(self.vector).gather(1, match[:, None])
@@ -184,7 +197,7 @@ class Diagonal(Sink):
 
 
 class DryRunSink(Sink):
-    """Wants what another sink wants, keeps nothing, and ends each loop once its memory is known."""
+    """Stands in for a sink in a dry run. It keeps nothing, and cuts each loop short."""
 
     def __init__(self, parameters: set[int], wants: Callable[[int, int], bool]) -> None:
         self._parameters, self._wants = parameters, wants
@@ -209,6 +222,8 @@ class DryRunSink(Sink):
 
 
 class DryRunDiagonal(Diagonal):
+    """A `Diagonal` for a dry run, which cuts each loop short."""
+
     def steps(self, loop: Iterable[T]) -> Iterable[T]:
         return first_steps(loop)
 
@@ -217,12 +232,12 @@ Rehearsal, DiagonalRehearsal = DryRunSink, DryRunDiagonal
 
 
 def first_steps(loop: Iterable[T]) -> Iterable[T]:
-    """Two, since the first one's results are still alive during the second."""
+    """Enough of a loop to show its memory: two steps, as the first's results outlive it."""
     return itertools.islice(loop, 2)
 
 
 def indices(part: ParameterSlice, offsets: Offsets, device: torch.device) -> Tensor:
-    """Where the window's entries lie in a flat result."""
+    """The indices of a slice's entries in a flat result."""
     found = torch.tensor(offsets[part.parameter] + part.offset, device=device)
     for size, stride in zip(part.shape, part.strides, strict=True):
         found = found.unsqueeze(-1) + torch.arange(size, device=device) * stride

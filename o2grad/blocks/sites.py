@@ -1,4 +1,4 @@
-"""Where parameters enter the loss. The Hessian is a sum over pairs of these sites."""
+"""Sites: the places where parameters enter the loss. The Hessian is a sum over pairs of them."""
 
 import math
 from collections import Counter
@@ -17,12 +17,15 @@ from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
 
 Box = tuple[slice, ...]
+"""Spans of a site's groups, of its channels, and of either its columns or its locations."""
 
 
 class Site:
-    """One layer call, or, if `generic`, all the other uses of one parameter.
+    """One layer call or, if `generic`, all the other uses of one parameter.
 
-    Each output channel has `width` parameters: its weights, then its bias.
+    Its parameters form a box ``[group, channel, column]``, or ``[g, o, k]`` for short. The `width`
+    columns of a channel are its `fan_in` weights, then its bias. `slices` says where they lie in
+    the model's parameters.
     """
 
     def __init__(
@@ -53,25 +56,24 @@ class Site:
 
     @property
     def origin(self) -> "Site":
-        """The site that earlier sources have as a target."""
+        """The site that stands for this one among the targets of earlier sources."""
         return self
 
     def locations(self, samples: BatchLayout) -> int:
         return samples.locations(self.grid.positions)
 
     def layouts(self, count: int) -> list[BatchLayout]:
-        """The ways in which the rows might hold `count` samples, the likeliest first."""
+        """The ways in which the items might hold `count` samples, the likeliest first."""
         items = self.grid.items
         if items % count:
             return []
-        outers = [
-            math.prod(self.item_axes[:i]) for i, size in enumerate(self.item_axes) if size == count
-        ]
+        axes = self.item_axes
+        outers = [math.prod(axes[:i]) for i, size in enumerate(axes) if size == count]
         outers = list(dict.fromkeys([*outers, 1, items // count]))
         return [BatchLayout(outer, count, items // count // outer) for outer in outers]
 
     def patches(self, span: slice) -> Tensor:
-        """Some columns of the patches, with ones for the bias."""
+        """Some columns of the patches, ``[item, position, group, k]``, with ones for the bias."""
         parts = []
         if span.start < self.fan_in:
             parts.append(self.layer.unfold(slice(span.start, min(span.stop, self.fan_in))))
@@ -87,7 +89,10 @@ class Site:
         samples: BatchLayout,
         channels: slice,
     ) -> Tensor:
-        """The change of the gradient by `part`, as ``[sample, group, seed, channel, k]``."""
+        """The change of the gradient by `part`, as ``[sample, group, seed, channel, k]``.
+
+        `part` is the site's own weight or bias, and `output` and `input` are its `Response`.
+        """
         if part is not self.weight:
             assert output is not None
             return total(output, samples, channels).unsqueeze(-1)
@@ -96,39 +101,40 @@ class Site:
         return cotangent
 
     def finish(self) -> None:
+        """Free the cached patches."""
         self.layer.drop_patches()
-
-    def column_span(self, steps: slice) -> slice:
-        return slice(steps.start * self.column_step, min(steps.stop * self.column_step, self.width))
 
     def parameter_boxes(
         self, groups: int, channels: int, limit: int, bias: bool = True
     ) -> Iterator[Box]:
-        """Tiles of at most `limit` parameters, or of one step, over that many channels."""
-        steps = self.fan_in // self.column_step + (bias and self.bias is not None)
-        for g, o, span in boxes((groups, channels, steps), limit // self.column_step):
-            yield g, o, self.column_span(span)
+        """Cover this many groups and channels with boxes of at most `limit` parameters.
+
+        A box has at least `column_step` columns. Without `bias`, the last column is left out.
+        """
+        step = self.column_step
+        steps = self.fan_in // step + (bias and self.bias is not None)
+        for g, o, span in boxes((groups, channels, steps), limit // step):
+            yield g, o, slice(span.start * step, min(span.stop * step, self.width))
 
     def slices_in(self, box: Box) -> list[tuple[ParameterSlice, int, bool]]:
-        """The parameters in a tile: each with its first column there, and if it is the weight."""
+        """The slices in a box, each with its first column there and whether it is the weight."""
         groups, channels, columns = box
         found = []
         weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
         if self.weight and weights:
-            steps = slice(
-                columns.start // self.column_step, (columns.start + weights) // self.column_step
-            )
+            step = self.column_step
+            steps = slice(columns.start // step, (columns.start + weights) // step)
             found.append((self.weight.cut(2, steps), 0, True))
         if self.bias and columns.stop > self.fan_in:
             found.append((self.bias, weights, False))
-        return [(box.cut(0, groups).cut(1, channels), start, flag) for box, start, flag in found]
+        return [(part.cut(0, groups).cut(1, channels), start, flag) for part, start, flag in found]
 
     def seed_values(self, groups: slice, columns: slice) -> Tensor:
-        """What each column's seed puts in its own channel, as ``[k, row, position, g, 1]``."""
+        """What a column's seed puts in its own channel, as ``[k, item, position, g, 1]``."""
         return self.patches(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
 
     def parameter_seeds(self, box: Box, seeds_innermost: bool) -> Tensor:
-        """The output's tangent for each parameter in a tile; seeds run over ``(g, o, k)``."""
+        """The output's tangent for each parameter in a box. The seeds run over ``(g, o, k)``."""
         groups, channels, columns = box
         counts = length(groups), length(channels), length(columns)
         seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
@@ -137,7 +143,7 @@ class Site:
         return self.layer.from_grid(seeds)
 
     def output_seeds(self, box: Box, samples: BatchLayout, seeds_innermost: bool) -> Tensor:
-        """A unit at one output entry of every sample; seeds run over ``(slot, g, o)``."""
+        """A one at the same output entry of each sample. Seeds run over ``(location, g, o)``."""
         groups, channels, locations = box
         counts = length(locations), length(groups), length(channels)
         seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
@@ -150,7 +156,11 @@ class Site:
 
 
 def own_channel(seeds: Tensor, groups: slice, channels: slice) -> Tensor:
-    """From ``[g, o, k, row, position, G, O]``, where each seed meets its own channel."""
+    """The view in which each seed meets its own channel.
+
+    `seeds` is ``[g, o, k, item, position, group, channel]``, where `g` and `o` run over the spans
+    `groups` and `channels`. The view is ``[k, item, position, g, o]``.
+    """
     return seeds[..., groups, channels].diagonal(0, 0, 5).diagonal(0, 0, 4)
 
 
@@ -219,7 +229,7 @@ def _call_sites(calls: Collection[LayerCall], steps: list[ActiveInstruction]) ->
 
 
 def _generic_site(tape: Tape, parameter: int, slot: Slot) -> Site:
-    """The parameter as the bias of a layer with a single row, whose output it is itself."""
+    """A parameter as the bias of a layer with one item, whose output is the parameter itself."""
     shape, dtype, device = tape.types[slot]
     layer = Scale(shape, 0, len(shape), shape, delta=torch.empty(0, dtype=dtype, device=device))
     part = ParameterSlice(parameter, 0, (tape.sizes[slot], 1, 1, 1), (1, 1, 1, 1))

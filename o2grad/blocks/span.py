@@ -1,4 +1,4 @@
-"""Where a Hessian's range can lie, from the layers' inputs and output gradients alone.
+"""A subspace that holds the Hessian's range, from the layers' inputs and output gradients alone.
 
 A weight's rows of the Hessian are sums of ``δ̇ aᵀ + δ ȧᵀ``. So they lie in the span of all
 ``e_i ⊗ a`` and, if the layer's input varies, all ``δ ⊗ e_j``.
@@ -12,15 +12,19 @@ from torch import Tensor
 from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.sites import Site, find_sites
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_rank
+from o2grad.state import interrupts
 
 
 class _WeightSpan:
-    """The calls of one weight, in one or more batches."""
+    """The vectors `a` and ``δ`` of one weight's calls, in one or more batches."""
 
     def __init__(self, part: ParameterSlice) -> None:
         self.part = part
         self.channels, self.fan_in = part.shape[1], part.columns
-        self.spanned = self.mixed = 0
+        self.spanned = 0
+        """The number of vectors `a` so far."""
+        self.mixed = 0
+        """The number of vectors ``δ`` so far, of the calls whose input varies."""
         self._pending: list[Site] = []
         self._inputs: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -39,6 +43,7 @@ class _WeightSpan:
             self._pending.append(site)
 
     def collect(self) -> None:
+        """Take the vectors from the sites that were kept, and let go of the sites."""
         for site in self._pending:
             self._inputs.append(site.layer.spanning_patches())
             if site.input is not None:
@@ -59,7 +64,12 @@ class _WeightSpan:
 
 
 class Span:
-    """Grows with each tape. `places` gives each parameter's entries in a flat vector."""
+    """The subspace for a sum of tapes, which grows with each tape that is counted.
+
+    `places` gives each parameter's entries in a flat vector. With `whole`, every parameter keeps
+    all its entries. Otherwise only those do that are not just the weight of ungrouped layer calls,
+    or that would gain nothing.
+    """
 
     def __init__(self, places: Mapping[int, slice], whole: bool) -> None:
         self._places = places
@@ -68,11 +78,12 @@ class Span:
 
     @property
     def rank(self) -> int:
+        """The dimension of the subspace."""
         whole = sum(map(self._size, self._whole))
         return whole + sum(weight.rank for weight in self._weights.values())
 
     def count(self, tape: Tape, keep: bool) -> None:
-        """Update `rank` from shapes alone, and if `keep`, note the calls for `collect`."""
+        """Add a tape to `rank`, from its shapes alone. If `keep`, note its calls for `collect`."""
         for site in find_sites(tape, self._places, generic=())[0]:
             for part in site.slices:
                 parameter = part.parameter
@@ -87,13 +98,15 @@ class Span:
                     del self._weights[parameter]
 
     def collect(self) -> None:
-        """Take what is needed from the tapes counted so far, and let go of them."""
+        """Take the vectors of the calls that were noted, and let go of their tapes."""
         for weight in self._weights.values():
             weight.collect()
 
     def basis(self, dtype: torch.dtype, device: torch.device) -> Basis:
+        """An orthonormal basis of the subspace, once all tapes are collected."""
         blocks: list[Block] = []
         for parameter, place in self._places.items():
+            interrupts.deliver()
             if weight := self._weights.get(parameter):
                 blocks.append(weight.block(place.start, dtype, device))
             elif parameter in self._whole:

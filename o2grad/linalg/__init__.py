@@ -1,4 +1,7 @@
-"""Matrix products and the memory behind them. Only `twin_matmul` is public."""
+"""Mathematics and kernels: products, bases, eigensolvers, Krylov methods.
+
+Only `twin_matmul` is public.
+"""
 
 from o2grad.linalg.twin import twin_matmul
 

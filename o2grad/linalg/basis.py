@@ -1,4 +1,8 @@
-"""An orthonormal basis `U` of part of parameter space, which is never formed."""
+"""An orthonormal basis `U` of a subspace of the parameters, kept as factors and never formed.
+
+`U` is block diagonal. Each block has `size` rows from `start`, and `rank` columns. Its methods are
+those of `Basis`, on its own rows and columns.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +15,7 @@ from o2grad.linalg import kernels
 
 @dataclass(frozen=True)
 class Whole:
-    """All the `size` entries from `start`."""
+    """An identity block: it keeps all the `size` entries from `start`."""
 
     start: int
     size: int
@@ -38,10 +42,11 @@ class Whole:
 
 @dataclass(frozen=True)
 class KroneckerBlock:
-    """``I ⊗ A`` beside ``D ⊗ B``, for a weight that is stored with this `shape` and `strides`.
+    """The columns ``I ⊗ A`` and ``D ⊗ B``, for a weight that is stored with `shape` and `strides`.
 
-    The first axis holds the outputs, and the other two the inputs. `A` is the first `spanned`
-    columns of `inputs`, and `B` is the rest, which is there only if `D`, `outputs`, has columns.
+    The weight's first axis holds the output channels, and the other two the fan-in. `A` is the
+    first `spanned` columns of `inputs`, and `B` is the rest. `D` is `outputs`. If `D` has no
+    columns, `inputs` holds `A` alone.
     """
 
     start: int
@@ -62,7 +67,7 @@ class KroneckerBlock:
 
     @property
     def is_lone(self) -> bool:
-        """Whether it is ``I ⊗ A`` and no more."""
+        """Whether the block is ``I ⊗ A`` alone."""
         return not self.outputs.numel()
 
     def project(self, vectors: Tensor, out: Tensor) -> None:
@@ -111,11 +116,13 @@ class KroneckerBlock:
         return self.inputs[:, self.spanned :]
 
     def _box(self, rows: Tensor) -> Tensor:
+        """The block's `rows` of some vectors, as ``[channel, ·, ·, vector]``."""
         down, across = rows.stride()
         strides = [stride * down for stride in self.strides]
         return rows.as_strided((*self.shape, rows.shape[1]), (*strides, across))
 
     def _parts(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        """The coordinates along ``I ⊗ A`` and ``D ⊗ B``, each as ``[left, right, vector]``."""
         channels, mixed = self.outputs.shape
         cut = channels * self.spanned
         first = coordinates[:cut].unflatten(0, (channels, self.spanned))
@@ -126,7 +133,7 @@ Block = Whole | KroneckerBlock
 
 
 class Basis:
-    """The columns of the `blocks`, in order. They lie in disjoint ranges of the `size` rows."""
+    """The `size` × `rank` matrix `U`: the columns of the `blocks`, whose rows are disjoint."""
 
     def __init__(self, size: int, blocks: Sequence[Block]) -> None:
         self.size, self.blocks = size, tuple(blocks)
@@ -156,12 +163,13 @@ class Basis:
         return result
 
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
+        """Add ``alpha U coordinates`` to `out`."""
         if coordinates.numel():
             for block, rows, columns in self.placed():
                 block.add_expanded(out[rows], coordinates[columns], alpha)
 
     def write_complement(self, out: Tensor) -> None:
-        """Write an orthonormal basis of all other directions into zeros, P × (P − rank)."""
+        """Write an orthonormal basis of all other directions to `out`, which holds zeros."""
         row = column = 0
         for block in (*self.blocks, Whole(self.size, 0)):
             gap, missing = block.start - row, block.size - block.rank
@@ -181,6 +189,7 @@ class Basis:
 
 
 def kronecker_rank(channels: int, mixed: int, fan_in: int, spanned: int) -> int:
+    """The rank of a `KroneckerBlock` whose `D` has `mixed` columns, and `A` `spanned` ones."""
     return channels * spanned + mixed * (fan_in - spanned)
 
 

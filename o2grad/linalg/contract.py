@@ -1,7 +1,8 @@
-"""Sums of outer products over the rows of a layer, whole or sample by sample.
+"""Sums of outer products over a layer call's items and positions, for each sample.
 
-*Rows* have the axes ``[seed, row, position, group, channel]``. *Patches* have the same axes
-without the seed.
+`seeded` is ``[seed, item, position, group, channel]``, and `patches` has the same axes without the
+seed. A *location* is one pair of an item and a position within a sample. In formulas, `s` is the
+seed, `g` the group, and `i` and `j` the channels.
 """
 
 from typing import NamedTuple
@@ -15,24 +16,28 @@ from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
 
 
 class BatchLayout(NamedTuple):
-    """Which sample each row belongs to: the row axis is ``outer × number × inner``."""
+    """Which sample each item of a layer call belongs to.
+
+    The item axis is ``outer × number × inner``, where `number` counts the samples. For tokens that
+    lie batch first, `inner` is the sequence's length; time first, `outer` is.
+    """
 
     outer: int
     number: int
     inner: int
 
     def locations(self, positions: int) -> int:
-        """How many pairs of a row and a position each sample has."""
+        """The number of each sample's locations."""
         return self.outer * self.inner * positions
 
     @classmethod
     def single(cls, items: int) -> "BatchLayout":
-        """The whole batch as one sample, which is valid however its rows interact."""
+        """The whole batch as one sample, which is valid however its items interact."""
         return cls(1, 1, items)
 
 
 def by_sample(patches: Tensor, samples: BatchLayout) -> Tensor:
-    """Patches as ``[sample, slot, group, channel]``; a slot is a row and position of a sample."""
+    """Patches as ``[sample, location, group, channel]``."""
     _, positions, groups, channels = patches.shape
     split = patches.reshape(samples.outer, samples.number, -1, groups, channels)
     locations = samples.locations(positions)
@@ -40,7 +45,7 @@ def by_sample(patches: Tensor, samples: BatchLayout) -> Tensor:
 
 
 def contract(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
-    """``Σ_slot rows[s, ·, g, i] · patches[·, g, j]``, as ``[sample, g, s, i, j]``."""
+    """``Σ_location seeded[s, ·, g, i] · patches[·, g, j]``, as ``[sample, g, s, i, j]``."""
     seeds, _, positions, groups, left = seeded.shape
     count, right = samples.number, patches.shape[-1]
     locations = samples.locations(positions)
@@ -62,7 +67,7 @@ def contract(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
 
 
 def contract_sparse(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
-    """`contract` for rows that may be zero in most channels."""
+    """`contract`, for seeded values that may be zero in most channels."""
     channels = seeded.shape[4]
     live = seed_minor.nonzero_span(seeded, 4) if is_seed_minor(seeded) else slice(0, channels)
     product = contract(seeded[..., live], patches, samples)
@@ -72,7 +77,7 @@ def contract_sparse(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Te
 
 
 def contract_left(patches: Tensor, seeded: Tensor, samples: BatchLayout) -> Tensor:
-    """``contract(rows, patches).mT``, computed so that its last axis is the contiguous one."""
+    """``contract(seeded, patches).mT``, computed so that its last axis is contiguous."""
     seeds, _, positions, groups, right = seeded.shape
     count, left = samples.number, patches.shape[-1]
     locations = samples.locations(positions)
@@ -88,7 +93,7 @@ def contract_left(patches: Tensor, seeded: Tensor, samples: BatchLayout) -> Tens
 
 
 def total(seeded: Tensor, samples: BatchLayout, channels: slice = slice(None)) -> Tensor:
-    """``Σ_slot rows[s, ·, g, i]`` for some channels `i`, as ``[sample, g, s, i]``."""
+    """``Σ_location seeded[s, ·, g, i]`` for some `channels` `i`, as ``[sample, g, s, i]``."""
     if samples.number == seeded.shape[1] * seeded.shape[2]:
         return seeded[:, :, 0, :, channels].permute(1, 2, 0, 3)
     split = seeded[..., channels].unflatten(1, samples)
@@ -100,10 +105,10 @@ def total(seeded: Tensor, samples: BatchLayout, channels: slice = slice(None)) -
 
 
 def mix_seeds(seeded: Tensor, weights: Tensor, samples: BatchLayout) -> Tensor:
-    """Combine responses to per-sample seeds into responses to per-parameter seeds.
+    """Combine the responses to output seeds into the responses to parameter seeds.
 
-    The seeds of `rows` run over ``(slot, g, o)`` and `weights` is ``[sample, slot, g, k]``.
-    The seeds of the result run over ``(g, o, k)``.
+    The seeds of `seeded` run over ``(location, g, o)``, and those of the result over ``(g, o, k)``.
+    Each sample's items are combined with its own `weights`, ``[sample, location, g, k]``.
     """
     count, locations, groups, _ = weights.shape
     tail = seeded.shape[1:]

@@ -1,4 +1,4 @@
-"""Dense symmetric eigensolvers that neither pass over a NaN nor give up in float32."""
+"""Dense symmetric eigensolvers that refuse a NaN, and try again in float64 before they give up."""
 
 import torch
 from torch import Tensor
@@ -7,16 +7,18 @@ from o2grad.errors import NotFiniteError, O2Error
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch.linalg.eigh`. Raises an `O2Error` if the matrix or the results are not finite."""
     values, vectors = _carefully(matrix, vectors=True)
     return values, vectors
 
 
 def eigvalsh(matrix: Tensor) -> Tensor:
+    """`torch.linalg.eigvalsh`, with the checks of `eigh`."""
     return _carefully(matrix, vectors=False)[0]
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """The sum is the fast test; only if it overflows are the entries looked at."""
+    """Whether no entry is NaN or infinite. A finite sum proves that in a single fast pass."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
@@ -24,7 +26,7 @@ def _carefully(matrix: Tensor, vectors: bool) -> list[Tensor]:
     # LAPACK can return finite eigenvalues for a matrix that holds a NaN.
     if not all_finite(matrix):
         raise NotFiniteError
-    # In float64 already, the other triangle is the one thing left to vary.
+    # The second try reads the other triangle, so that it differs even for a float64 matrix.
     for dtype, triangle in ((matrix.dtype, "L"), (torch.float64, "U")):
         try:
             if vectors:

@@ -1,4 +1,4 @@
-"""Choosing the Triton kernel where a first trial shows it to be right and faster."""
+"""Choosing the Triton kernel for `twin_squares`, where a trial shows it right and faster."""
 
 import time
 import warnings
@@ -14,12 +14,13 @@ from o2grad.tuning import tuning
 Kernel = Callable[[Tensor, Tensor, Tensor, int, bool], None]
 """``(out, curvature, patches, first, add)``: `twin_squares`, straight into ``out[i, j, k, l]``.
 
-`curvature` has the rows `i` from `first` on. Their pairs with all ``k ≥ i`` are written, or with
-`add` added, and so are the mirror images of those.
+`curvature` holds the channels `i` from `first` on. The kernel writes their squares with all
+channels ``k ≥ i``, and the mirror images of those. With `add`, it adds them instead.
 """
 
 
 def kernel_for(like: Tensor) -> Kernel | None:
+    """The kernel for a tensor's device and dtype, or `None` to use PyTorch's products."""
     if not like.is_cuda:
         return None
     with torch.cuda.device(like.device):
@@ -27,7 +28,7 @@ def kernel_for(like: Tensor) -> Kernel | None:
 
 
 def by_products(out: Tensor, curvature: Tensor, patches: Tensor, first: int, add: bool) -> None:
-    """The same in PyTorch, for all the channels at once."""
+    """The `Kernel` that the trial compares with. It writes all channels, and never adds."""
     out.copy_(twin_squares(curvature, patches.T.contiguous(), patches))
 
 
@@ -50,6 +51,7 @@ def _chosen(device: torch.device, dtype: torch.dtype) -> Kernel | None:
 
 
 def passes_trial(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `kernel` is right, and beats `by_products`. Warns if it fails or is wrong."""
     out, curvature, patches = problem(*tuning.triton_trial, device, dtype)
     expected = torch.empty_like(out)
     usual = seconds(by_products, expected, curvature, patches)
@@ -70,7 +72,7 @@ def passes_trial(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bo
 def problem(
     channels: int, fan_in: int, count: int, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A result that is all NaN, and seeded operands for it."""
+    """The `out`, all NaN, and a reproducible `curvature` and `patches` for a `Kernel`."""
     generator = torch.Generator(device).manual_seed(0)
     patches = torch.empty(count, fan_in, dtype=dtype, device=device).normal_(generator=generator)
     half = patches.new_empty(channels, channels, count).normal_(generator=generator)
@@ -79,7 +81,7 @@ def problem(
 
 
 def seconds(kernel: Kernel, out: Tensor, curvature: Tensor, patches: Tensor) -> float:
-    """The best of a few runs, of which the first compiles."""
+    """The least time of a few runs of `kernel`, of which the first compiles it."""
     backend, times = torch.get_device_module(out.device), []
     for _ in range(4):
         backend.synchronize(out.device)

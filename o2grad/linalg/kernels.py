@@ -1,4 +1,4 @@
-"""The two operations that a dense read spends its time in, each by the fastest route."""
+"""Matrix products and transposes, in which a dense read spends its time, by the fastest routes."""
 
 import math
 from collections.abc import Callable
@@ -14,9 +14,10 @@ from o2grad.tuning import tuning
 
 
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """The product to use for such matrices.
+    """The faster of oneDNN's product and `torch.mm`, for matrices like these.
 
-    On AMD, only oneDNN uses AVX-512, which makes it twice as fast. Without that, MKL is faster.
+    On AMD's CPUs only oneDNN uses AVX-512, which makes it twice as fast. On CPUs without AVX-512,
+    MKL is faster for all but huge matrices.
     """
     sizes = (*left.shape[-2:], right.shape[-1])
     onednn = (
@@ -61,7 +62,7 @@ def column_major(matrix: Tensor) -> Tensor:
 
 
 def transposed(matrices: Tensor) -> Tensor:
-    """``matrices.mT.contiguous()``"""
+    """``matrices.mT.contiguous()``, but faster for large ones on the CPU."""
     *batch, rows, columns = matrices.shape
     if not matrices.is_cpu or matrices.numel() < tuning.shuffle_entries or min(rows, columns) == 1:
         return matrices.mT.contiguous()

@@ -1,4 +1,4 @@
-"""What the iterative methods share."""
+"""What the Krylov methods share. Each works on several vectors at once, as a matrix's rows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 from o2grad.errors import O2Error
 
 Times = Callable[[Tensor], Tensor]
-"""A symmetric matrix's product with each row of its argument."""
+"""Multiplies each row of its argument by a symmetric matrix."""
 
 # Longer rows are taken in parts: BLAS loses digits in a float32 sum of more terms, and a float64
 # copy of a whole row may not fit.
@@ -17,7 +17,7 @@ SUMMED = 2**15
 
 
 class NotConverged(O2Error):
-    """`residuals` holds the residual norm of each result that was asked for."""
+    """An iterative method missed its tolerance. `residuals` has each result's residual norm."""
 
     residuals: Tensor
 
@@ -33,7 +33,10 @@ class NotConverged(O2Error):
 def lanczos_step(
     times: Times, current: Tensor, previous: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The next ``(alpha, beta, vector)`` of each row's recurrence, or zeros past its end."""
+    """One step of the Lanczos recurrence: the next ``(alpha, beta, vector)`` of each row.
+
+    Once a row's Krylov space is exhausted, its `beta` and its vector are zero.
+    """
     following = times(current).addcmul_(previous, beta, value=-1)
     alpha = (following * current).sum(1, keepdim=True)
     size = torch.hypot(alpha, beta)
@@ -43,7 +46,7 @@ def lanczos_step(
 
 
 def norms(rows: Tensor) -> Tensor:
-    """Summed in float64, where the squares of float32 numbers neither overflow nor vanish."""
+    """The rows' norms as a column, summed in float64 so that no square overflows or vanishes."""
     norm = partial(torch.linalg.vector_norm, dim=1, keepdim=True, dtype=torch.float64)
     if rows.shape[1] <= SUMMED:
         return norm(rows).to(rows.dtype)
@@ -51,4 +54,5 @@ def norms(rows: Tensor) -> Tensor:
 
 
 def inverse(values: Tensor) -> Tensor:
+    """The reciprocals, with zero for zero."""
     return torch.where(values == 0, 0, 1 / values)

@@ -1,4 +1,8 @@
-"""Extreme eigenpairs from products: block Lanczos with thick restarts (Wu and Simon, 2000)."""
+"""Extreme eigenpairs from products: block Lanczos with thick restarts (Wu and Simon, 2000).
+
+Unlike the textbook method, it does not stop at small residuals alone. It also rules out, up to a
+small `RISK`, a more extreme eigenvalue that the basis has not yet found.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,15 +16,17 @@ from o2grad.linalg.tiles import spans
 from o2grad.tuning import tuning
 
 Key = Callable[[Tensor], Tensor]
-"""Larger for the eigenvalues that are wanted more."""
+"""Ranks eigenvalues: those with a larger key are wanted more."""
 Provide = Callable[[int], Times]
-"""Gives the product, once it has checked that this many bytes are free for the search."""
+"""Returns the matrix's product, after checking that the search may take this many bytes."""
 
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
 
 
 class Goal(NamedTuple):
+    """The `k` eigenvalues of largest `key`, with residuals of at most `tol` times the norm."""
+
     k: int
     key: Key
     tol: float
@@ -32,7 +38,11 @@ class Goal(NamedTuple):
 def extreme_pairs(
     provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Values and rows of vectors, from the rows of `start` and `width` random ones."""
+    """The eigenvalues that `goal` asks for, and their eigenvectors as rows.
+
+    The search starts from the rows of `start` and `width` random ones. Raises `NotConverged` if it
+    stalls, or takes more than `goal.max_steps` steps.
+    """
     search = _Search(provide, goal, start, width, generator)
     values, vectors = search.run()
     # Each random vector finds one copy of a repeated eigenvalue, so there may be more.
@@ -44,7 +54,11 @@ def extreme_pairs(
 
 
 class _Search:
-    """Rows ``:done`` of the basis have been multiplied, and ``done:end`` are next."""
+    """One run of block Lanczos.
+
+    The basis's rows ``:_done`` have been multiplied by the matrix, and ``_done:_end`` are the next
+    block. The block before that starts at `_recent`.
+    """
 
     def __init__(
         self, provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
@@ -63,17 +77,21 @@ class _Search:
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
-        """The matrix in that basis. Only its lower triangle is kept."""
+        """The matrix projected on the basis. Only its lower triangle is kept."""
         self._done = self._end = self._recent = 0
         self._eps = torch.finfo(start.dtype).eps
         self.norm = 0.0
+        """A lower bound on the matrix's norm, to which the tolerance is relative."""
         self._offer(start)
         first, random = self._end, self._offer_random(width)
-        self._edges = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
-        self._witnesses = self._matrix.new_zeros(len(self._edges), capacity, width)
-        """For each wanted end, vectors that overlap a missed eigenvector as the random ones do."""
+        self._ends = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
+        """The ends of the spectrum that are wanted: 1 for the top, and -1 for the bottom."""
+        self._witnesses = self._matrix.new_zeros(len(self._ends), capacity, width)
+        """``[end, basis vector, random vector]``: the coordinates of vectors that overlap an
+        eigenvector which the search has missed as the random start vectors do."""
         self._witnesses[:, first : self._end] = random.T
-        self._faint = RISK ** (1 / width) / size**0.5
+        self._least_overlap = RISK ** (1 / width) / size**0.5
+        """The chance that all random vectors overlap an eigenvector by less is about `RISK`."""
 
     def run(self) -> tuple[Tensor, Tensor]:
         k, _, tol, max_steps, _ = self._goal
@@ -91,7 +109,10 @@ class _Search:
             values, vectors, residuals = self._ritz_pairs()
             wanted = residuals[:k].clamp(min=self._eps * self.norm)
             small = len(wanted) == k and bool(wanted.max() <= tol * self.norm)
-            if small and (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._faint).all():
+            if (
+                small
+                and (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._least_overlap).all()
+            ):
                 rows = vectors[:, :k].T.to(self._basis) @ self._basis[: self._done]
                 return values[:k].to(rows), rows
             stalled = not small and bool(wanted.max() <= self._eps * self.norm)
@@ -103,22 +124,26 @@ class _Search:
                 )
             if full:
                 self._restart(values, vectors)
+            # The Ritz pairs cost more as the basis grows, so they are computed less often.
             due = self._done + self._done // 12
 
     def _leak(self, values: Tensor, vectors: Tensor, first: int) -> Tensor:
-        """The witnesses without the Ritz vectors before `first`, moved into the next block.
+        """What is left of the witnesses without the Ritz vectors before `first`, in the next block.
 
-        An eigenvector `u` of value `λ` overlaps a Ritz vector by ``uᵀ residual / (λ - θ)``. A
-        random vector overlaps `u` by about ``1 / √P``, so a far smaller leak rules `u` out.
+        An eigenvector `u` of value `λ` overlaps a Ritz vector of value `θ` by
+        ``uᵀ residual / (λ - θ)``. So this bounds the witnesses' overlap with any `u` beyond the
+        found values. A random vector overlaps `u` by about ``1 / √P``, so a far smaller bound rules
+        `u` out.
         """
         done, end, (k, key, tol, *_) = self._done, self._end, self._goal
         threshold = key(values[k - 1]) + max(2 * tol * self.norm, torch.finfo(values.dtype).tiny)
-        gaps = values.new_tensor(self._edges)[:, None] * threshold - values[first:]
+        gaps = values.new_tensor(self._ends)[:, None] * threshold - values[first:]
         others = vectors[:, first:]
         moved = others @ (others.T @ self._witnesses[:, :done] / gaps.unsqueeze(2))
         return self._witnesses[:, done:end] + self._matrix[done:end, :done] @ moved
 
     def _step(self) -> None:
+        """Multiply the next block, and append the new directions in its images."""
         done, end = self._done, self._end
         images = self._times(self._basis[done:end])
         # In exact arithmetic, the images have no part along earlier rows than these.
@@ -135,12 +160,13 @@ class _Search:
         return self._offer(rows.normal_(generator=self._generator))
 
     def _offer(self, rows: Tensor) -> Tensor:
+        """Append the new directions in some start vectors."""
         return self._append(rows * inverse(norms(rows)), scale=16)
 
     def _append(self, rows: Tensor, scale: float) -> Tensor:
-        """Add the directions in `rows` that stand out of rounding; return `rows` in them.
+        """Append the directions in `rows` that exceed rounding errors relative to `scale`.
 
-        `rows` is overwritten.
+        It returns the coordinates of `rows` in those directions, and overwrites `rows`.
         """
         known = self._basis[: self._end]
         factor = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
@@ -168,12 +194,13 @@ class _Search:
         return values, vectors, (self._matrix[done : self._end, :done] @ vectors).norm(dim=0)
 
     def _restart(self, values: Tensor, vectors: Tensor) -> None:
+        """Shrink the basis to the most wanted Ritz vectors and the next block."""
         done, end, basis = self._done, self._end, self._basis
         block, count = end - done, self._goal.k
         keep = min(count + (len(basis) - 2 * block - count) // 2, done)
-        turn = vectors[:, :keep].T.to(basis)
+        rotation = vectors[:, :keep].T.to(basis)
         for part in spans(0, basis.shape[1], 2**20 // done):
-            basis[:keep, part] = turn @ basis[:done, part]
+            basis[:keep, part] = rotation @ basis[:done, part]
         basis[keep : keep + block] = basis[done:end].clone()
         couplings = self._matrix[done:end, :done] @ vectors[:, :keep]
         kept = vectors[:, :keep].T @ self._witnesses[:, :done]
@@ -185,7 +212,10 @@ class _Search:
 
 
 def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """`R` of ``rows.T = Q R``, and the product with ``Qᵀ``. Long rows are factored in place."""
+    """The `R` of ``rows.T = Q R``, and a function that gives ``weights @ Qᵀ``.
+
+    Long rows are factored in parts, and overwritten.
+    """
     if rows.shape[1] <= max(SUMMED, len(rows)):
         q, r = torch.linalg.qr(rows.T)
         return r, lambda weights: weights @ q.T
@@ -198,9 +228,9 @@ def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     joint, r = torch.linalg.qr(torch.cat(triangles))
 
     def combine(weights: Tensor) -> Tensor:
-        turns = (weights.double() @ joint.T).to(rows.dtype).split(len(rows), dim=1)
-        for part, turn in zip(parts, turns, strict=True):
-            part[: len(turn)] = turn @ part
+        rotations = (weights.double() @ joint.T).to(rows.dtype).split(len(rows), dim=1)
+        for part, rotation in zip(parts, rotations, strict=True):
+            part[: len(rotation)] = rotation @ part
         return rows[: len(weights)]
 
     return r.to(rows.dtype), combine

@@ -5,16 +5,16 @@ from torch import Tensor
 
 from o2grad.linalg.krylov import NotConverged, Times, inverse, lanczos_step, norms
 
-# Products round by up to this many ε, so no residual can be told from a smaller one.
+# A product's rounding error is up to this many ε, so no smaller residual can be confirmed.
 ROUNDING = 64
 
 
 class Singular(Exception):
-    """The matrix cannot be told from a singular one."""
+    """Raised if the matrix is singular to working precision."""
 
 
 class Minres:
-    """Solves for each row of `b`, to a relative residual `tol`; if that is `None`, to rounding."""
+    """Solves ``A x = b`` for each row of `b`, to a relative residual `tol`, or to rounding."""
 
     def __init__(self, times: Times, b: Tensor, tol: float | None, max_steps: int) -> None:
         self._times, self._b, self._tol, self._steps_left = times, b, tol, max_steps
@@ -24,7 +24,10 @@ class Minres:
         """A lower bound on the matrix's norm, which soon gets close."""
 
     def solve(self) -> Tensor:
-        """The recurrence's own residual drifts, so it restarts from the true one."""
+        """The solutions as rows. Raises `Singular` or `NotConverged`.
+
+        The recurrence's own residual drifts from the true one, so it restarts from that.
+        """
         residual, errors = self._b, self._sizes
         while self._steps_left and (errors > self._goal(1)).any():
             self._descend(residual, errors)
@@ -41,12 +44,15 @@ class Minres:
         return self._x
 
     def _rounding(self) -> Tensor:
+        """For each row, the rounding error that computing its residual has."""
         return torch.finfo(self._b.dtype).eps * (self._norm * norms(self._x) + self._sizes)
 
     def _goal(self, slack: float) -> Tensor:
+        """The residual norms to reach. Without `tol`, they are `slack` times the rounding."""
         return slack * self._rounding() if self._tol is None else self._tol * self._sizes
 
     def _descend(self, residual: Tensor, errors: Tensor) -> None:
+        """Run the recurrence from `residual`, whose norms are `errors`, and add to the solution."""
         vector = residual * inverse(errors)
         previous = direction = older = torch.zeros_like(vector)
         beta = sine = carried = skipped = torch.zeros_like(errors)
@@ -61,6 +67,7 @@ class Minres:
             self._steps_left -= 1
             alpha, beta, following = lanczos_step(self._times, vector, previous, beta)
             self._norm = self._norm.maximum(torch.hypot(alpha, beta).max())
+            # Givens rotations keep the tridiagonal matrix in QR form, a column at a time.
             above, pivot = cosine * carried + sine * alpha, sine * carried - cosine * alpha
             scale = inverse(torch.hypot(pivot, beta))
             if (active & (scale == 0)).any():

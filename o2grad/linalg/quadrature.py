@@ -8,9 +8,10 @@ from o2grad.linalg.krylov import Times, inverse, lanczos_step, norms
 
 
 def gauss_rules(times: Times, probes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """Nodes and weights, ``[probe, step]``, of the spectral measure that each probe sees.
+    """The Gauss quadrature of the spectral measure of each row of `probes`, from `steps` products.
 
-    Lost orthogonality repeats nodes but shares their weight, so no earlier vector is kept.
+    It returns nodes and weights, both ``[probe, step]``. Lanczos vectors that lose orthogonality
+    only repeat a node and share its weight, so there is no reorthogonalisation.
     """
     vector = probes * inverse(norms(probes))
     previous, beta = torch.zeros_like(vector), vector.new_zeros(len(vector), 1)

@@ -1,7 +1,7 @@
-"""Seeded tensors whose seeds lie innermost in memory, like the lanes of a vector register.
+"""The *seed-minor* layout, in which a seeded tensor's seeds lie innermost in memory.
 
-Every copy, sum and broadcast then runs along the seeds, however short the other axes are. The
-seeds stay the first axis of the shape, so the layout changes no result.
+Every copy, sum and broadcast then runs along the seeds, and is vectorised however short the other
+axes are. The seeds stay the first axis of the shape, so the layout changes no result.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from o2grad.tuning import tuning
 
 
 def is_seed_minor(seeded: Tensor) -> bool:
+    """Whether the seeds lie innermost, and are enough to gain from that."""
     return seeded.stride(0) == 1 and seeded.shape[0] >= tuning.seed_minor_least_seeds
 
 
@@ -22,24 +23,24 @@ def seeds_last(seeded: Tensor) -> Tensor:
 
 
 def seeds_first(tensor: Tensor) -> Tensor:
-    """The inverse of `last`."""
+    """The inverse of `seeds_last`."""
     return tensor.movedim(-1, 0)
 
 
 def enter(seeded: Tensor) -> Tensor:
-    """The same values in lanes."""
+    """The same values with the seeds innermost."""
     return seeded if seeded.stride(0) == 1 else seeds_first(seeds_last(seeded).contiguous())
 
 
 def leave(seeded: Tensor) -> Tensor:
-    """The same values with the last axis inside the seeds."""
+    """The same values with the last axis innermost, and the seeds next."""
     if not is_seed_minor(seeded) or seeded.shape[-1] == 1:
         return seeded
     return transposed(seeds_last(seeded)).movedim(-2, 0)
 
 
 def reshape(seeded: Tensor, shape: Sequence[int]) -> Tensor:
-    """Give each seed's value `shape`. A copy stays in lanes."""
+    """Give each seed's value `shape`. A seed-minor tensor stays so, even if it is copied."""
     seeds = seeded.shape[0]
     if seeded.shape[1:] == shape:
         return seeded
@@ -59,14 +60,14 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def add_up(seeded: Tensor, axes: Sequence[int], keepdim: bool = False) -> Tensor:
-    """A sum that stays in lanes."""
+    """The sum over `axes`. A seed-minor tensor stays so."""
     if not is_seed_minor(seeded):
         return seeded.sum(tuple(axes), keepdim)
     return seeds_first(seeds_last(seeded).sum([axis % seeded.ndim - 1 for axis in axes], keepdim))
 
 
 def nonzero_span(seeded: Tensor, axis: int) -> slice:
-    """A span of `axis` outside which all entries are zero.
+    """A span of `axis` outside which all entries are zero: the whole, unless half of it can go.
 
     A chunk's seeds lie in few channels, and stay there until a layer mixes them.
     """
@@ -74,7 +75,7 @@ def nonzero_span(seeded: Tensor, axis: int) -> slice:
     if seeded.numel() < tuning.zero_search_entries:
         return whole
     others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
-    # A look at one row rules out most tensors.
+    # A look at the first item alone rules out most tensors.
     for part in (seeds_last(seeded[:, :1]), seeds_last(seeded)):
         live = part.abs().sum(others).sum(1).nonzero().flatten().tolist() or [0]
         if 2 * (live[-1] + 1 - live[0]) > whole.stop:

@@ -1,11 +1,11 @@
-"""Cutting an index space into boxes of bounded size."""
+"""Cutting ranges and shapes into parts of bounded size."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 
 def spans(start: int, stop: int, limit: int) -> list[slice]:
-    """Cut a range into the fewest near-equal slices of at most `limit` (at least one) entries."""
+    """Cut a range into the fewest near-equal slices of at most ``max(limit, 1)`` entries."""
     if stop <= start:
         return []
     count = -((start - stop) // max(limit, 1))
@@ -14,11 +14,12 @@ def spans(start: int, stop: int, limit: int) -> list[slice]:
 
 
 def consecutive(sizes: Sequence[int]) -> list[slice]:
+    """Slices of these sizes, one after another from zero."""
     return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
-    """Cover `shape` with boxes of at most `limit` entries, keeping the last axes whole first."""
+    """Cover `shape` with boxes of at most `limit` entries, cutting the last axes last."""
     cuts = []
     for size in reversed(shape):
         cuts.append(spans(0, size, limit))

@@ -1,4 +1,4 @@
-"""The twin matmul of a linear layer's own block as one Triton kernel. Importing it needs Triton."""
+"""`twin_squares` as one Triton kernel. Importing this module needs Triton."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from o2grad.tuning import tuning
 
+# The samples that one step of the kernel's loop sums.
 SAMPLES = 16
 
 
@@ -15,7 +16,7 @@ def squares_kernel(  # type: ignore[no-untyped-def]
     step_i, step_j, step_k, step_l,
     ADD: tl.constexpr, SIDE: tl.constexpr, SAMPLES: tl.constexpr,
 ):  # fmt: skip
-    """Each program sums one tile of one pair of channels, and stores it in up to four places."""
+    """Each program sums one tile of one square, and stores it with its mirror images."""
     tiles = tl.cdiv(fan_in, SIDE)
     program = tl.program_id(0).to(tl.int64)
     tile_l, tile_j = program % tiles, program // tiles % tiles
@@ -61,7 +62,7 @@ def _store(places, values, mask, ADD: tl.constexpr):  # type: ignore[no-untyped-
 
 
 def write_squares(out: Tensor, curvature: Tensor, patches: Tensor, first: int, add: bool) -> None:
-    """See `o2grad.linalg.fused.Kernel`."""
+    """Launch the kernel. `o2grad.linalg.fused.Kernel` describes the arguments."""
     (own, channels, count), fan_in = curvature.shape, patches.shape[1]
     programs = own * channels * triton.cdiv(fan_in, tuning.triton_tile_side) ** 2
     squares_kernel[(programs,)](

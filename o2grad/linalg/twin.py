@@ -1,4 +1,4 @@
-"""The twin matmul, which carries a curvature matrix through two Jacobians."""
+"""The twin matmul ``Jᵀ C J``, which carries a curvature matrix through two Jacobians."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,25 @@ from torch import Tensor
 from o2grad.errors import O2Error
 from o2grad.linalg.kernels import bmm, multiplier
 from o2grad.linalg.tiles import boxes
+from o2grad.state import interrupts
 
 
 def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
-    """Return ``Aᵀ B C``, with ``C = A`` by default, multiplied in the cheaper order.
+    """Return the product ``Aᵀ B C``, multiplied in the cheaper order.
 
-    Leading axes broadcast as in `torch.matmul`.
+    With a Jacobian as `A` and a Hessian by the outputs as `B`, ``Aᵀ B A`` is the Gauss-Newton
+    matrix by the inputs. Leading axes broadcast as in `torch.matmul`.
+
+    Args:
+        A: The left factor, n × p. It is transposed.
+        B: The middle factor, n × m.
+        C: The right factor, m × q. By default it is `A`.
+
+    Returns:
+        The p × q product.
+
+    Raises:
+        O2Error: If a factor has fewer than two axes, or the matrices' sizes do not fit.
 
     >>> twin_matmul(torch.tensor([[1.0], [2.0]]), torch.eye(2))
     tensor([[5.]])
@@ -31,7 +44,9 @@ def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
 def twin_squares(curvature: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """``out[i, j, k, l] = Σ_n curvature[i, k, n] · left[j, n] · right[n, l]``.
 
-    This is ``Jᵀ C J`` for a linear layer's Jacobian ``J = I ⊗ a``, which is never formed.
+    This is a linear layer's own block ``Jᵀ C J``, whose Jacobian ``J = I ⊗ a`` is never formed. `n`
+    is the sample, and `left` and `right` hold the inputs `a`. Each pair of output channels `i` and
+    `k` has a symmetric *square* over the inputs `j` and `l`.
     """
     weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
     product = bmm(weighted.reshape(1, -1, len(right)), right[None])
@@ -43,11 +58,12 @@ def twin_squares_into(
 ) -> None:
     """`twin_squares`, written to `out` in tiles of about `limit` entries.
 
-    Each tile flushes the cache, which slows the interpreter, so all else is done beforehand.
+    Each tile flushes the CPU's cache, which slows the interpreter. So the loop does nothing else.
     """
     weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
     tiles = boxes(out.shape[:2], limit // out[0, 0].numel())
     pairs = [(out[box], weighted[box].reshape(-1, len(right))) for box in tiles]
     multiply = multiplier(pairs[0][1], right)
     for tile, factor in pairs:
+        interrupts.deliver()
         tile.copy_(multiply(factor, right).view_as(tile))

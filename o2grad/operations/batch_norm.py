@@ -1,4 +1,7 @@
-"""Batch normalisation with its gain, its shift and a ReLU behind it, in few passes."""
+"""Batch normalisation fused with its gain, its shift and a ReLU, to save passes over memory.
+
+No rule makes this operation. The plan of a dense read puts it in place of its parts.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,35 +15,38 @@ from o2grad.operations.operation import Operation, Seeded
 from o2grad.operations.scale import Scale
 
 
-class _Factors(NamedTuple):
-    """All as ``[channel, ·, ·]``, in the symbols of `BatchNorm`."""
+class _ChannelFactors(NamedTuple):
+    """Tensors ``[channel, ·, ·]``, in the symbols of `BatchNorm` and `Standardise`."""
 
     basis: Tensor
     """The columns ``1, y, P δ``."""
     basis_t: Tensor
-    """Their transpose."""
+    """The transpose of `basis`, as `gated_t` is of `gated`."""
     gated: Tensor
     """The columns ``m, m y``."""
     gated_t: Tensor
     slope: Tensor
-    """``m w r``"""
+    """``m w r``, the diagonal of the Jacobian."""
     curvature: Tensor
     """The diagonal of the curvature."""
     of_gated: Tensor
-    """From the sums against `gated` to the coefficients of ``1, y``: a number."""
+    """The number ``-w r / entries``, which scales the Jacobian's low-rank part."""
     of_basis: Tensor
-    """From a tangent's sums against `basis` to the coefficients of `basis` in the curvature."""
+    """The 3 × 3 matrix `M` in the curvature's low-rank part ``basis M basisᵀ``."""
 
 
 class BatchNorm(Operation):
     """``m (w y + b)``, where `y` is the standardised input and `m` the slope of the `gates`.
 
-    In each channel, all its derivatives are a diagonal plus a matrix of rank three at most. Its
-    second input is the line ``w y + b`` itself, given by its values at ``y = 1`` and ``y = 0``.
+    The gates are pointwise operations without curvature, such as ReLU and dropout. In each channel,
+    every derivative is a diagonal plus a matrix of rank three at most.
+
+    The first input is the value to standardise. The second stands for the gain and shift: it is the
+    *line* ``w y + b`` at ``y = 1`` and at ``y = 0``, with the shape ``[2, channel]``.
     """
 
     COPIES = 11
-    """How many tensors of its input's size it keeps."""
+    """How many tensors of its input's size it keeps, for the plan's budget."""
     couples_samples = True
 
     def __init__(self, standardise: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
@@ -63,6 +69,7 @@ class BatchNorm(Operation):
         seeds = next(len(seeded) for seeded in (cotangent, *tangents) if seeded is not None)
         sums = factors.basis.new_zeros(len(factors.basis), 3, seeds)
         by_line = sums.new_zeros(len(sums), 2, seeds)
+        # `sums` gathers the coefficients of the basis, and `by_line` the cotangents of b and w.
         terms = []
         if cotangent is not None:
             terms.append((self._standardise.to_columns(cotangent), factors.slope))
@@ -75,6 +82,7 @@ class BatchNorm(Operation):
             by_line[:, 1] += moments[:, 2]
         if line is not None:
             sums[:, 2] += _coefficients(line)[:, 1]
+        # The transpose of `_coefficients`.
         shift, gain = by_line.unbind(1)
         results = [None, torch.stack([gain, shift - gain]).permute(2, 0, 1)]
         if wanted[0]:
@@ -91,28 +99,30 @@ class BatchNorm(Operation):
         return self._standardise.from_columns(result.baddbmm_(basis, sums))
 
     @cached_property
-    def _factors(self) -> _Factors:
+    def _factors(self) -> _ChannelFactors:
         standardise, delta = self._standardise, self._scale.delta
         gate: Tensor | None = torch.ones_like(delta)
         for operation in self._gates:
             (gate,) = operation.push([gate])
         assert gate is not None
         y, m = standardise.to_columns(standardise.y[None]), standardise.to_columns(gate)
-        moved = standardise.to_columns(standardise.forward(delta.reshape(1, *standardise.y.shape)))
+        p_delta = standardise.to_columns(
+            standardise.forward(delta.reshape(1, *standardise.y.shape))
+        )
         gain, r, stretch = (
             v.reshape(-1, 1, 1) for v in (self._scale.weight, standardise.r, standardise.stretch)
         )
-        basis = torch.cat([torch.ones_like(y), y, moved], 2).contiguous()
+        basis = torch.cat([torch.ones_like(y), y, p_delta], 2).contiguous()
         gated = (basis[..., :2] * m).contiguous()
         mean, zero = -r / y.shape[1], torch.zeros_like(r)
         of_basis = torch.cat([stretch, zero, zero, zero, stretch, gain, zero, gain, zero], 1)
-        return _Factors(
+        return _ChannelFactors(
             *(basis, basis.mT.contiguous(), gated, gated.mT.contiguous()),
             *(m * gain * r, r * stretch, mean * gain, (mean * of_basis).view(-1, 3, 3)),
         )
 
 
 def _coefficients(line: Tensor) -> Tensor:
-    """The changes of `b` and `w`, as ``[channel, 2, seed]``."""
+    """The tangents of `b` and `w` as ``[channel, 2, seed]``, from that of the line."""
     at_one, at_zero = line.permute(1, 2, 0)
     return torch.stack([at_zero, at_one - at_zero], 1)

@@ -21,6 +21,12 @@ from o2grad.tuning import tuning
 
 
 class Convolution(Layer):
+    """A convolution or, if `transposed`, its transpose.
+
+    Its private methods take `widen`, which is true for the direction from the narrow image of the
+    `geometry` to the wide one. A *tap* is one position of the kernel.
+    """
+
     def __init__(
         self,
         input_shape: Shape,
@@ -83,17 +89,13 @@ class Convolution(Layer):
         vars(self).pop("_delta_patches", None)
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
-        if samples.number > 1 or self.input.numel() * self._taps <= budgeted_limit(
-            tuning.unfold_entries
-        ):
+        if self._unfolds(self.input, samples):
             return contract(seeded, self.patches, samples)
         return self._correlate(seeded, self.input, narrow=not self.transposed).flatten(4)
 
     def input_term(self, seeded: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
-        if samples.number > 1 or self.delta.numel() * self._taps <= budgeted_limit(
-            tuning.unfold_entries
-        ):
+        if self._unfolds(self.delta, samples):
             patches = self._delta_patches[..., channels, :]
             product = contract_sparse(seeded, patches.flatten(3), samples)
             product = product.unflatten(4, patches.shape[3:])
@@ -102,17 +104,23 @@ class Convolution(Layer):
             product = product[..., channels, :]
         return product.transpose(3, 4)
 
-    @property
-    def _taps(self) -> int:
-        return math.prod(self.geometry.kernel)
+    def _unfolds(self, image: Tensor, samples: BatchLayout) -> bool:
+        """Whether to use the patches of `image`. `_correlate` needs none, but sums all samples."""
+        entries = image.numel() * math.prod(self.geometry.kernel)
+        return samples.number > 1 or entries <= budgeted_limit(tuning.unfold_entries)
 
     @cached_property
     def _delta_patches(self) -> Tensor:
+        """The entries of ``δ`` that each input position feeds: ``[item, position, g, o, tap]``."""
         patches = self._gather(self.delta, slice(None), not self.transposed)
         return patches.unflatten(3, (self.grid.channels, -1))
 
     def _gather(self, image: Tensor, channels: slice, from_narrow: bool) -> Tensor:
-        """For each position on the other side, the entries of `image` that each tap joins it to."""
+        """Unfold some `channels` of `image`, which has one seed, as `tap_table` says.
+
+        The result is ``[item, position, group, channel · tap]``, by the positions of the other
+        side.
+        """
         table = tap_table(self.geometry, from_narrow, image.device)
         flat = F.pad(
             image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
@@ -124,9 +132,11 @@ class Convolution(Layer):
         return found.view(items, len(table), groups, -1)
 
     def _convolve(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
+        """Convolve a seeded image with a seeded weight. One of the two has a single seed."""
         seeds, groups = len(weight), self.grid.groups
         if seeds == 1:
             return self._apply(image, weight[0], widen)
+        # Seeded weights act on one image: their seeds become further output channels.
         grouped = weight.unflatten(1, (groups, -1))
         if widen:
             folded = grouped.movedim(0, 2).flatten(2, 3).flatten(0, 1)
@@ -136,8 +146,9 @@ class Convolution(Layer):
         return result.movedim(2, 0).flatten(2, 3)
 
     def _apply(self, seeded: Tensor, weight: Tensor, widen: bool) -> Tensor:
-        """A convolution of seeded images, as one matrix product where the images are tiny."""
+        """Convolve seeded images with one weight, as a matrix product if they are tiny."""
         entries, results = math.prod(self.input_shape[1:]), math.prod(self.output_shape[1:])
+        # How many times the convolution's arithmetic the matrix product would take.
         waste = 2 * entries * results * self.grid.items / self.extra_flops
         own = self._weight is not None and weight.data_ptr() == self._weight.data_ptr()
         tiny = (
@@ -156,6 +167,7 @@ class Convolution(Layer):
 
     @cached_property
     def _matrix(self) -> Tensor:
+        """The layer as a dense matrix, ``[1, input entries, output entries]``."""
         entries = math.prod(self.input_shape[1:])
         units = torch.eye(entries, dtype=self.weight.dtype, device=self.weight.device)
         images = self._native(units.view(-1, *self.input_shape[1:]), self.weight, self.transposed)
@@ -165,9 +177,10 @@ class Convolution(Layer):
         return convolve(image, weight, self.geometry, self.grid.groups, widen)
 
     def _correlate(self, seeded: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
-        """What `contract` gives for one sample, as ``[1, g, seed, i, j, tap]``, unfolding nothing.
+        """What `contract` gives for the whole batch, by PyTorch's weight gradient, with no patches.
 
-        `narrow` says on which side of the convolution the seeded `rows` are.
+        `seeded` is in grid form, and on the `narrow` side or else the wide one. `fixed` is an image
+        of the other side. The result is ``[1, group, seed, seeded channel, fixed channel, tap]``.
         """
         geometry = self.geometry
         seeds, batch, _, groups, channels = seeded.shape
@@ -178,7 +191,7 @@ class Convolution(Layer):
             (w + 2 * p - d * (k - 1) - 1) // s + 1
             for w, _, k, s, p, d in zip(*geometry, strict=True)
         ]
-        if tuple(full) != geometry.narrow:
+        if tuple(full) != geometry.narrow:  # A transpose's output padding can add positions.
             margins = [(0, f - n) for f, n in zip(full, geometry.narrow, strict=True)]
             small = F.pad(small, [side for margin in reversed(margins) for side in margin])
         shape = (small.shape[1], large.shape[1] // groups, *geometry.kernel)

@@ -10,7 +10,7 @@ from o2grad.operations.operation import Shape
 
 
 class Embedding(Layer):
-    """`input` holds the indices. The padding row is a constant, as it is in training."""
+    """A lookup of `indices`, kept as `input`. The `padding` row is constant, as in training."""
 
     def __init__(self, indices: Tensor, weight_shape: Shape, padding: int) -> None:
         entries, channels = weight_shape
@@ -33,7 +33,7 @@ class Embedding(Layer):
         raise AssertionError("indices have no gradient")
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
-        """Straight into the table's own layout, which spares a copy of a large vocabulary."""
+        """Add straight into the table's own layout, which spares a copy of a large vocabulary."""
         assert output is not None
         values = output.reshape(len(output), self.grid.items, self.grid.channels) * self._learns
         return values.new_zeros(len(output), *self.weight_shape).index_add_(1, self.input, values)

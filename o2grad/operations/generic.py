@@ -1,4 +1,4 @@
-"""Any autograd node as an operation, derived from its own backward."""
+"""Any autograd node as an operation, derived from the node's own backward."""
 
 import math
 import warnings
@@ -13,21 +13,26 @@ from o2grad.errors import O2Error
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import LEAF, Edge, edge_of, forward_order, kind
 from o2grad.operations.node_view import NodeView
-from o2grad.operations.operation import Operation, Seeded, require_still, undefined_entries
+from o2grad.operations.operation import Operation, Seeded, require_zero_at, undefined_entries
+from o2grad.state import interrupts
 
 
 class Generic(Operation):
-    """Differentiates the node's backward ``g = f'ᵀ δ`` along a direction `u` of the inputs.
+    """The operation for a node without a rule. It differentiates the node's backward.
 
-    That gives ``f' u`` and ``(δ · f'') u``. Both are linear in `u`, so their transposes by `u`
-    are `pull`; and the transpose of `g` by ``δ`` is `push`. These small graphs own copies of all
-    they need, so that nothing done to the original graph afterwards can reach them.
+    That backward is ``g = f'ᵀ δ``. Its transpose by ``δ`` is `push`. Differentiating it along a
+    direction `u` of the inputs gives ``f' u`` and ``(δ · f'') u``. Both are linear in `u`, and
+    their transposes by `u` add up to `pull`.
+
+    `bind` records these as small autograd graphs. They own copies of all that they need, so nothing
+    that is done to the user's graph afterwards can reach them.
     """
 
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn
         self._varies = [slot is not None for slot in node.inputs]
         self._vectorises = True
+        """Until `torch.vmap` has failed on it."""
         self.strays: list[Edge] = []
         """The leaves that the backward depends on other than through the node's inputs."""
         self._copies: list[Tensor] = []
@@ -54,11 +59,13 @@ class Generic(Operation):
         return [None if g is None else g.detach()[None] for g in self._gradients]
 
     def _differentiate(self) -> None:
+        """Record ``f' u`` and ``(δ · f'') u``, for a random `u`."""
         edges = self._node.next_functions
         self._directions = _noise(self._gradients, seed=0)
         pairs = zip(self._gradients, self._directions, strict=True)
         varying = [(g, u) for g, u in pairs if g is not None and u is not None and g.requires_grad]
         found = backpropagate([(edge_of(g), u) for g, u in varying], edges)
+        # The images f' u, and below the products (δ · f'') u, each with its graph.
         self._images = [None if d is None else found.pop(edge_of(d), None) for d in self._deltas]
         self._hvps: list[Tensor | None] = []
         for edge, varies in zip(edges, self._varies, strict=True):
@@ -67,11 +74,13 @@ class Generic(Operation):
             self._hvps.append(hvp if varies and hvp is not None and hvp.any() else None)
         self.curved = any(hvp is not None for hvp in self._hvps)
         self._undefined = [None if hvp is None else undefined_entries(hvp) for hvp in self._hvps]
+        # A first derivative can be infinite too, as that of a square root at zero.
         steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
         self.singular = any(entries is not None for entries in (*self._undefined, *steep))
         self.strays = [edge for edge, hvp in found.items() if hvp.any()]
 
     def _involves_python(self) -> bool:
+        """Whether the node or its backward has a custom `Function`, which may be faulty."""
         ends = {child for child, _ in self._node.next_functions}
 
         def inner(node: internals.Node) -> list[internals.Node]:
@@ -81,7 +90,10 @@ class Generic(Operation):
         return any(map(internals.is_python, forward_order([self._node, *roots], inner)))
 
     def _check_transposes(self) -> None:
-        """A custom backward may leave autograd's sight, which would drop terms silently."""
+        """Raise an `O2Error` unless ``<A x, y> = <x, Aᵀ y>`` holds for the recorded maps.
+
+        A custom backward that computes outside autograd would otherwise drop terms silently.
+        """
         values = [*self._images, *self._hvps]
         weights = _noise(values, seed=1)
         back = _transpose(values, self._directions, weights)
@@ -104,12 +116,12 @@ class Generic(Operation):
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         # The transposed graph can mask a NaN that stands for missing curvature.
         for tangent, entries in zip(tangents, self._undefined, strict=True):
-            require_still(tangent, entries)
+            require_zero_at(tangent, entries)
         directions = [u if w else None for u, w in zip(self._directions, wanted, strict=True)]
         return self._map([*self._images, *self._hvps], directions, [*cotangents, *tangents])
 
     def _map(self, outputs: Seeded, leaves: Seeded, seeded: Seeded) -> Seeded:
-        """`_transpose` for each seed."""
+        """`_transpose` for each seed, by `torch.vmap`, or in a loop where that fails."""
         given = {
             index: weight
             for index, (output, weight) in enumerate(zip(outputs, seeded, strict=True))
@@ -135,7 +147,10 @@ class Generic(Operation):
             except (RuntimeError, ValueError):
                 self._vectorises = False
         if stacked is None:
-            looped = [one_seed(*weights) for weights in zip(*batches, strict=True)]
+            looped = []
+            for weights in zip(*batches, strict=True):
+                interrupts.deliver()
+                looped.append(one_seed(*weights))
             stacked = [torch.stack(results) for results in zip(*looped, strict=True)]
         results = iter(stacked)
         return [next(results) if hit else None for hit in reached]
@@ -163,7 +178,7 @@ def _transpose(outputs: Seeded, leaves: Seeded, weights: Seeded) -> list[Tensor 
 
 
 def _noise(tensors: Seeded, seed: int) -> list[Tensor | None]:
-    """Random leaves shaped like the models, drawn without touching the global random state."""
+    """Random leaves shaped like `tensors`, drawn without touching the global random state."""
     noise: list[Tensor | None] = [None] * len(tensors)
     for index, like in enumerate(tensors):
         if like is not None:

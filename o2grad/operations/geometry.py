@@ -14,7 +14,7 @@ from o2grad.operations.operation import Shape
 
 
 class Geometry(NamedTuple):
-    """An ordinary convolution from a `wide` image to a `narrow` one. A transpose runs it back."""
+    """The sizes of a convolution from a `wide` image to a `narrow` one. A transpose goes back."""
 
     wide: Shape
     narrow: Shape
@@ -30,8 +30,10 @@ class Geometry(NamedTuple):
 
 
 def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool) -> Tensor:
+    """Convolve a batch of wide images, or if `widen`, apply the transpose to narrow ones."""
     wide, narrow, kernel, stride, padding, dilation = geometry
     size = wide if widen else narrow
+    # The output padding with which the transpose gives back the wide image's size.
     leftover = [
         w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
         for w, n, k, s, p, d in zip(*geometry, strict=True)
@@ -52,12 +54,13 @@ def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, wid
 def convolve_seed_minor(
     seeded: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool
 ) -> Tensor:
-    """The seeds become one more axis of the image, along which nothing is mixed."""
+    """`convolve` for seed-minor images. The seeds are one more axis, with a kernel of size one."""
     further = (len(seeded), len(seeded), 1, 1, 0, 1)
     deeper = Geometry(*((*old, new) for old, new in zip(geometry, further, strict=True)))
     pixels, weight = seeds_last(seeded).movedim(1, -2), weight.unsqueeze(-1)
     channels = weight.shape[1] * groups if widen else len(weight)
     if groups == 1:
+        # Skip the channels that the seeds have not reached.
         live = seed_minor.nonzero_span(seeded, 2)
         pixels, weight = pixels[..., live, :], weight[live] if widen else weight[:, live]
         if geometry.is_pointwise:
@@ -82,7 +85,11 @@ def convolve_seed_minor(
 
 @lru_cache(maxsize=64)
 def tap_table(geometry: Geometry, from_narrow: bool, device: torch.device) -> Tensor:
-    """``[position, tap]`` → the flat position that is read, or one past the last for a zero."""
+    """For each ``[position, tap]`` of one image, the flat position that it meets in the other.
+
+    That other is the narrow image if `from_narrow`, and else the wide one. A tap that meets padding
+    gets the position one past the last.
+    """
     table = torch.zeros(1, 1, dtype=torch.long, device=device)
     inside = torch.ones(1, 1, dtype=torch.bool, device=device)
     for wide, narrow, kernel, stride, padding, dilation in zip(*geometry, strict=True):

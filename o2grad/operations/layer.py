@@ -1,6 +1,11 @@
-"""What the layer families share.
+"""What linear layers, convolutions, embeddings and gains share.
 
-Each is ``z[row, position, g, o] = Σ_k W[g, o, k] a[row, position, g, k]`` for some patches `a`.
+Each computes ``z[item, position, g, o] = Σ_k W[g, o, k] a[item, position, g, k] + b[g, o]``, for
+groups `g` and output channels `o`. An *item* is one entry of the call's flattened leading axes: a
+sample, say, or a token. A *position* is a pixel of the output. The *patches* `a` are the input,
+unfolded for a convolution and one-hot for an embedding.
+
+A seeded value in *grid form* is ``[seed, item, position, group, channel]``.
 """
 
 from abc import abstractmethod
@@ -22,7 +27,7 @@ Operand = tuple[Slot | None, str]
 
 
 class Grid(NamedTuple):
-    """The sizes of a layer call. The weight is ``groups × channels × fan_in``."""
+    """The sizes of a layer call's axes. The weight is ``groups × channels × fan_in``."""
 
     items: int
     positions: int
@@ -34,8 +39,10 @@ class Grid(NamedTuple):
 class Layer(Operation):
     """A map that is linear in its input and in its weight, plus a bias per output channel.
 
-    Its inputs are ``(INPUT, WEIGHT, BIAS)``. `input` and `weight` hold their values, each where
-    a derivative by the other one is needed.
+    Its inputs are ``(INPUT, WEIGHT, BIAS)``. The value of `input` is needed only if the weight
+    varies, and that of `weight` only if the input does. `delta` is for layers that are made after
+    the tape, which `bind` never reaches. A stand-in that is never pulled gives an empty one, for
+    its dtype and device.
     """
 
     curved = True
@@ -51,12 +58,8 @@ class Layer(Operation):
         weight: Tensor | None = None,
         delta: Tensor | None = None,
     ) -> None:
-        self.grid = grid
-        self.output_shape, self.weight_shape, self.bias_shape = (
-            output_shape,
-            weight_shape,
-            bias_shape,
-        )
+        self.grid, self.output_shape = grid, output_shape
+        self.weight_shape, self.bias_shape = weight_shape, bias_shape
         self._input, self._weight, self._delta = input, weight, delta
 
     @property
@@ -84,41 +87,43 @@ class Layer(Operation):
 
     @abstractmethod
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
-        """The transpose of `forward` by its input, seeded likewise."""
+        """The transpose of `forward` by its input, with arguments seeded as there."""
 
     @abstractmethod
     def to_grid(self, seeded: Tensor) -> Tensor:
-        """A seeded output, or input, as ``[seed, row, position, group, channel]``."""
+        """A seeded output or input in grid form."""
 
     @abstractmethod
     def from_grid(self, seeded: Tensor) -> Tensor:
-        """The inverse of `to_grid`."""
+        """The inverse of `to_grid`, for an output."""
 
     @abstractmethod
     def arrange(self, weight: Tensor) -> Tensor:
         """A seeded weight as ``[seed, group, channel, ·, ·]``; the last two axes span `fan_in`."""
 
     def zero_grid(self, seeds: int, seeds_innermost: bool = False) -> Tensor:
-        """Zero output rows, in lanes or else laid out as this family works fastest."""
+        """A seeded output of zeros in grid form: seed-minor, or with the seeds in each item."""
         items, positions, groups, channels, _ = self.grid
         if seeds_innermost:
             return seeds_first(self.delta.new_zeros(items, positions, groups, channels, seeds))
-        blank = self.delta.new_zeros(items, seeds, groups, channels, positions)
-        return blank.permute(1, 0, 4, 2, 3)
+        zeros = self.delta.new_zeros(items, seeds, groups, channels, positions)
+        return zeros.permute(1, 0, 4, 2, 3)
 
     def unfold(self, columns: slice) -> Tensor:
-        """Some columns of the patches ``a[row, position, group, k]``."""
+        """Some `columns` `k` of the patches ``a[item, position, group, k]``."""
         return self.to_grid(self.input[None])[0, ..., columns]
 
     @cached_property
     def patches(self) -> Tensor:
+        """All columns of the patches, kept until `drop_patches`."""
         return self.unfold(slice(0, self.grid.fan_in))
 
     def spanning_count(self) -> int:
+        """The number of `spanning_patches`."""
         return self.grid.items * self.grid.positions
 
     def spanning_patches(self) -> Tensor:
-        """`spanning_count` vectors whose span holds all patches of a layer with one group."""
+        """Rows whose span holds all the patches of a layer with one group."""
         return self.unfold(slice(0, self.grid.fan_in)).flatten(0, 2)
 
     def drop_patches(self) -> None:
@@ -126,17 +131,21 @@ class Layer(Operation):
         vars(self).pop("patches", None)
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
-        """``δ̇ aᵀ`` for the output rows ``δ̇``, as ``[sample, group, seed, channel, k]``."""
+        """``δ̇ aᵀ`` as ``[sample, group, seed, channel, k]``, from ``δ̇`` in grid form."""
         return contract(seeded, self.patches, samples)
 
     def input_term(self, seeded: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
-        """``δ ȧᵀ`` for the input rows ``ẋ``, in the same axes; the last may be split in two."""
+        """``δ ȧᵀ`` likewise, from ``ẋ`` in grid form. The last axis may be split in two."""
         return contract_left(self.to_grid(self.delta)[0, ..., channels], seeded, samples)
 
     def weight_cotangent(
         self, output: Tensor | None, input: Tensor | None, samples: BatchLayout, channels: slice
     ) -> Tensor | None:
-        """``δ̇ aᵀ + δ ȧᵀ`` for some output channels, from output rows and input rows."""
+        """``δ̇ aᵀ + δ ȧᵀ`` for some output `channels`, as ``[sample, group, seed, channel, k]``.
+
+        That is the change of each sample's gradient by the weight. `output` is ``δ̇`` and `input`
+        is ``ẋ``, both in grid form.
+        """
         first = None if output is None else self.output_term(output[..., channels], samples)
         if input is None:
             return first
@@ -177,6 +186,7 @@ class Layer(Operation):
         return results
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        """The weight's cotangent in the weight's own shape, from ``δ̇`` and ``ẋ`` in theirs."""
         cotangent = self.weight_cotangent(
             None if output is None else self.to_grid(output),
             None if input is None else self.to_grid(input),
@@ -192,6 +202,7 @@ class Layer(Operation):
 
 
 def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
+    """The sum, written into `fresh`, which nothing else may refer to."""
     return add(fresh, term) if fresh is None or term is None else fresh.add_(term)
 
 

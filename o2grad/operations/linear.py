@@ -1,4 +1,4 @@
-"""Matrix products: `Linear`, attention's projections, and attention's own two products."""
+"""Matrix products: those of `nn.Linear`, and both of attention's."""
 
 from functools import reduce
 
@@ -15,7 +15,7 @@ from o2grad.operations.pointwise import WeightedSum
 
 
 class Linear(Layer):
-    """``input @ weight``, or ``weight @ input`` if `flipped`. A batch axis counts as groups."""
+    """``input @ weight``, or ``weight @ input`` if `flipped`. `bmm`'s batch axis is the groups."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Linear(Layer):
     ) -> Tensor | None:
         if output is None or input is None or samples.number < self.grid.items:
             return super().weight_cotangent(output, input, samples, channels)
-        # One row per sample: both terms are outer products, and the second needs no temporary.
+        # With one item per sample the terms are outer products, so the second needs no temporary.
         first = self.output_term(output[..., channels], samples)
         delta = self.to_grid(self.delta)[..., channels]
         return first.addcmul_(delta.permute(1, 3, 0, 4, 2), input.permute(1, 3, 0, 2, 4))
@@ -89,13 +89,17 @@ class Linear(Layer):
         return seeded.mT if self.flipped else seeded
 
     def _restore(self, matrices: Tensor) -> Tensor:
+        """The inverse of `_matrices`."""
         if self.flipped:
             matrices = matrices.mT
         return matrices.squeeze(1) if len(self.output_shape) == 2 else matrices
 
 
 def seeded_product(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right`` for ``[seed, group, ·, ·]``, with the seeds folded into one matrix."""
+    """``left @ right`` for two ``[seed, group, ·, ·]``, of which one has a single seed.
+
+    The other's seeds are folded into its matrices, so that each group takes one large product.
+    """
     if is_seed_minor(right):
         seeds, groups, inner, columns = right.shape
         wide = seeds_last(right).reshape(groups, inner, columns * seeds)
@@ -117,6 +121,7 @@ def seeded_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _matmul(node: NodeView, left: Operand, right: Operand, bias: Slot | None = None) -> Instruction:
+    """The layer call for ``left @ right + bias``. A parameter on the left makes it flipped."""
     fan_in = 1
     if left[0] is not None:
         fan_in = node.shape_of(left[0])[-1]
@@ -129,10 +134,12 @@ def _matmul(node: NodeView, left: Operand, right: Operand, bias: Slot | None = N
 
 
 def matmul_rule(node: NodeView) -> list[Instruction]:
+    """`mm` and `bmm`."""
     return [_matmul(node, (node.inputs[0], "self"), (node.inputs[1], "mat2"))]
 
 
 def addmm_rule(node: NodeView, *, prefix: str) -> list[Instruction]:
+    """`addmm` and `baddbmm`, which save their factors as `prefix` with 1 and 2 appended."""
     shift, *slots = node.inputs
     left, right = (slots[0], prefix + "1"), (slots[1], prefix + "2")
     alpha, beta = node.option("alpha"), node.option("beta")

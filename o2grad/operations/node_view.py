@@ -1,4 +1,4 @@
-"""What a rule sees of one graph node, and how it puts operations on the tape."""
+"""What a rule sees of one autograd node, and the instructions that it returns."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from o2grad.internals import Node, ValueType
 from o2grad.operations.operation import Operation, Shape
 
 Slot = int
-"""The number of one value of the forward pass."""
+"""The number of one value of the forward pass on the tape."""
 
 
 class Instruction(NamedTuple):
-    """An operation with its place in the network. An input is `None` where it is constant."""
+    """An operation with its slots. An input is `None` if constant, an output if unused."""
 
     operation: Operation
     inputs: tuple[Slot | None, ...]
@@ -23,6 +23,12 @@ class Instruction(NamedTuple):
 
 
 class NodeView:
+    """One autograd node, with the slots of its forward operation's `inputs` and `outputs`.
+
+    `types` is the builder's list of the slots' types, which `temporary` extends. `parameter_views`
+    holds the slots that are a parameter or a view of one.
+    """
+
     def __init__(
         self,
         grad_fn: Node,
@@ -53,17 +59,19 @@ class NodeView:
         return self._types[slot].shape
 
     def is_parameter(self, slot: Slot | None) -> bool:
+        """Whether the slot holds a parameter or a view of one."""
         return slot in self._parameter_views
 
     def option(self, name: str) -> Any:
+        """An argument of the forward operation that the node saved, such as ``"dim"``."""
         return internals.saved(self.grad_fn, name)
 
     def axis(self, name: str, ndim: int) -> int:
-        """A saved axis of a value with `ndim` axes, numbered as in its seeded form."""
+        """A saved axis of a value with `ndim` axes, plus one for the leading axis of seeds."""
         return int(self.option(name)) % ndim + 1
 
     def tensor(self, name: str) -> Tensor:
-        """A private copy of a saved tensor."""
+        """A private copy of a saved tensor, with the output's device and floating-point type."""
         value: Tensor = self.option(name).detach()
         if value.layout != torch.strided:
             raise Unsuited
@@ -71,16 +79,18 @@ class NodeView:
         return value.to(self.type.device, dtype, copy=True)
 
     def temporary(self, shape: Shape) -> Slot:
-        """A slot for a value inside the node, where it becomes several operations."""
+        """A new slot, for a value between the operations that the node becomes."""
         self._types.append(self.type._replace(shape=shape))
         return len(self._types) - 1
 
     def just(self, operation: Operation) -> list[Instruction]:
+        """The instructions of a node that becomes a single operation."""
         return [Instruction(operation, self.inputs, self.outputs)]
 
 
 class Unsuited(Exception):
-    """Raised by a rule to leave this node to the generic operation."""
+    """Raised by a rule to leave a node to the `Generic` operation."""
 
 
 Rule = Callable[[NodeView], list[Instruction]]
+"""Turns one autograd node into instructions, or raises `Unsuited`."""

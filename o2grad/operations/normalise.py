@@ -1,4 +1,4 @@
-"""Softmax and standardisation: operations that mix the entries along some axes."""
+"""Softmax, and the standardisation in layer, group and batch normalisation."""
 
 import math
 from functools import cached_property
@@ -14,12 +14,15 @@ from o2grad.operations.scale import Scale
 
 
 class Softmax(Mixing):
+    """Softmax along `axis`, at the given output."""
+
     def __init__(self, probabilities: Tensor, axis: int) -> None:
         shape = tuple(probabilities.shape)
         super().__init__(shape, shape, (axis,))
         self.probabilities = probabilities
 
     def centre(self, tangent: Tensor) -> Tensor:
+        """The tangent minus its mean under the probabilities."""
         return tangent - self.sum(tangent * self.probabilities)
 
     def forward(self, tangent: Tensor) -> Tensor:
@@ -35,9 +38,11 @@ class Softmax(Mixing):
 
 
 class LogSoftmax(Softmax):
-    """Never forms ``1 - p`` for the likeliest class, where a confident net would lose all digits.
+    """The logarithm of the softmax along `axis`, at the given probabilities.
 
-    Instead it uses that a shift of all logits changes nothing.
+    It never forms ``1 - p`` for the likeliest class, where a confident net would lose all digits.
+    Instead it uses that a shift of all logits changes nothing, and that their gradients sum to
+    zero.
     """
 
     def __init__(self, probabilities: Tensor, axis: int) -> None:
@@ -66,7 +71,7 @@ class LogSoftmax(Softmax):
 
 
 class Standardise(Mixing):
-    """``y = (x - mean x) r``, where `r` is the reciprocal of the softened deviation.
+    """``y = (x - mean x) r`` along `axes` of `y`, where ``r = 1 / √(variance + eps)``.
 
     Its Jacobian is symmetric: ``P v = r (v - mean v - y mean(v y))``. With ``g = P δ``, its
     curvature is ``-r (mean(δ y) P ẋ + g mean(ẋ y) + y mean(ẋ g))``.
@@ -105,9 +110,11 @@ class Standardise(Mixing):
 
     @cached_property
     def stretch(self) -> Tensor:
+        """``-r mean(δ y)``, the factor of ``P ẋ`` in the curvature."""
         return -self.r * self._mean(self.delta * self.y)
 
     def _finish(self, result: Tensor, tangent: Tensor) -> Tensor:
+        """``P result - r (g mean(ẋ y) + y mean(ẋ g))``, written into `result`."""
         along_y = self._mean(torch.addcmul(result * self.y, tangent, self.gradient))
         result.sub_(self._mean(result)).addcmul_(self.y, along_y, value=-1)
         return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
@@ -123,7 +130,7 @@ def softmax_rule(node: NodeView, *, logarithmic: bool = False) -> list[Instructi
 def _affine(
     node: NodeView, first: Operation, y: Tensor, start: int, stop: int
 ) -> list[Instruction]:
-    """`first`, whose value is `y`, followed by the layer's gain and shift."""
+    """The instructions for `first`, with the output `y`, and the gain and shift after it."""
     if any(slot is not None for slot in node.outputs[1:]):
         raise Unsuited  # The loss also depends on the statistics.
     source, weight, bias = node.inputs
@@ -143,6 +150,7 @@ def _affine(
 
 
 def _within_samples(node: NodeView, view: Shape, start: int, stop: int) -> list[Instruction]:
+    """A layer or group normalisation, whose fibres are the last axis of `view`."""
     mean, r = (node.tensor(name).reshape(*view[:-1], 1) for name in ("result1", "result2"))
     y = node.tensor("input").reshape(view).sub_(mean).mul_(r)
     return _affine(node, Standardise(node.shape, y, r, (len(view) - 1,)), y, start, stop)
@@ -160,6 +168,7 @@ def group_norm_rule(node: NodeView) -> list[Instruction]:
 
 
 def batch_norm_rule(node: NodeView, *, epsilon_name: str = "eps") -> list[Instruction]:
+    """Batch normalisation. In evaluation mode its statistics are constants."""
     x = node.tensor("input").reshape(*node.shape[:2], -1).contiguous()
     training = node.option("training")
     if training:

@@ -1,8 +1,9 @@
-"""The interface between the sweep and one step of a network.
+"""The interface between the sweep and one operation of a network.
 
-A *tangent* is a change of a value of the forward pass; a *cotangent* is the resulting change of
-the loss's gradient by that value. Both carry a leading axis with one entry per seed. `None`
-stands for zero. Operations never write to their arguments, and may return views of them.
+A *tangent* ``ẋ`` is a change of a value `x` of the forward pass. A *cotangent* ``δ̇`` is the
+resulting change of the loss's gradient ``δ`` by a value. Both are *seeded*: they have a leading
+axis with one entry per seed. `None` stands for zero. Operations never write to their arguments, and
+may return views of them.
 """
 
 import copy
@@ -14,32 +15,42 @@ from torch import Tensor
 from o2grad.errors import NotFiniteError
 
 Seeded = Sequence[Tensor | None]
+"""A tangent or cotangent for each input or output of an operation."""
 Shape = tuple[int, ...]
 
 
 class Operation(ABC):
-    """A function ``y = f(x)`` at fixed values, with the loss's gradient ``δ`` by `y`."""
+    """A function ``y = f(x)`` at fixed values, with the loss's gradient ``δ`` by `y`.
+
+    It takes the values of the forward pass in its constructor. ``δ`` is not known until the tape's
+    builder has gone back from the loss, so it arrives in `bind`. After that an operation does not
+    change, except for what it caches.
+    """
 
     curved = False
     """Whether `pull` depends on the tangents."""
     couples_samples = False
     """Whether it is known to mix the batch. A hint that saves a test, never a guarantee."""
     independent_parts = 1
-    """A guarantee that it maps this many equal, consecutive parts of its flattened operands each
-    on its own. Zero stands for any number."""
+    """A guarantee: if its flattened inputs and outputs are cut into this many equal, consecutive
+    parts, each part of an output depends only on the same part of the inputs. Zero stands for any
+    number. This proves that samples do not interact, so a wrong value gives a wrong Hessian."""
     keeps_channels = False
-    """Whether, if its first two axes keep their sizes, it mixes nothing along them."""
+    """Whether it mixes nothing along the batch and channel axes, provided both keep their sizes."""
     singular = False
-    """Whether its curvature is undefined at some entries, which no tangent may then touch."""
+    """Whether a derivative is not finite at some entries, which no tangent may then touch."""
     rearranges = False
     """Whether `push` only moves entries, so that it maps a view of a parameter to another."""
     extra_flops = 0
-    """The arithmetic of one push beyond a pass over its output, for the cost model."""
+    """The arithmetic of one push besides a pass over its values, for the cost model."""
     suits_seed_minor = True
     """Whether it is fast with the seeds innermost in memory. Any layout is correct."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
-        """Learn ``δ``, and return the loss's gradient by the `wanted` inputs (one seed each)."""
+        """Take ``δ``, and return the loss's gradient by the `wanted` inputs. All have one seed.
+
+        The builder calls this once, before any `pull`. It may settle `curved` and `singular`.
+        """
         return self.pull(deltas, [None] * len(wanted), wanted)
 
     def linearised(self) -> "Operation":
@@ -50,11 +61,11 @@ class Operation(ABC):
 
     @abstractmethod
     def push(self, tangents: Seeded) -> Seeded:
-        """``ẏ = f' ẋ``. At least one tangent is given."""
+        """The outputs' tangents ``ẏ = f' ẋ``. At least one input's tangent is given."""
 
     @abstractmethod
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
-        """``f'ᵀ δ̇ + (δ · f'') ẋ`` for the `wanted` inputs."""
+        """The cotangents ``f'ᵀ δ̇ + (δ · f'') ẋ`` of the `wanted` inputs."""
 
     def seed_minor_overhead(self) -> int:
         """The cost that the seed-minor layout adds however few the seeds, for the cost model."""
@@ -65,10 +76,12 @@ class LinearMap(Operation):
     """An operation with one input, one output and no curvature."""
 
     @abstractmethod
-    def forward(self, tangent: Tensor) -> Tensor: ...
+    def forward(self, tangent: Tensor) -> Tensor:
+        """``f' ẋ``"""
 
     @abstractmethod
-    def transpose(self, cotangent: Tensor) -> Tensor: ...
+    def transpose(self, cotangent: Tensor) -> Tensor:
+        """``f'ᵀ δ̇``"""
 
     def push(self, tangents: Seeded) -> Seeded:
         return [None if tangents[0] is None else self.forward(tangents[0])]
@@ -78,11 +91,15 @@ class LinearMap(Operation):
 
 
 def undefined_entries(curvature: Tensor) -> Tensor | None:
+    """The mask of the entries that are not finite, or `None` if all are finite."""
     return None if curvature.sum().isfinite() else ~curvature.isfinite()
 
 
-def require_still(tangent: Tensor | None, undefined: Tensor | None) -> None:
-    """Undefined curvature is harmless only where nothing moves, as behind a dead ReLU."""
+def require_zero_at(tangent: Tensor | None, undefined: Tensor | None) -> None:
+    """Raise `NotFiniteError` if `tangent` moves an entry whose curvature is `undefined`.
+
+    Such curvature is harmless where nothing moves, as behind a dead ReLU.
+    """
     if tangent is not None and undefined is not None and tangent[:, undefined].any():
         raise NotFiniteError
 
@@ -109,9 +126,9 @@ def unbroadcast(seeded: Tensor, shape: Shape) -> Tensor:
 
 
 def map_as_batch(function: Callable[[Tensor], Tensor], seeded: Tensor) -> Tensor:
-    """Apply a batched function with the seeds folded into the batch.
+    """Apply a function of a batch to a seeded batch, with the seeds folded into the batch.
 
-    The seeds go inside each sample: that is the layout in which weight rows need no copy.
+    The seeds go inside each sample, because `contract` needs no copy of that layout.
     """
     seeds, batch, *rest = seeded.shape
     result = function(seeded.transpose(0, 1).reshape(batch * seeds, *rest))

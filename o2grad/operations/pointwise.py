@@ -14,20 +14,24 @@ from o2grad.operations.operation import (
     Shape,
     add,
     align,
-    require_still,
+    require_zero_at,
     unbroadcast,
     undefined_entries,
 )
 
 
 class Factor:
-    """A fixed tensor, kept in each memory order in which tangents meet it."""
+    """A fixed tensor to multiply seeded values by.
+
+    It keeps a copy in each memory order that it meets, since a product of mixed orders is slow.
+    """
 
     def __init__(self, value: Tensor) -> None:
         self.value = value
         self._orders: dict[tuple[int, ...], Tensor] = {}
 
     def like(self, seeded: Tensor) -> Tensor:
+        """The value, in the memory order of `seeded`."""
         strides = seeded.stride()[1:]
         if seeded.shape[1:] != self.value.shape or 0 in strides:
             return self.value
@@ -47,7 +51,11 @@ class Factor:
 
 
 class Pointwise(Operation):
-    """``y = f(x)`` entry by entry. Autograd supplies ``f'`` and ``δ f''`` once."""
+    """``y = f(x)`` entry by entry, where `x` is the node's input number `index`.
+
+    `bind` takes ``f'`` and ``δ f''`` from the node's own backward. If `f` is `piecewise_linear`, it
+    skips the second.
+    """
 
     keeps_channels = True
     independent_parts = 0
@@ -79,15 +87,16 @@ class Pointwise(Operation):
         (result,), (tangent,) = self.push(cotangents), tangents
         if tangent is None or not self.curved:
             return [result]
-        require_still(tangent, self._undefined)
+        require_zero_at(tangent, self._undefined)
         return [self._curvature.add_product(result, tangent)]
 
 
 class WeightedSum(Operation):
-    """``Σ weight_i · x_i`` with broadcasting and scalar weights."""
+    """``Σ weight_i · x_i`` with scalar weights. Inputs of `shapes` broadcast to `shape`."""
 
     def __init__(self, weights: list[float], shapes: list[Shape | None], shape: Shape) -> None:
         self._weights, self._shapes, self._shape = weights, shapes, shape
+        # Broadcasting is what can mix entries. Without it, the count is zero: any number.
         self.independent_parts = int(any(given not in (None, shape) for given in shapes))
 
     def push(self, tangents: Seeded) -> Seeded:
@@ -108,7 +117,10 @@ class WeightedSum(Operation):
 
 
 class Multiply(Operation):
-    """``x₀ · x₁`` with broadcasting. `partners` holds, for each input that varies, the other."""
+    """``x₀ · x₁``, where inputs of `shapes` broadcast to `shape`.
+
+    For each input that varies, `partners` holds the other one's value.
+    """
 
     def __init__(self, partners: list[Tensor | None], shapes: list[Shape], shape: Shape) -> None:
         self._partners = {i: Factor(p) for i, p in enumerate(partners) if p is not None}
@@ -148,6 +160,7 @@ def _times(tensor: Tensor, weight: float) -> Tensor:
 
 
 def pointwise_rule(node: NodeView, *, piecewise_linear: bool = False) -> list[Instruction]:
+    """An entrywise function in which a single input varies, and is not broadcast."""
     varying = [index for index, slot in enumerate(node.inputs) if slot is not None]
     slot = node.inputs[varying[0]]
     if len(varying) > 1 or len(node.outputs) > 1 or node.shape_of(slot) != node.shape:
@@ -160,11 +173,13 @@ def subtract_rule(node: NodeView) -> list[Instruction]:
 
 
 def weighted_sum(node: NodeView, weights: list[float]) -> list[Instruction]:
+    """The node as a `WeightedSum` of its inputs."""
     shapes = [None if slot is None else node.shape_of(slot) for slot in node.inputs]
     return node.just(WeightedSum(weights, shapes, node.shape))
 
 
 def product(node: NodeView) -> list[Instruction]:
+    """The node as a `Multiply` of its inputs."""
     names = zip(node.inputs, ("other", "self"), strict=True)
     partners = [None if slot is None else node.tensor(name) for slot, name in names]
     shapes = [() if slot is None else node.shape_of(slot) for slot in node.inputs]

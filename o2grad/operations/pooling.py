@@ -14,6 +14,8 @@ from o2grad.tuning import tuning
 
 
 class MaxPool(LinearMap):
+    """Picks the entries at PyTorch's pooling `indices` from images of the shape `before`."""
+
     keeps_channels = True
 
     def __init__(self, indices: Tensor, before: Shape) -> None:
@@ -23,7 +25,7 @@ class MaxPool(LinearMap):
 
     def forward(self, tangent: Tensor) -> Tensor:
         if is_seed_minor(tangent):
-            found = _pixels(tangent).reshape(-1, len(tangent)).index_select(0, self._lines)
+            found = _pixels(tangent).reshape(-1, len(tangent)).index_select(0, self._maxima)
             return _images(found, self._after)
         indices = self._indices.expand(-1, len(tangent), -1, -1)
         found = tangent.transpose(0, 1).flatten(3).gather(3, indices)
@@ -31,28 +33,29 @@ class MaxPool(LinearMap):
 
     def transpose(self, cotangent: Tensor) -> Tensor:
         if is_seed_minor(cotangent):
-            lines = _pixels(cotangent).reshape(-1, len(cotangent))
-            result = lines.new_zeros(math.prod(self._before), len(cotangent))
-            return _images(result.index_put_((self._lines,), lines, self._overlaps), self._before)
+            pixels = _pixels(cotangent).reshape(-1, len(cotangent))
+            result = pixels.new_zeros(math.prod(self._before), len(cotangent))
+            return _images(result.index_put_((self._maxima,), pixels, self._overlaps), self._before)
         values = cotangent.transpose(0, 1).flatten(3)
         result = values.new_zeros(*values.shape[:3], math.prod(self._before[2:]))
         result.scatter_add_(3, self._indices.expand_as(values), values)
         return result.unflatten(3, self._before[2:]).transpose(0, 1)
 
     @cached_property
-    def _lines(self) -> Tensor:
-        """The maxima's places among the entries, both in the order of `_pixels`."""
+    def _maxima(self) -> Tensor:
+        """For each output entry, the input entry that it picks, both numbered as in `_pixels`."""
         places = torch.arange(math.prod(self._before), device=self._indices.device)
         by_channel = places.view(self._before[0], -1, self._before[1]).mT
         return by_channel.gather(2, self._indices[:, 0]).mT.flatten()
 
     @cached_property
     def _overlaps(self) -> bool:
-        return int(self._lines.bincount().max()) > 1
+        """Whether some entry is the maximum of several windows."""
+        return int(self._maxima.bincount().max()) > 1
 
 
 class Separable(LinearMap):
-    """One small matrix for the height and one for the width, each ``before × after``."""
+    """Average pooling, as a matrix ``before × after`` for the height and one for the width."""
 
     keeps_channels = True
 
@@ -71,19 +74,21 @@ class Separable(LinearMap):
 
 
 def _pixels(images: Tensor) -> Tensor:
-    """Seeded images as ``[image, ..., channel, seed]``, which is their order in lanes."""
+    """Seeded images as ``[image, ..., channel, seed]``, which is their seed-minor order."""
     return seeds_last(images).movedim(1, -2)
 
 
 def _images(pixels: Tensor, shape: Shape) -> Tensor:
+    """The inverse of `_pixels`, for images of `shape`."""
     count, channels, *image = shape
     return seeds_first(pixels.view(count, *image, channels, -1).movedim(-2, 1))
 
 
 def _both_sides(height: Tensor, width: Tensor, images: Tensor) -> Tensor:
-    _, count, channels, rows, columns = images.shape
-    half = torch.bmm(height.expand(count, -1, -1), _pixels(images).reshape(count, rows, -1))
-    half = half.view(count * len(height), columns, -1)
+    """``height @ images @ width.T`` for seed-minor images."""
+    _, count, channels, old_height, old_width = images.shape
+    half = torch.bmm(height.expand(count, -1, -1), _pixels(images).reshape(count, old_height, -1))
+    half = half.view(count * len(height), old_width, -1)
     pixels = torch.bmm(width.expand(len(half), -1, -1), half)
     return _images(pixels, (count, channels, len(height), len(width)))
 
@@ -95,6 +100,7 @@ def max_pool_rule(node: NodeView, *, dimensions: int) -> list[Instruction]:
 
 
 def _identities(node: NodeView) -> list[Tensor]:
+    """Identity matrices of the input's height and width. Pooled, they give the matrices."""
     sizes = node.shape_of(node.inputs[0])[-2:]
     if len(node.shape) != 4 or max(sizes) > tuning.pooling_matrix_side:
         raise Unsuited

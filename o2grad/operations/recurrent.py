@@ -20,7 +20,7 @@ Value = tuple[Slot | None, Tensor]
 
 
 class GateActivation(Operation):
-    """Entry by entry, with the given first and second derivatives."""
+    """An entrywise function with given first and second derivatives: a sigmoid or a tanh."""
 
     curved = True
     independent_parts = 0
@@ -41,7 +41,7 @@ class GateActivation(Operation):
 
 
 class _Unroller:
-    """Computes values, and notes the instructions for those that vary."""
+    """Repeats a node's forward pass, and lists the instructions for the values that vary."""
 
     def __init__(self, node: NodeView) -> None:
         self._node = node
@@ -50,6 +50,7 @@ class _Unroller:
     def append(
         self, operation: Operation, inputs: Sequence[Value], *results: Tensor
     ) -> list[Value]:
+        """List `operation` unless its `inputs` are all constant, and return its `results`."""
         slots = tuple(slot for slot, _ in inputs)
         if all(slot is None for slot in slots):
             return [(None, result) for result in results]
@@ -87,6 +88,7 @@ class _Unroller:
         return self.append(GateActivation(slope, second), [x], torch.where(by_tanh, t, s))[0]
 
     def end(self, x: Value, slot: Slot | None) -> None:
+        """Make `x` the node's output in `slot`, if the loss uses that."""
         if slot is not None and x[0] is not None:
             reshape = ChangeShape(_shape(x[1]), self._node.shape_of(slot))
             self.instructions.append(Instruction(reshape, (x[0],), (slot,)))
@@ -97,6 +99,7 @@ def _shape(value: Tensor) -> Shape:
 
 
 def lstm_rule(node: NodeView) -> list[Instruction]:
+    """One layer and direction of an LSTM, as oneDNN runs it in float32."""
     if node.option("mode") != LSTM or node.option("batch_sizes"):
         raise Unsuited
     names = ("input", "weight0", "weight1", "weight2", "weight3", "hx_", "cx_")

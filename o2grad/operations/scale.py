@@ -1,4 +1,4 @@
-"""A gain and a shift per channel: the learned part of every normalisation layer."""
+"""A gain and a shift per channel, as in a normalisation layer or any broadcast parameter."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,11 @@ from o2grad.operations.pointwise import product, weighted_sum
 
 
 class Scale(Layer):
-    """``input * weight + bias``, where both span the axes ``start:stop`` of the output."""
+    """``input * weight + bias``, where the weight and bias span the output's axes ``start:stop``.
+
+    Both have `operand_shape`. Each of their entries is a group with one channel. The axes before
+    `start` are the items, and those from `stop` on are the positions.
+    """
 
     def __init__(
         self,
@@ -109,6 +113,7 @@ def _repeated_parameter(node: NodeView) -> tuple[int, int, int] | None:
 
 
 def _spanned_axes(operand: Shape, shape: Shape) -> tuple[int, int] | None:
+    """The run of axes of `shape` that `operand` fills, if it is repeated along all others."""
     padded = (1,) * (len(shape) - len(operand)) + operand
     axes = [axis for axis, size in enumerate(padded) if size > 1]
     start, stop = (axes[0], axes[-1] + 1) if axes else (1, 1)

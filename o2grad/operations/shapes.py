@@ -17,6 +17,8 @@ from o2grad.operations.pointwise import weighted_sum
 
 
 class ChangeShape(LinearMap):
+    """The same entries in the same order, from the shape `before` to `after`."""
+
     rearranges = keeps_channels = True
     independent_parts = 0
 
@@ -31,6 +33,8 @@ class ChangeShape(LinearMap):
 
 
 class Permute(LinearMap):
+    """A permutation of a seeded value's axes, whose `order` starts with the seeds' axis 0."""
+
     rearranges = True
 
     def __init__(self, order: list[int]) -> None:
@@ -45,7 +49,11 @@ class Permute(LinearMap):
 
 
 class Split(Operation):
-    """Disjoint pieces of one axis: a slice, a selected index, or all the parts of a split."""
+    """Disjoint parts of one axis: a slice, a selected index, or all the parts of a split.
+
+    It has one output for each of the `indices`. The seeds count as axis 0 for `axis`, but are no
+    part of `shape`.
+    """
 
     rearranges = True
 
@@ -93,7 +101,7 @@ class Join(Operation):
 
 
 class Reduce(LinearMap):
-    """A sum or a mean over some axes."""
+    """A sum or a mean over some `axes`, for which the seeds count as axis 0."""
 
     def __init__(self, before: Shape, after: Shape, axes: list[int], mean: bool) -> None:
         self._before, self._after, self._axes = before, after, axes
@@ -120,7 +128,7 @@ class Reduce(LinearMap):
 
 
 class Functional(LinearMap):
-    """A scalar that is linear in its input, such as a mean log-likelihood."""
+    """The inner product of the input with fixed `weights`, such as a mean log-likelihood."""
 
     def __init__(self, weights: Tensor) -> None:
         self._weights = weights
@@ -133,6 +141,7 @@ class Functional(LinearMap):
 
 
 def nll_loss_rule(node: NodeView) -> list[Instruction]:
+    """A reduced `nll_loss`. It is linear, so its gradient holds its weights."""
     if node.shape or len(node.inputs) > 1 or len(node.outputs) > 1:
         raise Unsuited
     one = torch.ones((), dtype=node.type.dtype, device=node.type.device)
@@ -193,7 +202,7 @@ def split_rule(node: NodeView) -> list[Instruction]:
 
 
 def cat_rule(node: NodeView) -> list[Instruction]:
-    # The node does not show the sizes of its constant pieces.
+    # The node does not show the sizes of its constant inputs.
     if None in node.inputs:
         raise Unsuited
     axis = node.axis("dim", len(node.shape))
@@ -207,6 +216,7 @@ def stack_rule(node: NodeView) -> list[Instruction]:
 
 
 def reduce_rule(node: NodeView, *, mean: bool, has_dim: bool) -> list[Instruction]:
+    """`sum` or `mean`, over the saved axes if the node `has_dim`, and else over all."""
     before = node.shape_of(node.inputs[0])
     if math.prod(before) == math.prod(node.shape):
         return reshape_rule(node)
@@ -215,7 +225,7 @@ def reduce_rule(node: NodeView, *, mean: bool, has_dim: bool) -> list[Instructio
 
 
 def module_hook_rule(node: NodeView) -> list[Instruction]:
-    """The identity that a module's backward hooks hang on."""
+    """The identity to which a module's backward hooks are attached."""
     return [
         Instruction(ChangeShape(node.shape_of(slot), node.shape_of(slot)), (source,), (slot,))
         for source, slot in zip(node.inputs, node.outputs, strict=True)

@@ -1,4 +1,4 @@
-"""Telling a module's calls in the graph, for the modules whose output is a layer's output."""
+"""Recognising a module's calls on a tape, for modules whose output is that of a layer call."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from o2grad.operations.scale import Scale, Shift
 
 _CONVOLUTIONS = [getattr(nn, f"Conv{kind}{n}d") for kind in ("", "Transpose") for n in (1, 2, 3)]
 _NORMS: list[type[nn.Module]] = [nn.BatchNorm1d, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm]
-# By `forward`, so that a subclass counts exactly if it computes the same.
+# The key is the `forward` method, so that a subclass counts only if it does not override that.
 _FAMILIES: dict[object, tuple[type[Layer], ...]] = {
     nn.Linear.forward: (Linear, Shift),
     nn.Embedding.forward: (Embedding,),
@@ -24,7 +24,10 @@ _FAMILIES: dict[object, tuple[type[Layer], ...]] = {
 
 
 class Signature(NamedTuple):
-    """A call is a layer of one of the `families` that has `parameter` as its input `role`."""
+    """What marks a module's calls: a layer of one of the `families`, with its parameter.
+
+    `parameter` is that parameter's number, and `role` is `WEIGHT` or `BIAS`.
+    """
 
     families: tuple[type[Layer], ...]
     parameter: int
@@ -32,7 +35,10 @@ class Signature(NamedTuple):
 
 
 def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signature]:
-    """By module name, from the parameters' numbers. A `Sequential` has that of its last module."""
+    """The signatures by module name. `numbers` gives the parameters' numbers by name.
+
+    A `Sequential` has the signature of its last module.
+    """
     modules = dict(net.named_modules())
     own: dict[nn.Module, Signature] = {}
     owners: Counter[Signature] = Counter()
@@ -42,6 +48,7 @@ def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signatur
                 if (number := numbers.get(f"{name}.{part}" if name else part)) is not None:
                     signature = own[module] = Signature(families, number, role)
                     owners[signature] += 1
+    # The calls of two modules that share a parameter cannot be told apart.
     found = {}
     for name, module in modules.items():
         while isinstance(module, nn.Sequential) and _is_plain(module):
@@ -52,10 +59,11 @@ def signatures(net: nn.Module, numbers: Mapping[str, int]) -> dict[str, Signatur
 
 
 def _forward_of(family: type) -> object:
-    """Without running descriptors, as TorchScript's raises when it is read from the class."""
+    """A class's `forward`, found without running descriptors: TorchScript's would raise."""
     return next(vars(base)["forward"] for base in family.__mro__ if "forward" in vars(base))
 
 
 def _is_plain(chain: nn.Sequential) -> bool:
+    """Whether the container runs each of its modules once, in order."""
     distinct = len(set(chain)) == len(chain) > 0
     return distinct and type(chain).forward is nn.Sequential.forward
