@@ -1,6 +1,6 @@
 """Measuring the memory and work of a forward pass, for the planner."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.checkpointing.held import is_plain
 from o2grad.checkpointing.plan import Plan
 from o2grad.checkpointing.planner import Activation, Profile
 from o2grad.checkpointing.recorder import Allocation, Recorder
 from o2grad.checkpointing.replay import PackedTensor
 from o2grad.state.containers import find
 from o2grad.state.rng import RandomState
-from o2grad.state.snapshot import Snapshot, _Present
+from o2grad.state.snapshot import Present, Snapshot
 
 # The work that moving one byte counts as. Counted work, unlike time, always gives the same plan.
 FLOPS_PER_BYTE = 8
@@ -163,11 +162,9 @@ class ExampleProfiler(Profiler):
     def undone(self, module: nn.Module) -> Iterator[None]:
         """Undo the effects of a block that runs `module` under this profiler."""
         with self._undo:
-            self._undo.callback(_Attributes.of(module).restore)
-            # A snapshot cannot undo `resize_`, which a quantiser calls on its buffers.
-            for tensor in find(Tensor, [vars(part) for part in module.modules()], depth=3):
-                if tensor.is_leaf and is_plain(tensor):
-                    self._undo.callback(_undo_resize, tensor, tensor.data)
+            present = Present(values=False)
+            present.add_net(module)
+            self._undo.callback(present.restore)
             yield
 
     def run(
@@ -180,15 +177,3 @@ class ExampleProfiler(Profiler):
             before.add_tensors(older)
             self._undo.callback(before.restore)
         return super().run(operator, inputs, args, kwargs)
-
-
-class _Attributes(_Present):
-    """The state of some modules and generators, without the values of their tensors."""
-
-    def add_tensors(self, tensors: Iterable[Tensor]) -> None:
-        pass
-
-
-def _undo_resize(tensor: Tensor, before: Tensor) -> None:
-    if (tensor.shape, tensor.dtype, tensor.device) != (before.shape, before.dtype, before.device):
-        tensor.data = before

@@ -48,34 +48,38 @@ class Snapshot:
         self._tensors: dict[int, _TensorState] = {}
         self._modules: dict[nn.Module, dict[str, Any]] = {}
 
-    @classmethod
-    def of(cls, net: nn.Module, *loaders: Any) -> "Snapshot":
-        """Of all of `net`, and of the generators that it or the `loaders` may draw from."""
-        modules = list(net.modules())
-        devices = {parameter.device for parameter in net.parameters()}
-        snapshot = cls(RandomState.of(devices, [*loaders, *modules]))
-        for module in modules:
-            snapshot.add_module(module)
+    @staticmethod
+    def of(net: nn.Module, *holders: Any) -> "Snapshot":
+        """Of all of `net`, and of the generators that it or the further `holders` may draw from."""
+        snapshot = Snapshot()
+        snapshot.add_net(net, *holders)
         return snapshot
 
-    @property
-    def devices(self) -> set[torch.device]:
-        return {kept.value.device for kept in self._tensors.values()}
+    def add_net(self, net: nn.Module, *holders: Any) -> None:
+        """Keep what `of` does, in place of any earlier random state."""
+        modules = list(net.modules())
+        devices = {parameter.device for parameter in net.parameters()}
+        self.random = RandomState.of(devices, [*holders, *modules])
+        for module in modules:
+            self.add_module(module)
 
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
             if writable and id(tensor) not in self._tensors and not tensor.is_inference():
-                self._tensors[id(tensor)] = _TensorState(
-                    tensor, _memory(tensor).clone(), internals.version(tensor), tensor.requires_grad
-                )
+                self._keep_tensor(tensor)
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        self._tensors[id(tensor)] = _TensorState(
+            tensor, _memory(tensor).clone(), internals.version(tensor), tensor.requires_grad
+        )
 
     def add_module(self, module: nn.Module) -> None:
         """Keep its own parameters, buffers and attributes, such as `training`; not its children."""
         if module not in self._modules and not _is_lazy(module):
-            self._keep(module)
+            self._keep_module(module)
 
-    def _keep(self, module: nn.Module) -> None:
+    def _keep_module(self, module: nn.Module) -> None:
         parameters, buffers = internals.tensor_tables(module)
         attributes = {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}
         attributes.update(buffers.items())
@@ -105,17 +109,37 @@ class Snapshot:
         self.random.restore()
 
 
-class _Present(Snapshot):
-    """The state to return to. It also undoes new attributes, and changes to lists and dicts."""
+class Present(Snapshot):
+    """A snapshot of the state to return to, which undoes more than one of the past may.
 
-    def __init__(self, random: RandomState | None = None) -> None:
+    It also undoes new attributes, changes to a module's lists and dicts, and a tensor's `resize_`,
+    as by a quantiser. Without `values`, it copies no tensor and undoes no write to one.
+    """
+
+    def __init__(self, random: RandomState | None = None, *, values: bool = True) -> None:
         super().__init__(random)
+        self._values = values
+        self._memories: dict[int, tuple[Tensor, Tensor]] = {}
         self._containers: list[tuple[Any, Any]] = []
 
-    def _keep(self, module: nn.Module) -> None:
-        super()._keep(module)
+    def _keep_module(self, module: nn.Module) -> None:
+        super()._keep_module(module)
         containers = (vars(module), *vars(module).values())
         self._containers += [(own, own.copy()) for own in containers if type(own) in _MUTABLE]
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        if internals.has_own_memory(tensor):
+            self._memories.setdefault(id(tensor), (tensor, tensor.data))
+        if self._values:
+            super()._keep_tensor(tensor)
+
+    def add_all_of(self, past: Snapshot) -> None:
+        """Keep all that `past` would overwrite, and at least the global generators."""
+        tensors = [kept.tensor for kept in past._tensors.values()]
+        self.random = past.random.now() or RandomState.of({tensor.device for tensor in tensors})
+        self.add_tensors(tensors)
+        for module in past._modules:
+            self.add_module(module)
 
     def add_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
         """Keep a module that is about to run. A lazy one stays initialised afterwards."""
@@ -131,6 +155,9 @@ class _Present(Snapshot):
             if (container or before) and not _same_items(container, before):
                 container.clear()
                 (container.extend if type(container) is list else container.update)(before)
+        for tensor, memory in self._memories.values():
+            if (tensor.shape, tensor.data_ptr()) != (memory.shape, memory.data_ptr()):
+                tensor.data = memory
         super().restore()
 
 
@@ -141,28 +168,25 @@ def preserved(state: nn.Module | Snapshot) -> Iterator[None]:
     With a `Snapshot` in place of the net, the block starts from that. The snapshot then also takes
     in the other modules, so that each such block finds them as the first one did.
     """
-    thread = threading.get_ident()
+    thread, present = threading.get_ident(), Present()
+    past = state if isinstance(state, Snapshot) else None
 
-    def note(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+    def add_call(module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if threading.get_ident() == thread:
             interrupts.deliver()
             present.add_call(module, arguments)
-            if isinstance(state, Snapshot):
-                state.add_module(module)
+            if past:
+                past.add_module(module)
 
-    present: Any
     with interrupts.deferred():
         if isinstance(state, Snapshot):
-            present = _Present(state.random.now() or RandomState.of(state.devices))
-            present.add_tensors(kept.tensor for kept in state._tensors.values())
-            for module in state._modules:
-                present.add_module(module)
+            present.add_all_of(state)
         else:
-            present = _Present.of(state)
+            present.add_net(state)
         try:
-            if isinstance(state, Snapshot):
-                state.restore()
-            with before_module_calls(note):
+            if past:
+                past.restore()
+            with before_module_calls(add_call):
                 yield
         finally:
             present.restore()

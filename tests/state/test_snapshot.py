@@ -81,3 +81,12 @@ def test_a_draw_is_noticed(number):
     assert not state.has_advanced()
     generator.random() if number else torch.rand((), generator=generator, device="cpu")
     assert state.has_advanced()
+
+
+def test_a_resized_or_repointed_tensor_is_put_back():
+    norm, foreign = nn.BatchNorm1d(2), torch.full((2,), 7.0)
+    with preserved(norm):
+        norm.running_var.resize_(500).fill_(3)
+        norm.weight.data = foreign
+    assert (norm.running_var.tolist(), norm.weight.tolist()) == ([1, 1], [1, 1])
+    assert foreign.tolist() == [7, 7]
