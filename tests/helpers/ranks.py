@@ -1,4 +1,4 @@
-"""What each process of test_distributed.py runs: `python ranks.py RANK SIZE FOLDER`."""
+"""What each process of test_ranks.py runs: `python ranks.py RANK SIZE FOLDER`."""
 
 import datetime
 import os

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from o2grad import O2Error, O2Model, Reshape, twin_matmul
-from o2grad.memory import allocation
 from tests.helpers.oracle import assert_exact, loop_hessian
 
 
@@ -103,25 +102,3 @@ def test_mistake(name):
         mistake(model, x)
     expected = loop_hessian(lambda: model.double()(x).square().sum(), model)
     assert_exact(after(model, model.watch(model(x).square().sum())), expected)
-
-
-def test_a_result_that_cannot_fit_is_refused_and_the_alternatives_work():
-    model, x = O2Model(nn.Linear(2000, 1000).float()), torch.randn(2, 2000).float()
-    model.watch(model(x).square().sum()).backward()
-    for read in (model.get_hessian, model.get_hessian_as_dict, model.hessian().to_dense):
-        with pytest.raises(O2Error, match=r"2,001,000 × 2,001,000 result needs 16\.0 TB.*h\.block"):
-            read()
-    with pytest.raises(O2Error, match=r"16\.0 TB"):
-        model.get_hessian("sparse", diagonal_blocks=True)
-    h = model.hessian()
-    assert_exact(h.block("bias"), 4 * torch.eye(1000), 1e-6)
-    assert_exact(h.unflatten(h.diagonal())["weight"], 2 * x.square().sum(0).expand(1000, -1), 1e-6)
-
-
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    for name, text in [("max", "1000\n"), ("now", "700\n"), ("memory.stat", "anon 1\ncache 50\n")]:
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(allocation, "_CGROUPS", [(str(tmp_path), "max", "now", "cache")])
-    assert allocation.free_bytes(torch.device("cpu")) == 350
-    (tmp_path / "max").write_text("max\n")
-    assert allocation.free_bytes(torch.device("cpu")) > 1000

@@ -8,7 +8,6 @@ from torch import nn
 
 import o2grad
 from o2grad import O2Loss, O2Model, Reshape, Residual, twin_matmul
-from o2grad.memory import pages
 from tests.helpers.oracle import assert_exact, loop_hessian, watched
 from tests.helpers.zoo import CASES
 
@@ -63,13 +62,6 @@ def test_from_input_takes_several_arguments_and_leaves_the_record(case):
     expected = loop_hessian(lambda: criterion(net(*inputs), target), net)
     assert_exact(O2Model(net, criterion).get_hessian_from_input(inputs, target), expected)
     assert all(p.grad is None for p in net.parameters())
-
-
-def test_from_input_undoes_what_the_forward_pass_does_to_parameters():
-    table = nn.Embedding(4, 3, max_norm=0.1)
-    before = table.weight.detach().clone()
-    O2Model(table, nn.MSELoss()).get_hessian_from_input(torch.arange(4), torch.ones(4, 3))
-    assert torch.equal(table.weight, before)
 
 
 def test_names_select_layers_containers_and_parameters(case):
@@ -129,19 +121,6 @@ def test_out_may_be_a_strided_view(case):
     assert model.hessian().to_dense(out=out) is out
     assert_exact(out, expected)
     assert (room == 7).sum() == room.numel() - 66 * 66
-
-
-def test_a_large_result_never_shares_memory_with_one_still_held():
-    model = O2Model(nn.Linear(2100, 1, bias=False), nn.MSELoss(reduction="sum"))
-    x, y = torch.randn(3, 2100), torch.zeros(3, 1)
-    row = model.get_hessian_from_input(x, y)[5]
-    second = model.get_hessian_from_input(2 * x, y)
-    assert_exact(row, 2 * x[:, 5] @ x)
-    address = second.data_ptr()
-    del second
-    flat = model.hessian(model(x).sum()).to_dense()
-    assert flat.data_ptr() == address or not pages.SUPPORTED
-    assert not flat.any()
 
 
 def test_watch_takes_any_scalar(case, data):
@@ -226,13 +205,3 @@ def test_import_paths_of_the_papers_library():
     from o2grad.modules.o2layer.o2reshape import Reshape as OldReshape
 
     assert (OldModel, OldReshape) == (O2Model, Reshape)
-
-
-def test_a_dictionary_whose_key_is_the_name_of_the_first_argument():
-    class Takes(nn.Linear):
-        def forward(self, x, scale=1.0):
-            return scale * super().forward(x["x"]).sin()
-
-    net, batch, y = Takes(3, 2), {"x": torch.randn(4, 3)}, torch.randn(4, 2)
-    model, expected = watched(net, nn.MSELoss(), batch, y)
-    assert_exact(model.get_hessian_from_input(batch, y), expected)

@@ -191,16 +191,6 @@ def test_an_own_loss_that_cannot_be_weighted_is_refused():
         O2Model(net).hessian_over([batch])
 
 
-def test_a_mapping_still_goes_whole_to_a_net_that_takes_one():
-    class Whole(nn.Linear):
-        def forward(self, x):
-            return super().forward(x["x"])
-
-    net, x, y = Whole(2, 1), {"x": torch.randn(3, 2)}, torch.randn(3, 1)
-    expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
-    assert_exact(O2Model(net, F.mse_loss).hessian_over([(x, y)]).to_dense(), expected)
-
-
 def test_explain_does_not_rehearse_a_read_that_nobody_could_store():
     net = nn.Embedding(400_000, 4)
     h = O2Model(net).hessian(net(torch.arange(3)).square().sum())

@@ -342,3 +342,11 @@ class Skipped(nn.Module):
 
     def forward(self, x):
         return x
+
+
+def test_many_small_batches_add_up(every_strategy):
+    net, x, y = mlp(7, 4, 3), torch.randn(45, 7), torch.randint(3, (45,))
+    expected = loop_hessian(lambda: CE(net(x), y), net)
+    hessian = O2Model(net, CE).hessian_over(list(zip(x.split(10), y.split(10), strict=True)))
+    for _ in every_strategy():
+        assert_exact(hessian.to_dense(), expected)

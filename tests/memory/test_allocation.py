@@ -1,0 +1,44 @@
+"""Large results: their pages, and their refusal where they cannot fit."""
+
+import pytest
+import torch
+from torch import nn
+
+from o2grad import O2Error, O2Model
+from o2grad.memory import allocation, pages
+from tests.helpers.oracle import assert_exact
+
+
+def test_a_result_that_cannot_fit_is_refused_and_the_alternatives_work():
+    model, x = O2Model(nn.Linear(2000, 1000).float()), torch.randn(2, 2000).float()
+    model.watch(model(x).square().sum()).backward()
+    for read in (model.get_hessian, model.get_hessian_as_dict, model.hessian().to_dense):
+        with pytest.raises(O2Error, match=r"2,001,000 × 2,001,000 result needs 16\.0 TB.*h\.block"):
+            read()
+    with pytest.raises(O2Error, match=r"16\.0 TB"):
+        model.get_hessian("sparse", diagonal_blocks=True)
+    h = model.hessian()
+    assert_exact(h.block("bias"), 4 * torch.eye(1000), 1e-6)
+    assert_exact(h.unflatten(h.diagonal())["weight"], 2 * x.square().sum(0).expand(1000, -1), 1e-6)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    for name, text in [("max", "1000\n"), ("now", "700\n"), ("memory.stat", "anon 1\ncache 50\n")]:
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(allocation, "_CGROUPS", [(str(tmp_path), "max", "now", "cache")])
+    assert allocation.free_bytes(torch.device("cpu")) == 350
+    (tmp_path / "max").write_text("max\n")
+    assert allocation.free_bytes(torch.device("cpu")) > 1000
+
+
+def test_a_large_result_never_shares_memory_with_one_still_held():
+    model = O2Model(nn.Linear(2100, 1, bias=False), nn.MSELoss(reduction="sum"))
+    x, y = torch.randn(3, 2100), torch.zeros(3, 1)
+    row = model.get_hessian_from_input(x, y)[5]
+    second = model.get_hessian_from_input(2 * x, y)
+    assert_exact(row, 2 * x[:, 5] @ x)
+    address = second.data_ptr()
+    del second
+    flat = model.hessian(model(x).sum()).to_dense()
+    assert flat.data_ptr() == address or not pages.SUPPORTED
+    assert not flat.any()
