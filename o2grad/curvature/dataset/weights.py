@@ -15,6 +15,7 @@ from o2grad.capture.loss import check_loss
 from o2grad.curvature.batch import Criterion, Pair
 from o2grad.curvature.dataset.probes import CriterionProbe, unsplittable
 from o2grad.curvature.own_loss import LossCallRecorder, own_loss
+from o2grad.state.containers import replace
 
 
 class BatchWeights:
@@ -35,16 +36,15 @@ class BatchWeights:
 
     def calibrate(self, pair: Pair) -> bool:
         """Take `pair` as the reference. It returns `False` if that loss is too degenerate."""
-        declared = _declared_reduction(self._criterion, pair)
-        self._denominator = declared.denominator if declared else 0
-        if self._trusted and declared:
-            self.averages = declared.averages
+        if self._trusted and (declared := self._declared(pair)):
+            self.averages, self._denominator = declared
             return declared.denominator > 0
         probe = CriterionProbe.of(self._criterion, pair, shrink=0.9)
         if probe and not probe.is_telling:
             return False
         if not (probe and (doubled := probe.joined(probe))):
             raise unsplittable("This one cannot be tried on two batches joined into one.")
+        self._denominator = declared.denominator if (declared := self._declared(pair)) else 0
         self._reference, self.averages = probe, doubled.halves(probe)
         doubled.weight(probe, probe, self.averages)
         self(pair)
@@ -66,9 +66,14 @@ class BatchWeights:
                 return joined.weight(reference, probe, self.averages)
         if not self.averages:
             return 1
-        if not (self._denominator and (declared := _declared_reduction(self._criterion, pair))):
+        if not (self._denominator and (declared := self._declared(pair))):
             raise unsplittable("Here two batches differ in a later axis, so pad them to one shape.")
         return declared.denominator / self._denominator
+
+    def _declared(self, pair: Pair) -> "_Reduction | None":
+        # A user's criterion may overwrite its arguments, which the real loss still needs.
+        arguments = pair if self._trusted else replace(Tensor, Tensor.clone, pair)
+        return _declared_reduction(self._criterion, arguments)
 
 
 class _Reduction(NamedTuple):

@@ -120,6 +120,17 @@ def test_sequences_of_different_lengths():
         O2Model(net, lambda *pair: 2 * next_token(*pair)).hessian_over(batches)
 
 
+def test_a_criterion_that_overwrites_its_output_runs_on_it_once():
+    def criterion(logits, tokens):
+        return F.cross_entropy(logits.mul_(3).flatten(0, 1), tokens.flatten())
+
+    net = nn.Sequential(nn.Embedding(4, 3), nn.Tanh(), nn.Linear(3, 4))
+    texts = [torch.randint(4, shape) for shape in ((3, 5), (3, 2))]
+    tokens = torch.cat([text.flatten() for text in texts])[None]
+    found = O2Model(net, criterion).hessian_over([(text, text) for text in texts]).to_dense()
+    assert_exact(found, loop_hessian(lambda: criterion(net(tokens), tokens), net))
+
+
 def test_several_inputs_from_a_data_loader():
     net = zoo.Net(lambda m, a, b: m.body(a * b), body=zoo.mlp())
     net.forward = lambda a, b: net.run(net, a, b)
