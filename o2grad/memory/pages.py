@@ -27,7 +27,7 @@ class PagePool:
         self._spare: deque[mmap.mmap] = deque(maxlen=1)
 
     def __reduce__(self) -> tuple[type["PagePool"], tuple[()]]:
-        """A copy starts empty."""
+        """A copy of a Hessian starts with an empty pool, since a mapping cannot be copied."""
         return PagePool, ()
 
     def fresh(self, count: int) -> Tensor:

@@ -73,3 +73,21 @@ def test_a_tied_decoder_is_no_call_of_the_encoder():
 def test_outputs_that_cannot_be_told_are_refused(name, layer, message):
     with pytest.raises(O2Error, match=message):
         after_backward(name)[0].hessian().output_block(layer)
+
+
+def test_the_order_of_the_rows_does_not_depend_on_the_budget():
+    """A layer that runs twice has all the rows of its first call first."""
+
+    def run(m, x):
+        return m.head(m.wide(m.f(m.f(x).tanh())).tanh())
+
+    net = zoo.Net(run, f=nn.Linear(1, 1), wide=nn.Linear(1, 300), head=nn.Linear(300, 1))
+    x, y = torch.randn(40, 1), torch.randn(40, 1)
+    expected = by_outputs(net, "f", lambda: MSE(net(x), y))
+
+    def read(budget):
+        return O2Model(net, MSE, memory_budget=budget).hessian_over([(x, y)]).output_block("f")
+
+    assert_exact(read("3MB"), expected)
+    with pytest.raises(O2Error, match=r"memory_budget of at least.*smaller batches"):
+        read("500kB")

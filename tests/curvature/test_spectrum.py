@@ -1,6 +1,7 @@
 """The exact spectrum, from the factorisation."""
 
 import copy
+import functools
 import itertools
 
 import numpy as np
@@ -106,22 +107,30 @@ LOW_RANK = {
 }
 
 
+@functools.cache
+def low_rank(name):
+    """A net, its batch, and the references for that batch and for its inputs flipped."""
+    torch.manual_seed(0)
+    net, x = LOW_RANK[name]()
+    y = torch.randint(3, x.shape[:1])
+    references = [loop_hessian(lambda v=v: CE(net(v), y), net) for v in (x, x.flip(-1))]
+    return net, x, y, *references
+
+
 @pytest.mark.parametrize("dense", [False, True], ids=["from products", "from the matrix"])
 @pytest.mark.parametrize("name", LOW_RANK)
 def test_low_rank_layers(name, dense, monkeypatch):
     monkeypatch.setattr(factors, "_suits_dense", lambda operator, basis: dense)
-    net, x = LOW_RANK[name]()
-    y = torch.randint(3, x.shape[:1])
-    model, expected = watched(net, CE, x, y)
-    hessian = model.hessian()
+    net, x, y, expected, second = low_rank(name)
+    hessian = hessian_of(net, CE, x, y)
     assert hessian._exact.factors.basis.rank < 0.92 * len(expected)
     assert_spectrum_exact(hessian, expected)
     for names in itertools.combinations(hessian.unflatten(expected), 2):
         rows = rows_of(hessian, *names)
         assert_spectrum_exact(hessian.restrict(*names), expected[rows][:, rows], scale=1)
 
-    other, second = watched(net, CE, x.flip(-1), y)
-    assert_spectrum_exact(hessian - 2 * other.hessian(), expected - 2 * second)
+    other = hessian_of(net, CE, x.flip(-1), y)
+    assert_spectrum_exact(hessian - 2 * other, expected - 2 * second)
     assert_spectrum_exact(hessian.gauss_newton(), hessian.gauss_newton().to_dense())
 
 
@@ -129,11 +138,11 @@ def test_low_rank_layers(name, dense, monkeypatch):
 @pytest.mark.parametrize("name", [*LOW_RANK, "unused_parameters"])
 def test_eigs_from_input(name, diagonal_blocks):
     if name in LOW_RANK:
-        net, x = LOW_RANK[name]()
-        criterion, y = CE, torch.randint(3, x.shape[:1])
+        criterion, (net, x, y, *_) = CE, low_rank(name)
     else:
-        net, criterion, x, y = zoo.CASES[name]()
-    model, _ = watched(net, criterion, x, y)
+        net, criterion, (x,), y = zoo.CASES[name]()
+    model = O2Model(net, criterion)
+    model.criterion(model(x), y).backward()
     expected = model.get_hessian(diagonal_blocks=diagonal_blocks)
     values, vectors = model.get_hessian_eigs_from_input(x, y, diagonal_blocks)
     assert_exact(values, torch.linalg.eigvalsh(expected))

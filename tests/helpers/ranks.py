@@ -1,9 +1,13 @@
-"""What each process of test_ranks.py runs: `python ranks.py RANK SIZE FOLDER`."""
+"""The scenarios of test_ranks.py. `python -m tests.helpers.ranks FOLDER` runs them.
+
+It forks two ranks and then three, so that all five share one import of PyTorch.
+"""
 
 import datetime
+import importlib
+import multiprocessing
 import os
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import Lyapunov, O2Error, O2Model, internals
+from o2grad.backprop.products import Products
 from tests.helpers.oracle import assert_exact, loop_hessian
 
 CE = nn.CrossEntropyLoss()
@@ -88,11 +93,12 @@ def data_parallel():
         own = x[rank::size], y[rank::size]
         for _ in range(3):
             expected = loop_hessian(lambda n=net, b=own: CE(n(b[0]), b[1]), net)
-            if rank == 0:
-                assert_exact(model.get_hessian_from_input(*own), expected)
             optimizer.zero_grad()
             model.criterion(trained(own[0]), own[1]).backward()
             CE(plain(own[0]), own[1]).backward()
+            if rank == 0:
+                assert_exact(model.get_hessian_from_input(*own), expected)
+            assert model._ranks().size == size
             optimizer.step()
             assert_exact(model.get_hessian(), expected)
             assert all(map(torch.equal, net.parameters(), plain.parameters()))
@@ -158,9 +164,15 @@ def failures():
         )
     data = torch.utils.data.TensorDataset(x, y)
     loader = torch.utils.data.DataLoader(data, 9, sampler=torch.utils.data.DistributedSampler(data))
-    with pytest.warns(UserWarning, match="1 repeated samples"):
+    with pytest.warns(UserWarning, match="1 repeated samples") as warned:
         model.hessian_over(loader, group=world)
+    assert warned[0].filename == __file__
     assert_exact(h.to_dense(), loop_hessian(lambda: CE(net(x), y), net))
+    with pytest.MonkeyPatch.context() as patch:
+        if odd:  # An error in the body of a read's loop, and not in its source of tapes.
+            patch.setattr(Products, "add_product", None)
+        with pytest.raises(TypeError if odd else O2Error, match="not callable"):
+            h @ torch.ones(43)
     x[0, 0] = torch.nan if odd else x[0, 0]
     with pytest.raises(O2Error, match="not finite" if odd else "Rank 1 failed.*not finite"):
         h.top(1)
@@ -168,12 +180,12 @@ def failures():
 
 def silence():
     net, x, y = problem()
-    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
-    if dist.get_rank() == 1:
-        time.sleep(5)
-    else:
+    dist.barrier()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    if dist.get_rank() != 1:
         with pytest.raises(O2Error, match="timeout"):
             O2Model(net, CE).hessian_over([(x, y)], group=group)
+    dist.barrier()
 
 
 def death():
@@ -184,14 +196,30 @@ def death():
             h.to_dense()
 
 
-if __name__ == "__main__":
-    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    torch.set_default_dtype(torch.float64)
-    torch.set_num_threads(1)
+def run_rank(rank, size, folder):
     limit = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), limit, size, rank)
+    dist.init_process_group("gloo", (folder / f"store{size}").as_uri(), limit, size, rank)
     for scenario in (whole_set, data_parallel, lyapunov, failures, silence, death):
         scenario()
-        print(scenario.__name__, flush=True)
+        print(f"rank {rank} of {size} passed {scenario.__name__}", flush=True)
     # The group is broken by now, and would not shut down cleanly.
     os._exit(0)
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(1)
+    # Optimizers and sharded results import these at their first use, which takes seconds.
+    for name in ("torch._dynamo", "torch.distributed.tensor"):
+        importlib.import_module(name)
+    forking = multiprocessing.get_context("fork")
+    for size in (2, 3):
+        ranks = [
+            forking.Process(target=run_rank, args=(rank, size, Path(sys.argv[1])))
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+        assert [process.exitcode for process in ranks] == [0] * size

@@ -1,5 +1,7 @@
 """Large results: their pages, and their refusal where they cannot fit."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -42,3 +44,22 @@ def test_a_large_result_never_shares_memory_with_one_still_held():
     flat = model.hessian(model(x).sum()).to_dense()
     assert flat.data_ptr() == address or not pages.SUPPORTED
     assert not flat.any()
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(not pages.SUPPORTED, reason="needs Linux's madvise")
+def test_spare_pages_belong_to_the_model_and_its_hessians():
+    def spare(hessian):
+        hessian.to_dense()
+        return weakref.ref(hessian._operator.pages._spare[0])
+
+    model = O2Model(nn.Linear(2100, 1, bias=False))
+    hessian = model.hessian(model(torch.ones(2100)).square().sum())
+    region = spare(hessian)
+    model.clear_cache()
+    assert region() is None
+    region = spare(hessian)
+    del model
+    assert region() is not None
+    del hessian
+    assert region() is None

@@ -1,6 +1,7 @@
 """Reads within a memory budget."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from o2grad.curvature.operator import Operator
 from o2grad.memory.meter import Meter, bytes_held
 from o2grad.memory.sizes import parse_bytes
 from tests.helpers import zoo
-from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, watched
+from tests.helpers.jacobians import batched_hessian
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian
 from tests.helpers.zoo import SOUND
 
 pytestmark = pytest.mark.cpu
@@ -29,10 +31,11 @@ def least_budget(read):
     return int(count)
 
 
-def peak_besides_result(read):
+def metered(read):
+    """The result of `read`, and its peak besides that result."""
     with Meter() as meter:
         result = read()
-    return meter.peak - bytes_held([result])
+    return result, meter.peak - bytes_held([result])
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -81,10 +84,9 @@ def test_the_least_budget_and_larger_ones_hold(read):
     expected = READS[read](prepared(None))
     least = least_budget(lambda budget: READS[read](prepared(budget)))
     for budget in (least, 3 * least):
-        model, found = prepared(budget), []
-        peak = peak_besides_result(lambda m=model, f=found: f.append(READS[read](m)) or f)
+        found, peak = metered(partial(READS[read], prepared(budget)))
         assert least / 4 < peak <= budget
-        torch.testing.assert_close(found[0], expected)
+        torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"memopt": True}, {"memory_budget": "6MB"}])
@@ -92,7 +94,7 @@ def test_explain_predicts_the_peak(options):
     model = O2Model(small_cnn(2), CE, **options)
     model.criterion(model(torch.randn(24, 1, 16, 16)), torch.randint(10, (24,))).backward()
     predicted = parse_bytes(model.hessian().explain().rpartition(": ")[2], "peak")
-    assert 0.8 < predicted / peak_besides_result(model.get_hessian) < 1.25
+    assert 0.8 < predicted / metered(model.get_hessian)[1] < 1.25
 
 
 def batch_sizes(net):
@@ -111,8 +113,9 @@ def test_a_budget_splits_a_batch_whose_graph_would_not_fit():
         lambda: model.get_hessian_from_input(x, y),
         lambda: model.hessian_over([(x[:2000], y[:2000]), (x[2000:], y[2000:])]).to_dense(),
     ):
-        assert peak_besides_result(read) <= 500_000
-        assert_exact(read(), expected)
+        found, peak = metered(read)
+        assert peak <= 500_000
+        assert_exact(found, expected)
     assert 50 < max(sizes) < 1000
 
 
@@ -139,8 +142,8 @@ def test_a_budget_never_splits_what_it_would_change(middle):
 )
 def test_blocks_stay_cached_while_they_fit(options, computed, monkeypatch):
     net, x, y = mlp(16, 14, 14), torch.randn(3, 16), torch.arange(3)
-    model, expected = watched(net, CE, x, y, **options)
-    hessian, calls, block = model.hessian(), [], Operator.block
+    model, expected = O2Model(net, CE, **options), batched_hessian(lambda: CE(net(x), y), net)
+    hessian, calls, block = model.hessian(CE(net(x), y)), [], Operator.block
     monkeypatch.setattr(Operator, "block", lambda *given: calls.append(0) or block(*given))
     for name, span in [("0", slice(238)), ("2", slice(238, None))] * 2:
         found = hessian.block(name)

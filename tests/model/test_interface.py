@@ -159,6 +159,14 @@ def test_switching_off_and_on(case, data):
     assert_exact(model.get_hessian(), expected)
 
 
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+def test_a_disabled_model_compiles_to_one_graph(case, data):
+    model, _ = case
+    model.disable_o2backprop()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(data[0]), model.module(data[0]))
+
+
 def test_progress_bar(case, capsys):
     model, _ = case
     model.enable_progressbar()

@@ -53,3 +53,9 @@ def test_a_model_pickled_without_a_budget_still_reads():
     model = O2Model(zoo.mlp(), MSE)
     del model._memopt
     assert copy.deepcopy(model).get_hessian_from_input(torch.ones(2, 3), torch.ones(2, 2)).any()
+
+
+def test_a_copy_has_pages_of_its_own():
+    model = O2Model(zoo.mlp(), MSE)
+    model.get_hessian_from_input(torch.ones(2, 3), torch.ones(2, 2))
+    assert copy.deepcopy(model)._pages is not model._pages

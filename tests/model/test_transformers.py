@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader
 
 from examples import distilgpt2
 from o2grad import O2Error, O2Model, check
+from o2grad.curvature import explain
 from o2grad.operations import normalise
-from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, paths
+from tests.helpers.jacobians import batched_hessian
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, paths
 
 pytestmark = pytest.mark.cpu
 
@@ -70,7 +72,7 @@ def no_downcasts(monkeypatch):
 
 
 def after_backward(net, batch):
-    expected = loop_hessian(lambda: net(**batch).loss, net)
+    expected = batched_hessian(lambda: net(**batch).loss, net)
     model = O2Model(net)
     model.watch(model(**batch).loss).backward()
     return model, expected
@@ -81,7 +83,9 @@ def after_backward(net, batch):
     ("build", "attention"),
     [*((b, a) for b in (gpt2, bert, vit) for a in ("sdpa", "eager")), (resnet, None)],
 )
-def test_the_models_own_loss(build, attention, training, no_downcasts):
+def test_the_models_own_loss(build, attention, training, no_downcasts, monkeypatch):
+    if training or attention == "eager":  # The forecast of memory is slow, so once for each model.
+        monkeypatch.setattr(explain, "LARGEST_FORECAST", 0)
     net, batch = build(attn_implementation=attention)
     model, expected = after_backward(net.train(training), batch)
     assert_every_read_exact(model, expected)
@@ -118,7 +122,7 @@ def test_reads_by_name_with_tied_weights(no_downcasts):
 @pytest.mark.parametrize(("build", "dropout"), [(gpt2, {"attn_pdrop": 0.0}), (bert, {})])
 def test_gradient_checkpointing(build, dropout, no_downcasts):
     net, batch = build(**dropout)
-    expected = loop_hessian(lambda: net(**batch).loss, net)
+    expected = batched_hessian(lambda: net(**batch).loss, net)
     net.gradient_checkpointing_enable()
     model = O2Model(net)
     model.watch(model(**batch).loss).backward()
@@ -218,6 +222,6 @@ def test_a_lora_adapter(no_downcasts):
 def test_the_example(study, no_downcasts):
     net, batch = gpt2()
     values, error = study(net.eval(), batch)
-    expected = loop_hessian(lambda: net(**batch).loss, net)
+    expected = batched_hessian(lambda: net(**batch).loss, net)
     assert_exact(values, torch.linalg.eigvalsh(expected).flip(0)[: len(values)], 1e-8)
     assert 0 < error < 1e-8

@@ -231,3 +231,11 @@ def test_bad_arguments():
         check(mlp(), *data())
     with pytest.raises(O2Error, match="directions"):
         check(O2Model(mlp(), nn.MSELoss()), *data(), directions=0)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_scripted_layer_gets_its_parameters_back():
+    net = nn.Sequential(torch.jit.script(nn.Linear(3, 4)), nn.Tanh(), nn.Linear(4, 2)).float()
+    before = list(net.parameters())
+    check(O2Model(net, nn.MSELoss()), *data(torch.float32))
+    assert list(map(id, net.parameters())) == list(map(id, before))

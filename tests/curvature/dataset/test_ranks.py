@@ -1,6 +1,7 @@
 """Real processes on loopback. The scenarios are in helpers/ranks.py."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,25 +18,21 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.parametrize("size", [2, 3])
-def test_ranks(size, tmp_path):
+def test_two_and_three_ranks(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    logs = [tmp_path / f"rank{rank}.log" for rank in range(size)]
-    processes = []
+    command, log = [sys.executable, "-m", "tests.helpers.ranks", tmp_path], tmp_path / "log"
+    with log.open("w") as file:
+        launcher = subprocess.Popen(
+            command, env=environment, stdout=file, stderr=file, process_group=0
+        )
     try:
-        for rank, log in enumerate(logs):
-            command = [sys.executable, "-m", "tests.helpers.ranks", str(rank), str(size), tmp_path]
-            with log.open("w") as file:
-                processes.append(
-                    subprocess.Popen(command, env=environment, stdout=file, stderr=file)
-                )
-        codes = [process.wait(timeout=400) for process in processes]
+        launcher.wait(timeout=400)
     finally:
-        for process in processes:
-            process.kill()
-    printed = [log.read_text() for log in logs]
-    assert codes == [0] * size, "\n".join(printed)
-    assert all("death" in text for text in printed)
+        if launcher.poll() is None:
+            os.killpg(launcher.pid, signal.SIGKILL)  # The ranks too.
+            launcher.wait()
+    printed = log.read_text()
+    assert (launcher.returncode, printed.count("passed death")) == (0, 5), printed
 
 
 def test_bad_requests():
