@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from o2grad import O2Error, O2Model
-from o2grad.graph.walk import tensors_in
+from o2grad.state.containers import find
 from tests.helpers.catalogue import CASES, noise
 from tests.helpers.oracle import assert_matches_differences, paths
 from tests.helpers.zoo import shake
@@ -26,7 +26,7 @@ class Sandwich(nn.Module):
 
     def forward(self):
         x = noise(*self.case.shape).requires_grad_(self.slope)
-        results = tensors_in(self.case.call(self.layer, self.gain * self.before(x)))
+        results = find(torch.Tensor, self.case.call(self.layer, self.gain * self.before(x)))
         loss = sum((y + noise(*y.shape)).square().mean() for y in results if y.is_floating_point())
         if not self.slope:
             return loss
