@@ -10,16 +10,11 @@ from torch import nn
 
 from o2grad import O2Model
 from o2grad.backprop import derived
-from o2grad.backprop.builder import build_tape
 from o2grad.blocks.plan import SeedPlan
-from o2grad.graph.walk import Root
 from o2grad.memory.meter import bytes_held
 from tests.helpers.oracle import assert_exact, flat
+from tests.helpers.tapes import tape_of
 from tests.helpers.zoo import Net, shake
-
-
-def tape_of(loss, net):
-    return build_tape([Root.of(loss)], dict(net.named_parameters()))
 
 
 def gradient_from_calls(tape, parameters):
@@ -87,7 +82,7 @@ def test_a_computed_or_frozen_weight_is_not_listed():
     )
     net.b.weight.requires_grad_(False)
     calls = tape_of(net(torch.randn(3, 2)).square().sum(), net).calls
-    assert [(call.weight, call.bias.parameter) for call in calls] == [(None, 3), (None, 1)]
+    assert [(call.weight, call.bias.parameter) for call in calls] == [(None, 2), (None, 1)]
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers.oracle import assert_every_read_exact, paths, watched
-from tests.helpers.zoo import Net, shake
+from tests.helpers.zoo import Net, bumpy, shake
 
 
 def attention(*, keys=4, separate=False, **options):
@@ -78,10 +78,6 @@ LAYERS = {
 }
 
 
-def bumpy(output, _):
-    return (output + torch.linspace(0, 3, output.numel()).view(output.shape)).sin().sum()
-
-
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_is_fast_and_exact(name, every_strategy):
     build, shape = LAYERS[name]
@@ -106,7 +102,7 @@ def test_tokens_and_shared_positions_are_seeded_per_sample(every_strategy):
     )
     model, expected = watched(net, F.cross_entropy, torch.randint(30, (3, 3)), torch.arange(3))
     assert paths(model)["tokens"] == "fast, per sample"
-    for _ in every_strategy():
+    for _ in every_strategy(turn=2):
         assert_every_read_exact(model, expected)
 
 
@@ -133,23 +129,22 @@ def test_independent_samples_need_one_seed_per_output_unit():
     assert first.split() == ["0", "124", "fast,", "per", "sample", "4", "197.4", "kB"]
 
 
-@pytest.mark.parametrize(
-    "mix",
-    [
-        lambda h: h - h.mean(0),
-        lambda h: h.roll(1, 0),
-        lambda h: torch.cat([h[:5], h[5:] + 1e-9 * h[2:3]]),
-        lambda h: h + (h[0] - h[0].detach()) * (h[1] - h[1].detach()),
-        lambda h: F.batch_norm(h, None, None, training=True),
-    ],
-    ids=["mean", "roll", "one faint link", "curvature alone", "batch norm"],
-)
-def test_samples_that_interact_are_noticed(mix, every_strategy):
-    net = wide_mlp(Net(lambda _, h: mix(h)))
+MIXERS = {
+    "mean": lambda h: h - h.mean(0),
+    "roll": lambda h: h.roll(1, 0),
+    "one faint link": lambda h: torch.cat([h[:5], h[5:] + 1e-9 * h[2:3]]),
+    "curvature alone": lambda h: h + (h[0] - h[0].detach()) * (h[1] - h[1].detach()),
+    "batch norm": lambda h: F.batch_norm(h, None, None, training=True),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_samples_that_interact_are_noticed(name, every_strategy):
+    net = wide_mlp(Net(lambda _, h: MIXERS[name](h)))
     model, expected = watched(net, F.cross_entropy, torch.randn(6, 30), torch.arange(6) % 3)
-    assert paths(model)["0"] != "fast, per sample"
-    assert paths(model)["5"] == "fast, per sample"
-    for _ in every_strategy():
+    found = paths(model)
+    assert found["0"] != "fast, per sample" and found["5"] == "fast, per sample"
+    for _ in every_strategy(turn=list(MIXERS).index(name)):
         assert_every_read_exact(model, expected)
 
 

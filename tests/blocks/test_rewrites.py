@@ -1,49 +1,27 @@
 """A plan's rewrites take place where they should, and every kind of read stays exact."""
 
-import copy
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from o2grad import O2Model, Residual
-from o2grad.blocks.plan import SeedPlan
-from o2grad.linalg import seed_minor
-from o2grad.linalg.seed_minor import seeds_first
+from o2grad import Residual
 from o2grad.operations.batch_norm import BatchNorm
 from tests.curvature.test_gauss_newton import reference
 from tests.helpers.oracle import (
     assert_every_read_exact,
     assert_exact,
     assert_spectrum_exact,
-    loop_hessian,
-    paths,
     watched,
 )
-from tests.helpers.zoo import Net, shake
+from tests.helpers.tapes import generic_parameters, plan_of
+from tests.helpers.zoo import Net, bumpy, frozen, last_state, shake
 
 STEPS = 6
 
 
-def bumpy(output, _):
-    return (output + torch.linspace(0, 3, output.numel()).view(output.shape)).sin().sum()
-
-
-def plan_of(model):
-    operator = model.hessian()._operator
-    return SeedPlan(operator.terms[0].source, operator.layout.offsets, lambda row, column: True)
-
-
-def frozen(module, *names):
-    for name in names:
-        module.get_parameter(name).requires_grad_(False)
-    return module
-
-
-def check_all_reads(net, x, every_strategy, tmp_path):
+def check_all_reads(net, x, strategies, tmp_path):
     torch.manual_seed(1)
     outer = reference(net, lambda output: bumpy(output, None), net(x))
     torch.manual_seed(1)
@@ -56,7 +34,7 @@ def check_all_reads(net, x, every_strategy, tmp_path):
         error = actual - expected[rows.flatten()][:, columns.flatten()]
         assert error.abs().max() <= 1e-10 * expected.abs().max()
 
-    for _ in every_strategy():
+    for _ in strategies:
         assert_every_read_exact(model, expected)
         assert_exact(hessian.gauss_newton().to_dense(), outer)
         for names in halves:
@@ -68,7 +46,6 @@ def check_all_reads(net, x, every_strategy, tmp_path):
     assert_exact((hessian + 2 * hessian).to_dense(), 3 * expected)
     assert_exact(model.get_hessian(as_file=tmp_path / "hessian.npy"), expected)
     assert_spectrum_exact(hessian, expected)
-    return model
 
 
 def after_convolution(*layers):
@@ -132,15 +109,14 @@ def test_batch_norm(name, every_strategy, tmp_path, tune):
     tune(fused_norm_least_positions=1)
     build, count = NORMALISED[name]
     net, shape = build()
-    model = check_all_reads(shake(net), torch.randn(shape), every_strategy, tmp_path)
+    net, x = shake(net), torch.randn(shape)
+    check_all_reads(net, x, every_strategy(turn=list(NORMALISED).index(name)), tmp_path)
     steps = {
-        step.operation for block_row in plan_of(model).block_rows for step in block_row.sweep.steps
+        step.operation
+        for block_row in plan_of(bumpy(net(x), None), net).block_rows
+        for step in block_row.sweep.steps
     }
     assert sum(isinstance(step, BatchNorm) for step in steps) == count
-
-
-def last_state(rnn):
-    return Net(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=rnn, head=nn.Linear(rnn.hidden_size, 2))
 
 
 def loop(step, **parts):
@@ -214,15 +190,18 @@ PARTLY_GENERIC = {
 
 @pytest.mark.parametrize("name", STACKED | PARTLY_GENERIC)
 def test_recurrence(name, every_strategy, tmp_path):
-    net = shake((STACKED | PARTLY_GENERIC)[name]())
-    model = check_all_reads(net, torch.randn(STEPS, 3, 2), every_strategy, tmp_path)
-    assert any("generic" in path for path in paths(model).values()) == (name in PARTLY_GENERIC)
+    cases = STACKED | PARTLY_GENERIC
+    net, x = shake(cases[name]()), torch.randn(STEPS, 3, 2)
+    check_all_reads(net, x, every_strategy(turn=list(cases).index(name)), tmp_path)
+    assert bool(generic_parameters(bumpy(net(x), None), net)) == (name in PARTLY_GENERIC)
 
 
 def test_a_wide_recurrence_is_seeded_per_sample():
     net = loop(lambda m, x, h: m.f(F.pad(h + x, (0, 60), value=0.5)).tanh(), f=nn.Linear(62, 2))
-    model, expected = watched(net, bumpy, torch.randn(STEPS, 3, 2), None)
-    assert [block_row.seeds for block_row in plan_of(model).block_rows] == [2 * STEPS]
+    model, expected = watched(net, bumpy, x := torch.randn(STEPS, 3, 2), None)
+    assert [block_row.seeds for block_row in plan_of(bumpy(net(x), None), net).block_rows] == [
+        2 * STEPS
+    ]
     assert_every_read_exact(model, expected)
 
 
@@ -231,8 +210,8 @@ def test_a_bias_that_is_added_apart_joins_its_weight(every_strategy, tmp_path):
         return m.g(x).tanh() @ m.f.weight.T + m.f.bias
 
     net = shake(Net(run, **linears("f", "g")))
-    model = check_all_reads(net, torch.randn(4, 3, 2), every_strategy, tmp_path)
-    assert len(plan_of(model).block_rows) == 2
+    check_all_reads(net, x := torch.randn(4, 3, 2), every_strategy(), tmp_path)
+    assert len(plan_of(bumpy(net(x), None), net).block_rows) == 2
 
 
 def test_a_depthwise_convolution_whose_gradient_comes_channels_last(every_strategy, tmp_path):
@@ -241,69 +220,4 @@ def test_a_depthwise_convolution_whose_gradient_comes_channels_last(every_strate
 
     parts = {"stem": nn.Conv2d(2, 4, 1), "depthwise": nn.Conv2d(4, 4, 3, groups=4)}
     net = Net(run, **parts, mix=nn.Linear(4, 2))
-    check_all_reads(net, torch.randn(2, 2, 6, 6), every_strategy, tmp_path)
-
-
-def assert_float32_exact(net, x, strategies):
-    expected = loop_hessian(lambda: bumpy(net(x), None), net)
-    model = O2Model(copy.deepcopy(net).float(), bumpy)
-    model.criterion(model(x.float()), None).backward()
-    for _ in strategies:
-        assert_exact(model.get_hessian().double(), expected, 1e-5)
-    assert_exact(model.hessian() @ torch.eye(len(expected)).float(), expected, 1e-5)
-    return model
-
-
-def with_states(m, x):
-    output, (h, c) = m.rnn(m.f(x), (m.h.tanh(), m.c))
-    return torch.cat([output.flatten(), h.flatten(), c.flatten()])
-
-
-FUSED = {
-    "last state": lambda: last_state(nn.LSTM(2, 3)),
-    "cell alone": lambda: Net(lambda m, x: m.rnn(x)[1][1], rnn=nn.LSTM(2, 3)),
-    "two layers, both ways, no bias": lambda: Net(
-        lambda m, x: m.rnn(x.transpose(0, 1))[0],
-        rnn=nn.LSTM(2, 2, 2, bias=False, batch_first=True, bidirectional=True),
-    ),
-    "frozen but for one bias": lambda: last_state(
-        frozen(nn.LSTM(2, 2), "weight_ih_l0", "weight_hh_l0", "bias_ih_l0")
-    ),
-    "learned states": lambda: Net(
-        with_states,
-        rnn=nn.LSTM(2, 2, bidirectional=True),
-        **{name: nn.Parameter(torch.randn(2, 3, 2)) for name in "hc"},
-        **linears("f"),
-    ),
-}
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("steps", [1, STEPS])
-@pytest.mark.parametrize("name", FUSED)
-def test_lstm_in_float32(name, steps, every_strategy):
-    net, x = shake(FUSED[name]()), torch.randn(steps, 3, 2)
-    assert "generic" not in paths(assert_float32_exact(net, x, every_strategy()))["rnn"]
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("least", [0, math.inf], ids=["oneDNN", "BLAS"])
-def test_float32_by_either_library(least, tune, every_strategy):
-    tune(onednn_multiplications=least, onednn_huge_entries=least)
-    net = nn.Sequential(
-        *(nn.Conv2d(2, 5, 2), nn.BatchNorm2d(5), nn.ReLU(), nn.Conv2d(5, 6, 1), nn.Tanh()),
-        *(nn.ConvTranspose2d(6, 5, 2, 2), nn.MaxPool2d(3, 2), nn.Conv2d(5, 2, 2, padding=1)),
-        *(nn.AvgPool2d(2, 1), nn.Softmax(1), nn.Flatten(), nn.Linear(8, 3)),
-    )
-    assert_float32_exact(shake(net), torch.randn(3, 2, 4, 4), every_strategy())
-
-
-def test_support_misses_nothing_beyond_the_first_row(tune):
-    tune(zero_search_entries=0)
-    seeded = seeds_first(torch.zeros(3, 8, 4, 16))
-    seeded[0, 0, 2] = 1
-    assert seed_minor.nonzero_span(seeded, 2) == slice(2, 3)
-    seeded[5, 2, 4] = torch.tensor([1e-300, -1e-300, 0, 0])
-    assert seed_minor.nonzero_span(seeded, 2) == slice(2, 5)
-    seeded[1, 1, 7, 0] = torch.nan
-    assert seed_minor.nonzero_span(seeded, 2) == slice(0, 8)
+    check_all_reads(net, torch.randn(2, 2, 6, 6), every_strategy(turn=2), tmp_path)

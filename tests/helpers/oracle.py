@@ -93,8 +93,8 @@ def assert_spectrum_exact(hessian, expected, scale=None):
         close(hessian.slogdet(shift).logabsdet, total, 100)
 
 
-def assert_matches_differences(hessian, compute_loss, net, step=1e-6):
-    """Against central differences of autograd's gradient, along three random directions.
+def assert_matches_differences(hessian, compute_loss, net, step=1e-6, count=3):
+    """Against central differences of autograd's gradient, along `count` random directions.
 
     Each pass starts from the same buffers and from ``manual_seed(0)``.
     """
@@ -112,6 +112,6 @@ def assert_matches_differences(hessian, compute_loss, net, step=1e-6):
         net.load_state_dict(state)
         return found
 
-    directions = torch.randn(3, len(hessian))
+    directions = torch.randn(count, len(hessian))
     differences = [(gradient(step * v) - gradient(-step * v)) / (2 * step) for v in directions]
     assert_exact(directions @ hessian, torch.stack(differences), 1e-7)

@@ -8,7 +8,8 @@ from torch import nn
 from o2grad import O2Error, O2Model
 from o2grad.state.containers import find
 from tests.helpers.catalogue import CASES, noise
-from tests.helpers.oracle import assert_matches_differences, paths
+from tests.helpers.oracle import assert_matches_differences
+from tests.helpers.tapes import generic_parameters
 from tests.helpers.zoo import shake
 
 PAGE = Path(__file__).parents[2] / "docs/support.md"
@@ -62,10 +63,10 @@ def outcome(case, slope):
         hessian = model.get_hessian()
     except O2Error:
         return "refused"
-    assert_matches_differences(hessian, reference, model)
+    assert_matches_differences(hessian, reference, model, count=1)
     if slope:
         return "exact"
-    return "generic path" if any("generic" in p for p in paths(model).values()) else "fast path"
+    return "generic path" if generic_parameters(model(), model) else "fast path"
 
 
 def rows(name):

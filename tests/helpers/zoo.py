@@ -71,6 +71,21 @@ def regression(model, shape=(5, 3), out=(5, 2)):
     return model, nn.MSELoss(), (torch.randn(shape),), torch.randn(out)
 
 
+def bumpy(output, _):
+    """A criterion for any output, whose curvature differs from entry to entry."""
+    return (output + torch.linspace(0, 3, output.numel()).view(output.shape)).sin().sum()
+
+
+def frozen(module, *names):
+    for name in names:
+        module.get_parameter(name).requires_grad_(False)
+    return module
+
+
+def last_state(rnn):
+    return Net(lambda m, x: m.head(m.rnn(x)[0][-1]), rnn=rnn, head=nn.Linear(rnn.hidden_size, 2))
+
+
 def shake(module):
     """Move parameters off special initial values such as all ones or zeros."""
     with torch.no_grad():
@@ -498,6 +513,20 @@ def _flat(grads, params):
     return torch.cat([part.reshape(-1) for part in parts])
 
 
+def _once_per_name(oracle):
+    """Many tests ask for the same case's matrix. Each gets its own copy of one computation."""
+    cached = functools.cache(lambda name, *defaults: oracle(name))
+
+    @functools.wraps(oracle)
+    def shared(case):
+        if not isinstance(case, str):
+            return oracle(case)
+        return cached(case, torch.get_default_device(), torch.get_default_dtype()).clone()
+
+    return shared
+
+
+@_once_per_name
 def reference(case):
     """Dense Hessian by double backward, one row at a time, from one forward pass.
 
@@ -559,12 +588,14 @@ def truth(name):
     return finite_difference(name) if name in TORCH_FAULTS else reference(name)
 
 
+# The cases on which double backward is right.
 SOUND = [name for name in CASES if name not in TORCH_FAULTS]
 if torch.__version__ < "2.13":
     SOUND.remove("grid_sample")  # It has no second derivative there.
 
 
 def after_backward(name):
+    """The wrapped model of a case just after its backward, with its inputs and target."""
     net, criterion, inputs, target = CASES[name]()
     model = O2Model(net, criterion)
     torch.manual_seed(0)

@@ -23,7 +23,7 @@ def test_no_tensor_of_a_read_is_made_without_its_device(name, every_strategy):
     expected, (model, _, _) = zoo.reference(name), after_backward(name)
     torch.set_default_device("meta")
     hessian = model.hessian()
-    for _ in every_strategy():
+    for _ in every_strategy(turn=SOUND.index(name)):
         assert_exact(hessian.to_dense(), expected)
         assert_exact(hessian.trace(), expected.trace())
     assert_exact(hessian @ expected, expected @ expected)

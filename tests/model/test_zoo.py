@@ -78,7 +78,7 @@ def test_faults_of_torch_that_are_repaired(name, every_strategy):
         parameter.data.add_(1)
     # The bound is that of the finite differences.
     assert_exact(dense := model.get_hessian(), zoo.finite_difference(name), 1e-7)
-    for _ in every_strategy():
+    for _ in every_strategy(turn=REPAIRED.index(name)):
         assert_every_read_exact(model, dense)
 
 

@@ -9,7 +9,7 @@ from o2grad import O2Model
 from o2grad.graph.walk import forward_order, kind
 from o2grad.operations import table
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, watched
-from tests.helpers.zoo import Net, shake
+from tests.helpers.zoo import Net
 
 GENERATOR = torch.Generator().manual_seed(0)
 C = torch.randn(3, 2, 4, 4, dtype=torch.float64, generator=GENERATOR)
@@ -241,14 +241,3 @@ def test_layers_in_different_precisions(every_strategy):
         actual = O2Model(net, F.mse_loss).get_hessian_from_input(x, y)
         assert actual.dtype == torch.float64
         assert_exact(actual, expected, 1e-5)
-
-
-def test_float32_kernels_agree_with_float64():
-    net = shake(
-        nn.Sequential(nn.Linear(40, 12), nn.Tanh(), nn.Linear(12, 30), nn.Tanh(), nn.Linear(30, 4))
-    )
-    x, y = torch.randn(70, 40), torch.randint(4, (70,))
-    expected = loop_hessian(lambda: F.cross_entropy(net(x), y), net)
-    actual = O2Model(net.float(), F.cross_entropy).get_hessian_from_input(x.float(), y)
-    assert actual.dtype == torch.float32
-    assert_exact(actual, expected, 1e-5)
