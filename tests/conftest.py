@@ -83,16 +83,17 @@ def every_strategy():
     """Steps through the routes that sizes choose between, so that small models take them all.
 
     Tiny tiles take most of the time. So in a family of similar cases, each passes its number as
-    `turn`, and takes only one of the strategies that have them.
+    `turn`, and takes only one of the strategies that have them. Other keywords change the
+    fields of those strategies.
     """
     with pytest.MonkeyPatch.context() as patch:
 
-        def each(turn=None):
+        def each(turn=None, **tiny):
             slow = [name for name in STRATEGIES if "tiny tiles" in name]
             for name, fields in STRATEGIES.items():
                 if turn is not None and name in slow and name != slow[turn % len(slow)]:
                     continue
-                for field, value in fields.items():
+                for field, value in (fields | tiny if name in slow else fields).items():
                     patch.setattr(tuning, field, value)
                 print("strategy:", name)
                 yield name

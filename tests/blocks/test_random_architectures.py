@@ -11,6 +11,7 @@ from torch import nn
 
 from o2grad import Residual
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, watched
+from tests.helpers.tapes import tape_of
 from tests.helpers.zoo import Net, shake
 
 ACTIVATIONS = [nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Softplus, nn.ELU, nn.Softsign]
@@ -140,7 +141,9 @@ def test_random_architecture(seed, every_strategy):
     indices = hessian.unflatten(torch.arange(len(expected)))
     names = [name for name in indices if rng.random() < 0.5] + list(indices)[-2:]
     kept = torch.cat([index.flatten() for name, index in indices.items() if name in names])
-    # The nets take turns with the strategies, to keep this quick.
-    for _ in itertools.islice(every_strategy(), seed % 3, None, 3):
+    # To keep this quick, a tiny chunk has room for five seeds, and the nets take turns.
+    largest = max(tape_of(criterion(model(x), target), net).sizes)
+    strategies = every_strategy(chunk_tensor_bytes=max(3000, 5 * 8 * largest))
+    for _ in itertools.islice(strategies, seed % 3, None, 3):
         assert_every_read_exact(model, expected)
         assert_exact(hessian.restrict(*names).to_dense(), expected[kept][:, kept])

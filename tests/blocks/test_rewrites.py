@@ -8,14 +8,14 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from o2grad import Residual
 from o2grad.operations.batch_norm import BatchNorm
-from tests.curvature.test_gauss_newton import reference
+from tests.helpers.jacobians import hessian_by, jacobian
 from tests.helpers.oracle import (
     assert_every_read_exact,
     assert_exact,
     assert_spectrum_exact,
     watched,
 )
-from tests.helpers.tapes import generic_parameters, plan_of
+from tests.helpers.tapes import generic_parameters, plan_of, trainable
 from tests.helpers.zoo import Net, bumpy, frozen, last_state, shake
 
 STEPS = 6
@@ -23,7 +23,9 @@ STEPS = 6
 
 def check_all_reads(net, x, strategies, tmp_path):
     torch.manual_seed(1)
-    outer = reference(net, lambda output: bumpy(output, None), net(x))
+    output = net(x)
+    leaf, slopes = output.detach().requires_grad_(), jacobian(output, [*trainable(net).values()])
+    outer = slopes.T @ hessian_by(bumpy(leaf, None), [leaf]) @ slopes
     torch.manual_seed(1)
     model, expected = watched(net, bumpy, x, None)
     hessian = model.hessian()

@@ -162,16 +162,15 @@ def criterion(output, _):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_operation(name):
-    assert_every_read_exact(
-        *watched(sandwich(OPERATIONS[name]), criterion, torch.randn(3, 2), None)
-    )
+def test_operation_with_and_without_rules(name, monkeypatch):
+    net, x = sandwich(OPERATIONS[name]), torch.randn(3, 2)
+    torch.manual_seed(1)
+    model, expected = watched(net, criterion, x, None)
+    assert_every_read_exact(model, expected)
 
-
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_operation_without_any_rule(name, monkeypatch):
     monkeypatch.setattr(table, "RULES", {})
-    model, expected = watched(sandwich(OPERATIONS[name]), criterion, torch.randn(3, 2), None)
+    torch.manual_seed(1)
+    model.criterion(model(x), None).backward()
     assert_exact(model.get_hessian(), expected)
 
 
