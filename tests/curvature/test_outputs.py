@@ -1,5 +1,7 @@
 """The Hessian by a layer's output."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -88,6 +90,7 @@ def test_the_order_of_the_rows_does_not_depend_on_the_budget():
     def read(budget):
         return O2Model(net, MSE, memory_budget=budget).hessian_over([(x, y)]).output_block("f")
 
-    assert_exact(read("3MB"), expected)
-    with pytest.raises(O2Error, match=r"memory_budget of at least.*smaller batches"):
+    # In pieces, the batch would fit this budget.
+    with pytest.raises(O2Error, match=r"memory_budget of at least.*smaller batches") as caught:
         read("500kB")
+    assert_exact(read(re.search(r"(\d+) bytes", str(caught.value))[1]), expected)

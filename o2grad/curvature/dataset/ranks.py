@@ -137,11 +137,11 @@ def _sketch(vectors: Tensor | None) -> tuple[float, float]:
     """Two numbers by which ranks compare vectors: the norm, and a projection about as large."""
     if vectors is None:
         return 0, 0
-    rows = vectors.sum(1, dtype=torch.float64)
-    wave = (
-        torch.arange(len(rows), dtype=rows.dtype, device=rows.device).square_().mul_(math.e).sin_()
-    )
-    return torch.linalg.vector_norm(vectors, dtype=rows.dtype).item(), (rows @ wave).item()
+    sums = vectors.sum(1, dtype=torch.float64)
+    indices = torch.arange(len(sums), dtype=sums.dtype, device=sums.device)
+    # As good as random, and the same on every rank and device.
+    wave = indices.square_().mul_(math.e).sin_()
+    return torch.linalg.vector_norm(vectors, dtype=sums.dtype).item(), (sums @ wave).item()
 
 
 def _fingerprint(net: nn.Module, criterion: Any) -> dict[str, Any]:
