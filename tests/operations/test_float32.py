@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from o2grad import O2Model
+from tests.helpers.jacobians import batched_hessian
 from tests.helpers.oracle import assert_exact, loop_hessian
 from tests.helpers.tapes import generic_parameters
 from tests.helpers.zoo import Net, bumpy, frozen, last_state, shake
@@ -76,7 +77,7 @@ def test_float32_kernels_agree_with_float64():
         nn.Sequential(nn.Linear(40, 12), nn.Tanh(), nn.Linear(12, 30), nn.Tanh(), nn.Linear(30, 4))
     )
     x, y = torch.randn(70, 40), torch.randint(4, (70,))
-    expected = loop_hessian(lambda: F.cross_entropy(net(x), y), net)
+    expected = batched_hessian(lambda: F.cross_entropy(net(x), y), net)
     actual = O2Model(net.float(), F.cross_entropy).get_hessian_from_input(x.float(), y)
     assert actual.dtype == torch.float32
     assert_exact(actual, expected, 1e-5)
