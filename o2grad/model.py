@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from o2grad.backprop.builder import build_tape
 from o2grad.capture import origins
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import run_readably
+from o2grad.capture.inventory import Inventory
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
 from o2grad.curvature import results
@@ -104,7 +105,8 @@ class O2Model(nn.Module):
         else:
             return self.module(*args, **kwargs)
         if torch.is_grad_enabled():
-            output = run_readably(net, self._custom_layers, args, kwargs)
+            inventory = self._watcher.inventory if net is self.module else partial(Inventory, net)
+            output = run_readably(net, self._custom_layers, args, kwargs, inventory)
         else:
             output = net(*args, **kwargs)
         return origins.note(self.module, output, (args, kwargs))

@@ -76,6 +76,7 @@ class ReadableGraph:
         self._redirected: dict[Edge, Edge] = {}
         self._snapshot: Snapshot | None = None
         """The one that is in place."""
+        self._met: set[Node] = set()
         self._stand_ins: list[tuple[range, Node]] = []
         """The sequence numbers of the nodes that stand for each redirected one."""
         self._original: dict[Node, list[Edge | None]] = {}
@@ -120,9 +121,10 @@ class ReadableGraph:
             if not (keepers := alive(references)):
                 raise GraphFreedError
             self._run_in(keepers[0].snapshot)
-        elif self._snapshot is None and saved.may_run_modules(node):
-            # No seal has the state of this node, so it runs in the present one.
-            self._run_in(Snapshot(RandomState.of([internals.output_type(node, 0).device])))
+        elif self._snapshot is None and node not in self._met:
+            self._met.add(node)
+            if saved.may_run_modules(node):  # No seal has its state, so it runs in the present one.
+                self._run_in(Snapshot(RandomState.of([internals.output_type(node, 0).device])))
         try:
             yield
         except GraphFreedError:

@@ -1,8 +1,7 @@
 """The wrapped forward pass: running a net so that its graph can be read."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -24,15 +23,15 @@ def run_readably(
     custom_layers: CustomLayers,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    inventory: Callable[[], Inventory] | None = None,
+    inventory: Callable[[], Inventory],
 ) -> Any:
     """Call `net` with kernels that a read can differentiate, and mark its results for that read.
 
-    `inventory` gives a kept inventory of `net`, if there is one.
+    `inventory` gives that of `net`. It is not asked while a compiler traces the call.
     """
     if internals.is_traced():
         return net(*args, **kwargs)
-    contents = inventory() if inventory else Inventory(net)
+    contents = inventory()
     calls = ModuleCalls(contents.followed)
     with ExitStack() as stack:
         if torch.accelerator.is_available():
@@ -58,17 +57,3 @@ def run_readably(
         spectral.note(net, contents.spectral_norms, nodes)
     live.prepare(nodes)
     return output
-
-
-@contextmanager
-def own_pass(net: nn.Module) -> Iterator[None]:
-    """The modes of a forward pass that o2grad makes for a read: eager, and in full precision."""
-    with ExitStack() as stack:
-        stack.enter_context(internals.uncompiled())
-        if any(map(internals.is_compiled, net.modules())):
-            # The global hook is the one that puts buffers back, and may well fire twice.
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
-        for device_type in {parameter.device.type for parameter in net.parameters()}:
-            stack.enter_context(torch.autocast(device_type, enabled=False))
-        yield

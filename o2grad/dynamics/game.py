@@ -49,7 +49,7 @@ class GameJacobian:
             O2Error: If it would not fit in memory.
         """
         layout = self._layout
-        matrix = empty_block(layout, layout).matrix
+        matrix = empty_block(layout, layout, self._parts[0][1]._operator.pages).matrix
         for rows, hessian in self._parts:
             band = matrix[layout.span_of(rows)]
             hessian._operator.fill(sinks.Matrix(band, rows.offsets, layout.offsets, is_zero=False))

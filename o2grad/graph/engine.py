@@ -4,7 +4,6 @@ That engine would fire the user's hooks, and would go on from one wanted edge to
 """
 
 import heapq
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from torch import Tensor
@@ -89,14 +88,14 @@ def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator
         yield node
 
 
-def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> Counter[Node]:
-    users = Counter(dict.fromkeys(roots, 0))
+def _count_users(roots: list[Node], follows: Callable[[Edge], bool]) -> dict[Node, int]:
+    users = dict.fromkeys(roots, 0)
     nodes = list(users)
     for node in nodes:
         for child, _ in filter(follows, node.next_functions):
             if child not in users:
                 nodes.append(child)
-            users[child] += 1
+            users[child] = users.get(child, 0) + 1
     return users
 
 

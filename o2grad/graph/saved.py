@@ -114,4 +114,4 @@ class SavedTensorBox:
 def may_run_modules(node: Node) -> bool:
     """Whether the user's code runs in this node's backward, or to recompute what it saved."""
     hooks = internals.unpack_hooks(node)
-    return internals.is_python(node) or any(hook is not SavedTensorBox.unpack for hook in hooks)
+    return internals.is_python(node) or hooks.count(SavedTensorBox.unpack) < len(hooks)

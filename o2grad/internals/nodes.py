@@ -1,7 +1,6 @@
 """Autograd's nodes, and what they saved."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -79,9 +78,11 @@ def unpack_hooks(node: Node) -> list[Any]:
     """The hooks that give out those of the node's stored tensors that have one."""
     hooks = []
     for raw_name, _ in saved_names(node.__class__):
-        with suppress(RuntimeError):  # Autograd has freed them, and will report that.
+        try:
             raw = getattr(node, raw_name)
-            hooks += [each.unpack_hook for each in (raw if type(raw) is tuple else (raw,))]
+        except RuntimeError:  # Autograd has freed them, and will report that.
+            continue
+        hooks += [each.unpack_hook for each in raw] if type(raw) is tuple else [raw.unpack_hook]
     return [hook for hook in hooks if hook is not None]
 
 

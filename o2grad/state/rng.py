@@ -22,6 +22,9 @@ _GENERATORS: tuple[type, ...] = (
 )
 
 
+_PLAIN = {bool, int, float, str, type(None), Tensor}
+
+
 class _Generator(NamedTuple):
     """How to get the state of a generator of any library, and how to set it."""
 
@@ -41,9 +44,10 @@ class RandomState:
     def of(devices: Iterable[torch.device], holders: Iterable[Any] = ()) -> "RandomState":
         """The global generators of PyTorch, NumPy and Python, and those that the `holders` hold.
 
-        A holder is a module or a loader. PyTorch's are those of the CPU and of the `devices`.
+        PyTorch's are those of the CPU and of the `devices`. A holder is a loader, or any value.
         """
-        held: list[Any] = find(_GENERATORS, list(holders), objects=_may_hold_generator, depth=4)
+        objects = [holder for holder in holders if type(holder) not in _PLAIN]
+        held: list[Any] = find(_GENERATORS, objects, objects=_may_hold_generator, depth=4)
         stateful = {id(g): g for g in held if not isinstance(g, random.SystemRandom)}
         outside_torch = [
             _Generator(random.getstate, random.setstate),
@@ -94,7 +98,10 @@ def _defaults(devices: Iterable[torch.device]) -> list[_Generator]:
 
 
 def _may_hold_generator(value: Any) -> bool:
-    return isinstance(value, nn.Module) or (is_data(value) and not isinstance(value, Tensor))
+    if isinstance(value, nn.Module):
+        return True
+    is_ours = type(value).__module__.startswith("o2grad.")
+    return is_data(value) and not (is_ours or isinstance(value, Tensor))
 
 
 def _wrap(generator: Any) -> _Generator:

@@ -59,7 +59,8 @@ class Snapshot:
         """Keep what `of` does, in place of any earlier random state."""
         modules = list(net.modules())
         devices = {parameter.device for parameter in net.parameters()}
-        self.random = RandomState.of(devices, [*holders, *modules])
+        held = [value for module in modules for value in _attributes(module).values()]
+        self.random = RandomState.of(devices, [*holders, *held])
         for module in modules:
             self.add_module(module)
 
@@ -81,7 +82,7 @@ class Snapshot:
 
     def _keep_module(self, module: nn.Module) -> None:
         parameters, buffers = internals.tensor_tables(module)
-        attributes = {k: v for k, v in vars(module).items() if k not in _BOOKKEEPING}
+        attributes = _attributes(module)
         attributes.update(buffers.items())
         self._modules[module] = attributes
         values = (*attributes.values(), *parameters.values())
@@ -200,6 +201,11 @@ def before_module_calls(hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> I
     """
     with register_module_forward_pre_hook(hook):
         yield
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's own attributes, without the tables and hooks that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
 
 
 def _same_items(container: Any, before: Any) -> bool:
