@@ -2,7 +2,7 @@
 
 The code reads them from the one object `tuning`. Tests set them with the `tune` fixture, so that
 small models take the routes of large ones. A *cost* counts the arithmetic operations of a matrix
-product that would take as long.
+product that would take as long. A *size* counts entries.
 """
 
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ class Tuning:
     planner_cuts: int = 384
     """The most places at which `recompute` considers a cut."""
     planner_states: int = 48
-    """The most trade-offs between memory and work that it keeps at each."""
+    """The most trade-offs between memory and work that `recompute` keeps at each cut."""
     progress_delay: float = 2
     """The seconds after which a pass over a loader shows its bar, unless that is set on or off."""
 

@@ -1,6 +1,6 @@
 """Parameters that many interacting calls share, as in an unrolled recurrence.
 
-With a site for each call, the pairs of sites would grow with the square of the steps. So the calls
+With a site for each call, the pairs of sites would grow with the square of the length. So the calls
 of a `Linear` become the items of one call. That call's input depends on its own output, so the term
 ``δ ȧᵀ`` gets a site of its own, which is mirrored like any block between two sites.
 """
@@ -21,7 +21,7 @@ from o2grad.tuning import tuning
 
 
 def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
-    """The network with such calls stacked or, where they cannot be, their parameters generic."""
+    """The network with interacting calls stacked or, failing that, their parameters generic."""
     generic: set[int] = set()
     while True:
         network = Network(tape, parameters, generic)

@@ -46,6 +46,7 @@ class Site:
         self.item_axes = item_axes or (self.grid.items,)
         """The axes that were flattened into the items, as in `LayerCall`."""
         self.slices = [part for part in (weight, bias) if part]
+        """No other site of a read has these same objects, so `is` tells whose a slice is."""
         self.windows = self.slices
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)

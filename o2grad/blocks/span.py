@@ -56,9 +56,8 @@ class _WeightSpan:
         inputs = torch.linalg.qr(patches.T, mode="complete" if self.mixed else "reduced").Q
         outputs = inputs.new_empty(self.channels, 0)
         if self.mixed:
-            outputs = torch.linalg.qr(
-                torch.cat([vectors.to(inputs) for vectors in self._outputs]).T
-            ).Q
+            deltas = torch.cat([vectors.to(inputs) for vectors in self._outputs])
+            outputs = torch.linalg.qr(deltas.T).Q
         _, _, shape, strides = self.part
         return KroneckerBlock(start, shape[1:], strides[1:], self.spanned, inputs, outputs)
 

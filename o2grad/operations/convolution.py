@@ -122,6 +122,7 @@ class Convolution(Layer):
         side.
         """
         table = tap_table(self.geometry, from_narrow, image.device)
+        # Each channel gets a zero at its end, which the taps that meet padding read.
         flat = F.pad(
             image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
         )

@@ -63,6 +63,7 @@ class Embedding(Layer):
         seeds, channels, entries = len(seeded), seeded.shape[-1], self.grid.fan_in
         owners = torch.arange(samples.number, device=seeded.device).view(1, -1, 1).expand(samples)
         values = seeded[:, :, 0, 0].transpose(0, 1) * self._learns.unsqueeze(1)
+        # The patches are one-hot, so the product adds each item to the entry that it looked up.
         table = seeded.new_zeros(samples.number * entries, seeds, channels)
         table.index_add_(0, owners.flatten() * entries + self.input, values)
         return table.view(samples.number, 1, entries, seeds, channels).permute(0, 1, 3, 4, 2)

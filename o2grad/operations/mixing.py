@@ -86,9 +86,8 @@ class Mixing(Operation):
             return [self._by_matrices([(tangent, self._jacobians)])]
         if is_seed_minor(tangent) and self._factors:
             return [self._by_factors([(tangent, self._factors[0])])]
-        return [
-            seed_minor.reshape(self.forward(seed_minor.reshape(tangent, self._view)), self._shape)
-        ]
+        result = self.forward(seed_minor.reshape(tangent, self._view))
+        return [seed_minor.reshape(result, self._shape)]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         (cotangent,), (tangent,) = cotangents, tangents

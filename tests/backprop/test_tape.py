@@ -12,9 +12,9 @@ from o2grad import O2Model
 from o2grad.backprop import derived
 from o2grad.blocks.plan import SeedPlan
 from o2grad.memory.meter import bytes_held
-from tests.helpers.oracle import assert_exact, flat
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, flat, watched
 from tests.helpers.tapes import tape_of
-from tests.helpers.zoo import Net, shake
+from tests.helpers.zoo import Net, bumpy, shake
 
 
 def gradient_from_calls(tape, parameters):
@@ -83,6 +83,14 @@ def test_a_computed_or_frozen_weight_is_not_listed():
     net.b.weight.requires_grad_(False)
     calls = tape_of(net(torch.randn(3, 2)).square().sum(), net).calls
     assert [(call.weight, call.bias.parameter) for call in calls] == [(None, 2), (None, 1)]
+
+
+def test_a_weight_that_is_no_strided_box_is_not_listed_and_stays_exact():
+    net = Net(lambda m, x: F.conv2d(x, m.f.weight.mT, m.f.bias), f=nn.Conv2d(2, 2, (2, 3)))
+    x = torch.randn(2, 2, 4, 4)
+    (call,) = tape_of(bumpy(net(x), None), net).calls
+    assert call.weight is None and call.bias.parameter == 1
+    assert_every_read_exact(*watched(net, bumpy, x, None))
 
 
 @pytest.fixture

@@ -106,6 +106,12 @@ NORMALISED = {
 }
 
 
+def fused_norms(net, x):
+    block_rows = plan_of(bumpy(net(x), None), net).block_rows
+    operations = {step.operation for block_row in block_rows for step in block_row.sweep.steps}
+    return sum(isinstance(operation, BatchNorm) for operation in operations)
+
+
 @pytest.mark.parametrize("name", NORMALISED)
 def test_batch_norm(name, every_strategy, tmp_path, tune):
     tune(fused_norm_least_positions=1)
@@ -113,12 +119,15 @@ def test_batch_norm(name, every_strategy, tmp_path, tune):
     net, shape = build()
     net, x = shake(net), torch.randn(shape)
     check_all_reads(net, x, every_strategy(turn=list(NORMALISED).index(name)), tmp_path)
-    steps = {
-        step.operation
-        for block_row in plan_of(bumpy(net(x), None), net).block_rows
-        for step in block_row.sweep.steps
-    }
-    assert sum(isinstance(step, BatchNorm) for step in steps) == count
+    assert fused_norms(net, x) == count
+
+
+def test_batch_norms_are_fused_only_while_there_is_room(tune):
+    net, shape = after_convolution(norm(), nn.ReLU(), norm(), nn.ReLU())
+    net, x = shake(net), torch.randn(shape)
+    tune(fused_norm_bytes=BatchNorm.COPIES * net[0](x).nbytes)
+    assert fused_norms(net, x) == 1
+    assert_every_read_exact(*watched(net, bumpy, x, None))
 
 
 def loop(step, **parts):

@@ -80,6 +80,8 @@ OPERATIONS = {
     "views": lambda h: (
         h.permute(3, 0, -2, 1).transpose(-1, 1).reshape(4, -1).t()[None][...].squeeze()
     ),
+    "too few axes": lambda h: h[0, 0, 0].transpose(0, -1) * (h.sum().softmax(0) + h.mean()),
+    "constant product plus": lambda h: torch.addmm(h[0, 0], C[0, 0], C[1, 1], beta=2),
     "transpose in place": lambda h: h.clone().transpose_(0, -1),
     "squeezes": lambda h: h[:, :1, :1].squeeze(1).unsqueeze(0).squeeze((0, 2)),
     "reshape alias": lambda h: h[:, :, ::2].reshape(3, 2, 2, 2, 2).to(copy=True),
