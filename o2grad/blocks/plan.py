@@ -158,7 +158,6 @@ class SeedPlan:
             )
             for index, site in enumerate(network.sites)
         ]
-        self.jobs = self.block_rows
         self.whole = covered_once(tape, sites)
         pairs = sum(len(block_row.targets) for block_row in self.block_rows)
         all_pairs = pairs == math.comb(len(sites) + 1, 2)

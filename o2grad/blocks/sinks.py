@@ -228,9 +228,6 @@ class DryRunDiagonal(Diagonal):
         return first_steps(loop)
 
 
-Rehearsal, DiagonalRehearsal = DryRunSink, DryRunDiagonal
-
-
 def first_steps(loop: Iterable[T]) -> Iterable[T]:
     """Enough of a loop to show its memory: two steps, as the first's results outlive it."""
     return itertools.islice(loop, 2)

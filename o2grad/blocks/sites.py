@@ -47,7 +47,6 @@ class Site:
         """The axes that were flattened into the items, as in `LayerCall`."""
         self.slices = [part for part in (weight, bias) if part]
         """No other site of a read has these same objects, so `is` tells whose a slice is."""
-        self.windows = self.slices
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
         self.column_step = weight.shape[3] if weight else 1

@@ -50,7 +50,7 @@ class DenseSum:
 
 def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
     """The first tiles of a read of the blocks that `wants` selects among `parameters`."""
-    sink = sinks.Rehearsal(parameters, wants)
+    sink = sinks.DryRunSink(parameters, wants)
 
     def first_steps(tape: Tape) -> None:
         _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
@@ -66,5 +66,5 @@ def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress)
 def _assemble(
     plan: SeedPlan, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
 ) -> None:
-    bar.extend(sum(block_row.seeds for block_row in plan.jobs))
+    bar.extend(sum(block_row.seeds for block_row in plan.block_rows))
     assemble(plan, sink, weight, deferred, bar.advance, is_first_tape=deferred is None)

@@ -56,9 +56,9 @@ class _SeedTally:
         self.total = 0
 
     def add(self, tape: Tape) -> None:
-        for block_row in SeedPlan(tape, self._offsets, _everything).jobs:
+        for block_row in SeedPlan(tape, self._offsets, _everything).block_rows:
             self.total += block_row.seeds
-            for layer in {self._layers[part.parameter] for part in block_row.source.windows}:
+            for layer in {self._layers[part.parameter] for part in block_row.source.slices}:
                 self.paths[layer][_path(block_row)] = None
                 self.seeds[layer] += block_row.seeds
 

@@ -209,7 +209,7 @@ class Operator:
         sink = sinks.Diagonal(self.zeros(size), offsets)
 
         def first_steps(tape: Tape) -> None:
-            add_diagonal(tape, sinks.DiagonalRehearsal(self.zeros(size), offsets), 1, Progress())
+            add_diagonal(tape, sinks.DryRunDiagonal(self.zeros(size), offsets), 1, Progress())
 
         heap.keep_temporaries_mapped()
         dry_run = DryRun("diagonal", first_steps)
