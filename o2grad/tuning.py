@@ -110,6 +110,9 @@ class Tuning:
     """The size up to which the basis grows for that reason."""
     lanczos_most_entries: int = 2**30
     """Past this size the basis shrinks to a few blocks, and the search takes more products."""
+    krylov_sum_terms: int = 2**15
+    """Longer vectors are summed in parts: BLAS loses digits in a float32 sum of more terms, and a
+    float64 copy of a whole vector may not fit."""
 
     # The rest
     identity_product_size: int = 128

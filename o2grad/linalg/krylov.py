@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
+from o2grad.tuning import tuning
 
 Times = Callable[[Tensor], Tensor]
 """Multiplies each row of its argument by a symmetric matrix."""
-
-# Longer rows are taken in parts: BLAS loses digits in a float32 sum of more terms, and a float64
-# copy of a whole row may not fit.
-SUMMED = 2**15
 
 
 class NotConverged(O2Error):
@@ -48,9 +45,10 @@ def lanczos_step(
 def norms(rows: Tensor) -> Tensor:
     """The rows' norms as a column, summed in float64 so that no square overflows or vanishes."""
     norm = partial(torch.linalg.vector_norm, dim=1, keepdim=True, dtype=torch.float64)
-    if rows.shape[1] <= SUMMED:
+    if rows.shape[1] <= tuning.krylov_sum_terms:
         return norm(rows).to(rows.dtype)
-    return norm(torch.cat([norm(part) for part in rows.split(SUMMED, dim=1)], 1)).to(rows.dtype)
+    parts = rows.split(tuning.krylov_sum_terms, dim=1)
+    return norm(torch.cat([norm(part) for part in parts], 1)).to(rows.dtype)
 
 
 def inverse(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg import eigen
-from o2grad.linalg.krylov import SUMMED, NotConverged, Times, inverse, norms
+from o2grad.linalg.krylov import NotConverged, Times, inverse, norms
 from o2grad.linalg.tiles import spans
 from o2grad.tuning import tuning
 
@@ -73,7 +73,7 @@ class _Search:
             else 0
         )
         capacity = min(max(least, usual, roomy), size + block)
-        entries = (capacity + 2 * block) * size + 6 * block * min(size, 4 * SUMMED)
+        entries = (capacity + 2 * block) * size + 6 * block * min(size, 4 * tuning.krylov_sum_terms)
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
@@ -216,10 +216,10 @@ def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 
     Long rows are factored in parts, and overwritten.
     """
-    if rows.shape[1] <= max(SUMMED, len(rows)):
+    if rows.shape[1] <= (width := max(tuning.krylov_sum_terms, len(rows))):
         q, r = torch.linalg.qr(rows.T)
         return r, lambda weights: weights @ q.T
-    parts = rows.tensor_split(rows.shape[1] // max(SUMMED, len(rows)), dim=1)
+    parts = rows.tensor_split(rows.shape[1] // width, dim=1)
     triangles = []
     for part in parts:
         q, r = torch.linalg.qr(part.double().T)
@@ -239,6 +239,6 @@ def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 def _inner(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right.T``, with the sums of long rows taken in parts."""
     total = left.new_zeros(len(left), len(right), dtype=torch.float64)
-    for part in spans(0, left.shape[1], SUMMED):
+    for part in spans(0, left.shape[1], tuning.krylov_sum_terms):
         total += left[:, part] @ right[:, part].T
     return total.to(left.dtype)

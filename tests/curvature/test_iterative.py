@@ -210,9 +210,9 @@ def test_float32_stays_accurate_over_millions_of_entries():
 
 
 @pytest.mark.parametrize("repeated", [1, 3])
-def test_long_rows_in_a_small_basis(repeated, monkeypatch, tune):
+def test_long_rows_in_a_small_basis(repeated, tune):
     """As for a model of many million parameters."""
-    monkeypatch.setattr(lanczos, "SUMMED", 16)
+    tune(krylov_sum_terms=16)
     tune(lanczos_most_entries=0, lanczos_roomy_entries=0, lanczos_step_cost=0)
     values = torch.cat([torch.full((repeated,), 3.0), torch.linspace(-1, 2, 30), torch.zeros(70)])
     hessian, vectors = quadratic(values)
