@@ -117,6 +117,8 @@ class Tuning:
     # The rest
     identity_product_size: int = 128
     """Up to this many parameters, `Lyapunov` takes products with the identity, not a dense read."""
+    tangent_spread: float = 8.0
+    """The logarithm of how far the whole tangent map's columns may grow apart between two QRs."""
     planner_cuts: int = 384
     """The most places at which `recompute` considers a cut."""
     planner_states: int = 48

@@ -16,8 +16,8 @@ from torch import Tensor
 from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.sinks import Offsets, Sink, indices
 from o2grad.linalg.tiles import length, spans
-from o2grad.memory.allocation import format_bytes
 from o2grad.memory.limits import budgeted_limit
+from o2grad.memory.sizes import format_bytes
 from o2grad.state import interrupts
 from o2grad.tuning import tuning
 

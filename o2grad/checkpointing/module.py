@@ -19,8 +19,7 @@ from o2grad.checkpointing.recorder import Recorder
 from o2grad.checkpointing.recurrent import AlongTime
 from o2grad.checkpointing.replay import PackedTensor
 from o2grad.errors import O2Error
-from o2grad.memory.allocation import format_bytes
-from o2grad.memory.sizes import parse_bytes
+from o2grad.memory.sizes import format_bytes, parse_bytes
 from o2grad.state.containers import replace
 
 _SHARED_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")

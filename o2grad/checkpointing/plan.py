@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from o2grad.checkpointing.planner import Planner, Profile, Segment
-from o2grad.memory.allocation import format_bytes
+from o2grad.memory.sizes import format_bytes
 
 
 class Plan(NamedTuple):

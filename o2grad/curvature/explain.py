@@ -7,8 +7,8 @@ from o2grad.blocks.plan import BlockRow, SeedPlan
 from o2grad.curvature.entries import dense_dry_run
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
-from o2grad.memory.allocation import format_bytes
 from o2grad.memory.budget import PREPARATION
+from o2grad.memory.sizes import format_bytes
 
 # The dry run for a result of more bytes than this takes minutes, and nobody could store the result.
 LARGEST_FORECAST = 10**13

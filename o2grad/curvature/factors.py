@@ -18,6 +18,7 @@ from o2grad.linalg.basis import Basis, KroneckerBlock, Whole
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory import allocation, heap
 from o2grad.memory.budget import PREPARATION
+from o2grad.memory.sizes import format_bytes
 from o2grad.state.modes import exact_arithmetic
 from o2grad.tuning import tuning
 
@@ -178,7 +179,7 @@ def _require_room(rank: int, layout: Layout) -> None:
         limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
     raise O2Error(
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
-        f"takes {allocation.format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use "
+        f"takes {format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use "
         "h.top(k) or h.density(), restrict the Hessian to fewer layers, or take a smaller "
         "batch."
     )

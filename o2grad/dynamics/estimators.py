@@ -10,6 +10,7 @@ from torch import Tensor
 from o2grad.dynamics import graded
 from o2grad.dynamics.optimizers import THETA
 from o2grad.errors import O2Error
+from o2grad.tuning import tuning
 
 
 class Growth(NamedTuple):
@@ -130,13 +131,13 @@ class WholeMap(Estimator):
     """The singular values of ``Y start``, which is kept as a graded product.
 
     A QR costs as much as hundreds of steps, so it waits until the columns may have grown apart by a
-    factor of ``exp(_SPREAD)``. Two further columns, the `probes`, measure each step: how far it
-    moves them is added to `clock`, and they are then reset. A QR is due when `clock` reaches
-    `alarm`, which is adjusted by the spread that each QR finds. A small map's QR is cheap, so its
-    `alarm` starts lower, and it never waits more than ``count / 2`` steps.
-    """
+    factor of ``exp(tuning.tangent_spread)``.
 
-    _SPREAD = 8.0
+    Two further columns, the `probes`, measure each step: how far it moves them is added to `clock`,
+    and they are then reset. A QR is due when `clock` reaches `alarm`, which is adjusted by the
+    spread that each QR finds. A small map's QR is cheap, so its `alarm` starts lower, and it never
+    waits more than ``count / 2`` steps.
+    """
 
     def __init__(self, start: Tensor | None, probes: Tensor) -> None:
         size = len(probes)
@@ -151,7 +152,7 @@ class WholeMap(Estimator):
         self.right = torch.eye(count, dtype=theta.dtype, device=theta.device)
         """The right factor of the graded product."""
         self.clock, self.waited = 0.0, 0
-        self.alarm = self._SPREAD / 2 * min(1, count / 1000)
+        self.alarm = tuning.tangent_spread / 2 * min(1, count / 1000)
         self.depth = math.inf
         """How far below the largest log σ the others can be trusted."""
 
@@ -169,7 +170,9 @@ class WholeMap(Estimator):
         self.scales, self.right = found.scales, found.right
         self.depth = min(self.depth, self.scales.max().item() - found.noise)
         if self.clock:
-            self.alarm = min(2 * self.alarm, self.clock * self._SPREAD / max(found.spread, 1e-9))
+            self.alarm = min(
+                2 * self.alarm, self.clock * tuning.tangent_spread / max(found.spread, 1e-9)
+            )
         self.clock, self.waited = 0.0, 0
 
     def growth(self) -> Growth:

@@ -51,9 +51,6 @@ from o2grad.internals.objects import (
     running_data_parallel,
     scale_of,
     tensor_tables,
-    tree_flatten,
-    tree_map,
-    tree_unflatten,
 )
 from o2grad.internals.operators import (
     OperatorInfo,
@@ -128,9 +125,6 @@ __all__ = [
     "set_version",
     "tensor_tables",
     "tensors_sharing",
-    "tree_flatten",
-    "tree_map",
-    "tree_unflatten",
     "uncompiled",
     "unobserved",
     "unpack_hooks",

@@ -12,10 +12,6 @@ from torch.utils import _pytree
 T = TypeVar("T")
 
 
-# Nested containers, among them those that libraries register, such as Hugging Face's outputs.
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-tree_map = _pytree.tree_map
-
 ChannelNorm = torch.nn.modules.batchnorm._NormBase
 """The base of BatchNorm and InstanceNorm."""
 WeightNorm = torch.nn.utils.parametrizations._WeightNorm

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.memory import pages
+from o2grad.memory.sizes import format_bytes
 
 # Smaller blocks come from the heap, where they are cheap and always fit.
 _SMALL = 30 * 2**20
@@ -28,14 +29,6 @@ _CGROUPS = [
         "total_inactive_file",
     ),
 ]
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def free_bytes(device: torch.device) -> float:

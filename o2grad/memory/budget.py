@@ -10,10 +10,11 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.internals import ValueType
-from o2grad.memory.allocation import format_bytes, free_bytes
+from o2grad.memory.allocation import free_bytes
 from o2grad.memory.heap import HeapTrimmer
 from o2grad.memory.limits import Limits, applying
 from o2grad.memory.meter import Meter, bytes_held
+from o2grad.memory.sizes import format_bytes
 
 # Values of `Limits.share`: the smallest, that of `memopt`, and the largest on a GPU.
 LEAST_SHARE = 1 / 64

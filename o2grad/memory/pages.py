@@ -55,11 +55,6 @@ class PagePool:
         return torch.from_numpy(array)
 
 
-def fresh(count: int) -> Tensor:
-    """`count` zero bytes that belong to no pool."""
-    return PagePool().fresh(count)
-
-
 def _take_back(pool: weakref.ref[deque[mmap.mmap]], region: mmap.mmap) -> None:
     if (spare := pool()) is not None:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Reading a number of bytes as users write it."""
+"""Reading and writing a number of bytes as users do."""
 
 import math
 import numbers
@@ -30,3 +30,11 @@ def parse_bytes(value: int | str, name: str) -> int:
             f"not {value!r}."
         )
     return count
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"

@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
 from o2grad import CGD, Lyapunov, O2Model
-from o2grad.dynamics.estimators import WholeMap
 from tests.helpers import zoo
 from tests.helpers.dynamics import (
     Point,
@@ -209,9 +208,9 @@ def gradients_put_aside(generator, critic, opt_g, opt_d):
         (gradients_put_aside, "sgd"),
     ],
 )
-def test_games(loop, name, monkeypatch):
+def test_games(loop, name, tune):
     # QR after every step, so that it also falls between the steps of one round.
-    monkeypatch.setattr(WholeMap, "_SPREAD", 1e-9)
+    tune(tangent_spread=1e-9)
     assert_followed(gan(OPTIMIZERS[name]), loop)
 
 

@@ -1,6 +1,7 @@
 """What o2grad assumes about PyTorch's private names. A failure here means that one has changed."""
 
 import re
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -189,10 +190,10 @@ def test_private_names_stay_in_one_package():
     assert {file.parent.name for file in files if private.search(file.read_text())} == {"internals"}
 
 
-def test_trees():
-    leaves, structure = internals.tree_flatten(({"a": 1}, [2, None]))
-    assert internals.tree_unflatten(leaves[::-1], structure) == ({"a": None}, [2, 1])
-    assert internals.tree_map(str, (1, [2]), is_leaf=lambda v: v == [2]) == ("1", "[2]")
+def test_pytree_containers():
+    assert internals.pytree_items(deque([1, 2], maxlen=3)) == [1, 2]
+    assert internals.pytree_items({1, 2}) is None
+    assert internals.pytree_with_items(deque([1, 2], maxlen=3), [3, 4]) == deque([3, 4])
 
 
 def test_saved_values(x):

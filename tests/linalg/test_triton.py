@@ -49,7 +49,11 @@ def test_offsets_past_two_to_the_31():
     device = torch.get_default_device()
     _, curvature, patches = fused.problem(3, 3, 2, device, torch.float32)
     size = 2**31 + 256
-    space = pages.fresh(4 * size).view(torch.float32) if patches.is_cpu else patches.new_empty(size)
+    space = (
+        pages.PagePool().fresh(4 * size).view(torch.float32)
+        if patches.is_cpu
+        else patches.new_empty(size)
+    )
     out = space.as_strided((3, 3, 3, 3), (2**29, 2**29 + 64, 8, 1))
     write_squares(out, curvature, patches, 0, False)
     assert_exact(out.double(), reference(curvature, patches), 1e-5)

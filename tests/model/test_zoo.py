@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from o2grad import O2Error, O2Model, check
-from o2grad.internals import tree_map
+from o2grad.state.containers import replace
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_every_read_exact, assert_exact
 from tests.helpers.zoo import SOUND, after_backward
@@ -97,7 +97,7 @@ def test_check_finds_the_one_hidden_fault(name, dtype):
     net, criterion, *batch = zoo.CASES[name]()
     torch.set_default_dtype(dtype)
     model = O2Model(net, criterion).to(dtype)
-    x, y = tree_map(lambda t: t.to(dtype) if getattr(t, "dtype", 0) == torch.float64 else t, batch)
+    x, y = replace(torch.Tensor, lambda t: t.to(dtype) if t.dtype == torch.float64 else t, batch)
     alarm = pytest.raises(O2Error, match=r"layer '0'.*_CubeWithStaleFactor in the layer '1'")
     with alarm if name == FOUND_BY_CHECK else nullcontext():
         assert check(model, x, y) is None
