@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from o2grad.capture import scaler
-from o2grad.capture.opaque import Leftovers
-from o2grad.capture.record import Audience, Watcher
+from o2grad.capture.opaque import SpentNodes
+from o2grad.capture.record import Audience, Leftovers, Watcher
 from o2grad.capture.seal import Seal, Survey
-from o2grad.capture.spent import cut_loose
+from o2grad.capture.spent import SpentLosses
 from o2grad.errors import not_scalar
 from o2grad.graph.walk import Root
 from o2grad.state.modes import full_precision, readable_attention
@@ -58,15 +58,17 @@ def backward(
         # Autograd must keep the nodes usable. The seal frees their tensors in its place.
         torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
 
-    leftovers = Leftovers(opaque, survey.nodes) if opaque and not retain else None
+    leftovers: list[Leftovers] = []
+    if seal and not retain:
+        seal.spend(only_used=inputs is not None)
+        if inputs is None:
+            leftovers.append(SpentLosses(survey.losses, seal))
+        if opaque:
+            leftovers.append(SpentNodes(opaque, survey.nodes))
+    if seal:
+        seal.copy_reachable()
     for watcher in watchers:
         watcher.keep(roots, seal, survey.leaves, leftovers)
-    if seal:
-        if not retain:
-            seal.spend(only_used=inputs is not None)
-        seal.copy_reachable()
-        if not retain and inputs is None:
-            cut_loose(survey.losses, seal)
 
 
 def _roots(losses: list[Tensor], weights: Sequence[Tensor | None]) -> list[Root]:

@@ -36,11 +36,9 @@ class ModuleCalls:
     def __init__(self, names: dict[nn.Module, str]) -> None:
         self._names = names
         self._thread = threading.get_ident()
-        self._hooks: list[RemovableHandle] = []
+        self._end_hooks: dict[nn.Module, RemovableHandle] = {}
         self._calls: list[ModuleCall] = []
         self._open: list[tuple[nn.Module, int, Unfused | None]] = []
-        self._left: set[nn.Module] = set()
-        """The modules that also have a hook at the end of their call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A module that is copied during the pass takes its hooks along. They then do nothing."""
@@ -48,10 +46,12 @@ class ModuleCalls:
 
     def __enter__(self) -> None:
         for module in self._names:
-            self._hooks.append(module.register_forward_pre_hook(self._enter))
+            internals.pre_hooks(module)[id(self)] = self._enter
 
     def __exit__(self, *_: object) -> None:
-        for hook in self._hooks:
+        for module in self._names:
+            internals.pre_hooks(module).pop(id(self), None)
+        for hook in self._end_hooks.values():
             hook.remove()
         while self._open:  # A call has raised.
             self._close()
@@ -71,9 +71,8 @@ class ModuleCalls:
             return
         if (mode := Unfused.if_transformed()) is None and not is_users(module):
             return
-        if module not in self._left:
-            self._left.add(module)
-            self._hooks.append(module.register_forward_hook(self._leave))
+        if module not in self._end_hooks:
+            self._end_hooks[module] = module.register_forward_hook(self._leave)
         if mode is not None:
             mode.__enter__()
         self._open.append((module, internals.sequence_number(), mode))

@@ -122,7 +122,7 @@ class _Sentinel:
     """Stands for a node, which takes no weak references, in that node's metadata."""
 
 
-class Leftovers:
+class SpentNodes:
     """What a backward would have freed in its opaque nodes, had the seal not retained the graph.
 
     It normally goes with the graph. But a tensor that the user keeps, such as an output, keeps the

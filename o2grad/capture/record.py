@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from o2grad.capture.inventory import Inventory
-from o2grad.capture.opaque import Leftovers
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
 from o2grad.graph import marks
@@ -59,6 +58,13 @@ class Follower(Protocol):
         """A context for one backward, whose graph stays readable for as long as `seal` is held."""
 
 
+class Leftovers(Protocol):
+    """What a backward would have freed, and tensors that the user keeps may hold after its seal."""
+
+    def free(self) -> bool:
+        """Free it, unless a seal still needs it. It returns whether it did."""
+
+
 class Watcher:
     """The part of an `O2Model` that keeps the `Record` of its last watched backward.
 
@@ -74,6 +80,8 @@ class Watcher:
         self._record: Record | None = None
         self._absence = _NO_BACKWARD
         self._inventory: Inventory | None = None
+        self._is_checked = False
+        """Whether a forward pass has checked the inventory since the last watched backward."""
         self._accumulators: dict[int, Node] = {}
         """Those that it listens to, by the id of their parameter."""
         self._leftovers: list[Leftovers] = []
@@ -92,6 +100,7 @@ class Watcher:
         """The net's present modules and parameters."""
         if self._inventory is None or not self._inventory.is_current():
             self._inventory = Inventory(self.module)
+        self._is_checked = True
         return self._inventory
 
     def record(self) -> Record:
@@ -106,21 +115,22 @@ class Watcher:
         return self._record
 
     def keep(
-        self, roots: list[Root], seal: Seal | None, leaves: list[Node], leftovers: Leftovers | None
+        self, roots: list[Root], seal: Seal | None, leaves: list[Node], leftovers: list[Leftovers]
     ) -> None:
         """Record a backward that has just run, and listen for any later one that is not watched."""
-        inventory = self.inventory()
+        met = {id(node.variable): node for node in leaves}
+        is_usual = self._is_checked and met.items() <= self._accumulators.items()
+        inventory = (is_usual and self._inventory) or self.inventory()
+        self._is_checked = False
         named = inventory.parameters
         self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
-        if leftovers:
-            self._leftovers.append(leftovers)
+        self._leftovers += leftovers
         if inventory.spectral_norms:
             spectral.note(self.module, inventory.spectral_norms, [root.edge[0] for root in roots])
-        met = {id(node.variable): node for node in leaves}
+        if is_usual and len(met) == len(named) == len(self._accumulators):
+            return
         used = {id(p): met.get(id(p)) or _accumulator(p) for p in self._record.parameters.values()}
         known = self._accumulators
-        if len(used) == len(named) and used == known:
-            return
         if not used.items() <= known.items():
             known = {}  # A cast or a move has replaced the frozen parameters' accumulators too.
         frozen = {

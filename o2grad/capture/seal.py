@@ -12,7 +12,7 @@ from o2grad.capture.opaque import OpaqueNodes, is_opaque
 from o2grad.checkpointing import seam
 from o2grad.graph import marks
 from o2grad.graph.saved import SavedTensorBox
-from o2grad.graph.walk import COMPILED, LEAF, kind
+from o2grad.graph.walk import COMPILED, LEAF
 from o2grad.internals import Node
 from o2grad.state.containers import alive
 
@@ -56,23 +56,26 @@ class Survey:
         self.custom_boxes: list[SavedTensorBox] = []
         """What the calls of `custom_layers` recorded."""
         self._exposed: list[marks.Exposed] = []
-        seen = {None, *nodes}
+        self.compiled = False
+        """Whether part of the graph came from `torch.compile`."""
+        seen, marked = {None, *nodes}, marks.marked_classes
         for node in nodes:
-            edges = node.next_functions
+            edges, family = node.next_functions, node.__class__
             if not edges:
-                if kind(node) == LEAF:
+                if family.__name__ == LEAF:
                     self.leaves.append(node)
                 continue
-            if holdings := _holdings(node.__class__):
+            if holdings := _holdings(family):
                 self.holders.append((node, holdings))
-            if node.metadata:
+                if holdings.is_opaque:  # So is the class of a segment of `recompute`.
+                    self.compiled |= family.__name__ == COMPILED
+                    edges = (*edges, *seam.hidden_edges(node.metadata))
+            if family in marked and node.metadata:
                 edges = (*edges, *self._take_marks(node))
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)
                     nodes.append(child)
-        self.compiled = any(held.is_opaque and kind(n) == COMPILED for n, held in self.holders)
-        """Whether part of the graph came from `torch.compile`."""
 
     def exposed(self) -> list[Tensor]:
         """The arguments and results of the models and criteria, as far as they are alive."""
@@ -81,15 +84,15 @@ class Survey:
     def _take_marks(self, node: Node) -> list[Any]:
         """Collect the node's marks, and return the further edges that they lead to."""
         found = node.metadata
-        if marks.HISTORY in found:
+        # A backward may pass by a spent loss on its way to other `inputs`, but not through it.
+        if (history := found.get(marks.HISTORY)) and not history.spent:
             self.losses.append(node)
             self.watchers.update(dict.fromkeys(alive(found.get(marks.WATCHERS, ()))))
         self._exposed += found.get(marks.EXPOSED, ())
-        edges = list(seam.hidden_edges(found))
-        if call := found.get(marks.CUSTOM):
-            self.custom_boxes += call.boxes
-            edges += [edge for edge in call.edges if edge]
-        return edges
+        if (call := found.get(marks.CUSTOM)) is None:
+            return []
+        self.custom_boxes += call.boxes
+        return [edge for edge in call.edges if edge]
 
 
 class Seal:
@@ -141,9 +144,8 @@ class Seal:
 
     def _box(self, saved: Any, value: Tensor, copies: dict[Hashable, Tensor]) -> None:
         # For a result of this very node, `data` has no graph, which spares the box a cycle.
-        live = saved.data
-        base = internals.view_base(value)
-        if (value if base is None else base).grad_fn is None or value.layout is not torch.strided:
+        live, base = saved.data, internals.view_base(value)
+        if (value if base is None else base).is_leaf or value.layout is not torch.strided:
             # The graph did not make this memory, so an optimizer or a loader may write to it.
             box = SavedTensorBox(live, _copy(live, copies))
         else:

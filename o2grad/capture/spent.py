@@ -62,7 +62,7 @@ def track_result(result: Tensor) -> None:
     node: Node = result.grad_fn
     if marks.HISTORY in node.metadata:
         return
-    history = node.metadata[marks.HISTORY] = LossHistory(result)
+    history = marks.on(node)[marks.HISTORY] = LossHistory(result)
     if not (sources := _losses_beneath(node)):
         return
     for source in sources:
@@ -74,9 +74,27 @@ def track_result(result: Tensor) -> None:
         _spend([history], seals[-1] if seals else None)
 
 
-def cut_loose(nodes: Iterable[Node], seal: Seal) -> None:
-    """After a backward through these losses' nodes, leave their graph to `seal` alone."""
-    _spend([node.metadata[marks.HISTORY] for node in nodes], seal)
+class SpentLosses:
+    """The losses at `nodes`, through which a backward has just run and freed the graph.
+
+    The results that waited for them are cut at once. They themselves are cut only once `seal` is
+    gone: until then the record keeps their graph anyway, and by then most are gone too.
+    """
+
+    def __init__(self, nodes: Iterable[Node], seal: Seal) -> None:
+        self._seal = weakref.ref(seal)
+        self._histories: list[LossHistory] = [node.metadata[marks.HISTORY] for node in nodes]
+        for history in self._histories:
+            history.spent, history.seal = True, self._seal
+        _spend([user for history in self._histories for user in _ready_users(history)], seal)
+
+    def free(self) -> bool:
+        """Cut the losses that the user has kept. It returns `False` while the seal is held."""
+        if self._seal() is not None:
+            return False
+        for history in self._histories:
+            _cut(history, None)
+        return True
 
 
 def behind(edge: Edge) -> Edge | None:
@@ -105,39 +123,48 @@ def _losses_beneath(top: Node) -> list[LossHistory]:
     return sources
 
 
-def _spend(histories: list[LossHistory], seal: Seal | None) -> None:
-    """Cut these losses, and the results that have waited only for them."""
-    for history in histories:
-        if history.spent:
-            continue
-        history.spent, history.seal = True, None if seal is None else weakref.ref(seal)
-        if (loss := history.loss()) is not None and _can_be_cut(loss, history):
-            _cut(loss, history, seal)
-        for user in alive(history.users):
-            user.awaited -= 1
-            if not user.awaited:
-                histories.append(user)
+def _ready_users(history: LossHistory) -> list[LossHistory]:
+    """Tell its users that a loss is spent, and return those that await no other."""
+    users = alive(history.users)
+    for user in users:
+        user.awaited -= 1
+    return [user for user in users if not user.awaited]
 
 
-def _can_be_cut(loss: Tensor, history: LossHistory) -> bool:
-    if loss.grad_fn is None or internals.view_base(loss) is not None or loss.retains_grad:
-        return False
-    # After an operation in place, the tensor has another node.
-    return marks.on(loss.grad_fn).get(marks.HISTORY) is history
+def _spend(results: list[LossHistory], seal: Seal | None) -> None:
+    """Cut these results, and those that have waited only for them."""
+    for history in results:
+        if not history.spent:
+            history.spent, history.seal = True, None if seal is None else weakref.ref(seal)
+            _cut(history, seal)
+            results += _ready_users(history)
 
 
-def _cut(loss: Tensor, history: LossHistory, seal: Seal | None) -> None:
-    """Give `loss` a graph of one node, which refuses a backward as a freed graph does."""
+def _cut(history: LossHistory, seal: Seal | None) -> None:
+    """Give a loss a graph of one node, which refuses a backward as a freed graph does.
+
+    A read can follow that node to the old graph for as long as `seal` lives.
+    """
+    if (loss := history.loss()) is None:
+        return
+    with internals.plain_tensors():
+        # After an operation in place, the tensor has another node.
+        is_same = loss.grad_fn is not None and marks.on(loss.grad_fn).get(marks.HISTORY) is history
+        if is_same and internals.view_base(loss) is None and not loss.retains_grad:
+            _replace_graph(loss, history, seal)
+
+
+def _replace_graph(loss: Tensor, history: LossHistory, seal: Seal | None) -> None:
     original = _Original(get_gradient_edge(loss))
     if seal is not None:
         seal.attachments.append(original)
     version = internals.version(loss)
-    with torch.enable_grad():
+    with torch.inference_mode(False):  # That also switches gradients on.
         loss.detach_().sub_(_ZERO)
     # The value is the same, and other graphs may have saved it.
     internals.set_version(loss, version)
     node: Node = loss.grad_fn
-    cut = node.metadata[marks.HISTORY] = LossHistory(loss)
+    cut = marks.on(node)[marks.HISTORY] = LossHistory(loss)
     cut.spent, cut.seal, cut.original = True, history.seal, weakref.ref(original)
     node.register_prehook(_refuse)
 

@@ -67,6 +67,12 @@ def expose(results: list[Tensor], arguments: list[Tensor], frozen: list[Tensor])
             on(node).setdefault(EXPOSED, []).append(exposed)
 
 
+marked_classes: set[type] = set()
+"""The classes of all nodes that `on` has seen. Asking a node for its metadata allocates some, so a
+training step asks only those of these classes."""
+
+
 def on(node: Node) -> dict[str, Any]:
-    """`node.metadata`, which PyTorch's type hints take for a method."""
+    """The node's marks, to add one that a later backward must find."""
+    marked_classes.add(type(node))
     return node.metadata

@@ -1,6 +1,6 @@
 """Every private PyTorch name that o2grad uses. `tests/internals` pins each one."""
 
-from o2grad.internals.engine import before_differentiable_backwards
+from o2grad.internals.engine import BackwardListener
 from o2grad.internals.modes import (
     all_keywords,
     backward_keeps_graph,
@@ -46,6 +46,7 @@ from o2grad.internals.objects import (
     fused_weight_norm,
     is_compiled,
     power_iteration,
+    pre_hooks,
     pytree_items,
     pytree_with_items,
     running_data_parallel,
@@ -71,6 +72,7 @@ from o2grad.internals.tensors import (
 )
 
 __all__ = [
+    "BackwardListener",
     "ChannelNorm",
     "Node",
     "OperatorInfo",
@@ -84,7 +86,6 @@ __all__ = [
     "backward_keeps_graph",
     "bare_operators",
     "before_compiling",
-    "before_differentiable_backwards",
     "checkpoint_frames",
     "checkpoint_size",
     "describe",
@@ -110,6 +111,7 @@ __all__ = [
     "pack_hook",
     "plain_tensors",
     "power_iteration",
+    "pre_hooks",
     "pytree_items",
     "pytree_with_items",
     "run_node",

@@ -4,9 +4,7 @@ The public way, a `TorchFunctionMode`, slows every operator and changes the resu
 """
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,40 +12,38 @@ from torch import Tensor
 
 from o2grad.internals.nodes import Node
 
-Listener = Callable[[list[Node]], None]
-
 _autograd: Any = torch.autograd
 _run = torch.autograd.graph._engine_run_backward
 _lock = threading.Lock()
-_listeners: Counter[tuple[int, Listener]] = Counter()
+_open: list["BackwardListener"] = []
 
 
-@contextmanager
-def before_differentiable_backwards(listener: Listener) -> Iterator[None]:
-    """Show `listener` the roots of each backward with `create_graph` that this block starts.
+class BackwardListener:
+    """A context that shows `listener` the roots of each backward with `create_graph` in its block.
 
     The entry point is patched only while some thread is in such a block. The patch changes no
     argument, and passes other threads' backwards straight on.
     """
-    key = threading.get_ident(), listener
-    with _lock:
-        _listeners[key] += 1
-        if _autograd._engine_run_backward is _run:
-            _autograd._engine_run_backward = _announce
-    try:
-        yield
-    finally:
+
+    def __init__(self, listener: Callable[[list[Node]], None]) -> None:
+        self.listener, self.thread = listener, threading.get_ident()
+
+    def __enter__(self) -> None:
         with _lock:
-            _listeners[key] -= 1
-            if not _listeners[key]:
-                del _listeners[key]
-            if not _listeners and _autograd._engine_run_backward is _announce:
+            _open.append(self)
+            if _autograd._engine_run_backward is _run:
+                _autograd._engine_run_backward = _announce
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _open.remove(self)
+            if not _open and _autograd._engine_run_backward is _announce:
                 _autograd._engine_run_backward = _run
 
 
 def _announce(roots: Any, seeds: Any, retain: bool, create: bool, *args: Any, **kwargs: Any) -> Any:
-    for thread, listener in list(_listeners):
-        if create and thread == threading.get_ident():
+    for block in list(_open):
+        if create and block.thread == threading.get_ident():
             nodes = (root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
-            listener([node for node in nodes if node is not None])
+            block.listener([node for node in nodes if node is not None])
     return _run(roots, seeds, retain, create, *args, **kwargs)

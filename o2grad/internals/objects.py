@@ -35,6 +35,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def pre_hooks(module: torch.nn.Module) -> dict[Any, Any]:
+    """The module's forward pre-hooks by their keys. An entry costs a tenth of registering one."""
+    return module._forward_pre_hooks
+
+
 class Structure:
     """Some modules' classes, compiled calls, children and parameters, as they are now."""
 

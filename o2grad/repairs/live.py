@@ -30,7 +30,7 @@ def prepare(nodes: Iterable[Node]) -> None:
 
 def within_forward() -> AbstractContextManager[None]:
     """Repair the derivatives that are taken within this block, before there is any result."""
-    return internals.before_differentiable_backwards(_install)
+    return internals.BackwardListener(_install)
 
 
 def _on_entry(_: Gradients) -> None:

@@ -126,7 +126,11 @@ def test_kept_losses_hold_no_graph(model, summed_first):
         (losses[-1] / 2).backward()
         total += 0 if summed_first else losses[-1]
     assert total.item() == pytest.approx(20 * loss_of(model).item())
-    assert all(len(forward_order([loss.grad_fn])) < 8 for loss in (total, *losses))
+    # The model's record keeps the graph of the last one.
+    assert all(len(forward_order([loss.grad_fn])) < 8 for loss in (total, *losses[:-1]))
+    with torch.inference_mode():
+        model.clear_cache()
+    assert len(forward_order([losses[-1].grad_fn])) < 8
 
 
 def after_the_loss(loss, weight):
@@ -153,13 +157,26 @@ def stacked(loss, weight):
     weight.grad = torch.autograd.grad(weighted, weight)[0]
 
 
-@pytest.mark.parametrize("step", [after_the_loss, made_afterwards, in_place, stacked])
+def twice(loss, weight):
+    (total := loss + weight).backward()
+    total.backward(inputs=[weight])
+
+
+@pytest.mark.parametrize("step", [after_the_loss, made_afterwards, in_place, stacked, twice])
 def test_a_loss_with_another_graph_keeps_its_gradient(model, step):
     plain = F.mse_loss(model.module(torch.ones(5, 3)), torch.zeros(5, 2))
     weights = [nn.Parameter(torch.tensor(0.1)) for _ in range(2)]
     for loss, weight in zip((loss_of(model), plain), weights, strict=True):
         step(loss, weight)
     assert weights[0].grad == weights[1].grad != 0
+
+
+def test_a_backward_that_passes_by_a_spent_loss_leaves_its_record(model):
+    expected = model.hessian(loss := loss_of(model)).to_dense()
+    after_the_loss(loss, nn.Parameter(torch.tensor(0.1)))
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+    assert_exact(model.get_hessian(), expected)
 
 
 def test_a_sum_of_two_losses_is_cut_after_the_second_backward(model):

@@ -251,7 +251,7 @@ def test_tensor_slots():
 
 def test_hearing_of_differentiable_backwards(x):
     y, heard, engine = x.exp().sum(), [], torch.autograd._engine_run_backward
-    with internals.before_differentiable_backwards(lambda nodes: heard.extend(nodes)):
+    with internals.BackwardListener(lambda nodes: heard.extend(nodes)):
         torch.autograd.grad(y, x, retain_graph=True)
         torch.autograd.grad(y, x, create_graph=True)
     torch.autograd.grad(y, x, create_graph=True)
@@ -276,6 +276,12 @@ def test_lost_tensors(x):
     overwritten.detach().zero_()
     (freed.sum() + indexed.sum()).backward()
     assert [*map(internals.lost_tensors, nodes)] == [None, "overwritten", "freed", "freed"]
+
+
+def test_pre_hooks():
+    layer, seen = torch.nn.Identity(), []
+    internals.pre_hooks(layer)[id(seen)] = lambda module, arguments: seen.extend(arguments)
+    assert [layer(3)] == seen
 
 
 def test_structure():
