@@ -248,13 +248,15 @@ class _TapeBuilder:
         if slot is None or (view := self._views.get(slot)) is None:
             return None
         if is_weight:
-            box = layer.arrange(view.dummy)
+            arranged = layer.arrange(view.dummy)
         else:
-            box = view.dummy.reshape(1, layer.grid.groups, layer.grid.channels, 1, 1)
-        if not _shares_memory(box, view.dummy):
+            arranged = view.dummy.reshape(1, layer.grid.groups, layer.grid.channels, 1, 1)
+        if not _shares_memory(arranged, view.dummy):
             return None
-        offset = int(box.storage_offset())
-        return ParameterSlice(view.parameter, offset, tuple(box.shape)[1:], box.stride()[1:])
+        offset = int(arranged.storage_offset())
+        return ParameterSlice(
+            view.parameter, offset, tuple(arranged.shape)[1:], arranged.stride()[1:]
+        )
 
 
 def _item_axes(shapes: list[Shape], items: int) -> Shape:

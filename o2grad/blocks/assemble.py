@@ -11,7 +11,7 @@ from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow, SeedPlan
 from o2grad.blocks.responses import Response, responses
 from o2grad.blocks.sinks import Diagonal, Sink
-from o2grad.blocks.sites import Box, Site, own_channel
+from o2grad.blocks.sites import Region, Site, own_channel
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length
 
@@ -63,7 +63,7 @@ class DiagonalAssembly:
         self._block_row, self._source, self._sink = block_row, block_row.source, sink
         self.checksum = block_row.source.layer.delta.new_zeros(())
 
-    def add(self, chunk: Box, responses: dict[Site, Response]) -> None:
+    def add(self, chunk: Region, responses: dict[Site, Response]) -> None:
         output = responses[self._source].output
         assert output is not None
         if self._block_row.samples is None:
@@ -75,13 +75,13 @@ class DiagonalAssembly:
         for part, start, _ in self._source.slices_in(chunk):
             self._sink.add_entries(part, values.narrow(2, start, part.columns))
 
-    def _from_parameter_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+    def _from_parameter_seeds(self, chunk: Region, output: Tensor) -> Tensor:
         """Each seed times its own response `output`, as ``[g, o, k]``."""
         groups, channels, columns = chunk
         own = own_channel(output.unflatten(0, [*map(length, chunk)]), groups, channels)
         return (own * self._source.seed_values(groups, columns)).sum((1, 2)).permute(1, 2, 0)
 
-    def _from_output_seeds(self, chunk: Box, output: Tensor) -> Tensor:
+    def _from_output_seeds(self, chunk: Region, output: Tensor) -> Tensor:
         """``Σ a[n, s, g, k] · C[n, s, t, g, o] · a[n, t, g, k]``, as ``[g, o, k]``.
 
         `C` is the response `output` at location `t` to the seed at location `s` of the same

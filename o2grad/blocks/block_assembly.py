@@ -25,11 +25,11 @@ from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.responses import Columns, Response, TargetSlice, join
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import Box, Site
+from o2grad.blocks.sites import Region, Site
 from o2grad.linalg import fused, kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, mix_seeds
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_last
-from o2grad.linalg.tiles import boxes, length, spans
+from o2grad.linalg.tiles import length, regions, spans
 from o2grad.linalg.twin import twin_squares, twin_squares_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
@@ -61,8 +61,8 @@ class BlockAssembly:
         self.checksum = source.layer.delta.new_zeros(())
         """Not finite if any tile is not. It is read once, so that a GPU is not waited for."""
 
-    def add(self, chunk: Box, responses: Responses) -> None:
-        """Write what one chunk gives. That is a box ``(g, o, k)``, or ``(g, o, t)``, of seeds."""
+    def add(self, chunk: Region, responses: Responses) -> None:
+        """Write what one chunk gives. That is a region ``(g, o, k)``, or ``(g, o, t)``, of seeds."""
         self._columns = self._columns or self._find_columns(math.prod(map(length, chunk)))
         if self._block_row.samples is None:
             for columns in self._columns:
@@ -104,27 +104,27 @@ class BlockAssembly:
 
         return join(members, self._sink, may_join, self._tile_entries // copies)
 
-    def _from_parameter_seeds(self, box: Box, columns: Columns, responses: Responses) -> None:
-        """Write the tile of the parameters in `box`, each of which had a seed of its own."""
+    def _from_parameter_seeds(self, region: Region, columns: Columns, responses: Responses) -> None:
+        """Write the tile of the parameters in `region`, each of which had a seed of its own."""
         halved = self._is_own_weight(columns)
-        span = slice(box[1].start if halved else 0, columns.channels)
+        span = slice(region[1].start if halved else 0, columns.channels)
         cotangent = columns.cotangent(responses, self._whole_batch, span)  # [1, G, seed, O, K]
         self.checksum += cotangent.sum().to(self.checksum.device)
         values = flipped = cotangent[0].transpose(0, 1)  # [seed, G, O, K]
         if is_seed_minor(values):
             values = kernels.transposed(seeds_last(flipped).flatten(0, 2)).view(flipped.shape)
-        counts = [*map(length, box)]
+        counts = [*map(length, region)]
         values, flipped = values.unflatten(0, counts), flipped.unflatten(0, counts)
-        self._emit(box, columns, span, values, flipped, halved)
+        self._emit(region, columns, span, values, flipped, halved)
 
-    def _mix_first(self, chunk: Box, site: Site, response: Response) -> None:
+    def _mix_first(self, chunk: Region, site: Site, response: Response) -> None:
         """Combine a target's responses into those of one seed per parameter, and go on with these.
 
         That is the cheaper order where a sample has many locations.
         """
         size = max(site.size, *(seeded[0].numel() for seeded in response if seeded is not None))
         limit = self._tile_entries // size
-        parts = self._source.parameter_boxes(length(chunk[0]), length(chunk[1]), limit)
+        parts = self._source.parameter_regions(length(chunk[0]), length(chunk[1]), limit)
         for g, o, k in self._sink.steps(parts):
             groups, channels = _shift(g, chunk[0]), _shift(o, chunk[1])
             weights = self._patches[:, chunk[2], groups, k].to(site.layer.delta)  # [n, t, g, k]
@@ -134,14 +134,14 @@ class BlockAssembly:
                 if columns.sites[0] is site:
                     self._from_parameter_seeds((groups, channels, k), columns, mixed)
 
-    def _contract_first(self, chunk: Box, columns: Columns, responses: Responses) -> None:
+    def _contract_first(self, chunk: Region, columns: Columns, responses: Responses) -> None:
         """Form the change of the target's gradient for each sample, then apply the patches."""
         terms = len(self._patches) * length(chunk[2])  # The pairs (n, t) that an entry sums.
         halved = self._is_own_weight(columns) and terms >= tuning.mirror_terms
         per_channel = columns.groups * columns.part.columns
         # How many pairs of a source channel and a target channel fit a tile.
         pairs = self._tile_entries // (max(terms, self._source.width) * per_channel)
-        parts = boxes((length(chunk[0]), length(chunk[1])), pairs // columns.channels)
+        parts = regions((length(chunk[0]), length(chunk[1])), pairs // columns.channels)
         for g, o in self._sink.steps(parts):
             place = _shift(g, chunk[0]), _shift(o, chunk[1])
             narrowed = {site: _narrow(responses[site], chunk, g, o) for site in columns.sites}
@@ -156,7 +156,13 @@ class BlockAssembly:
                 self._multiply(place, left, columns, span, right, halved)
 
     def _multiply(
-        self, place: Box, left: Tensor, columns: Columns, span: slice, right: Tensor, halved: bool
+        self,
+        place: Region,
+        left: Tensor,
+        columns: Columns,
+        span: slice,
+        right: Tensor,
+        halved: bool,
     ) -> None:
         """Write ``left[g, k, n·t] · right[g, n, t, o, G, O, K]``, summed over `n` and `t`.
 
@@ -167,7 +173,7 @@ class BlockAssembly:
         is_own = columns.sites[0] is source
         bias = columns.part is not source.weight
         limit = self._tile_entries // (len(left) * right.shape[2])
-        for _, _, k in self._sink.steps(source.parameter_boxes(1, 1, limit, bias)):
+        for _, _, k in self._sink.steps(source.parameter_regions(1, 1, limit, bias)):
             product = kernels.bmm(left[:, k], right)  # [g, k, o·G·O·K]
             if k.start == 0:
                 # Any NaN in `right` shows in every row of the product, so one row is enough.
@@ -177,7 +183,7 @@ class BlockAssembly:
                 flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
             self._emit((*place, k), columns, span, values, flipped, halved)
 
-    def _own_squares(self, chunk: Box, columns: Columns, output: Tensor | None) -> None:
+    def _own_squares(self, chunk: Region, columns: Columns, output: Tensor | None) -> None:
         """Write a weight's own block where each sample has one location, as in a plain `Linear`.
 
         `output` is the source's own response ``δ̇``. The block is `twin_squares` of that and the
@@ -215,7 +221,7 @@ class BlockAssembly:
             return
 
         limit = tile_entries // (max(count, source.fan_in) * columns.channels)
-        parts = source.parameter_boxes(1, length(chunk[1]), limit, bias=False)
+        parts = source.parameter_regions(1, length(chunk[1]), limit, bias=False)
         for _, o, k in self._sink.steps(parts):
             channels = _shift(o, chunk[1])
             span = slice(channels.start if halved else 0, columns.channels)
@@ -233,11 +239,17 @@ class BlockAssembly:
         return columns.part is self._source.weight and columns.groups == 1
 
     def _emit(
-        self, box: Box, columns: Columns, span: slice, values: Tensor, flipped: Tensor, halved: bool
+        self,
+        region: Region,
+        columns: Columns,
+        span: slice,
+        values: Tensor,
+        flipped: Tensor,
+        halved: bool,
     ) -> None:
         """Write the tile `values`, ``[g, o, k, G, O, K]``, and its mirror image.
 
-        `box` holds the spans of `g`, `o` and `k`, and `span` that of `O`. `flipped` is the same
+        `region` holds the spans of `g`, `o` and `k`, and `span` that of `O`. `flipped` is the same
         tile in the memory order that suits the mirror image. A site's own block needs none, unless
         it is `halved`: computed only for the channels `O` from `o` on.
         """
@@ -245,22 +257,22 @@ class BlockAssembly:
         trim_heap()
         source, part = self._source, columns.part
         is_own, column = columns.sites[0] is source, part.cut(1, span)
-        for row, start, is_weight in source.slices_in(box):
+        for row, start, is_weight in source.slices_in(region):
             # Within a site, bias against weight is the mirror of weight against bias.
             if not is_weight and part is source.weight:
                 continue
             self._write(row, column, _view(values, start, 0, row, column))
             if not is_own or (is_weight and part is source.bias):
                 self._write(column, row, _view(flipped, start, 0, row, column, mirror=True))
-            elif halved and (first := max(span.start, box[1].stop)) < span.stop:
-                # Only the channels past the box's own have a mirror image that is not computed.
+            elif halved and (first := max(span.start, region[1].stop)) < span.stop:
+                # Only the channels past the region's own have a mirror image that is not computed.
                 upper, skipped = slice(first, span.stop), first - span.start
                 beyond = part.cut(1, upper)
                 if self._one_location:
                     # The square of two channels is then symmetric, so only `o` and `O` swap.
                     swapped = _view(values, start, skipped, row, beyond).transpose(1, 5)
-                    below = source.slices_in((box[0], upper, box[2]))[0][0]
-                    self._write(below, part.cut(1, box[1]), swapped)
+                    below = source.slices_in((region[0], upper, region[2]))[0][0]
+                    self._write(below, part.cut(1, region[1]), swapped)
                 else:
                     mirrored = _view(flipped, start, skipped, row, beyond, mirror=True)
                     self._write(beyond, row, mirrored)
@@ -285,7 +297,7 @@ def _shift(inner: slice, outer: slice) -> slice:
     return slice(outer.start + inner.start, outer.start + inner.stop)
 
 
-def _narrow(response: Response, chunk: Box, g: slice, o: slice) -> Response:
+def _narrow(response: Response, chunk: Region, g: slice, o: slice) -> Response:
     """The response to some of a chunk's output seeds, which run over ``(t, g, o)``."""
     groups, channels, locations = map(length, chunk)
     if (length(g), length(o)) == (groups, channels):

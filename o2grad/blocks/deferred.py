@@ -5,7 +5,7 @@ from torch import Tensor
 
 from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.sinks import Sink
-from o2grad.linalg.tiles import boxes
+from o2grad.linalg.tiles import regions
 from o2grad.linalg.twin import twin_squares
 from o2grad.memory.limits import budgeted_limit
 from o2grad.state import interrupts
@@ -49,7 +49,7 @@ class DeferredBlocks:
         _, channels, fan_in, _ = weight.shape
         left = patches.T.contiguous()
         limit = min(budgeted_limit(tuning.tile_entries) // (max(patches.shape) * channels), fan_in)
-        for own, cut in boxes((channels, fan_in), limit):
+        for own, cut in regions((channels, fan_in), limit):
             interrupts.deliver()
             later, beyond = slice(own.start, channels), slice(own.stop, channels)
             values = twin_squares(curvature[own, later], left[cut], patches)

@@ -10,10 +10,10 @@ from torch import Tensor
 from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import Box, Site
+from o2grad.blocks.sites import Region, Site
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.seed_minor import is_seed_minor
-from o2grad.linalg.tiles import boxes, length
+from o2grad.linalg.tiles import length, regions
 
 
 class Response(NamedTuple):
@@ -32,7 +32,7 @@ class Response(NamedTuple):
         )
 
 
-def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Box, dict[Site, Response]]]:
+def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Region, dict[Site, Response]]]:
     """Each chunk of a block row's seeds, with the targets' responses to `scale` times those seeds.
 
     A chunk spans some of the source's groups and channels. Its third span is of columns for
@@ -43,14 +43,14 @@ def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Box, dict[Sit
     if samples is None:
         largest = max(site.size for site in block_row.targets)
         cotangent_bytes = largest * source.layer.delta.element_size()
-        chunks = source.parameter_boxes(groups, channels, block_row.sweep.chunk(cotangent_bytes))
+        chunks = source.parameter_regions(groups, channels, block_row.sweep.chunk(cotangent_bytes))
     else:
-        chunks = boxes((groups, channels, source.locations(samples)), block_row.sweep.chunk())
+        chunks = regions((groups, channels, source.locations(samples)), block_row.sweep.chunk())
     for chunk in chunks:
         yield chunk, _respond(block_row, chunk, scale)
 
 
-def _respond(block_row: BlockRow, chunk: Box, scale: float) -> dict[Site, Response]:
+def _respond(block_row: BlockRow, chunk: Region, scale: float) -> dict[Site, Response]:
     source, samples = block_row.source, block_row.samples
     seeds_innermost = block_row.prefers_seed_minor(math.prod(map(length, chunk)))
     if samples is None:

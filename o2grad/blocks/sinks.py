@@ -192,8 +192,8 @@ class Diagonal(Sink):
     def add_entries(self, part: ParameterSlice, values: Tensor) -> None:
         """Add to the diagonal entries of the parameters in `part`."""
         offset = self._offsets[part.parameter] + part.offset
-        box = self.vector.as_strided(part.shape, part.strides, offset)
-        box.add_(values.reshape(part.shape).to(box.device))
+        entries = self.vector.as_strided(part.shape, part.strides, offset)
+        entries.add_(values.reshape(part.shape).to(entries.device))
 
 
 class DryRunSink(Sink):

@@ -10,20 +10,20 @@ from torch import Tensor
 from o2grad.backprop.sweep import ActiveInstruction, activate
 from o2grad.backprop.tape import LayerCall, ParameterSlice, Tape
 from o2grad.linalg.contract import BatchLayout, total
-from o2grad.linalg.tiles import boxes, length
+from o2grad.linalg.tiles import length, regions
 from o2grad.operations.layer import INPUT, Layer
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
 
-Box = tuple[slice, ...]
+Region = tuple[slice, ...]
 """Spans of a site's groups, of its channels, and of either its columns or its locations."""
 
 
 class Site:
     """One layer call or, if `generic`, all the other uses of one parameter.
 
-    Its parameters form a box ``[group, channel, column]``, or ``[g, o, k]`` for short. The `width`
+    Its parameters form a region ``[group, channel, column]``, or ``[g, o, k]`` for short. The `width`
     columns of a channel are its `fan_in` weights, then its bias. `slices` says where they lie in
     the model's parameters.
     """
@@ -50,7 +50,7 @@ class Site:
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
         self.column_step = weight.shape[3] if weight else 1
-        """A box of parameters starts at a multiple of this column, so that it stays strided."""
+        """A region of parameters starts at a multiple of this column, so that it stays strided."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
 
@@ -104,21 +104,21 @@ class Site:
         """Free the cached patches."""
         self.layer.drop_patches()
 
-    def parameter_boxes(
+    def parameter_regions(
         self, groups: int, channels: int, limit: int, bias: bool = True
-    ) -> Iterator[Box]:
-        """Cover this many groups and channels with boxes of at most `limit` parameters.
+    ) -> Iterator[Region]:
+        """Cover this many groups and channels with regions of at most `limit` parameters.
 
-        A box has at least `column_step` columns. Without `bias`, the last column is left out.
+        A region has at least `column_step` columns. Without `bias`, the last column is left out.
         """
         step = self.column_step
         steps = self.fan_in // step + (bias and self.bias is not None)
-        for g, o, span in boxes((groups, channels, steps), limit // step):
+        for g, o, span in regions((groups, channels, steps), limit // step):
             yield g, o, slice(span.start * step, min(span.stop * step, self.width))
 
-    def slices_in(self, box: Box) -> list[tuple[ParameterSlice, int, bool]]:
-        """The slices in a box, each with its first column there and whether it is the weight."""
-        groups, channels, columns = box
+    def slices_in(self, region: Region) -> list[tuple[ParameterSlice, int, bool]]:
+        """The slices in a region, each with its first column there and whether it is the weight."""
+        groups, channels, columns = region
         found = []
         weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
         if self.weight and weights:
@@ -133,18 +133,18 @@ class Site:
         """What a column's seed puts in its own channel, as ``[k, item, position, g, 1]``."""
         return self.patches(columns)[:, :, groups].permute(3, 0, 1, 2).unsqueeze(-1)
 
-    def parameter_seeds(self, box: Box, seeds_innermost: bool) -> Tensor:
-        """The output's tangent for each parameter in a box. The seeds run over ``(g, o, k)``."""
-        groups, channels, columns = box
+    def parameter_seeds(self, region: Region, seeds_innermost: bool) -> Tensor:
+        """The output's tangent for each parameter in a region. The seeds run over ``(g, o, k)``."""
+        groups, channels, columns = region
         counts = length(groups), length(channels), length(columns)
         seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
         own = own_channel(seeds.unflatten(0, counts), groups, channels)
         own.copy_(self.seed_values(groups, columns))
         return self.layer.from_grid(seeds)
 
-    def output_seeds(self, box: Box, samples: BatchLayout, seeds_innermost: bool) -> Tensor:
+    def output_seeds(self, region: Region, samples: BatchLayout, seeds_innermost: bool) -> Tensor:
         """A one at the same output entry of each sample. Seeds run over ``(location, g, o)``."""
-        groups, channels, locations = box
+        groups, channels, locations = region
         counts = length(locations), length(groups), length(channels)
         seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
         own = own_channel(seeds.unflatten(0, counts).movedim(0, 2), groups, channels)

@@ -161,13 +161,13 @@ class Seal:
         """
         sharers: dict[torch.UntypedStorage, list[SavedTensorBox]] = {}
         for box in self._uncopied:
-            if box.snapshot is not None:
-                sharers.setdefault(box.snapshot.untyped_storage(), []).append(box)
+            if box.sealed is not None:
+                sharers.setdefault(box.sealed.untyped_storage(), []).append(box)
         self._uncopied = []
         copies: dict[Hashable, Tensor] = {}
         reachable = [s for s, boxes in sharers.items() if internals.tensors_sharing(s) > len(boxes)]
         for box in (box for storage in reachable for box in sharers[storage]):
-            box.copy_snapshot(lambda tensor: _copy(tensor, copies))
+            box.copy_sealed(lambda tensor: _copy(tensor, copies))
 
     def spend(self, *, only_used: bool) -> None:
         """Free the tensors for training, as a backward without `retain_graph` does.

@@ -30,15 +30,15 @@ class NodeGroup(NamedTuple):
     """A bit for each output that they serve, so that one output's backward frees no other's."""
 
 
-def chained(box: list[Any], recorder: Recorder) -> Any:
+def chained(output_list: list[Any], recorder: Recorder) -> Any:
     """The output of the recorded pass, with a chain in place of as much of its graph as possible.
 
-    The output is taken out of `box`, a list of one item, so that no caller's variable holds it.
+    The output is taken out of `output_list`, a list of one item, so that no caller's variable holds it.
     """
-    tensors = list({id(t): t for t in find(Tensor, box) if t.grad_fn is not None}.values())
+    tensors = list({id(t): t for t in find(Tensor, output_list) if t.grad_fn is not None}.values())
     stand_ins = {id(tensor): tensor.detach() for tensor in tensors}
     # The output's containers are dropped here. One that a hook kept goes on holding its tensors.
-    skeleton = replace(Tensor, lambda t: stand_ins.get(id(t), t), box.pop())
+    skeleton = replace(Tensor, lambda t: stand_ins.get(id(t), t), output_list.pop())
     replacements = _chain(_unshared(tensors), recorder)
     results = {id(stand_ins[id(t)]): replacements.get(_edge(t), t) for t in tensors}
     return replace(Tensor, lambda t: results.get(id(t), t), skeleton)

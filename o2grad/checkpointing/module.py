@@ -127,13 +127,17 @@ class RecomputedModule(nn.Module):
         if plan is not None and not plan.segments:
             return module(*args, **kwargs)
         recorder = Profiler() if plan is None else Recorder(plan)
-        box, hooked = _record(module, recorder, args, kwargs)
+        output_list, hooked = _record(module, recorder, args, kwargs)
         if isinstance(recorder, Profiler):
             if len(self._plans) == _MOST_PLANS:
                 self._plans.popitem()
-            self._plans[settings] = Plan.of(recorder.profile(box), recorder.layers, self._budget)
+            self._plans[settings] = Plan.of(
+                recorder.profile(output_list), recorder.layers, self._budget
+            )
         # Only autograd's engine calls hooks, and the chain runs its hidden nodes without it.
-        return chained(box, recorder) if recorder.chainable and not hooked else box[0]
+        return (
+            chained(output_list, recorder) if recorder.chainable and not hooked else output_list[0]
+        )
 
     def train(self, mode: bool = True) -> Self:
         """Put the original in training mode, or in evaluation mode if `mode` is false."""
@@ -226,19 +230,21 @@ def _record(
         stack.enter_context(recorder)
         # A node does not list its hooks, but each hook's handle takes the next number.
         next_hook = RemovableHandle.next_id
-        box = [module(*args, **kwargs)]
+        output_list = [module(*args, **kwargs)]
     recorder.finish(module.buffers())
-    return box, RemovableHandle.next_id != next_hook
+    return output_list, RemovableHandle.next_id != next_hook
 
 
 def _plan_for_example(module: nn.Module, args: Any, kwargs: Any, budget: int | None) -> Plan:
     profiler = ExampleProfiler()
     with profiler.undone(module):
         try:
-            box, _ = _record(module, profiler, *replace(Tensor, torch.clone, (args, kwargs)))
+            output_list, _ = _record(
+                module, profiler, *replace(Tensor, torch.clone, (args, kwargs))
+            )
         except Exception as error:
             raise O2Error(
                 f"The module fails on the example, with {type(error).__name__}: {error}\n"
                 "Pass the arguments of one call, as in recompute(net, x, mask=mask)."
             ) from error
-    return Plan.of(profiler.profile(box), profiler.layers, budget)
+    return Plan.of(profiler.profile(output_list), profiler.layers, budget)

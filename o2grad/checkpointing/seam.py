@@ -81,12 +81,12 @@ class _RecipeBox(SavedTensorBox):
 
     def spend(self) -> None:
         super().spend()
-        self._drop_with_snapshot()
+        self._drop_with_sealed()
 
     def release(self) -> None:
         super().release()
-        self._drop_with_snapshot()
+        self._drop_with_sealed()
 
-    def _drop_with_snapshot(self) -> None:
-        if self.snapshot is None:
+    def _drop_with_sealed(self) -> None:
+        if self.sealed is None:
             self._source.clear()

@@ -37,7 +37,7 @@ _mode = _Mode()
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """Within the block, nodes get the boxes' snapshots when they ask for their saved tensors."""
+    """Within the block, nodes get the boxes' `sealed` values as their saved tensors."""
     previous, _mode.reading = _mode.reading, True
     try:
         yield
@@ -48,16 +48,16 @@ def reading() -> Iterator[None]:
 class SavedTensorBox:
     """Takes the place of a saved tensor in a node, and gives it two lifetimes.
 
-    Training sees `live`, which goes when autograd would have freed it. Reads see `snapshot`, the
+    Training sees `live`, which goes when autograd would have freed it. Reads see `sealed`, the
     value that it had in the watched backward, which stays for as long as a seal holds the box.
     """
 
-    __slots__ = ("_live_version", "_snapshot_version", "live", "seals", "snapshot", "used")
+    __slots__ = ("_live_version", "_sealed_version", "live", "sealed", "seals", "used")
 
-    def __init__(self, live: Tensor, snapshot: Tensor) -> None:
+    def __init__(self, live: Tensor, sealed: Tensor) -> None:
         self.live: Tensor | None = live
-        self.snapshot: Tensor | None = snapshot
-        self._live_version, self._snapshot_version = version(live), version(snapshot)
+        self.sealed: Tensor | None = sealed
+        self._live_version, self._sealed_version = version(live), version(sealed)
         self.seals = 0
         """How many seals hold it."""
         self.used = False
@@ -83,32 +83,32 @@ class SavedTensorBox:
 
     def read(self) -> Tensor:
         """The value that the tensor had in the watched backward."""
-        if self.snapshot is None:
+        if self.sealed is None:
             raise GraphFreedError
-        if version(self.snapshot) != self._snapshot_version:
+        if version(self.sealed) != self._sealed_version:
             raise O2Error(
-                f"A hidden activation of shape {tuple(self.snapshot.shape)} was overwritten in "
+                f"A hidden activation of shape {tuple(self.sealed.shape)} was overwritten in "
                 "place during backward(), perhaps by a hook. Change a clone() of it instead."
             )
-        return self.snapshot
+        return self.sealed
 
-    def copy_snapshot(self, copy: Callable[[Tensor], Tensor]) -> None:
-        """Replace the snapshot by a `copy` of it, unless it has been overwritten already."""
-        if self.snapshot is not None and version(self.snapshot) == self._snapshot_version:
-            self.snapshot = copy(self.snapshot)
-            self._snapshot_version = version(self.snapshot)
+    def copy_sealed(self, copy: Callable[[Tensor], Tensor]) -> None:
+        """Replace `sealed` by a `copy` of it, unless it has been overwritten already."""
+        if self.sealed is not None and version(self.sealed) == self._sealed_version:
+            self.sealed = copy(self.sealed)
+            self._sealed_version = version(self.sealed)
 
     def spend(self) -> None:
         """Free the tensor for training, as a backward without `retain_graph` does."""
         self.live = None
         if not self.seals:
-            self.snapshot = None
+            self.sealed = None
 
     def release(self) -> None:
         """Note that a seal has let go of the box."""
         self.seals -= 1
         if not self.seals and self.live is None:
-            self.snapshot = None
+            self.sealed = None
 
 
 def may_run_modules(node: Node) -> bool:

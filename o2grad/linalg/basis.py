@@ -71,7 +71,7 @@ class KroneckerBlock:
         return not self.outputs.numel()
 
     def project(self, vectors: Tensor, out: Tensor) -> None:
-        weights = self._box(vectors).flatten(1, 2)
+        weights = self._as_weights(vectors).flatten(1, 2)
         first, second = self._parts(out)
         first.copy_(_each(self.inputs[:, : self.spanned].T, weights))
         if second.numel():
@@ -79,15 +79,15 @@ class KroneckerBlock:
             second.copy_(_each(self._rest.T, mixed.reshape(-1, *weights.shape[1:])))
 
     def write_expanded(self, out: Tensor, coordinates: Tensor) -> None:
-        if self._box(out).is_contiguous():
+        if self._as_weights(out).is_contiguous():
             self.add_expanded(out, coordinates, 1, beta=0)
         else:
             self.add_expanded(out.zero_(), coordinates, 1)
 
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float, beta: float = 1) -> None:
-        box = self._box(out)
-        in_place = box.is_contiguous()
-        weights = (box if in_place else box.new_zeros(box.shape)).flatten(1, 2)
+        view = self._as_weights(out)
+        in_place = view.is_contiguous()
+        weights = (view if in_place else view.new_zeros(view.shape)).flatten(1, 2)
         first, second = self._parts(coordinates)
         spanned = self.inputs[:, : self.spanned]
         weights.baddbmm_(spanned.expand(len(first), -1, -1), first, alpha=alpha, beta=beta)
@@ -96,16 +96,16 @@ class KroneckerBlock:
                 self.outputs, _each(self._rest, second).flatten(1), alpha=alpha
             )
         if not in_place:
-            box.add_(weights.view(box.shape))
+            view.add_(weights.view(view.shape))
 
     def write_complement(self, out: Tensor) -> None:
         outputs = complement(self.outputs)
         inputs = complement(self.inputs[:, : self.spanned]).unflatten(0, self.shape[1:])
-        box = self._box(out).unflatten(3, (outputs.shape[1], -1))
+        view = self._as_weights(out).unflatten(3, (outputs.shape[1], -1))
         if self.is_lone:
-            box.diagonal(0, 0, 3).copy_(inputs.unsqueeze(3))
+            view.diagonal(0, 0, 3).copy_(inputs.unsqueeze(3))
         else:
-            torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=box)
+            torch.mul(outputs[:, None, None, :, None], inputs[:, :, None], out=view)
 
     def to(self, dtype: torch.dtype, device: torch.device | None) -> "KroneckerBlock":
         inputs, outputs = self.inputs.to(device, dtype), self.outputs.to(device, dtype)
@@ -115,7 +115,7 @@ class KroneckerBlock:
     def _rest(self) -> Tensor:
         return self.inputs[:, self.spanned :]
 
-    def _box(self, rows: Tensor) -> Tensor:
+    def _as_weights(self, rows: Tensor) -> Tensor:
         """The block's `rows` of some vectors, as ``[channel, ·, ·, vector]``."""
         down, across = rows.stride()
         strides = [stride * down for stride in self.strides]

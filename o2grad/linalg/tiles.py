@@ -18,8 +18,8 @@ def consecutive(sizes: Sequence[int]) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
-    """Cover `shape` with boxes of at most `limit` entries, cutting the last axes last."""
+def regions(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Cover `shape` with regions of at most `limit` entries, cutting the last axes last."""
     cuts = []
     for size in reversed(shape):
         cuts.append(spans(0, size, limit))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.linalg.kernels import bmm, multiplier
-from o2grad.linalg.tiles import boxes
+from o2grad.linalg.tiles import regions
 from o2grad.state import interrupts
 
 
@@ -61,8 +61,8 @@ def twin_squares_into(
     Each tile flushes the CPU's cache, which slows the interpreter. So the loop does nothing else.
     """
     weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
-    tiles = boxes(out.shape[:2], limit // out[0, 0].numel())
-    pairs = [(out[box], weighted[box].reshape(-1, len(right))) for box in tiles]
+    tiles = regions(out.shape[:2], limit // out[0, 0].numel())
+    pairs = [(out[region], weighted[region].reshape(-1, len(right))) for region in tiles]
     multiply = multiplier(pairs[0][1], right)
     for tile, factor in pairs:
         interrupts.deliver()
