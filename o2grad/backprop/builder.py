@@ -107,7 +107,7 @@ class _TapeBuilder:
         return Tape(
             instructions=tuple(self._instructions),
             types=tuple(self._types),
-            sizes=tuple(math.prod(kind.shape) for kind in self._types),
+            sizes=tuple(math.prod(value_type.shape) for value_type in self._types),
             parameter_slots=tuple(self._parameter_slots.items()),
             roots=tuple(root_deltas),
             root_deltas=tuple(root_deltas.values()),
@@ -123,18 +123,18 @@ class _TapeBuilder:
         graph, slots = self._graph, self._slots
         used = {*ends, *(edge for edges in graph.nodes.values() for edge in edges)}
         for node, edges in graph.nodes.items():
-            kinds = internals.output_types(node)
-            for number, kind in enumerate(kinds):
+            value_types = internals.output_types(node)
+            for number, value_type in enumerate(value_types):
                 if (node, number) in used:
-                    if kind.dtype.is_floating_point and kind.dtype.itemsize < 4:
-                        raise graph.refusal(node, _TOO_COARSE.format(kind.dtype))
+                    if value_type.dtype.is_floating_point and value_type.dtype.itemsize < 4:
+                        raise graph.refusal(node, _TOO_COARSE.format(value_type.dtype))
                     slots[node, number] = len(self._types)
-                    self._types.append(kind)
+                    self._types.append(value_type)
             if (parameter := graph.parameter(node)) is not None:
                 self._add_parameter(parameter, slots[node, 0])
                 continue
             inputs = [slots.get(edge) for edge in edges]
-            outputs = [slots.get((node, number)) for number in range(len(kinds))]
+            outputs = [slots.get((node, number)) for number in range(len(value_types))]
             with graph.working_on(node):
                 seen = NodeView(node, inputs, outputs, self._types, self._views)
                 for instruction in translate(seen):
@@ -168,15 +168,15 @@ class _TapeBuilder:
         """
         if not isinstance(split := instruction.operation, Split):
             return False
-        if (source := instruction.inputs[0]) in self._splits:
-            index, taken = self._splits[source]
+        if (whole := instruction.inputs[0]) in self._splits:
+            index, taken = self._splits[whole]
             first = self._instructions[index].operation
             assert isinstance(first, Split)
             if first.axis == split.axis and taken.isdisjoint(split.taken):
                 taken |= split.taken
                 self._later_splits.setdefault(index, []).append(instruction)
                 return True
-        self._splits[source] = len(self._instructions), set(split.taken)
+        self._splits[whole] = len(self._instructions), set(split.taken)
         return False
 
     def _merge_splits(self) -> None:

@@ -70,8 +70,8 @@ def projected(tape: Tape, bases: Mapping[int, Tensor]) -> Tape:
         _, (input, weight, bias), outputs = instructions[call.instruction]
         if parameter not in slots:
             assert weight is not None
-            kind = tape.types[weight]._replace(shape=layer.weight_shape)
-            extended, slots[parameter] = extended.with_slot(kind)
+            value_type = tape.types[weight]._replace(shape=layer.weight_shape)
+            extended, slots[parameter] = extended.with_slot(value_type)
         channels, rank = layer.weight_shape
         whole = ParameterSlice(parameter, 0, (1, channels, rank, 1), (channels * rank, rank, 1, 1))
         instructions[call.instruction] = Instruction(

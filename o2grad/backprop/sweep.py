@@ -45,14 +45,14 @@ class ActiveInstruction(NamedTuple):
 
 def activate(
     instructions: Iterable[Instruction],
-    sources: Iterable[Slot],
+    seeded_slots: Iterable[Slot],
     is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
 ) -> list[ActiveInstruction]:
-    """The steps that tangents at `sources` can reach.
+    """The steps that tangents at `seeded_slots` can reach.
 
     No tangent enters an operation by an input for which ``is_cut(operation, index)`` is true.
     """
-    varying = set(sources)
+    varying = set(seeded_slots)
     steps = []
     for operation, inputs, outputs in instructions:
         inputs = tuple(
@@ -81,14 +81,17 @@ def connect(
 class Reach:
     """The slots that get a tangent, and those that get a cotangent, from some seeds.
 
-    Tangents are seeded at `sources`, and cotangents at `roots`.
+    Tangents are seeded at `seeded_slots`, and cotangents at `roots`.
     """
 
     def __init__(
-        self, steps: list[ActiveInstruction], sources: Iterable[Slot], roots: Iterable[Slot] = ()
+        self,
+        steps: list[ActiveInstruction],
+        seeded_slots: Iterable[Slot],
+        roots: Iterable[Slot] = (),
     ) -> None:
         self.steps = steps
-        self.tangents = tangents = set(sources)
+        self.tangents = tangents = set(seeded_slots)
         for step in steps:
             if not tangents.isdisjoint(step.reads):
                 tangents |= step.writes
@@ -108,8 +111,8 @@ class _Pull(NamedTuple):
 
     step: ActiveInstruction
     wanted: list[bool]
-    spent_cotangents: frozenset[Slot]
-    spent_tangents: frozenset[Slot]
+    freed_cotangents: frozenset[Slot]
+    freed_tangents: frozenset[Slot]
 
 
 class Sweep:
@@ -132,8 +135,8 @@ class Sweep:
                 if reach.gives_cotangent(step):
                     wanted = [slot in leads_to_output for slot in step.inputs]
                     for_curvature = step.reads & reach.tangents if step.curved else frozenset()
-                    spent = step.writes - leads_to_output, for_curvature - self._kept
-                    self._pulls.append(_Pull(step, wanted, *spent))
+                    freed = step.writes - leads_to_output, for_curvature - self._kept
+                    self._pulls.append(_Pull(step, wanted, *freed))
                     self._kept |= for_curvature
                 leads_to_output |= step.writes
         self._pulls.reverse()
@@ -165,7 +168,7 @@ class Sweep:
         for pull in self._pulls:
             held += sum(self._sizes[slot] for slot in pull.step.reads & outputs)
             most = max(most, held)
-            held -= sum(self._sizes[slot] for slot in pull.spent_tangents)
+            held -= sum(self._sizes[slot] for slot in pull.freed_tangents)
             outputs -= pull.step.reads
         return most
 
@@ -208,9 +211,9 @@ class Sweep:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted, spent, last_reads in self._pulls:
+        for (operation, inputs, outputs, curved, *_), wanted, freed, last_reads in self._pulls:
             arrived = [
-                cotangents.pop(slot, None) if slot in spent else cotangents.get(slot)
+                cotangents.pop(slot, None) if slot in freed else cotangents.get(slot)
                 for slot in outputs
             ]
             given = [tangents.get(slot) if curved else None for slot in inputs]

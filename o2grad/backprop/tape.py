@@ -121,7 +121,7 @@ class Tape:
         """The tape of the loss itself."""
         return self.derived_from or self
 
-    def with_slot(self, kind: ValueType) -> tuple["Tape", Slot]:
+    def with_slot(self, value_type: ValueType) -> tuple["Tape", Slot]:
         """A tape with room for one more value, and that value's slot."""
-        types, sizes = (*self.types, kind), (*self.sizes, math.prod(kind.shape))
+        types, sizes = (*self.types, value_type), (*self.sizes, math.prod(value_type.shape))
         return replace(self, types=types, sizes=sizes), len(self.types)

@@ -43,7 +43,7 @@ def assemble(
             assembly = DiagonalAssembly(block_row, sink)
         else:
             assembly = BlockAssembly(block_row, sink, untouched, deferred)
-        for chunk, found in sink.steps(responses(block_row, scale)):
+        for chunk, found in sink.iterate(responses(block_row, scale)):
             assembly.add(chunk, found)
             found.clear()  # Or the responses would stay alive during the next sweep.
             advance(math.prod(map(length, chunk)))

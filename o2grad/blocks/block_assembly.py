@@ -125,7 +125,7 @@ class BlockAssembly:
         size = max(site.size, *(seeded[0].numel() for seeded in response if seeded is not None))
         limit = self._tile_entries // size
         parts = self._source.parameter_regions(length(chunk[0]), length(chunk[1]), limit)
-        for g, o, k in self._sink.steps(parts):
+        for g, o, k in self._sink.iterate(parts):
             groups, channels = _shift(g, chunk[0]), _shift(o, chunk[1])
             weights = self._patches[:, chunk[2], groups, k].to(site.layer.delta)  # [n, t, g, k]
             mix = partial(mix_seeds, weights=weights, samples=self._block_row.layouts[site])
@@ -142,14 +142,14 @@ class BlockAssembly:
         # How many pairs of a source channel and a target channel fit a tile.
         pairs = self._tile_entries // (max(terms, self._source.width) * per_channel)
         parts = regions((length(chunk[0]), length(chunk[1])), pairs // columns.channels)
-        for g, o in self._sink.steps(parts):
+        for g, o in self._sink.iterate(parts):
             place = _shift(g, chunk[0]), _shift(o, chunk[1])
             narrowed = {site: _narrow(responses[site], chunk, g, o) for site in columns.sites}
             patches = self._patches[:, chunk[2], place[0]]  # [n, t, g, k]
             left = patches.permute(2, 3, 0, 1).flatten(2)  # [g, k, n·t]
             first = place[1].start if halved else 0
             cuts = spans(first, columns.channels, self._tile_entries // (terms * per_channel))
-            for span in self._sink.steps(cuts):
+            for span in self._sink.iterate(cuts):
                 right = columns.cotangent(narrowed, self._block_row.layouts, span)
                 right = right.unflatten(2, (-1, length(g), length(o)))  # [n, G, t, g, o, O, K]
                 right = right.permute(3, 0, 2, 4, 1, 5, 6)
@@ -173,7 +173,7 @@ class BlockAssembly:
         is_own = columns.sites[0] is source
         bias = columns.part is not source.weight
         limit = self._tile_entries // (len(left) * right.shape[2])
-        for _, _, k in self._sink.steps(source.parameter_regions(1, 1, limit, bias)):
+        for _, _, k in self._sink.iterate(source.parameter_regions(1, 1, limit, bias)):
             product = kernels.bmm(left[:, k], right)  # [g, k, o·G·O·K]
             if k.start == 0:
                 # Any NaN in `right` shows in every row of the product, so one row is enough.
@@ -196,7 +196,7 @@ class BlockAssembly:
         curvature = output.reshape(-1, count, columns.channels).mT.contiguous()  # [o, O, n]
         right = self._patches[:, 0, 0, : source.fan_in].contiguous()  # [n, K]
         self.checksum += curvature.sum()
-        is_matrix, untouched = source.column_step == 1, weight.parameter in self._untouched
+        is_matrix, untouched = source.column_multiple == 1, weight.parameter in self._untouched
 
         # On a GPU, one kernel writes the tiles and their mirror images.
         kernel, block = fused.kernel_for(right), self._sink.view(weight, weight)
@@ -214,7 +214,7 @@ class BlockAssembly:
         band = self._sink.view(weight.cut(1, chunk[1]), weight)
         if band is not None and not halved and untouched and is_matrix:
             out = _by_channel(band)
-            for o in self._sink.steps(
+            for o in self._sink.iterate(
                 spans(0, len(out), 2 * tile_entries // (weight.size * count))
             ):
                 twin_squares_into(out[o], curvature[o], left, right, 2 * tile_entries)
@@ -222,7 +222,7 @@ class BlockAssembly:
 
         limit = tile_entries // (max(count, source.fan_in) * columns.channels)
         parts = source.parameter_regions(1, length(chunk[1]), limit, bias=False)
-        for _, o, k in self._sink.steps(parts):
+        for _, o, k in self._sink.iterate(parts):
             channels = _shift(o, chunk[1])
             span = slice(channels.start if halved else 0, columns.channels)
             values = twin_squares(curvature[o, span], left[k], right)[None, :, :, None]

@@ -52,7 +52,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
     shape, dtype, device = tape.types[last.output]
     # With all seeds at hand, Λ can be applied at each layer instead of being swept back too.
     chunk = outputs if outputs <= 8 * back.chunk() else back.chunk()
-    for span in sink.steps(spans(0, outputs, chunk)):
+    for span in sink.iterate(spans(0, outputs, chunk)):
         units = torch.zeros(length(span), 1, outputs, dtype=dtype, device=device)
         units[:, 0].diagonal(span.start).fill_(1)
         seeds = {last.output: units.expand(-1, count, -1).reshape(-1, *shape)}

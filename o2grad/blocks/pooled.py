@@ -112,5 +112,5 @@ def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
 
 def _as_groups(part: ParameterSlice) -> ParameterSlice:
     """The same entries, with each channel as a group of its own."""
-    (_, channels, *columns), (_, step, *strides) = part.shape, part.strides
-    return part._replace(shape=(channels, 1, *columns), strides=(step, step, *strides))
+    (_, channels, *columns), (_, stride, *strides) = part.shape, part.strides
+    return part._replace(shape=(channels, 1, *columns), strides=(stride, stride, *strides))

@@ -23,7 +23,7 @@ Offsets = Mapping[int, int]
 class Sink(ABC):
     """The result of a dense read. It says which blocks it wants, and takes their tiles."""
 
-    def steps(self, loop: Iterable[T]) -> Iterable[T]:
+    def iterate(self, loop: Iterable[T]) -> Iterable[T]:
         """The steps to take of a loop over chunks or tiles: all, unless this is a dry run."""
         return loop
 
@@ -122,7 +122,9 @@ class Band(Sink):
         self, row: ParameterSlice, column: ParameterSlice, values: Tensor, untouched: bool
     ) -> None:
         first = self._offsets[row.parameter] + row.offset - self._start
-        last = first + sum((n - 1) * step for n, step in zip(row.shape, row.strides, strict=True))
+        last = first + sum(
+            (n - 1) * stride for n, stride in zip(row.shape, row.strides, strict=True)
+        )
         if last < 0 or first >= len(self.matrix) or not len(self.matrix):
             return
         if first >= 0 and last < len(self.matrix):
@@ -202,8 +204,8 @@ class DryRunSink(Sink):
     def __init__(self, parameters: set[int], wants: Callable[[int, int], bool]) -> None:
         self._parameters, self._wants = parameters, wants
 
-    def steps(self, loop: Iterable[T]) -> Iterable[T]:
-        return first_steps(loop)
+    def iterate(self, loop: Iterable[T]) -> Iterable[T]:
+        return first_two(loop)
 
     def begin(self, overwritten: bool) -> None:
         pass
@@ -224,11 +226,11 @@ class DryRunSink(Sink):
 class DryRunDiagonal(Diagonal):
     """A `Diagonal` for a dry run, which cuts each loop short."""
 
-    def steps(self, loop: Iterable[T]) -> Iterable[T]:
-        return first_steps(loop)
+    def iterate(self, loop: Iterable[T]) -> Iterable[T]:
+        return first_two(loop)
 
 
-def first_steps(loop: Iterable[T]) -> Iterable[T]:
+def first_two(loop: Iterable[T]) -> Iterable[T]:
     """Enough of a loop to show its memory: two steps, as the first's results outlive it."""
     return itertools.islice(loop, 2)
 

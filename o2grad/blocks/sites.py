@@ -49,7 +49,7 @@ class Site:
         """No other site of a read has these same objects, so `is` tells whose a slice is."""
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
-        self.column_step = weight.shape[3] if weight else 1
+        self.column_multiple = weight.shape[3] if weight else 1
         """A region of parameters starts at a multiple of this column, so that it stays strided."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
@@ -109,12 +109,12 @@ class Site:
     ) -> Iterator[Region]:
         """Cover this many groups and channels with regions of at most `limit` parameters.
 
-        A region has at least `column_step` columns. Without `bias`, the last column is left out.
+        A region has at least `column_multiple` columns. Without `bias`, the last column is left out.
         """
-        step = self.column_step
-        steps = self.fan_in // step + (bias and self.bias is not None)
-        for g, o, span in regions((groups, channels, steps), limit // step):
-            yield g, o, slice(span.start * step, min(span.stop * step, self.width))
+        multiple = self.column_multiple
+        runs = self.fan_in // multiple + (bias and self.bias is not None)
+        for g, o, span in regions((groups, channels, runs), limit // multiple):
+            yield g, o, slice(span.start * multiple, min(span.stop * multiple, self.width))
 
     def slices_in(self, region: Region) -> list[tuple[ParameterSlice, int, bool]]:
         """The slices in a region, each with its first column there and whether it is the weight."""
@@ -122,9 +122,9 @@ class Site:
         found = []
         weights = max(min(columns.stop, self.fan_in) - columns.start, 0)
         if self.weight and weights:
-            step = self.column_step
-            steps = slice(columns.start // step, (columns.start + weights) // step)
-            found.append((self.weight.cut(2, steps), 0, True))
+            multiple = self.column_multiple
+            runs = slice(columns.start // multiple, (columns.start + weights) // multiple)
+            found.append((self.weight.cut(2, runs), 0, True))
         if self.bias and columns.stop > self.fan_in:
             found.append((self.bias, weights, False))
         return [(part.cut(0, groups).cut(1, channels), start, flag) for part, start, flag in found]

@@ -63,14 +63,14 @@ def track_result(result: Tensor) -> None:
     if marks.HISTORY in node.metadata:
         return
     history = marks.on(node)[marks.HISTORY] = LossHistory(result)
-    if not (sources := _losses_beneath(node)):
+    if not (operands := _losses_beneath(node)):
         return
-    for source in sources:
-        if not source.spent:
+    for operand in operands:
+        if not operand.spent:
             history.awaited += 1
-            source.users.append(weakref.ref(history))
+            operand.users.append(weakref.ref(history))
     if not history.awaited:
-        seals = alive(source.seal for source in sources if source.seal)
+        seals = alive(operand.seal for operand in operands if operand.seal)
         _spend([history], seals[-1] if seals else None)
 
 
@@ -109,7 +109,7 @@ def behind(edge: Edge) -> Edge | None:
 
 def _losses_beneath(top: Node) -> list[LossHistory]:
     """The nearest losses that `top` is made of; none if it also has a graph that bypasses them."""
-    sources, queue, seen = [], [top], {top}
+    operands, queue, seen = [], [top], {top}
     for node in queue:
         if not (inputs := children(node)):
             return []
@@ -117,10 +117,10 @@ def _losses_beneath(top: Node) -> list[LossHistory]:
             if child not in seen:
                 seen.add(child)
                 if history := child.metadata.get(marks.HISTORY):
-                    sources.append(history)
+                    operands.append(history)
                 else:
                     queue.append(child)
-    return sources
+    return operands
 
 
 def _ready_users(history: LossHistory) -> list[LossHistory]:

@@ -48,7 +48,7 @@ class Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         if HIDDEN_GRAPH not in ctx.metadata:
             raise RuntimeError(SECOND_BACKWARD)
-        # In a list, so that `pull` can let go of the graph, which is then freed as it is used.
+        # In a list, so that `run_hidden` can let go of the graph, which is then freed as it is used.
         seeds, graphs = ctx.saved_tensors, [ctx.metadata[HIDDEN_GRAPH]]
         if not internals.backward_keeps_graph():
             del ctx.metadata[HIDDEN_GRAPH]
@@ -57,13 +57,13 @@ class Recomputed(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         differentiable = torch.is_grad_enabled()
 
-        def pull() -> list[Tensor | None]:
+        def run_hidden() -> list[Tensor | None]:
             roots, ends = expand(graphs[0], [leaf_like(seed) for seed in seeds])
             if not differentiable:
                 graphs.clear()
             return _propagate(roots, gradients, ends)
 
-        results = internals.in_own_backward(pull, given[0].device)
+        results = internals.in_own_backward(run_hidden, given[0].device)
         if differentiable:
             graph = graphs[0]._replace(seed_counts=(*graphs[0].seed_counts, len(gradients)))
             results = Recomputed.apply(graph, results, *graph.anchors, *seeds, *gradients)

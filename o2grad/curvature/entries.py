@@ -52,10 +52,10 @@ def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
     """The first tiles of a read of the blocks that `wants` selects among `parameters`."""
     sink = sinks.DryRunSink(parameters, wants)
 
-    def first_steps(tape: Tape) -> None:
+    def first_tiles(tape: Tape) -> None:
         _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
 
-    return DryRun(sink, first_steps)
+    return DryRun(sink, first_tiles)
 
 
 def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress) -> None:

@@ -208,11 +208,11 @@ class Operator:
         size, offsets = self.layout.size, self.layout.offsets
         sink = sinks.Diagonal(self.zeros(size), offsets)
 
-        def first_steps(tape: Tape) -> None:
+        def first_tiles(tape: Tape) -> None:
             add_diagonal(tape, sinks.DryRunDiagonal(self.zeros(size), offsets), 1, Progress())
 
         heap.keep_temporaries_mapped()
-        dry_run = DryRun("diagonal", first_steps)
+        dry_run = DryRun("diagonal", first_tiles)
         with self._seed_bar() as bar, self.tapes(dry_run, AllReduce([sink.vector])) as tapes:
             for tape, weight in tapes:
                 add_diagonal(tape, sink, weight, bar)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.outputs import find_calls, output_rows
-from o2grad.blocks.sinks import first_steps
+from o2grad.blocks.sinks import first_two
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error, require_finite
 from o2grad.memory import allocation
@@ -28,7 +28,7 @@ def output_block(operator: Operator, name: str) -> Tensor:
 
     def first_rows(tape: Tape) -> None:
         for source in (slots := find_calls(tape, signature)):
-            list(first_steps(output_rows(tape, slots, source)))
+            list(first_two(output_rows(tape, slots, source)))
 
     # Pieces would reorder the rows of a layer that runs twice, or whose first axis is time.
     dry_run = DryRun(("outputs", name), first_rows, may_split=False)

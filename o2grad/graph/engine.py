@@ -40,11 +40,11 @@ def backward_through(
 
 
 def backpropagate(
-    seeds: list[tuple[Edge, Tensor]], ends: Collection[Edge | None], *, dense: bool = True
+    starts: list[tuple[Edge, Tensor]], ends: Collection[Edge | None], *, dense: bool = True
 ) -> dict[Edge, Tensor]:
-    """The gradients that reach `ends` and leaves from some edges' `seeds`. It goes no further.
+    """The gradients that reach `ends` and leaves from some edges' `starts`. It goes no further.
 
-    `seeds` is emptied, so that a graph which nothing else holds is freed on the way.
+    `starts` is emptied, so that a graph which nothing else holds is freed on the way.
     """
     pending: dict[Edge, Tensor] = {}
     stops = set(ends)
@@ -57,8 +57,8 @@ def backpropagate(
     def follows(edge: Edge) -> bool:
         return edge[0] is not None and edge not in stops and kind(edge[0]) != LEAF
 
-    deposit((edge, internals.fit_gradient(gradient, *edge)) for edge, gradient in seeds)
-    seeds.clear()
+    deposit((edge, internals.fit_gradient(gradient, *edge)) for edge, gradient in starts)
+    starts.clear()
     for node in latest_first([edge[0] for edge in pending if follows(edge)], follows):
         edges = [(node, number) for number in range(internals.output_count(node))]
         given = [None if edge in stops else pending.pop(edge, None) for edge in edges]

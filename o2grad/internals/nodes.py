@@ -138,8 +138,10 @@ def run_node(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | No
         results = node(*gradients)
         return list(results) if isinstance(results, tuple) else [results]
     filled = [
-        torch.zeros(kind.shape, dtype=kind.dtype, device=kind.device) if given is None else given
-        for given, kind in zip(gradients, output_types(node), strict=True)
+        torch.zeros(value_type.shape, dtype=value_type.dtype, device=value_type.device)
+        if given is None
+        else given
+        for given, value_type in zip(gradients, output_types(node), strict=True)
     ]
     results = node.apply(*filled)
     results = results if isinstance(results, tuple) else (results,)
@@ -172,14 +174,14 @@ def output_count(node: Node) -> int:
 
 def output_type(node: Node, number: int) -> ValueType:
     """One entry of `output_types`."""
-    kind = node._input_metadata[number]
-    return ValueType(tuple(kind.shape), kind.dtype, kind.device)
+    value_type = node._input_metadata[number]
+    return ValueType(tuple(value_type.shape), value_type.dtype, value_type.device)
 
 
 def fit_gradient(gradient: Tensor, node: Node, number: int) -> Tensor:
     """Sum and cast a gradient to the type of the node's output, as the engine would."""
-    kind = node._input_metadata[number]
-    if list(gradient.shape) != (shape := kind.shape):
+    value_type = node._input_metadata[number]
+    if list(gradient.shape) != (shape := value_type.shape):
         gradient = gradient.sum_to_size(shape)
-    same = gradient.dtype == kind.dtype and gradient.device == kind.device
-    return gradient if same else gradient.to(kind.device, kind.dtype)
+    same = gradient.dtype == value_type.dtype and gradient.device == value_type.device
+    return gradient if same else gradient.to(value_type.device, value_type.dtype)

@@ -50,8 +50,11 @@ class NodeView:
     def uniform(self) -> bool:
         """Whether all values that vary are real and share a dtype and a device, as rules assume."""
         slots = [slot for slot in (*self.inputs, *self.outputs) if slot is not None]
-        kinds = [self._types[slot] for slot in slots]
-        same = all(kind[1:] == self.type[1:] and 0 not in kind.shape for kind in kinds)
+        value_types = [self._types[slot] for slot in slots]
+        same = all(
+            value_type[1:] == self.type[1:] and 0 not in value_type.shape
+            for value_type in value_types
+        )
         return same and self.type.dtype.is_floating_point
 
     def shape_of(self, slot: Slot | None) -> Shape:

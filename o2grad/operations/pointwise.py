@@ -70,8 +70,8 @@ class Pointwise(Operation):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
         self._slope = Factor(slope.detach())
-        seeds = [(edge_of(slope), delta)] if slope.requires_grad else []
-        if (curvature := backpropagate(seeds, edges).get(edges[self._index])) is not None:
+        starts = [(edge_of(slope), delta)] if slope.requires_grad else []
+        if (curvature := backpropagate(starts, edges).get(edges[self._index])) is not None:
             self._undefined = undefined_entries(curvature)
             self.curved, self.singular = True, self._undefined is not None
             self._curvature = Factor(
