@@ -45,7 +45,7 @@ def build_tape(
     for root in roots:
         check_root(root, parameters)
     with readable_graph(roots, parameters) as graph:
-        graph.survey()
+        graph.examine()
         if not graph.nodes:
             raise O2Error(NO_PARAMETER)
         return _TapeBuilder(graph).build(roots, batch, graph_bytes)

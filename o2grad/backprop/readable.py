@@ -82,7 +82,7 @@ class ReadableGraph:
         self._original: dict[Node, list[Edge | None]] = {}
         """`nodes` before any redirection."""
 
-    def survey(self) -> None:
+    def examine(self) -> None:
         """Fill `nodes` and `predictions`, or raise if the graph cannot be read exactly."""
         for root in self._roots:
             unscaling.check_weight(root.weight)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from o2grad.capture import scaler
 from o2grad.capture.opaque import SpentNodes
-from o2grad.capture.record import Audience, Leftovers, Watcher
+from o2grad.capture.record import GraphListeners, Leftovers, Watcher
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import SpentLosses
 from o2grad.errors import not_scalar
@@ -42,11 +42,11 @@ def backward(
     # A compiled backward reuses its saved buffers, and crashes if asked to retain them.
     seal = None if survey.compiled else Seal(survey)
     opaque = seal and seal.opaque
-    with Audience(survey) as audience, ExitStack() as stack:
+    with GraphListeners(survey) as listeners, ExitStack() as stack:
         if (device := losses[0].device).type != "cpu":
             # Values that a checkpoint recomputes must be those of the forward pass.
             stack.enter_context(full_precision(device))
-        for follower in audience.followers():
+        for follower in listeners.followers():
             stack.enter_context(follower.around(roots, survey, seal))
         if opaque:
             for module in (module for watcher in watchers for module in watcher.module.modules()):

@@ -69,19 +69,19 @@ class CustomCall:
 
 
 @contextmanager
-def recording_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[None]:
+def marking_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[None]:
     """Within the block, mark each output of a declared layer with its `CustomCall`."""
     with ExitStack() as hooks:
         for layer in model.modules():
             if wrapper := custom_layers.get(type(layer)):
-                record = partial(_record, wrapper(layer))
+                hook = partial(_mark_call, wrapper(layer))
                 hooks.enter_context(
-                    layer.register_forward_hook(record, prepend=True, with_kwargs=True)
+                    layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
                 )
         yield
 
 
-def _record(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+def _mark_call(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
     inputs = find(Tensor, (args, kwargs))
     if not inputs or not isinstance(output, Tensor) or any(t.requires_grad for t in inputs[1:]):
         raise O2Error(

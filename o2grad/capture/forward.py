@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.capture.calls import ModuleCalls
-from o2grad.capture.custom import CustomLayers, recording_calls
+from o2grad.capture.custom import CustomLayers, marking_calls
 from o2grad.capture.inventory import Inventory
 from o2grad.graph import marks
 from o2grad.repairs import live, spectral
@@ -40,7 +40,7 @@ def run_readably(
                 stack.enter_context(full_precision(device))
                 stack.enter_context(plain_recurrences(net, device))
         if custom_layers:
-            stack.enter_context(recording_calls(net, custom_layers))
+            stack.enter_context(marking_calls(net, custom_layers))
         if mode := Unfused.if_transformed():
             stack.enter_context(mode)
         if contents.has_users_code:

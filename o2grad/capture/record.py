@@ -206,7 +206,7 @@ class Listeners:
                 watcher.forget(_UNWATCHED)
 
 
-class Audience:
+class GraphListeners:
     """Those who listen at a graph's parameters. As a context, it tells them that it is watched."""
 
     def __init__(self, survey: Survey) -> None:
@@ -215,7 +215,7 @@ class Audience:
             listeners for leaf in survey.leaves if (listeners := leaf.metadata.get(marks.LISTENERS))
         ]
 
-    def __enter__(self) -> "Audience":
+    def __enter__(self) -> "GraphListeners":
         for listeners in self._listeners:
             listeners.watched_backwards += 1
         return self

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from o2grad.backprop.derived import projected
 from o2grad.backprop.products import Products
-from o2grad.blocks.span import Span
+from o2grad.blocks.subspace import Subspace
 from o2grad.curvature.dataset.ranks import AllReduce
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
@@ -44,13 +44,13 @@ class Factors(NamedTuple):
 
 def find_rank(operator: Operator) -> int:
     """The size r of the core, from shapes alone."""
-    span = _first_span(operator)
+    subspace = _empty_subspace(operator)
     if not _keeps_whole(operator):
         with operator.tapes(PREPARATION) as tapes:
             for tape, _ in tapes:
-                span.count(tape, keep=False)
+                subspace.count(tape, keep=False)
                 del tape
-    return span.rank
+    return subspace.rank
 
 
 def has_room(rank: int, operator: Operator) -> bool:
@@ -61,20 +61,20 @@ def has_room(rank: int, operator: Operator) -> bool:
 
 def factorise(operator: Operator) -> Factors:
     """Find the basis and the core. It raises as soon as the core is seen to be too large."""
-    device, span = operator.layout.device, _first_span(operator)
+    device, subspace = operator.layout.device, _empty_subspace(operator)
     if _keeps_whole(operator):
-        _require_room(span.rank, operator.layout)
+        _require_room(subspace.rank, operator.layout)
     else:
         with operator.tapes(PREPARATION) as tapes:
             for tape, _ in tapes:
-                span.count(tape, keep=True)
-                _require_room(span.rank, operator.layout)
-                span.collect()
+                subspace.count(tape, keep=True)
+                _require_room(subspace.rank, operator.layout)
+                subspace.collect()
                 del tape
-    count = _eigh_bytes(span.rank, operator.layout)
+    count = _eigh_bytes(subspace.rank, operator.layout)
     operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):
-        basis = span.basis(operator.layout.dtype, device)
+        basis = subspace.basis(operator.layout.dtype, device)
         operator, rest = _narrowed(operator, basis)
         generator = torch.Generator(device).manual_seed(0)
         probes = operator.zeros(rest.rank, PROBES).normal_(generator=generator)
@@ -158,9 +158,9 @@ def _keeps_whole(operator: Operator) -> bool:
     return operator.ranks.size > 1
 
 
-def _first_span(operator: Operator) -> Span:
+def _empty_subspace(operator: Operator) -> Subspace:
     places = {entry.number: place for entry, place in operator.layout.spans.items()}
-    return Span(places, _keeps_whole(operator))
+    return Subspace(places, _keeps_whole(operator))
 
 
 def _fits(rank: int, layout: Layout) -> bool:

@@ -68,7 +68,7 @@ class WatchedBackward:
         return max(differences)
 
 
-class _GradientRecord(NamedTuple):
+class _PastGradient(NamedTuple):
     """A value that a ``.grad`` had, the backwards that add up to it, and its `_stamp` then."""
 
     value: Tensor
@@ -88,7 +88,7 @@ class Ledger:
 
     def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
         self._players, self._optimized = players, optimized
-        self._records = [deque[_GradientRecord](maxlen=_REMEMBERED) for _ in players.parameters]
+        self._pasts = [deque[_PastGradient](maxlen=_REMEMBERED) for _ in players.parameters]
         self._last_steps: dict[int, int] = {}
         """For each parameter, autograd's sequence number at its last step."""
         self._epsilon = max(torch.finfo(p.dtype).eps for p in players.parameters)
@@ -113,15 +113,15 @@ class Ledger:
             gradient, now = parameters[number].grad, _stamp(parameters[number])
             if gradient is not None and now != stamp and earlier is not None:
                 value = gradient.detach().to_dense().clone()
-                self._records[number].appendleft(_GradientRecord(value, (*earlier, backward), now))
+                self._pasts[number].appendleft(_PastGradient(value, (*earlier, backward), now))
 
     def _accumulated(self, number: int) -> tuple[WatchedBackward, ...] | None:
         """The backwards that a new one will be added to, or `None` if they are unknown.
 
         Zeros count as a backward's result if nothing has touched them since, and else as a reset.
         """
-        parameter, records = self._players.parameters[number], self._records[number]
-        untouched = records and records[0].stamp == _stamp(parameter)
+        parameter, pasts = self._players.parameters[number], self._pasts[number]
+        untouched = pasts and pasts[0].stamp == _stamp(parameter)
         if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
             return ()
         return self._backwards_behind(number)
@@ -131,9 +131,9 @@ class Ledger:
         if (gradient := self._players.parameters[number].grad) is None:
             return ()
         gradient = gradient.to_dense()
-        for record in self._records[number]:
-            if torch.equal(record.value, gradient):
-                return record.backwards
+        for past in self._pasts[number]:
+            if torch.equal(past.value, gradient):
+                return past.backwards
         return None if gradient.any() else ()
 
     def sources(self, numbers: list[int]) -> GradientSources:
@@ -192,26 +192,26 @@ class Ledger:
     def spend(self, numbers: list[int]) -> None:
         """Forget the gradients of these parameters, whose optimizer has just stepped."""
         for number in numbers:
-            self._records[number].clear()
+            self._pasts[number].clear()
             if self._players.parameters[number].grad is not None:
                 self._last_steps[number] = internals.sequence_number()
         for backward in self.pending():
             backward.age += 1
-        for records in self._records:
-            while records and records[-1].backwards[0].age > _MOST_AGE:
-                records.pop()
+        for pasts in self._pasts:
+            while pasts and pasts[-1].backwards[0].age > _MOST_AGE:
+                pasts.pop()
 
     def pending(self, spent: Collection[int] = ()) -> list[WatchedBackward]:
         """The backwards that a later step may still use, apart from the `spent` parameters' own.
 
         Their order is the same on all ranks.
         """
-        others = (records for n, records in enumerate(self._records) if n not in spent)
-        return list(dict.fromkeys(b for own in others for record in own for b in record.backwards))
+        others = (pasts for n, pasts in enumerate(self._pasts) if n not in spent)
+        return list(dict.fromkeys(b for own in others for past in own for b in past.backwards))
 
     def clear(self) -> None:
-        for records in self._records:
-            records.clear()
+        for pasts in self._pasts:
+            pasts.clear()
 
 
 def _stamp(parameter: Tensor) -> tuple[int, int] | None:

@@ -18,7 +18,7 @@ from o2grad.graph.engine import Gradients
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import LEAF, children, forward_order, kind
 from o2grad.internals import Node
-from o2grad.repairs.repair import RepairRule
+from o2grad.repairs.repair import RepairMaker
 from o2grad.repairs.table import REPAIRS
 
 
@@ -67,8 +67,8 @@ def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
     return tuple(results)
 
 
-def _differentiate(rule: RepairRule, leaving: Gradients, entering: Gradients) -> Gradients | None:
-    """The running node's gradients again, from the repair that `rule` makes."""
+def _differentiate(make: RepairMaker, leaving: Gradients, entering: Gradients) -> Gradients | None:
+    """The running node's gradients again, from the repair that `make` makes."""
     delta = entering[0]
     if not torch.is_grad_enabled() or delta is None or delta.dtype.itemsize < 4:
         return None
@@ -77,7 +77,7 @@ def _differentiate(rule: RepairRule, leaving: Gradients, entering: Gradients) ->
     hooked = (saved.data for saved, value in internals.saved_tensors(node) if value is None)
     if not all(isinstance(packed, SavedTensorBox) for packed in hooked):
         return None
-    if (repair := rule(node)) is None:
+    if (repair := make(node)) is None:
         return None
     # Aliases, because one value may itself depend on another.
     values = [value if value is None else value.view_as(value) for value in repair.values]

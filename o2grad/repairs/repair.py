@@ -42,7 +42,7 @@ class Repair(NamedTuple):
         return redirected
 
 
-RepairRule = Callable[[Node], Repair | None]
+RepairMaker = Callable[[Node], Repair | None]
 """Makes the repair of a node, or gives `None` where PyTorch's own derivatives will do."""
 
 

@@ -8,20 +8,20 @@ from typing import NamedTuple
 from o2grad.graph.walk import COMPILED, kind
 from o2grad.internals import Node
 from o2grad.repairs import distances, elementary, layers, losses, normalisation, spectral
-from o2grad.repairs.repair import Repair, RepairRule
+from o2grad.repairs.repair import Repair, RepairMaker
 
 
 class Uses(NamedTuple):
     """The rules that repair one kind of node. Where there is none, PyTorch's derivative stands."""
 
-    in_read: RepairRule | None = None
+    in_read: RepairMaker | None = None
     """Applies while a tape is built, from the values that the node saved. Training is untouched."""
-    live: RepairRule | None = None
+    live: RepairMaker | None = None
     """Applies when the user's code differentiates the node with `create_graph`; see `live.py`."""
 
 
-def _always(rule: RepairRule) -> Uses:
-    return Uses(rule, rule)
+def _always(make: RepairMaker) -> Uses:
+    return Uses(make, make)
 
 
 REPAIRS: dict[str, Uses] = {

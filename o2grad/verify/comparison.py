@@ -77,7 +77,7 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
         )
 
 
-class _Survey(NamedTuple):
+class _DifferenceSetup(NamedTuple):
     """What the loss's graph says about how to take differences."""
 
     precision: Precision
@@ -92,7 +92,7 @@ class _Comparison:
         self._flat_loss, layout = flat_loss, flat_loss.layout
         self.layers = {name: layout.span_of(part) for name, part in layout.by_layer().items()}
         self._generator = torch.Generator().manual_seed(seed)
-        self._precision, self._scales = flat_loss.at(flat_loss.point, self._survey)
+        self._precision, self._scales = flat_loss.at(flat_loss.point, self._inspect)
         # Vectors just within an embedding's `max_norm` are on its kink, and must stay fixed too.
         with suppress(O2Error):
             self._scales *= flat_loss.at(
@@ -182,7 +182,7 @@ class _Comparison:
         parameters = trainable(self._flat_loss.model.module).values()
         return torch.cat([p.detach().flatten().to(point) for p in parameters]) == point
 
-    def _survey(self, loss: Tensor) -> _Survey:
+    def _inspect(self, loss: Tensor) -> _DifferenceSetup:
         """Inspect the graph of `loss`. It raises if the loss bypasses the float64 copies."""
         flat_loss = self._flat_loss
         parameters = list(trainable(flat_loss.model.module).values())
@@ -199,7 +199,7 @@ class _Comparison:
                 row, table = internals.saved(node, "padding_idx"), leaf.variable
                 if row >= 0 and id(table) in spans:
                     unchanged[spans[id(table)]].view(table.shape)[row] = False
-        return _Survey(Precision.of(coarsest), unchanged.to(flat_loss.point))
+        return _DifferenceSetup(Precision.of(coarsest), unchanged.to(flat_loss.point))
 
     def _error(self, what: str, verdicts: Verdicts[str]) -> O2Error:
         """The report that `what`, the Hessian or the gradient, is wrong."""
@@ -227,7 +227,7 @@ class _Comparison:
         parameters = trainable(self._flat_loss.model.module)
         layers = [name.rpartition(".")[0] for name in parameters]
         with readable_graph([Root.of(loss)], parameters) as graph:
-            graph.survey()
+            graph.examine()
             cleared = set()
             for node, edges in graph.nodes.items():
                 number = graph.parameter(node)

@@ -15,7 +15,7 @@ from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_r
 from o2grad.state import interrupts
 
 
-class _WeightSpan:
+class _WeightSubspace:
     """The vectors `a` and ``δ`` of one weight's calls, in one or more batches."""
 
     def __init__(self, part: ParameterSlice) -> None:
@@ -62,7 +62,7 @@ class _WeightSpan:
         return KroneckerBlock(start, shape[1:], strides[1:], self.spanned, inputs, outputs)
 
 
-class Span:
+class Subspace:
     """The subspace for a sum of tapes, which grows with each tape that is counted.
 
     `places` gives each parameter's entries in a flat vector. With `whole`, every parameter keeps
@@ -73,7 +73,7 @@ class Span:
     def __init__(self, places: Mapping[int, slice], whole: bool) -> None:
         self._places = places
         self._whole = set(places if whole else ())
-        self._weights: dict[int, _WeightSpan] = {}
+        self._weights: dict[int, _WeightSubspace] = {}
 
     @property
     def rank(self) -> int:
@@ -88,7 +88,7 @@ class Span:
                 parameter = part.parameter
                 if parameter in self._whole:
                     continue
-                weight = self._weights.setdefault(parameter, _WeightSpan(part))
+                weight = self._weights.setdefault(parameter, _WeightSubspace(part))
                 plain = part.shape[0] == 1 and part.size == self._size(parameter)
                 if suited := part is site.weight and plain and part == weight.part:
                     weight.count(site, keep)
