@@ -65,7 +65,7 @@ class O2Model(nn.Module):
     tensor([2., 2., 2., 2.])
     """
 
-    # A model that was pickled without these falls back on them.
+    # The defaults for a pickled model that lacks these attributes.
     _memopt = False
     _memory_budget: int | None = None
 
@@ -354,7 +354,7 @@ class O2Model(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_pages"}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """Cast or move, and drop a watched backward that is left in the old dtype or device."""
+        """Cast or move the model, and drop a record that has the old dtype or device."""
         result = super()._apply(*args, **kwargs)
         if self._watcher.enabled:
             try:

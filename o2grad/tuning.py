@@ -20,7 +20,7 @@ class Tuning:
     dense_planning_cost: int = 10**8
     """The cost of planning a dense read."""
     dense_gain: int = 6
-    """A dense read costs about as much as P divided by this many Hessian-vector products."""
+    """How many times faster a dense read is than P Hessian-vector products."""
     lanczos_step_cost: int = 10**7
     """The cost of a Lanczos step besides its products. It sets the width of the block."""
 
@@ -37,9 +37,9 @@ class Tuning:
     seed_minor_least_seeds: int = 16
     """The fewest seeds with which a chunk is seed-minor: has its seeds innermost in memory."""
     seed_minor_exit_factor: int = 12
-    """An operation that must leave that layout loses as much as this many of its size gain."""
+    """A step that must leave the seed-minor order loses this many times what others gain in it."""
     seed_minor_convolution_cost: int = 5 * 10**7
-    """The cost that the seed-minor layout adds to each convolution, however few the seeds."""
+    """The cost that the seed-minor order adds to each convolution, however few the seeds."""
     zero_search_entries: int = 2**17
     """In smaller tensors, looking for channels of zeros takes longer than multiplying them."""
 
@@ -55,7 +55,7 @@ class Tuning:
     sample_gradient_entries: int = 2**22
     """The per-sample gradients that the diagonal forms at one time."""
     shared_backward_factor: int = 4
-    """A flat layer shares the diagonal's passes, unless alone it needs this many times fewer."""
+    """A flat layer shares the backward passes, unless its own seeds are this many times fewer."""
     deferred_samples: int = 256
     """With this many samples, a batch's arithmetic outweighs a pass over a weight's block."""
     deferred_bytes: int = 2**23
@@ -65,7 +65,7 @@ class Tuning:
     most_interacting_calls: int = 4
     """Past this many calls that share a parameter and interact, all are seeded at once."""
     fused_norm_least_positions: int = 8
-    """With fewer positions, a fused BatchNorm gains only in the seed-minor layout."""
+    """With fewer positions, a fused BatchNorm gains only in the seed-minor order."""
     fused_norm_bytes: int = 2**25
     """The memory that all fused BatchNorms together may hold."""
     pooled_patch_entries: int = 2**22
@@ -83,7 +83,7 @@ class Tuning:
     fibre_matrix_entries: int = 2**19
     """The size of all those matrices of one operation."""
     fibre_matrix_seed_minor_share: float = 1 / 4
-    """The share of that width up to which they also win with the seeds innermost."""
+    """The share of `fibre_matrix_width` up to which they also win in the seed-minor order."""
     pooling_matrix_side: int = 128
     """Past this height or width, average pooling is slower as two matrices than by its kernel."""
     onednn_multiplications: int = 2**21
@@ -107,7 +107,7 @@ class Tuning:
     lanczos_roomy_vectors: int = 256
     """A larger Lanczos basis needs fewer restarts, so it grows to this many vectors if they fit."""
     lanczos_roomy_entries: int = 2**24
-    """The size up to which the basis grows for that reason."""
+    """The size within which those vectors must fit."""
     lanczos_most_entries: int = 2**30
     """Past this size the basis shrinks to a few blocks, and the search takes more products."""
     krylov_sum_terms: int = 2**15
@@ -120,7 +120,7 @@ class Tuning:
     tangent_spread: float = 8.0
     """The logarithm of how far the whole tangent map's columns may grow apart between two QRs."""
     planner_cuts: int = 384
-    """The most places at which `recompute` considers a cut."""
+    """The most places at which `recompute` considers ending a segment."""
     planner_states: int = 48
     """The most trade-offs between memory and work that `recompute` keeps at each cut."""
     progress_delay: float = 2

@@ -244,7 +244,7 @@ class _TapeBuilder:
     def _parameter_slice(
         self, layer: Layer, slot: Slot | None, is_weight: bool
     ) -> ParameterSlice | None:
-        """Where a layer's weight or bias lies in a parameter, if it is a strided box in one."""
+        """Where a layer's weight or bias lies in a parameter, if it is a strided view of one."""
         if slot is None or (view := self._views.get(slot)) is None:
             return None
         if is_weight:
@@ -273,7 +273,7 @@ def _shares_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def _refuse_stray_parameters(graph: ReadableGraph, strays: list[Edge]) -> None:
-    """Raise an `O2Error` if a custom backward uses a parameter behind autograd's back."""
+    """Raise an `O2Error` if a custom backward uses a parameter that is not among its inputs."""
     if any(graph.parameter(node) is not None for node, _ in strays):
         raise O2Error(
             "Its backward uses a trainable tensor that is not one of its inputs. Pass that tensor "

@@ -75,10 +75,10 @@ class ReadableGraph:
         self._numbers = {id(tensor): number for number, tensor in enumerate(parameters.values())}
         self._redirected: dict[Edge, Edge] = {}
         self._snapshot: Snapshot | None = None
-        """The one that is in place."""
+        """The snapshot whose state the model is now in."""
         self._met: set[Node] = set()
         self._stand_ins: list[tuple[range, Node]] = []
-        """The sequence numbers of the nodes that stand for each redirected one."""
+        """Each redirected node, after the sequence numbers of the nodes that replace it."""
         self._original: dict[Node, list[Edge | None]] = {}
         """`nodes` before any redirection."""
 
@@ -182,7 +182,7 @@ class ReadableGraph:
                     raise O2Error(_FROZEN_STATISTICS)
 
     def _refuse_frozen_parameters(self, nodes: set[Node]) -> None:
-        """A parameter that was frozen in the forward pass would look unused, with zero rows."""
+        """Raise if a parameter was frozen in the forward pass, since it would look unused."""
         calls = (call for node in nodes for call in node.metadata.get(marks.EXPOSED, ()))
         numbers = {self._numbers.get(id(parameter)) for call in calls for parameter in call.frozen}
         if missing := numbers - {None} and numbers - {None, *map(self.parameter, self.nodes)}:

@@ -48,7 +48,7 @@ def activate(
     seeded_slots: Iterable[Slot],
     is_cut: Callable[[Operation, int], bool] = lambda operation, index: False,
 ) -> list[ActiveInstruction]:
-    """The steps that tangents at `seeded_slots` can reach.
+    """The instructions that tangents at `seeded_slots` can reach, as steps.
 
     No tangent enters an operation by an input for which ``is_cut(operation, index)`` is true.
     """
@@ -81,7 +81,7 @@ def connect(
 class Reach:
     """The slots that get a tangent, and those that get a cotangent, from some seeds.
 
-    Tangents are seeded at `seeded_slots`, and cotangents at `roots`.
+    Tangents start at `seeded_slots`, and cotangents at `roots`.
     """
 
     def __init__(
@@ -180,7 +180,7 @@ class Sweep:
         return max(1, min(by_tensor, by_total))
 
     def gains_from_seed_minor(self, seeds: int) -> bool:
-        """Whether the seed-minor layout repays its overhead, over this many seeds in all."""
+        """Whether the seed-minor order repays its overhead, over this many seeds in all."""
         overhead = 0
         for step in self.steps:
             operation = step.operation

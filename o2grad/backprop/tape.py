@@ -15,7 +15,7 @@ from o2grad.operations.operation import Shape
 
 
 class ParameterSlice(NamedTuple):
-    """The entries of one parameter that a layer call uses, as a strided box in its flat form.
+    """The entries of one parameter that a layer call uses, as a strided view of its flat form.
 
     The four axes are ``[group, channel, ·, ·]``. The last two together span the layer's fan-in, and
     both have size one for a bias. `parameter` is the parameter's number in the model.
@@ -37,12 +37,12 @@ class ParameterSlice(NamedTuple):
 
     @property
     def is_row_major(self) -> bool:
-        """Whether the entries are consecutive in the parameter, in the order of the box's axes."""
+        """Whether the entries are consecutive in the parameter, in the order of the four axes."""
         pairs = enumerate(zip(self.shape, self.strides, strict=True), 1)
         return all(size == 1 or stride == math.prod(self.shape[i:]) for i, (size, stride) in pairs)
 
     def cut(self, axis: int, span: slice) -> "ParameterSlice":
-        """The part of the box that `span` selects along `axis`."""
+        """The part of this slice that `span` selects along `axis`."""
         if span.stop - span.start == self.shape[axis]:
             return self
         shape = (*self.shape[:axis], length(span), *self.shape[axis + 1 :])

@@ -1,7 +1,7 @@
 """Deciding whether a factor of the loss is a `GradScaler`'s, which a read leaves out.
 
-A scaler that multiplies a watched loss is seen in the act. Any other factor that looks like a scale
-is compared with the scalers that exist, and refused if that leaves a doubt.
+A scaler that multiplies a watched loss is recognised at that moment. Any other factor that looks
+like a scale is compared with the scalers that exist, and refused if that leaves a doubt.
 """
 
 import gc
@@ -61,7 +61,7 @@ def _equals_a_scale(number: float, scalers: list[GradScaler]) -> bool:
 
 
 def _scalers() -> list[GradScaler]:
-    """No scaler announces itself, so this searches the heap, which takes milliseconds."""
+    """All live scalers. PyTorch keeps no list, so this searches the heap, in milliseconds."""
     families = [GradScaler]
     for family in families:
         families += family.__subclasses__()

@@ -59,10 +59,10 @@ class BlockAssembly:
         """Whether this chunk starts the sum over locations. The later ones add to its tiles."""
         self._columns: list[Columns] = []
         self.checksum = source.layer.delta.new_zeros(())
-        """Not finite if any tile is not. It is read once, so that a GPU is not waited for."""
+        """Not finite if any tile is not. Reading it only at the end spares waiting for a GPU."""
 
     def add(self, chunk: Region, responses: Responses) -> None:
-        """Write what one chunk gives. That is a region ``(g, o, k)``, or ``(g, o, t)``, of seeds."""
+        """Write the tiles of one `chunk`: a region ``(g, o, k)`` or ``(g, o, t)`` of seeds."""
         self._columns = self._columns or self._find_columns(math.prod(map(length, chunk)))
         if self._block_row.samples is None:
             for columns in self._columns:

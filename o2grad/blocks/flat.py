@@ -26,7 +26,7 @@ from o2grad.tuning import tuning
 
 
 def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
-    """Add `scale` times the diagonal of the flat layers that gain; return their parameters."""
+    """Add `scale` times the diagonal of flat layers, where cheaper; return their parameters."""
     sites, steps = find_sites(tape, sink.parameters, generic=())
     if not sites or not (last := sites[-1]).size or (count := last.layer.independent_parts) < 2:
         return set()
@@ -85,7 +85,7 @@ def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: i
 
 
 def _samples(site: Site, count: int) -> BatchLayout:
-    """The layout in which `count` samples lie one after another."""
+    """The batch layout in which `count` samples lie one after another."""
     return BatchLayout(1, count, site.grid.items // count)
 
 

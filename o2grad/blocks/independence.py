@@ -35,7 +35,7 @@ def probe(
 ) -> dict[Site, BatchLayout] | None:
     """Where each target holds each sample, or `None` if a seed leaks from one sample to another.
 
-    `sources` gives the layout to assume at each seeded site. All have the same number of samples.
+    `sources` gives the batch layout to assume at each seeded site, all with equally many samples.
     """
     count = next(iter(sources.values())).number
     sweep = sweep_to(tape, Reach(steps, [site.output for site in sources]), targets)
@@ -85,7 +85,7 @@ def probe(
 
 
 def _leak_free(pairs: list[tuple[Site, BatchLayout]], leaks: Tensor) -> dict[Site, BatchLayout]:
-    """For each site that has one, the first layout without a leak."""
+    """For each site that has one, the first batch layout without a leak."""
     passed = [pair for pair, leak in zip(pairs, leaks.tolist(), strict=True) if not leak]
     return dict(reversed(passed))
 

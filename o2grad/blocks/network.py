@@ -78,7 +78,7 @@ def simplify(network: Network) -> None:
 def _join_biases(network: Network, chains: Chains) -> None:
     """Merge the site of a bias that is added in a step of its own into that of its `Linear`.
 
-    `F.linear` adds its bias so if the input is not contiguous.
+    `F.linear` adds its bias in that way if its input is not contiguous.
     """
     by_output = network.by_output()
     for site in list(network.sites):
@@ -154,7 +154,7 @@ def _fits_seed_minor(scale: Scale) -> bool:
 
 
 def _line_site(network: Network, site: Site) -> Site:
-    """The gain and shift of `site` as a layer with two items, whose inputs are one and zero."""
+    """The site of a `BatchNorm`'s line: the gain and shift, applied to one and to zero."""
     shape = (2, site.grid.groups)
     line = site.layer.delta.new_zeros(shape)
     line[0] = 1

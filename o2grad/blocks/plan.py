@@ -80,7 +80,7 @@ class BlockRow:
         return several_locations and self.sweep.gains_from_seed_minor(self.seeds)
 
     def finish(self) -> None:
-        """Free the source's patches. No later block row has this source as a target."""
+        """Free the source's patches, which no later block row needs."""
         vars(self).pop("patches", None)
         self.source.finish()
 
@@ -176,18 +176,18 @@ class SeedPlan:
         ):
             return
         while pending and (found := self._try_layouts(pending[0], count)):
-            # The first one showed where the later sites hold their samples: test those together.
+            # That probe found where the later sources hold their samples: test those together.
             origins = {each: each.source.origin for each in pending[1:]}
             if group := {each: found[site] for each, site in origins.items() if site in found}:
                 self._test_and_adopt(group)
             pending = [each for each in pending[1:] if each.gains_from(count)]
-        # What couples the first one's samples may lie before the last ones.
+        # Whatever couples the samples may lie before the last sources, so try from the end.
         for each in reversed(pending[1:]):
             if not self._try_layouts(each, count):
                 break
 
     def _try_layouts(self, block_row: BlockRow, count: int) -> dict[Site, BatchLayout] | None:
-        """Adopt the first layout of the source that passes, and return where the samples lie."""
+        """Adopt the source's first batch layout that passes the probe; return those found."""
         attempts = (
             self._test_and_adopt({block_row: samples})
             for samples in block_row.source.layouts(count)
@@ -197,7 +197,7 @@ class SeedPlan:
     def _test_and_adopt(
         self, guesses: dict[BlockRow, BatchLayout]
     ) -> dict[Site, BatchLayout] | None:
-        """Probe these layouts of several sources in one sweep, and adopt them if all pass."""
+        """Probe the batch layouts of several sources in one sweep, and adopt them if all pass."""
         sources = {block_row.source: samples for block_row, samples in guesses.items()}
         targets = dict.fromkeys(site for block_row in guesses for site in block_row.targets)
         if (layouts := probe(self._tape, self._steps, sources, targets)) is None:

@@ -91,7 +91,7 @@ class PooledSite(Site):
 
 
 def after_pooling(tape: Tape, chains: Chains, site: Site) -> Site:
-    """The site to seed in place of `site`: a `PooledSite` if one gains, and else itself."""
+    """The site to seed in place of `site`: a `PooledSite` if that is cheaper, or else itself."""
     if not isinstance(site.layer, Convolution) or site.grid.groups > 1:
         return site
     best, chain = site, []

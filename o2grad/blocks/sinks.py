@@ -24,7 +24,7 @@ class Sink(ABC):
     """The result of a dense read. It says which blocks it wants, and takes their tiles."""
 
     def iterate(self, loop: Iterable[T]) -> Iterable[T]:
-        """The steps to take of a loop over chunks or tiles: all, unless this is a dry run."""
+        """The items to take from a loop over chunks or tiles: all, unless this is a dry run."""
         return loop
 
     @abstractmethod
@@ -231,7 +231,7 @@ class DryRunDiagonal(Diagonal):
 
 
 def first_two(loop: Iterable[T]) -> Iterable[T]:
-    """Enough of a loop to show its memory: two steps, as the first's results outlive it."""
+    """Enough of a loop to show its memory: two items, as one's results outlive its turn."""
     return itertools.islice(loop, 2)
 
 

@@ -23,9 +23,9 @@ Region = tuple[slice, ...]
 class Site:
     """One layer call or, if `generic`, all the other uses of one parameter.
 
-    Its parameters form a region ``[group, channel, column]``, or ``[g, o, k]`` for short. The `width`
-    columns of a channel are its `fan_in` weights, then its bias. `slices` says where they lie in
-    the model's parameters.
+    Its parameters form an array ``[group, channel, column]``, or ``[g, o, k]`` for short. The
+    `width` columns of a channel are its `fan_in` weights, then its bias. `slices` says where they
+    lie in the model's parameters.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Site:
         self.fan_in = self.grid.fan_in if weight else 0
         self.width = self.fan_in + (bias is not None)
         self.column_multiple = weight.shape[3] if weight else 1
-        """A region of parameters starts at a multiple of this column, so that it stays strided."""
+        """The first column of a region is a multiple of this, so that the region stays strided."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
 
@@ -109,7 +109,7 @@ class Site:
     ) -> Iterator[Region]:
         """Cover this many groups and channels with regions of at most `limit` parameters.
 
-        A region has at least `column_multiple` columns. Without `bias`, the last column is left out.
+        A region has at least `column_multiple` columns. Without `bias`, they omit the bias column.
         """
         multiple = self.column_multiple
         runs = self.fan_in // multiple + (bias and self.bias is not None)
@@ -223,8 +223,8 @@ def _call_sites(calls: Collection[LayerCall], steps: list[ActiveInstruction]) ->
         Site(c.layer, c.output, c.weight, c.bias, input=inputs.get(c.output), item_axes=c.item_axes)
         for c in calls
     ]
-    # A call that the whole batch shares, like a table of positions, must not come second: the
-    # earlier one could then not be seeded sample by sample.
+    # At equal depth, a call that the whole batch shares, like a table of positions, comes first.
+    # As a target of the others, it would keep them from being seeded sample by sample.
     return sorted(sites, key=lambda site: (depth[site.output], site.grid.items))
 
 

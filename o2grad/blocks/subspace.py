@@ -66,8 +66,8 @@ class Subspace:
     """The subspace for a sum of tapes, which grows with each tape that is counted.
 
     `places` gives each parameter's entries in a flat vector. With `whole`, every parameter keeps
-    all its entries. Otherwise only those do that are not just the weight of ungrouped layer calls,
-    or that would gain nothing.
+    all its entries. Otherwise a parameter gets fewer directions if it is only the weight of
+    ungrouped layer calls, whose vectors do not span all of it.
     """
 
     def __init__(self, places: Mapping[int, slice], whole: bool) -> None:

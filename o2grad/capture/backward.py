@@ -55,7 +55,8 @@ def backward(
             stack.enter_context(readable_attention(device))
         if seal and inputs is not None:
             seal.forget_use()
-        # Autograd must keep the nodes usable. The seal frees their tensors in its place.
+        # A sealed graph is retained, so that a read can run its nodes. `Seal.spend` then frees it
+        # for training, as autograd would have.
         torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
 
     leftovers: list[Leftovers] = []

@@ -30,7 +30,7 @@ class ModuleCall(NamedTuple):
 class ModuleCalls:
     """A context that notes this thread's calls of the modules in `names`.
 
-    PyTorch's own layers are followed only under `torch.func`, which spares half of the hooks.
+    PyTorch's own layers are followed only under `torch.func`, so they need no hook at their end.
     """
 
     def __init__(self, names: dict[nn.Module, str]) -> None:
@@ -57,7 +57,7 @@ class ModuleCalls:
             self._close()
 
     def mark(self, nodes: Iterable[Node]) -> None:
-        """Leave the calls on the nodes of the pass's results."""
+        """Mark the `nodes` of the pass's results with the list of its calls."""
         for node in nodes if self._calls else ():
             node.metadata.setdefault(marks.CALLS, []).append(self._calls)
 

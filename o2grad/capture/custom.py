@@ -1,4 +1,4 @@
-"""Recording the calls of custom layers, so that a read can restate each as a linear layer."""
+"""Marking the calls of custom layers, so that a read can restate each as a linear layer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager

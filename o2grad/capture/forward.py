@@ -27,7 +27,7 @@ def run_readably(
 ) -> Any:
     """Call `net` with kernels that a read can differentiate, and mark its results for that read.
 
-    `inventory` gives that of `net`. It is not asked while a compiler traces the call.
+    `inventory` returns the net's `Inventory`. It is not called while a compiler traces the net.
     """
     if internals.is_traced():
         return net(*args, **kwargs)

@@ -23,7 +23,7 @@ class Inventory:
         compiled = {m for outer in names if internals.is_compiled(outer) for m in outer.modules()}
         eager = [module for module in names if module not in compiled]
         self.has_users_code = any(map(is_users, eager))
-        """PyTorch's own layers take no derivatives in `forward`, and need no name in an error."""
+        """Whether any eager module is the user's. Only those may take derivatives in `forward`."""
         self.followed = {m: names[m] for m in eager if self.has_users_code and _is_followed(m)}
         """The modules whose calls a forward pass follows, with their names."""
         # Initialising a lazy parameter would not show in the structure.
@@ -41,7 +41,10 @@ def is_users(module: nn.Module) -> bool:
 
 
 def _is_followed(module: nn.Module) -> bool:
-    """Hooks cost time, and a module with children is named well enough by their parameters."""
+    """Whether the module needs `Unfused`, or is one of the user's and has no children.
+
+    Hooks cost time, and an error can name any other module by its children's parameters.
+    """
     if isinstance(module, unfused.LAYERS):
         return True
     return is_users(module) and next(module.children(), None) is None

@@ -56,7 +56,7 @@ class WatchedLoss(Tensor):
 
 
 def _classify(tensor: Tensor) -> None:
-    """Make a result of arithmetic on a watched loss one too, unless it has no graph."""
+    """Make a result of arithmetic on a watched loss a `WatchedLoss`, unless it has no graph."""
     if tensor.grad_fn is None:
         tensor.__class__ = Tensor
     else:

@@ -64,7 +64,7 @@ class OpaqueNodes:
             yield
 
     def _add_call(self, module: nn.Module, arguments: object) -> None:
-        # The engine may run the backward on threads of its own. Any other call is not ours.
+        # The engine has threads of its own, so the thread does not tell which calls are its.
         if internals.in_backward():
             self.snapshot.add_module(module)
             self.snapshot.add_tensors(t for t in find(Tensor, arguments) if not t.requires_grad)
@@ -80,7 +80,7 @@ class GradientFingerprint:
         self.sketches: tuple[Gradients, Gradients] | None = None
 
     def observe(self, leaving: Gradients, entering: Gradients) -> None:
-        """The node's hook."""
+        """Keep the sketches of one backward. It is registered as a hook on the node."""
         self.sketches = [*map(_sketch, entering)], [*map(_sketch, leaving)]
 
     def verify(self, node: Node, entering: Gradients) -> None:
@@ -146,7 +146,7 @@ class SpentNodes:
                 self._users[child].append(weakref.ref(sentinel))
 
     def free(self) -> bool:
-        """Free what the user's tensors still hold. It returns `False` while a seal needs that."""
+        """Free what the user's tensors still hold. While a seal needs it, return `False`."""
         if alive(self._keepers):
             return False
         while self._users:

@@ -59,7 +59,7 @@ class Follower(Protocol):
 
 
 class Leftovers(Protocol):
-    """What a backward would have freed, and tensors that the user keeps may hold after its seal."""
+    """What an ordinary backward frees, but a sealed one leaves in the tensors that users keep."""
 
     def free(self) -> bool:
         """Free it, unless a seal still needs it. It returns whether it did."""
@@ -83,7 +83,7 @@ class Watcher:
         self._is_checked = False
         """Whether a forward pass has checked the inventory since the last watched backward."""
         self._accumulators: dict[int, Node] = {}
-        """Those that it listens to, by the id of their parameter."""
+        """The nodes at which it listens for backwards, by the id of their parameter."""
         self._leftovers: list[Leftovers] = []
         wrapped_nets.add(module)
 
@@ -119,6 +119,7 @@ class Watcher:
     ) -> None:
         """Record a backward that has just run, and listen for any later one that is not watched."""
         met = {id(node.variable): node for node in leaves}
+        # In the usual step the forward pass has just checked the inventory, and no leaf is new.
         is_usual = self._is_checked and met.items() <= self._accumulators.items()
         inventory = (is_usual and self._inventory) or self.inventory()
         self._is_checked = False
@@ -190,7 +191,7 @@ class Listeners:
     def __init__(self) -> None:
         self.watchers: set[weakref.ref[Watcher]] = set()
         self.watched_backwards = 0
-        """How many are running through this parameter."""
+        """The number of watched backwards that are now running through this parameter."""
 
     @staticmethod
     def of(accumulator: Node) -> "Listeners":
@@ -207,7 +208,7 @@ class Listeners:
 
 
 class GraphListeners:
-    """Those who listen at a graph's parameters. As a context, it tells them that it is watched."""
+    """The `Listeners` at a graph's parameters. In its block, they take a backward as watched."""
 
     def __init__(self, survey: Survey) -> None:
         self._watchers = survey.watchers
@@ -225,7 +226,7 @@ class GraphListeners:
             listeners.watched_backwards -= 1
 
     def followers(self) -> list[Follower]:
-        """Those of the models that watch the loss, or whose parameters it reaches."""
+        """The followers of the models that watch the loss, or whose parameters it reaches."""
         listening = alive(set().union(*[listeners.watchers for listeners in self._listeners]))
         followed = (watcher for watcher in (*self._watchers, *listening) if watcher.followers)
         return list(dict.fromkeys(each for watcher in followed for each in watcher.followers))

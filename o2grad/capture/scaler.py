@@ -34,7 +34,7 @@ class LossFactor:
     """The second operand of a product on the way to a loss: a constant float32 scalar."""
 
     tensor: Tensor
-    """The very object, which a scaler goes on to update in place."""
+    """The factor itself and not a copy, since a scaler is recognised by this object."""
     by_scaler: bool | None
     """Whether a scaler made the product. `None` if that happened before the loss was watched."""
 
@@ -67,12 +67,12 @@ def _may_be_scale(factor: Any) -> bool:
 
 
 def _is_called_by_scaler() -> bool:
-    """Whether this runs within a method of a `GradScaler`. Nothing else tells it from a user."""
+    """Whether this runs within a method of a `GradScaler`. Only the call stack shows that."""
     frame = inspect.currentframe()
     for _ in range(_FRAMES):
         if frame is None:
             break
-        # The second is the local function with which `scale` goes through a list of losses.
+        # `apply_scale` is the local function with which `scale` goes through a list of losses.
         is_scaling = frame.f_code.co_name in ("scale", "apply_scale")
         if is_scaling and isinstance(frame.f_locals.get("self"), GradScaler):
             return True

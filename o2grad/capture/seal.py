@@ -54,7 +54,7 @@ class Survey:
         self.losses: list[Node] = []
         """The nodes of the watched losses, and of the arithmetic on them."""
         self.custom_boxes: list[SavedTensorBox] = []
-        """What the calls of `custom_layers` recorded."""
+        """The operands and outputs of the calls of `custom_layers`."""
         self._exposed: list[marks.Exposed] = []
         self.compiled = False
         """Whether part of the graph came from `torch.compile`."""
@@ -67,7 +67,7 @@ class Survey:
                 continue
             if holdings := _holdings(family):
                 self.holders.append((node, holdings))
-                if holdings.is_opaque:  # So is the class of a segment of `recompute`.
+                if holdings.is_opaque:  # This includes the node of a recomputed segment.
                     self.compiled |= family.__name__ == COMPILED
                     edges = (*edges, *seam.hidden_edges(node.metadata))
             if family in marked and node.metadata:
@@ -137,7 +137,7 @@ class Seal:
                 elif value.ndim:
                     self._box(saved, value, copies)
                 else:
-                    # It may stand for a Python number, which a dispatch mode would turn it into.
+                    # A scalar may wrap a Python number, which a dispatch mode would unwrap.
                     with internals.unobserved():
                         self._box(saved, value, copies)
         return list(opaque)

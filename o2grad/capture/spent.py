@@ -39,13 +39,13 @@ class LossHistory:
         """How many of the losses that this one is made of are not yet spent."""
         self.spent = False
         self.seal: weakref.ref[Seal] | None = None
-        """That of the backward which spent it."""
+        """The seal of the backward that spent this loss."""
         self.original: weakref.ref[_Original] | None = None
-        """On the node that a cut has left: where the loss came from, while a seal holds that."""
+        """After a cut: the edge that the loss had before, for as long as a seal holds it."""
 
 
 class _Original:
-    """An edge that takes weak references."""
+    """Wraps the edge that a cut loss had, since an edge takes no weak references."""
 
     def __init__(self, edge: GradientEdge) -> None:
         self.edge = edge
@@ -77,8 +77,8 @@ def track_result(result: Tensor) -> None:
 class SpentLosses:
     """The losses at `nodes`, through which a backward has just run and freed the graph.
 
-    The results that waited for them are cut at once. They themselves are cut only once `seal` is
-    gone: until then the record keeps their graph anyway, and by then most are gone too.
+    The results that waited for these losses are cut at once. The losses themselves are cut only
+    once `seal` is gone, since until then the record keeps their graph anyway.
     """
 
     def __init__(self, nodes: Iterable[Node], seal: Seal) -> None:

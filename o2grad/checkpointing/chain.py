@@ -33,7 +33,7 @@ class NodeGroup(NamedTuple):
 def chained(output_list: list[Any], recorder: Recorder) -> Any:
     """The output of the recorded pass, with a chain in place of as much of its graph as possible.
 
-    The output is taken out of `output_list`, a list of one item, so that no caller's variable holds it.
+    The output is popped from `output_list`, so that no variable of the caller holds it.
     """
     tensors = list({id(t): t for t in find(Tensor, output_list) if t.grad_fn is not None}.values())
     stand_ins = {id(tensor): tensor.detach() for tensor in tensors}

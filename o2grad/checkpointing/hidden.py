@@ -34,7 +34,8 @@ class HiddenGraph(NamedTuple):
 class Recomputed(torch.autograd.Function):
     """The node that stands for a `HiddenGraph`.
 
-    Its inputs are the graph's anchors and then its seeds. Its `results` are already known.
+    Its inputs are the graph's anchors, then its *seeds*: the gradients that went in each time that
+    it was differentiated. Its `results` are already known.
     """
 
     @staticmethod
@@ -48,7 +49,7 @@ class Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         if HIDDEN_GRAPH not in ctx.metadata:
             raise RuntimeError(SECOND_BACKWARD)
-        # In a list, so that `run_hidden` can let go of the graph, which is then freed as it is used.
+        # In a list, so that `run_hidden` can drop the graph, which is then freed as it is used.
         seeds, graphs = ctx.saved_tensors, [ctx.metadata[HIDDEN_GRAPH]]
         if not internals.backward_keeps_graph():
             del ctx.metadata[HIDDEN_GRAPH]

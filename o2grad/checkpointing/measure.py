@@ -28,7 +28,7 @@ class _MeasuredCall(NamedTuple):
     read: list[Allocation]
     made: list[Allocation]
     partly_read: set[Allocation]
-    """Those of which it reads less than half, so that its gradient for them is small too."""
+    """The allocations of which it reads less than half, so that their gradients are small too."""
     cost: int
     """Its floating-point operations, and `FLOPS_PER_BYTE` for each byte that it touches."""
     scratch: int

@@ -94,7 +94,7 @@ class RecomputedModule(nn.Module):
     _original: nn.Module
     _budget: int | None
     _plans: dict[int, Plan]
-    """By `_settings_digest`. The first is the example's."""
+    """The plans by `_settings_digest`. The first is the example's."""
 
     def __init__(self, original: nn.Module, plan: Plan, budget: int | None) -> None:
         own = vars(self)

@@ -69,9 +69,9 @@ class Recorder(internals.OperatorMode):
         self._planned, self._splits = iter(plan.segments), plan.splits
         self._held_bytes = 0
         self._updated: set[Allocation] = set()
-        """Those from before the pass that it has overwritten."""
+        """The allocations from before the pass that the pass has overwritten."""
         self._dropped: list[tuple[weakref.ref[UntypedStorage], Allocation]] = []
-        """Those whose saved tensors have become recipes in this segment."""
+        """The allocations whose saved tensors have become recipes in this segment."""
         self._begin_segment()
 
     def pack(self, tensor: Tensor) -> PackedTensor:

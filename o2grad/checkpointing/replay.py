@@ -29,7 +29,7 @@ class OperatorCall:
     args: Any
     kwargs: dict[str, Any] | None
     states: RandomState | None
-    """Those of the generators before the call, if it is random."""
+    """The states of the generators before the call, if it is random."""
     views: tuple[StorageView | None, ...] = ()
     """For each result, its view of its new storage, or `None` if it has none."""
 
@@ -63,7 +63,7 @@ class SavedTensor(HeldTensor):
         """The saved tensors that are recomputed together with this one."""
         self.recipe: Recipe | None = None
         self.stamp = internals.sequence_number()
-        """Tells the nodes apart: the tensors that one node saves have the same."""
+        """A number that is the same for the tensors that one node saves, and for no others."""
         store.held.add(self)
 
     def drop(self, recipe: Recipe) -> None:

@@ -19,7 +19,7 @@ TARGET = "labels"
 
 
 class Batch(NamedTuple):
-    """Its loss is ``criterion(net(*args, **kwargs), target)``."""
+    """A batch whose loss is ``criterion(net(*args, **kwargs), target)``."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

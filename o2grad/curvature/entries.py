@@ -24,7 +24,7 @@ class DenseSum:
     def __init__(self, sink: sinks.Sink, budget: Budget) -> None:
         self._sink, self._budget = sink, budget
         self._deferred: DeferredBlocks | None = None
-        """`None` until the sink holds a sum."""
+        """`None` until the first tape has been written to the sink."""
 
     def add(self, tape: Tape, weight: float, bar: Progress) -> None:
         sink = self._sink

@@ -15,7 +15,7 @@ from o2grad.operations.signatures import Signature, signatures
 
 
 class Entry(NamedTuple):
-    """A trainable parameter. `number` is its index among all of the model's."""
+    """One parameter of a `Layout`. `number` is its index among the model's trainable ones."""
 
     number: int
     name: str

@@ -165,7 +165,7 @@ class Operator:
                     del tape
 
     def products(self, tape: Tape) -> Products:
-        """The sweep for products with `tape`. That of a kept tape is planned only once."""
+        """The sweep for products with `tape`. For a kept tape it is planned only once."""
         if (products := self._products.get(tape)) is None:
             products = Products(tape, self.layout.offsets)
             if any(term.source is tape for term in self.terms):

@@ -65,7 +65,7 @@ class OwnPass:
 
     @property
     def device(self) -> torch.device:
-        """That of the first parameter, where the inputs go."""
+        """The device of the first parameter, to which the inputs go."""
         return next((p.device for p in self.net.parameters()), torch.device("cpu"))
 
     def parameters(self) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ class OwnPass:
                 stack.enter_context(torch.autocast(other, enabled=False))
             stack.enter_context(internals.uncompiled())
             if any(map(internals.is_compiled, self._model.modules())):
-                # PyTorch warns that a global hook fires twice. That of `preserved` may.
+                # PyTorch warns that a global hook fires twice, which `preserved` tolerates.
                 stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
             stack.enter_context(preserved(self._model if snapshot is None else snapshot))
@@ -145,7 +145,7 @@ class _Copier:
         self._inputs: dict[int, Any] = {}
 
     def inputs(self, inputs: Any, device: torch.device | None) -> Any:
-        """A tensor that is passed twice stays one tensor."""
+        """Copy the inputs. A tensor that is passed twice stays one tensor."""
 
         def copy(value: Any) -> Any:
             if id(value) not in self._inputs:
@@ -155,7 +155,7 @@ class _Copier:
         return replace(_MOVABLE, copy, inputs)
 
     def target(self, target: Any, device: torch.device | None) -> Any:
-        """An input that requires grad stays that input: the criterion may differentiate by it."""
+        """Copy the target. An input that requires grad is reused, for derivatives by it."""
 
         def copy(value: Any) -> Any:
             used: Any = self._inputs.get(id(value))

@@ -2,7 +2,7 @@
 
 `Lyapunov` measures how chaotic a run is, `local_exponents` does so for one step, and `CGD` trains
 without the chaotic directions. `game_jacobian` is the Hessian's counterpart for several players.
-Twins are two runs that start a small step apart: `perturbation` gives that step, in one of the
+Twins are two runs that start slightly apart: `perturbation` gives their difference, in one of the
 kinds in `PERTURBATIONS`, and `fit_distance` fits how they separate.
 
 The names in `__all__` are public; the modules are not.

@@ -33,7 +33,7 @@ class GraphDependencies(NamedTuple):
     first_use: dict[int, int]
     """For each parameter in the graph, the sequence number of the first node that reads it."""
     players: set[int]
-    """Those that own any parameter in the graph."""
+    """The players that own any parameter in the graph."""
     hidden: str | None
     """In words, a dependence that a detach or a frozen parameter has kept out of the graph."""
 

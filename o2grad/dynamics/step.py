@@ -48,7 +48,7 @@ class TangentProduct:
 class TangentStep:
     """The tangent map of one optimizer step. It is made before the step, and taken after it.
 
-    `updates` has the optimizer's rule for each parameter that moves, by its number.
+    `updates` has the `TangentUpdate` of each parameter that moves, by its number.
     """
 
     def __init__(

@@ -111,7 +111,7 @@ class Tracker:
             players.check_coupled(self._reached | reached)
             self._reached |= reached
 
-            # A backward that another player's step will use needs the tangents of before this one.
+            # A backward that a later player will use needs the tangents from before this step.
             for backward in self._ledger.pending(set(self._numbers(optimizer))):
                 if backward.product is None:
                     backward.product = TangentProduct(backward.hessian, estimator).dense()

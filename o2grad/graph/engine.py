@@ -42,7 +42,7 @@ def backward_through(
 def backpropagate(
     starts: list[tuple[Edge, Tensor]], ends: Collection[Edge | None], *, dense: bool = True
 ) -> dict[Edge, Tensor]:
-    """The gradients that reach `ends` and leaves from some edges' `starts`. It goes no further.
+    """Send back the gradients in `starts`, and return those that reach `ends` and the leaves.
 
     `starts` is emptied, so that a graph which nothing else holds is freed on the way.
     """
@@ -72,7 +72,7 @@ def backpropagate(
 def latest_first(roots: list[Node], follows: Callable[[Edge], bool]) -> Iterator[Node]:
     """The nodes that `roots` reach by the edges that it `follows`, in the engine's order.
 
-    It holds no node that it has given out.
+    It keeps no reference to a node that it has yielded, so that the node can be freed.
     """
     users = _count_users(roots, follows)
     del roots

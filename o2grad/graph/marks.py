@@ -1,7 +1,7 @@
 """Marks: what a training step notes on autograd's nodes, for a later read to find.
 
 Each is an entry of `node.metadata`, so it lives exactly as long as its graph. These are the keys.
-A mark must not refer to its own node, or to a tensor after it: no collector sees such a cycle.
+A mark must not refer to its own node or to a later tensor: Python cannot collect such a cycle.
 """
 
 import weakref
@@ -68,11 +68,11 @@ def expose(results: list[Tensor], arguments: list[Tensor], frozen: list[Tensor])
 
 
 marked_classes: set[type] = set()
-"""The classes of all nodes that `on` has seen. Asking a node for its metadata allocates some, so a
-training step asks only those of these classes."""
+"""The classes of all nodes that `on` has seen. Reading `node.metadata` allocates a dictionary, so
+a training step looks for marks only on nodes of these classes."""
 
 
 def on(node: Node) -> dict[str, Any]:
-    """The node's marks, to add one that a later backward must find."""
+    """The node's marks, for adding one that the `Survey` of a later backward must find."""
     marked_classes.add(type(node))
     return node.metadata

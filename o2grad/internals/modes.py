@@ -20,7 +20,7 @@ def plain_tensors() -> AbstractContextManager[Any]:
 
 
 def running_node() -> Node:
-    """The node whose hook is calling. A hook that held its node would keep the graph for ever."""
+    """The node whose hook is running. A hook that held its node would keep the graph for ever."""
     return torch._C._current_autograd_node()
 
 
@@ -104,7 +104,7 @@ def bare_operators() -> Iterator[None]:
 
 @contextmanager
 def _outside_older_vmap() -> Iterator[None]:
-    """The vmap behind `is_grads_batched` forbids random operators and `backward`."""
+    """Leave the vmap behind `is_grads_batched`, which forbids random operators and `backward`."""
     depth = torch._C._vmapmode_increment_nesting()
     for _ in range(depth):
         torch._C._vmapmode_decrement_nesting()

@@ -42,7 +42,7 @@ SavedNames = tuple[tuple[str, str], ...]
 
 @cache
 def saved_names(family: type, without: tuple[str, ...] = ()) -> SavedNames:
-    """Those of the nodes of a class, `without` some names as `saved` takes them."""
+    """The `SavedNames` of a class of nodes, `without` some names such as ``"result1"``."""
     raw = [name for name in dir(family) if name.startswith("_raw_saved_")]
     raw = [name for name in raw if name.removeprefix("_raw_saved_") not in without]
     public = issubclass(family, torch.autograd.function.BackwardCFunction)
@@ -75,7 +75,7 @@ def saved_tensors(node: Node, names: SavedNames | None = None) -> list[tuple[Any
 
 
 def unpack_hooks(node: Node) -> list[Any]:
-    """The hooks that give out those of the node's stored tensors that have one."""
+    """The unpack hook of each of the node's stored tensors that has one."""
     hooks = []
     for raw_name, _ in saved_names(node.__class__):
         try:

@@ -36,7 +36,7 @@ def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
 
 
 def pre_hooks(module: torch.nn.Module) -> dict[Any, Any]:
-    """The module's forward pre-hooks by their keys. An entry costs a tenth of registering one."""
+    """The module's forward pre-hooks by their keys. Writing here is faster than registering."""
     return module._forward_pre_hooks
 
 
@@ -54,7 +54,7 @@ class Structure:
         self._parts = None if is_scripted else self._list()
 
     def is_current(self) -> bool:
-        """Whether all of those are still the same objects, under the same names."""
+        """Whether the modules still have the same of all these, under the same names."""
         if self._parts is None:
             return False
         now = self._list()

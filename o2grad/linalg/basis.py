@@ -116,7 +116,7 @@ class KroneckerBlock:
         return self.inputs[:, self.spanned :]
 
     def _as_weights(self, rows: Tensor) -> Tensor:
-        """The block's `rows` of some vectors, as ``[channel, ·, ·, vector]``."""
+        """The block's `rows` of some vectors, viewed as ``[channel, ·, ·, vector]``."""
         down, across = rows.stride()
         strides = [stride * down for stride in self.strides]
         return rows.as_strided((*self.shape, rows.shape[1]), (*strides, across))

@@ -1,7 +1,7 @@
-"""The *seed-minor* layout, in which a seeded tensor's seeds lie innermost in memory.
+"""The *seed-minor* memory order, in which a seeded tensor's seeds lie innermost in memory.
 
 Every copy, sum and broadcast then runs along the seeds, and is vectorised however short the other
-axes are. The seeds stay the first axis of the shape, so the layout changes no result.
+axes are. The seeds stay the first axis of the shape, so the order changes no result.
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def reshape(seeded: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Room for a value of `shape` for each of the seeds of `like`, in its layout."""
+    """Room for a value of `shape` for each of the seeds of `like`, in the same order."""
     seeds = like.shape[0]
     return (
         seeds_first(like.new_empty(*shape, seeds))

@@ -1,4 +1,4 @@
-"""Keeping a read within a number of bytes, by running its first steps under a meter."""
+"""Keeping a read within a number of bytes, by running its first chunks under a meter."""
 
 import math
 from collections import OrderedDict
@@ -25,7 +25,7 @@ FULL_CHUNKS = 160 * 2**20
 # Pieces, chunks and cached blocks grow until tensors take this much of the budget. The rest is for
 # what no meter sees: the scratch space of kernels, and gaps in the heap.
 FILL = 0.5
-# From this budget on, that rest also has room for the caches of oneDNN's faster products.
+# From this budget on, the unfilled part has room for the caches of oneDNN's faster products.
 ROOMY = 2**29
 
 
@@ -43,7 +43,7 @@ class SizedTape(Protocol):
 
 
 class DryRun(NamedTuple):
-    """The first steps of one kind of read, from which a budget learns that read's peak."""
+    """The first chunks of one kind of read, from which a budget learns that read's peak."""
 
     key: Hashable
     """Equal for the reads that need the same memory."""

@@ -33,7 +33,7 @@ class Embedding(Layer):
         raise AssertionError("indices have no gradient")
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
-        """Add straight into the table's own layout, which spares a copy of a large vocabulary."""
+        """Add straight into the table's own shape, which spares a copy of a large vocabulary."""
         assert output is not None
         values = output.reshape(len(output), self.grid.items, self.grid.channels) * self._learns
         return values.new_zeros(len(output), *self.weight_shape).index_add_(1, self.input, values)

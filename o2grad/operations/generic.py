@@ -32,7 +32,7 @@ class Generic(Operation):
         self._node = node.grad_fn
         self._varies = [slot is not None for slot in node.inputs]
         self._vectorises = True
-        """Until `torch.vmap` has failed on it."""
+        """Whether to try `torch.vmap`. It becomes false once that has failed on this node."""
         self.strays: list[Edge] = []
         """The leaves that the backward depends on other than through the node's inputs."""
         self._copies: list[Tensor] = []

@@ -41,8 +41,8 @@ class Layer(Operation):
 
     Its inputs are ``(INPUT, WEIGHT, BIAS)``. The value of `input` is needed only if the weight
     varies, and that of `weight` only if the input does. `delta` is for layers that are made after
-    the tape, which `bind` never reaches. A stand-in that is never pulled gives an empty one, for
-    its dtype and device.
+    the tape, which `bind` never reaches. A layer that is never pulled passes an empty `delta`,
+    which gives its dtype and device.
     """
 
     curved = True

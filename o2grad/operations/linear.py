@@ -52,7 +52,7 @@ class Linear(Layer):
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
         few = 2 * self.grid.items <= min(self.grid.channels, self.grid.fan_in)
         if few and output is not None and input is not None and len(output) == 1:
-            # The result is the largest tensor: write it once, and in the weight's own layout.
+            # The result is the largest tensor: write it once, in the weight's memory order.
             a = self._matrices(torch.cat([self.input[None], input])).transpose(0, 1).flatten(1, 2)
             b = self._matrices(torch.cat([output, self.delta])).transpose(0, 1).flatten(1, 2)
             if self._matrices(self.weight[None]).stride(2) == 1:

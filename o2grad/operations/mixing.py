@@ -31,7 +31,7 @@ class Mixing(Operation):
 
     Subclasses give its derivatives as formulas on seeded views. It applies them in one of three
     ways: as a matrix for each fibre if those are short, as low-rank factors in the seed-minor
-    layout, or as they are. `bind` keeps `delta`, and `gradient`, which is ``f'ᵀ δ``.
+    order, or as they are. `bind` keeps `delta`, and `gradient`, which is ``f'ᵀ δ``.
     """
 
     curved = True

@@ -44,12 +44,12 @@ class Operation(ABC):
     extra_flops = 0
     """The arithmetic of one push besides a pass over its values, for the cost model."""
     suits_seed_minor = True
-    """Whether it is fast with the seeds innermost in memory. Any layout is correct."""
+    """Whether it is fast with the seeds innermost in memory. It is correct in any order."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         """Take ``δ``, and return the loss's gradient by the `wanted` inputs. All have one seed.
 
-        The builder calls this once, before any `pull`. It may settle `curved` and `singular`.
+        The builder calls this once, before any `pull`. It may set `curved` and `singular`.
         """
         return self.pull(deltas, [None] * len(wanted), wanted)
 
@@ -68,7 +68,7 @@ class Operation(ABC):
         """The cotangents ``f'ᵀ δ̇ + (δ · f'') ẋ`` of the `wanted` inputs."""
 
     def seed_minor_overhead(self) -> int:
-        """The cost that the seed-minor layout adds however few the seeds, for the cost model."""
+        """The cost that the seed-minor order adds however few the seeds, for the cost model."""
         return 0
 
 
@@ -128,7 +128,7 @@ def unbroadcast(seeded: Tensor, shape: Shape) -> Tensor:
 def map_as_batch(function: Callable[[Tensor], Tensor], seeded: Tensor) -> Tensor:
     """Apply a function of a batch to a seeded batch, with the seeds folded into the batch.
 
-    The seeds go inside each sample, because `contract` needs no copy of that layout.
+    The seeds go inside each sample, because `contract` needs no copy in that memory order.
     """
     seeds, batch, *rest = seeded.shape
     result = function(seeded.transpose(0, 1).reshape(batch * seeds, *rest))

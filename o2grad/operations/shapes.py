@@ -121,7 +121,7 @@ class Reduce(LinearMap):
         spread = seed_minor.reshape(cotangent * self._factor, self._kept).expand(-1, *self._before)
         if not is_seed_minor(cotangent):
             return spread
-        # Left as a view, it would give the next result some other layout. Kept channels go inside.
+        # As a view, it would give the next result another memory order. Kept channels go inside.
         order = sorted(range(spread.ndim), key=lambda axis: axis > 1 and axis not in self._axes)
         filled = seed_minor.empty(cotangent, spread.permute(order).shape[1:])
         return filled.movedim(list(range(spread.ndim)), order).copy_(spread)

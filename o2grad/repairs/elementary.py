@@ -9,7 +9,7 @@ from o2grad.repairs.repair import Repair, of_saved
 
 
 def _stable_logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    """The choice of the larger is a constant, so this is smooth where the two are equal."""
+    """`logaddexp`, with the choice of the larger held constant to be smooth at ties."""
     a, b = torch.broadcast_tensors(a, b)
     first = a.real >= b.real
     high, low = torch.where(first, a, b), torch.where(first, b, a)
@@ -38,7 +38,7 @@ def logcumsumexp(node: Node) -> Repair:
 
 
 def mish(node: Node) -> Repair | None:
-    """Only where an input is large enough for PyTorch's formula to overflow."""
+    """`mish`, if an input is large enough for PyTorch's formula to overflow."""
     if not (saved(node, "self") > 20).any():
         return None
     return of_saved(node, lambda x: x * F.softplus(x).tanh(), "self")
@@ -49,10 +49,10 @@ def plain_hardsigmoid(x: Tensor) -> Tensor:
 
 
 def hardsigmoid(node: Node) -> Repair:
-    """PyTorch's own has no second derivative."""
+    """`hardsigmoid` as a clamp, since PyTorch's own has no second derivative."""
     return of_saved(node, plain_hardsigmoid, "self")
 
 
 def hardsigmoid_in_float64(node: Node) -> Repair | None:
-    """A read has a rule for it, but PyTorch's slope is 1/6 rounded to float32."""
+    """`hardsigmoid` in float64, where its rule would take PyTorch's slope: 1/6 in float32."""
     return hardsigmoid(node) if output_type(node, 0).dtype == torch.float64 else None

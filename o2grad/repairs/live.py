@@ -68,7 +68,7 @@ def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
 
 
 def _differentiate(make: RepairMaker, leaving: Gradients, entering: Gradients) -> Gradients | None:
-    """The running node's gradients again, from the repair that `make` makes."""
+    """The running node's gradients again, from the repair that `make` gives."""
     delta = entering[0]
     if not torch.is_grad_enabled() or delta is None or delta.dtype.itemsize < 4:
         return None

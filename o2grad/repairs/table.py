@@ -12,7 +12,7 @@ from o2grad.repairs.repair import Repair, RepairMaker
 
 
 class Uses(NamedTuple):
-    """The rules that repair one kind of node. Where there is none, PyTorch's derivative stands."""
+    """What repairs one kind of node, and when. With `None`, PyTorch's derivative stands."""
 
     in_read: RepairMaker | None = None
     """Applies while a tape is built, from the values that the node saved. Training is untouched."""

@@ -13,7 +13,7 @@ from o2grad.state import interrupts
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch TF32 off for convolutions and RNNs, unless the user has asked for it in products."""
+    """Switch TF32 off for convolutions and RNNs, unless the user has enabled it for matmul."""
     backends: Any = torch.backends
     if device.type != "cuda" or backends.cuda.matmul.fp32_precision == "tf32":
         yield

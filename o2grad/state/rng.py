@@ -33,7 +33,7 @@ class _Generator(NamedTuple):
 
 
 class RandomState:
-    """The states that some generators have when this object is made."""
+    """The states that some random generators have when this object is made."""
 
     __slots__ = ("_states",)
 

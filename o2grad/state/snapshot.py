@@ -50,13 +50,13 @@ class Snapshot:
 
     @staticmethod
     def of(net: nn.Module, *holders: Any) -> "Snapshot":
-        """Of all of `net`, and of the generators that it or the further `holders` may draw from."""
+        """A snapshot of `net`, and of the generators that it or the `holders` may draw from."""
         snapshot = Snapshot()
         snapshot.add_net(net, *holders)
         return snapshot
 
     def add_net(self, net: nn.Module, *holders: Any) -> None:
-        """Keep what `of` does, in place of any earlier random state."""
+        """Keep all modules of `net`, and replace `random` by the state of their generators."""
         modules = list(net.modules())
         devices = {parameter.device for parameter in net.parameters()}
         held = [value for module in modules for value in _attributes(module).values()]
@@ -76,7 +76,7 @@ class Snapshot:
         )
 
     def add_module(self, module: nn.Module) -> None:
-        """Keep its own parameters, buffers and attributes, such as `training`; not its children."""
+        """Keep the module's own parameters, buffers and attributes, but not its children's."""
         if module not in self._modules and not _is_lazy(module):
             self._keep_module(module)
 
@@ -111,10 +111,11 @@ class Snapshot:
 
 
 class Present(Snapshot):
-    """A snapshot of the state to return to, which undoes more than one of the past may.
+    """A snapshot of the present state, which is restored after a block has run.
 
-    It also undoes new attributes, changes to a module's lists and dicts, and a tensor's `resize_`,
-    as by a quantiser. Without `values`, it copies no tensor and undoes no write to one.
+    Unlike a plain `Snapshot`, it also undoes new attributes, changes to a module's lists and dicts,
+    and a tensor's `resize_`, as by a quantiser. Without `values`, it copies no tensor and undoes no
+    write to one.
     """
 
     def __init__(self, random: RandomState | None = None, *, values: bool = True) -> None:
@@ -166,8 +167,8 @@ class Present(Snapshot):
 def preserved(state: nn.Module | Snapshot) -> Iterator[None]:
     """Undo what the block does to a net, to the other modules that it calls, and to generators.
 
-    With a `Snapshot` in place of the net, the block starts from that. The snapshot then also takes
-    in the other modules, so that each such block finds them as the first one did.
+    If `state` is a `Snapshot`, the block starts from it. The other modules are then added to that
+    snapshot, so that each later block finds them as the first one did.
     """
     thread, present = threading.get_ident(), Present()
     past = state if isinstance(state, Snapshot) else None

@@ -33,7 +33,7 @@ def term_over(
     per_batch: bool,
     ranks: Ranks,
 ) -> Term:
-    """The sum over `loader`. A budget splits batches where that is exact; `per_batch` insists."""
+    """The sum over `loader`. A budget splits batches if exact; `per_batch` splits or raises."""
     ranks.check_same(own_pass.net, own_pass.criterion)
     if ranks.size > 1 and (repeats := _repeats(getattr(loader, "sampler", None))) > 0:
         warnings.warn(

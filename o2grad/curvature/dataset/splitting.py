@@ -7,7 +7,7 @@ from torch import Tensor
 from o2grad.curvature.batch import Batch
 from o2grad.state.containers import find
 
-# The fewest samples that a piece is cut down to. Half as many show whether they interact.
+# The fewest samples in a piece. The test for interaction compares this many with their halves.
 SMALLEST = 4
 # The share of the budget that a piece may need with the smallest chunks. The rest lets them grow.
 PIECE_SHARE = 0.3
