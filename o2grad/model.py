@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape
-from o2grad.capture import origins
+from o2grad.capture import origins, scaler
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import run_readably
 from o2grad.capture.inventory import Inventory
@@ -157,6 +157,7 @@ class O2Model(nn.Module):
             check_loss(loss)
             parameters = trainable(self.module)
             roots = [root_of(loss, self.module, parameters)]
+            scaler.mark_scaled(roots)
         layout = Layout.of(self.module, parameters)
         return self._hessian_of(Term(1, build_tape(roots, parameters)), layout, self._budget())
 
@@ -390,16 +391,19 @@ class O2Model(nn.Module):
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
         """The Hessian of one batch: a kept tape, unless the batch may have to be split."""
-        own_pass = self._own_pass()
-        batch = Batch.of_input(input, target, own_pass.net)
+        batch = Batch.of_input(input, target, local_net(self.module))
         if per_batch or self._memory_budget is not None:
             return self._hessian_over([batch], bool(self._progress), per_batch, Ranks())
+        # The wrapper of the criterion is called too, for the sake of any hooks on it.
+        criterion = None if self.criterion.function is None else self.criterion
+        own_pass = OwnPass(self, self.module, criterion)
         with own_pass.isolated():
             # A collator's mapping goes to the model's device. Plain arguments stay where they are.
             loss = own_pass.loss(own_pass.predict(batch, move=bool(batch.kwargs)))
             parameters = own_pass.parameters()
             layout = Layout.of(self.module, parameters)
-            tape = build_tape([root_of(loss, self.module, parameters)], parameters)
+            scaler.mark_scaled(roots := [root_of(loss, self.module, parameters)])
+            tape = build_tape(roots, parameters)
         return self._hessian_of(Term(1, tape), layout, self._budget())
 
     def _ranks(self) -> Ranks:

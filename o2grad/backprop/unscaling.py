@@ -5,6 +5,7 @@ like a scale is compared with the scalers that exist, and refused if that leaves
 """
 
 import gc
+import inspect
 import math
 
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch.amp.grad_scaler import GradScaler
 from o2grad import internals
 from o2grad.capture.scaler import LossFactor
 from o2grad.errors import O2Error
+from o2grad.state.containers import is_ours
 
 # A scale is a round number times a power of two. A weight that was computed has more bits.
 _ROUND_BITS = 14
-_DEFAULT_SCALE = 2.0**16
+_LEAST_USUAL_SCALE = 2.0**7
 _IN_DOUBT = (
     "The loss is multiplied by what may be a GradScaler's factor. Scale the watched loss itself, "
     "as in scaler.scale(model.watch(loss)).backward(), or write your own factor as a float."
@@ -28,14 +30,27 @@ def is_scale(factor: LossFactor, value: Tensor) -> bool:
     if factor.by_scaler or not _is_round(number := value.item()):
         return bool(factor.by_scaler)
     scalers = _scalers()
-    if any(internals.scale_of(scaler) is factor.tensor for scaler in scalers):
+    scales = [id(scale) for scale in map(internals.scale_of, scalers) if scale is not None]
+    if id(factor.tensor()) in scales:
         factor.by_scaler = True  # Later reads agree, even once the scaler is gone.
         return True
-    # A scaler that is gone leaves a factor that has its default value, or was updated in place.
-    orphaned = number == _DEFAULT_SCALE or internals.version(factor.tensor) > 0
-    if _equals_a_scale(number, scalers) or (orphaned and factor.by_scaler is None):
+    if _equals_a_scale(number, scalers) or _may_be_orphaned(factor, value):
         raise O2Error(_IN_DOUBT)
     return False
+
+
+def _may_be_orphaned(factor: LossFactor, value: Tensor) -> bool:
+    """Whether a factor that no scaler owns may be that of a scaler which is gone."""
+    number = value.item()
+    is_usual = number >= _LEAST_USUAL_SCALE and math.log2(number).is_integer()
+    if factor.by_scaler is not None or not (is_usual or internals.version(factor.alias) > 0):
+        return False
+    if (tensor := factor.tensor()) is None:
+        return True
+    # It is the user's if anything but the graph keeps it alive. Local variables do not show here.
+    holders = [holder for holder in gc.get_referrers(tensor) if not inspect.isframe(holder)]
+    is_in_graph = tensor is value or bool(holders)
+    return is_in_graph and all(map(is_ours, holders))
 
 
 def check_weight(weight: Tensor | None) -> None:

@@ -46,7 +46,7 @@ def add_flat_layers(tape: Tape, sink: Diagonal, scale: float) -> set[int]:
     head = Sweep(tape, Reach(steps, [last.output]), (), [last.output])
     if not chosen or head.singular or head.couples_samples:
         return set()
-    if probe(tape, steps, {last: _samples(last, count)}, [last]) is None:
+    if probe(tape, steps, {last: BatchLayout.in_order(count, last.grid.items)}, [last]) is None:
         return set()
     back = Sweep(tape, Reach(steps, (), [last.output]), (), [site.output for site in chosen])
     shape, dtype, device = tape.types[last.output]
@@ -84,11 +84,6 @@ def _flat_slots(tape: Tape, steps: list[ActiveInstruction], last: Slot, count: i
     return flat - ruled_out | {last}
 
 
-def _samples(site: Site, count: int) -> BatchLayout:
-    """The batch layout in which `count` samples lie one after another."""
-    return BatchLayout(1, count, site.grid.items // count)
-
-
 def _entries(
     site: Site, left: Tensor, right: Tensor | None, curvature: Tensor
 ) -> Iterator[tuple[ParameterSlice, Tensor]]:
@@ -98,7 +93,7 @@ def _entries(
     the chunk has all outputs, `right` may be `None`: it is `curvature`, ``[sample, seed, seed]``,
     times `left`.
     """
-    samples = _samples(site, len(curvature))
+    samples = BatchLayout.in_order(len(curvature), site.grid.items)
     sides = [site.layer.to_grid(side) for side in (left, right) if side is not None]
 
     def paired(gradients: list[Tensor]) -> Tensor:

@@ -39,9 +39,7 @@ def probe(
     """
     count = next(iter(sources.values())).number
     sweep = sweep_to(tape, Reach(steps, [site.output for site in sources]), targets)
-    in_order = {
-        site: BatchLayout(1, count, site.grid.items // count) for site in (*sources, *targets)
-    }
+    in_order = {site: BatchLayout.in_order(count, site.grid.items) for site in (*sources, *targets)}
     if (
         all(in_order[site] == samples for site, samples in sources.items())
         and all(site.layer.independent_parts % count == 0 for site in in_order)

@@ -14,7 +14,7 @@ from o2grad.graph import marks
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import Edge, edge_of
 from o2grad.modules.custom import O2Module
-from o2grad.state.containers import find
+from o2grad.state.containers import tensors_in
 
 CustomLayers = Mapping[type[nn.Module], type[O2Module]]
 
@@ -82,7 +82,7 @@ def marking_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[Non
 
 
 def _mark_call(wrapper: O2Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    inputs = find(Tensor, (args, kwargs))
+    inputs = tensors_in((args, kwargs))
     if not inputs or not isinstance(output, Tensor) or any(t.requires_grad for t in inputs[1:]):
         raise O2Error(
             f"The custom layer {type(wrapper.layer).__name__} must map its first tensor argument "

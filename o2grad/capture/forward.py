@@ -14,7 +14,7 @@ from o2grad.capture.inventory import Inventory
 from o2grad.graph import marks
 from o2grad.repairs import live, spectral
 from o2grad.repairs.unfused import Unfused
-from o2grad.state.containers import find, is_data
+from o2grad.state.containers import find, is_data, tensors_in
 from o2grad.state.modes import full_precision, plain_recurrences, readable_attention
 
 
@@ -47,9 +47,9 @@ def run_readably(
             stack.enter_context(calls)
             stack.enter_context(live.within_forward())
         output = net(*args, **kwargs)
-    results = find(Tensor, output)
+    results = tensors_in(output)
     frozen = [p for p in contents.parameters.values() if not p.requires_grad]
-    marks.expose(results, find(Tensor, (args, kwargs)), frozen)
+    marks.expose(results, tensors_in((args, kwargs)), frozen)
     # The results may also be inside an object, such as a distribution.
     nodes = {tensor.grad_fn for tensor in results or find(Tensor, output, objects=is_data)} - {None}
     calls.mark(nodes)

@@ -15,7 +15,7 @@ from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Watcher
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
-from o2grad.state.containers import find
+from o2grad.state.containers import tensors_in
 
 
 class WatchedLoss(Tensor):
@@ -33,6 +33,7 @@ class WatchedLoss(Tensor):
                 return _tensor_backward(*args, **kwargs)
             if func is torch.autograd.backward:
                 return backward(*args, **kwargs)
+            start = 0 if torch.compiler.is_compiling() else internals.sequence_number()
             result = func(*args, **kwargs)
             if func is Tensor.mul and len(args) == 2:
                 scaler.mark_product(result, args[1])
@@ -40,7 +41,7 @@ class WatchedLoss(Tensor):
                 changed = args[0] if func is Tensor.__setitem__ else result
                 for item in changed if type(changed) is tuple else (changed,):
                     if type(item) in (Tensor, WatchedLoss):
-                        _classify(item)
+                        _classify(item, start)
             return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -55,13 +56,13 @@ class WatchedLoss(Tensor):
         return self.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
-def _classify(tensor: Tensor) -> None:
+def _classify(tensor: Tensor, start: int) -> None:
     """Make a result of arithmetic on a watched loss a `WatchedLoss`, unless it has no graph."""
     if tensor.grad_fn is None:
         tensor.__class__ = Tensor
     else:
         tensor.__class__ = WatchedLoss
-        spent.track_result(tensor)
+        spent.track_result(tensor, start)
 
 
 def _tensor_backward(loss: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
@@ -165,10 +166,10 @@ class O2Loss(nn.Module):
             if isinstance(result, Tensor):
                 result = watch(result, self._watcher)
             else:
-                for loss in find(Tensor, result):
+                for loss in tensors_in(result):
                     if loss.grad_fn is not None and type(loss) in (Tensor, WatchedLoss):
                         _mark(loss, self._watcher)
-            marks.expose(find(Tensor, result), find(Tensor, (args, kwargs)), [])
+            marks.expose(tensors_in(result), tensors_in((args, kwargs)), [])
         return result
 
 

@@ -22,7 +22,7 @@ from o2grad.errors import O2Error
 from o2grad.graph import marks
 from o2grad.graph.engine import Gradients, backward_through
 from o2grad.graph.saved import may_run_modules
-from o2grad.graph.walk import MODULE_HOOK, children, kind
+from o2grad.graph.walk import MODULE_HOOK, children, kind, placeholder
 from o2grad.internals import Node
 from o2grad.state.containers import alive, find
 from o2grad.state.snapshot import Snapshot, before_module_calls
@@ -162,8 +162,6 @@ class SpentNodes:
 
 def _free_in_engine(node: Node) -> None:
     """Run the node alone, on no gradient: only autograd's engine can make it drop its tensors."""
-    shape, dtype, device = internals.output_type(node, 0)
     edge = GradientEdge(node, 0)
     with suppress(RuntimeError), node.register_prehook(lambda given: (None,) * len(given)):
-        zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
-        torch.autograd.backward([edge], [zeros], inputs=[edge])
+        torch.autograd.backward([edge], [placeholder((node, 0))], inputs=[edge])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad.graph import marks
-from o2grad.state.containers import find
+from o2grad.state.containers import tensors_in
 
 _makers: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[nn.Module]]
 _makers = weakref.WeakKeyDictionary()
@@ -38,7 +38,7 @@ def note(module: nn.Module, results: Any, arguments: Any) -> Any:
 
 
 def _with_memory(value: Any) -> Iterator[tuple[torch.UntypedStorage, Tensor]]:
-    for tensor in find(Tensor, value):
+    for tensor in tensors_in(value):
         if tensor.is_floating_point():
             try:
                 yield tensor.untyped_storage(), tensor

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.graph import marks
-from o2grad.graph.walk import Edge, edge_of
+from o2grad.graph.walk import Edge, edge_of, output_edge
 from o2grad.internals import Node
-from o2grad.state.containers import find, is_data
+from o2grad.state.containers import find, is_data, tensors_in
 
 
 class CriterionCall:
@@ -40,7 +40,7 @@ class CriterionCall:
             edges += [e for e in (edge, base if overwritten else None) if e is not None]
         for node, number in edges:
             node.metadata.setdefault(marks.PREDICTIONS, []).append((token, number))
-        for loss in find(Tensor, result):
+        for loss in tensors_in(result):
             if (end := _edge(loss)) is not None and end not in edges:
                 end[0].metadata.setdefault(marks.CRITERIA, {})[token] = self._leaves
 
@@ -59,4 +59,4 @@ def predictions(nodes: Iterable[Node]) -> list[Edge]:
 
 
 def _edge(tensor: Any) -> Edge | None:
-    return None if tensor is None or tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+    return None if tensor is None or tensor.grad_fn is None else output_edge(tensor)

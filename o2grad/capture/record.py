@@ -80,8 +80,8 @@ class Watcher:
         self._record: Record | None = None
         self._absence = _NO_BACKWARD
         self._inventory: Inventory | None = None
-        self._is_checked = False
-        """Whether a forward pass has checked the inventory since the last watched backward."""
+        self._listed: Inventory | None = None
+        """The inventory whose parameters `_accumulators` are of."""
         self._accumulators: dict[int, Node] = {}
         """The nodes at which it listens for backwards, by the id of their parameter."""
         self._leftovers: list[Leftovers] = []
@@ -100,7 +100,6 @@ class Watcher:
         """The net's present modules and parameters."""
         if self._inventory is None or not self._inventory.is_current():
             self._inventory = Inventory(self.module)
-        self._is_checked = True
         return self._inventory
 
     def record(self) -> Record:
@@ -118,28 +117,29 @@ class Watcher:
         self, roots: list[Root], seal: Seal | None, leaves: list[Node], leftovers: list[Leftovers]
     ) -> None:
         """Record a backward that has just run, and listen for any later one that is not watched."""
-        met = {id(node.variable): node for node in leaves}
-        # In the usual step the forward pass has just checked the inventory, and no leaf is new.
-        is_usual = self._is_checked and met.items() <= self._accumulators.items()
-        inventory = (is_usual and self._inventory) or self.inventory()
-        self._is_checked = False
+        inventory = self.inventory()
         named = inventory.parameters
         self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
         self._leftovers += leftovers
         if inventory.spectral_norms:
             spectral.note(self.module, inventory.spectral_norms, [root.edge[0] for root in roots])
-        if is_usual and len(met) == len(named) == len(self._accumulators):
-            return
-        used = {id(p): met.get(id(p)) or _accumulator(p) for p in self._record.parameters.values()}
+        met = {id(node.variable): node for node in leaves}
+        if inventory is not self._listed or met != self._accumulators:
+            self._listed = inventory
+            self._listen_to(self._accumulators_of(list(named.values()), met))
+
+    def _accumulators_of(self, parameters: list[Tensor], met: dict[int, Node]) -> dict[int, Node]:
+        """Those of all `parameters`, frozen or not, given those that a backward has just `met`."""
+        used = {id(p): met.get(id(p)) or _accumulator(p) for p in parameters if p.requires_grad}
         known = self._accumulators
         if not used.items() <= known.items():
             known = {}  # A cast or a move has replaced the frozen parameters' accumulators too.
         frozen = {
             id(p): known.get(id(p)) or _accumulator(p)
-            for p in named.values()
+            for p in parameters
             if not p.requires_grad and p.is_floating_point() and not p.is_inference()
         }
-        self._listen_to(used | frozen)
+        return used | frozen
 
     def follow(self, follower: Follower) -> None:
         """Show `follower` each watched backward through this net, whichever model watches it."""
@@ -153,12 +153,13 @@ class Watcher:
     def forget(self, absence: str = _NO_BACKWARD) -> None:
         """Drop the record. Until the next one, a read raises with the message `absence`."""
         self._record, self._absence = None, absence
-        self._leftovers = [leftovers for leftovers in self._leftovers if not leftovers.free()]
+        waiting, self._leftovers = self._leftovers, []
+        self._leftovers += [leftovers for leftovers in waiting if not leftovers.free()]
 
     def clear(self) -> None:
         """Drop the record, and all else that is kept from one step to the next."""
         self.forget()
-        self._inventory = None
+        self._inventory = self._listed = None
         if not self.followers:
             self._listen_to({})
 

@@ -5,8 +5,8 @@ step only records; `backprop/unscaling.py` decides what the step could not tell.
 """
 
 import inspect
+import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,14 +29,16 @@ _LINEAR = {
 _FRAMES = 8
 
 
-@dataclass
 class LossFactor:
     """The second operand of a product on the way to a loss: a constant float32 scalar."""
 
-    tensor: Tensor
-    """The factor itself and not a copy, since a scaler is recognised by this object."""
-    by_scaler: bool | None
-    """Whether a scaler made the product. `None` if that happened before the loss was watched."""
+    def __init__(self, tensor: Tensor, by_scaler: bool | None) -> None:
+        self.tensor = weakref.ref(tensor)
+        """The very object, which a scaler holds and goes on to update in place."""
+        self.alias = tensor.detach()
+        """It shares that object's version counter, and outlives it."""
+        self.by_scaler = by_scaler
+        """Whether a scaler made the product; `None` if it was made before the loss was watched."""
 
 
 def mark_product(product: Tensor, factor: Any) -> None:

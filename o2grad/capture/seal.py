@@ -16,8 +16,8 @@ from o2grad.graph.walk import COMPILED, LEAF
 from o2grad.internals import Node
 from o2grad.state.containers import alive
 
-# What these nodes save besides activations: a few statistics, which no other code ever sees.
-# Nothing can overwrite them and they take little memory, so they need no box.
+# What these nodes save besides activations: statistics, which no other code ever sees. Nothing can
+# overwrite them, so they need a box only if they hold memory that is worth freeing.
 _STATISTICS = {
     "NativeLayerNormBackward0": ("result1", "result2"),
     "NativeBatchNormBackward0": ("result1", "result2"),
@@ -25,19 +25,35 @@ _STATISTICS = {
     "NllLossBackward0": ("total_weight",),
     "ScaledDotProductFlashAttentionForCpuBackward0": ("logsumexp",),
 }
+# Statistics with at most this many entries take about as much memory as their node does.
+_FEW = 512
 
 
 class _Holdings(NamedTuple):
     """What the nodes of one class hold."""
 
     saved: internals.SavedNames
+    statistics: internals.SavedNames
     is_opaque: bool
 
 
 @cache
 def _holdings(family: type) -> _Holdings | None:
     saved = internals.saved_names(family, _STATISTICS.get(family.__name__, ()))
-    return _Holdings(saved, is_opaque(family)) if saved or is_opaque(family) else None
+    statistics = tuple(names for names in internals.saved_names(family) if names not in saved)
+    return _Holdings(saved, statistics, is_opaque(family)) if saved or is_opaque(family) else None
+
+
+def _worth_boxing(node: Node, holdings: _Holdings) -> list[tuple[Any, Tensor | None]]:
+    """What `node` has saved, without any small statistics."""
+    found = internals.saved_tensors(node, holdings.saved)
+    if holdings.statistics and found:
+        # If the others have hooks, so do the statistics, and those may hold on to anything.
+        is_hooked = found[0][1] is None
+        first = None if is_hooked else getattr(node, holdings.statistics[0][1])
+        if first is None or first.numel() > _FEW:
+            found += internals.saved_tensors(node, holdings.statistics)
+    return found
 
 
 class Survey:
@@ -122,10 +138,10 @@ class Seal:
         copies: dict[Hashable, Tensor] = {}
         isolated: set[object] = set()
         opaque: dict[Node, None] = {}
-        for node, (names, hides_values) in holders:
-            if hides_values and not seam.is_segment(node):
+        for node, holdings in holders:
+            if holdings.is_opaque and not seam.is_segment(node):
                 opaque[node] = None
-            for saved, value in internals.saved_tensors(node, names):
+            for saved, value in _worth_boxing(node, holdings):
                 if value is None:  # It has hooks already: an earlier seal's, or someone else's.
                     packed = saved.data
                     if isinstance(packed, SavedTensorBox):

@@ -5,6 +5,7 @@ activations by then, but they lie scattered over the heap, and glibc could not r
 between them. A tensor is cut only if it is *spent*: all of its graph has had its backward.
 """
 
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -57,13 +58,19 @@ def track_loss(loss: Tensor) -> None:
         found[marks.HISTORY] = LossHistory(loss)
 
 
-def track_result(result: Tensor) -> None:
-    """Note a result of arithmetic on watched losses. It is also spent once all of those are."""
+def track_result(result: Tensor, start: int) -> None:
+    """Note a result of arithmetic on watched losses, whose new nodes are numbered from `start` on.
+
+    It is spent by a backward through it or, if it has no other graph, once all those losses are.
+    """
     node: Node = result.grad_fn
     if marks.HISTORY in node.metadata:
         return
+    operands, has_other_graph = _losses_beneath(node, start)
+    if not operands:  # It took only a dtype or a shape from the loss, as in ``w.type_as(loss)``.
+        return
     history = marks.on(node)[marks.HISTORY] = LossHistory(result)
-    if not (operands := _losses_beneath(node)):
+    if has_other_graph:
         return
     for operand in operands:
         if not operand.spent:
@@ -82,7 +89,7 @@ class SpentLosses:
     """
 
     def __init__(self, nodes: Iterable[Node], seal: Seal) -> None:
-        self._seal = weakref.ref(seal)
+        self._seal, self._thread = weakref.ref(seal), threading.current_thread()
         self._histories: list[LossHistory] = [node.metadata[marks.HISTORY] for node in nodes]
         for history in self._histories:
             history.spent, history.seal = True, self._seal
@@ -92,6 +99,8 @@ class SpentLosses:
         """Cut the losses that the user has kept. It returns `False` while the seal is held."""
         if self._seal() is not None:
             return False
+        if self._thread.ident != threading.get_ident() and self._thread.is_alive():
+            return False  # That thread may be using its losses just now.
         for history in self._histories:
             _cut(history, None)
         return True
@@ -107,20 +116,19 @@ def behind(edge: Edge) -> Edge | None:
     return original.edge[:2]
 
 
-def _losses_beneath(top: Node) -> list[LossHistory]:
-    """The nearest losses that `top` is made of; none if it also has a graph that bypasses them."""
-    operands, queue, seen = [], [top], {top}
+def _losses_beneath(top: Node, start: int) -> tuple[list[LossHistory], bool]:
+    """The losses among an operation's operands, and whether any other operand has a graph."""
+    operands, has_other_graph = [], False
+    queue, seen = [top], {top}
     for node in queue:
-        if not (inputs := children(node)):
-            return []
-        for child in inputs:
-            if child not in seen:
-                seen.add(child)
-                if history := child.metadata.get(marks.HISTORY):
-                    operands.append(history)
-                else:
-                    queue.append(child)
-    return operands
+        if history := node.metadata.get(marks.HISTORY):
+            operands.append(history)
+        elif internals.sequence_number(node) < start or not (inputs := children(node)):
+            has_other_graph = True
+        else:
+            queue += (fresh := [child for child in dict.fromkeys(inputs) if child not in seen])
+            seen.update(fresh)
+    return operands, has_other_graph
 
 
 def _ready_users(history: LossHistory) -> list[LossHistory]:

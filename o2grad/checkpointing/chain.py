@@ -17,7 +17,7 @@ from o2grad import internals
 from o2grad.checkpointing.hidden import HIDDEN_GRAPH, HiddenGraph, Recomputed
 from o2grad.checkpointing.recorder import Recorder
 from o2grad.graph.engine import latest_first
-from o2grad.graph.walk import Edge
+from o2grad.graph.walk import Edge, output_edge, placeholder
 from o2grad.internals import Node
 from o2grad.state.containers import find, replace
 
@@ -40,7 +40,7 @@ def chained(output_list: list[Any], recorder: Recorder) -> Any:
     # The output's containers are dropped here. One that a hook kept goes on holding its tensors.
     skeleton = replace(Tensor, lambda t: stand_ins.get(id(t), t), output_list.pop())
     replacements = _chain(_unshared(tensors), recorder)
-    results = {id(stand_ins[id(t)]): replacements.get(_edge(t), t) for t in tensors}
+    results = {id(stand_ins[id(t)]): replacements.get(output_edge(t), t) for t in tensors}
     return replace(Tensor, lambda t: results.get(id(t), t), skeleton)
 
 
@@ -61,7 +61,7 @@ def _unshared(tensors: list[Tensor]) -> dict[Edge, Tensor]:
     *counts, (lone, lone_base) = map(references, tensors)
     tensors.pop()
     return {
-        _edge(tensor): tensor
+        output_edge(tensor): tensor
         for tensor, (own, base) in zip(tensors, counts, strict=True)
         if own <= lone and base <= lone_base and not tensor.retains_grad
     }
@@ -121,7 +121,7 @@ def _link(
     for group in sorted(roots, key=lambda group: (group.segment, -group.outputs.bit_count())):
         inputs = [anchors[edge] for edge in ends[group]]
         graph = HiddenGraph([*roots[group]], [*ends[group]], inputs)
-        values = [outputs[edge] if edge in outputs else _placeholder(edge) for edge in roots[group]]
+        values = [outputs[edge] if edge in outputs else placeholder(edge) for edge in roots[group]]
         for edge, result in zip(
             roots[group], Recomputed.apply(graph, values, *inputs), strict=True
         ):
@@ -129,10 +129,6 @@ def _link(
                 replacements[edge] = result
             anchors[edge] = Anchor.apply(result) if edge in outputs else result
     return replacements
-
-
-def _edge(tensor: Tensor) -> Edge:
-    return tensor.grad_fn, tensor.output_nr
 
 
 def _memory(tensor: Tensor) -> object:
@@ -147,7 +143,7 @@ def _others(recorder: Recorder, outputs: dict[Edge, Tensor]) -> dict[Edge, Tenso
         # A view that was overwritten in a way that autograd forbids has no history to ask for.
         with suppress(RuntimeError):
             if (key not in own or _predates(tensor, recorder)) and tensor.grad_fn is not None:
-                others[_edge(tensor)] = tensor
+                others[output_edge(tensor)] = tensor
     return others
 
 
@@ -174,12 +170,6 @@ def _groups(
     return groups
 
 
-def _placeholder(edge: Edge) -> Tensor:
-    """A tensor of the edge's type that takes no memory."""
-    shape, dtype, device = internals.output_type(*edge)
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
-
-
 class Anchor(torch.autograd.Function):
     """A placeholder whose gradient goes to the input's present node.
 
@@ -189,8 +179,8 @@ class Anchor(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.metadata[HIDDEN_GRAPH] = HiddenGraph([_edge(tensor)], [], [])
-        return _placeholder(_edge(tensor)).detach()
+        ctx.metadata[HIDDEN_GRAPH] = HiddenGraph([output_edge(tensor)], [], [])
+        return placeholder(output_edge(tensor)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from o2grad import internals
 from o2grad.errors import O2Error
 from o2grad.graph.engine import Gradients, backpropagate
 from o2grad.graph.saved import SECOND_BACKWARD
-from o2grad.graph.walk import Edge
+from o2grad.graph.walk import Edge, edge_of
 
 HIDDEN_GRAPH = "o2grad.hidden_graph"
 """The key of a `Recomputed` node's `HiddenGraph` in its metadata, until the node is freed."""
@@ -77,7 +76,7 @@ def leaf_like(seed: Tensor | None) -> Tensor | None:
 
 
 def edge_to(tensor: Tensor | None) -> Edge | None:
-    return get_gradient_edge(tensor)[:2] if tensor is not None and tensor.requires_grad else None
+    return edge_of(tensor) if tensor is not None and tensor.requires_grad else None
 
 
 def expand(graph: HiddenGraph, seeds: Gradients) -> tuple[list[Edge | None], list[Edge | None]]:

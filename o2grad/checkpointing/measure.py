@@ -16,7 +16,7 @@ from o2grad.checkpointing.recorder import Allocation, Recorder
 from o2grad.checkpointing.replay import PackedTensor
 from o2grad.state.containers import find
 from o2grad.state.rng import RandomState
-from o2grad.state.snapshot import Present, Snapshot
+from o2grad.state.snapshot import NetContents, Snapshot
 
 # The work that moving one byte counts as. Counted work, unlike time, always gives the same plan.
 FLOPS_PER_BYTE = 8
@@ -162,9 +162,7 @@ class ExampleProfiler(Profiler):
     def undone(self, module: nn.Module) -> Iterator[None]:
         """Undo the effects of a block that runs `module` under this profiler."""
         with self._undo:
-            present = Present(values=False)
-            present.add_net(module)
-            self._undo.callback(present.restore)
+            self._undo.callback(NetContents(module).restore)
             yield
 
     def run(

@@ -55,7 +55,8 @@ def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
     def first_tiles(tape: Tape) -> None:
         _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
 
-    return DryRun(sink, first_tiles)
+    # A key of its own, since a budget keeps its keys and `wants` may refer to the result.
+    return DryRun(object(), first_tiles)
 
 
 def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress) -> None:

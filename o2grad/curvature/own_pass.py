@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
 from o2grad import internals
-from o2grad.capture import scaler
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.curvature.batch import Batch, Criterion, Pair
@@ -21,7 +20,7 @@ from o2grad.graph.walk import Root
 from o2grad.repairs import spectral
 from o2grad.state.containers import find, replace
 from o2grad.state.modes import exact_arithmetic
-from o2grad.state.snapshot import Snapshot, preserved, trainable
+from o2grad.state.snapshot import Snapshot, is_uninitialised, preserved, trainable
 
 # A packed sequence moves as a whole, because its batch sizes must stay on the CPU.
 _MOVABLE: tuple[type, ...] = (Tensor, PackedSequence)
@@ -41,10 +40,9 @@ def local_net(module: nn.Module) -> nn.Module:
 
 
 def root_of(loss: Tensor, module: nn.Module, parameters: dict[str, Tensor]) -> Root:
-    """The root of a loss whose graph is alive, with the marks that a watched backward leaves."""
+    """The root of a loss whose graph is alive, with the marks that `spectral_norm` needs."""
     with internals.plain_tensors(), torch.inference_mode(False):
         root = Root.of(loss)
-        scaler.mark_scaled([root])
         spectral.note(module, parameters, [root.edge[0]])
     return root
 
@@ -127,14 +125,14 @@ class OwnPass:
 
     def initialise_lazy_layers(self, loader: Iterable[Any]) -> None:
         """Run as many batches as it takes to give the lazy layers their sizes."""
-        if not (lazy := list(filter(_is_lazy, self.net.modules()))):
+        if not (lazy := list(filter(is_uninitialised, self.net.modules()))):
             return
         with exact_arithmetic(self.device), ExitStack() as afterwards:
             afterwards.callback(_reset_statistics, lazy)
             with self.isolated(self.snapshot(loader)):
                 for item in loader:
                     self.predict(Batch.of_item(item, self.net))
-                    if not any(map(_is_lazy, lazy)):
+                    if not any(map(is_uninitialised, lazy)):
                         break
 
 
@@ -149,13 +147,13 @@ class _Copier:
 
         def copy(value: Any) -> Any:
             if id(value) not in self._inputs:
-                self._inputs[id(value)] = value.to(device=device, copy=True)
+                self._inputs[id(value)] = _copy(value, device)
             return self._inputs[id(value)]
 
         return replace(_MOVABLE, copy, inputs)
 
     def target(self, target: Any, device: torch.device | None) -> Any:
-        """Copy the target. An input that requires grad is reused, for derivatives by it."""
+        """Copy the target, except what requires grad: the criterion may differentiate by that."""
 
         def copy(value: Any) -> Any:
             used: Any = self._inputs.get(id(value))
@@ -163,18 +161,25 @@ class _Copier:
             tracked = isinstance(used, Tensor) and used.requires_grad
             if tracked and (value.requires_grad or used.is_leaf):
                 return used.to(device=device)
-            return value.to(device=device, copy=True)
+            needs_grad = isinstance(value, Tensor) and value.requires_grad
+            return value.to(device=device) if needs_grad else _copy(value, device)
 
         return replace(_MOVABLE, copy, target)
+
+
+def _copy(value: Any, device: torch.device | None) -> Any:
+    """A copy of a tensor, with its graph and its attributes, or of a packed sequence."""
+    if isinstance(value, PackedSequence):
+        packed: Any = value._replace(data=value.data.clone())
+        return packed if device is None else packed.to(device)
+    copy = value.to(device=device, copy=True)
+    if type(copy) is Tensor:  # A subclass copies its own.
+        vars(copy).update(vars(value))
+    return copy
 
 
 def _reset_statistics(layers: list[Any]) -> None:
     """Reset the running statistics of lazy layers, whose first values no snapshot can hold."""
     for layer in layers:
-        if hasattr(layer, "reset_running_stats") and not _is_lazy(layer):
+        if hasattr(layer, "reset_running_stats") and not is_uninitialised(layer):
             layer.reset_running_stats()
-
-
-def _is_lazy(layer: nn.Module) -> bool:
-    own = (*layer.parameters(recurse=False), *layer.buffers(recurse=False))
-    return any(map(nn.parameter.is_lazy, own))

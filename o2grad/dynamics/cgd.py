@@ -86,7 +86,7 @@ class CGD(Optimizer):
     last_pruned = 0
     _pruning: Pruning | None = None
     """What the last step pruned, which `Lyapunov` removes from the tangents too."""
-    _net_orders: list[NetOrder] | None = None
+    _net_orders: dict[int, NetOrder] | None = None
 
     def __init__(
         self,

@@ -23,26 +23,24 @@ the optimizer, by name and in the net's order. It is plain data, since optimizer
 class RowOrder:
     """The orders in which wrapped nets have the parameters in an optimizer's `groups`.
 
-    It looks at the nets once, and again only while no known one has all the trainable parameters.
-    So deleting a net or a model afterwards changes nothing.
+    `known` has the orders of an earlier look, by the id of their net. Those of living nets are
+    brought up to date, and the others are kept, so deleting a net or a model changes nothing.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], known: list[NetOrder] | None = None) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], known: dict[int, NetOrder] | None = None
+    ) -> None:
         self._groups = [[p for p in group["params"] if p.requires_grad] for group in groups]
         self.trainable = [p for group in self._groups for p in group]
         """In the order of the groups."""
         self._ids = set(map(id, self.trainable))
-        self.known = known or []
-        if not any(self._has_all(named.values()) for _, named in self.known):
-            found = _look_up({id(p) for group in groups for p in group["params"]})
-            if not known or any(self._has_all(named.values()) for _, named in found):
-                self.known = found
+        self.known = (known or {}) | _look_up({id(p) for group in groups for p in group["params"]})
 
     def parameters(self) -> list[Tensor]:
         """The trainable parameters, in the order of the rows of a curvature that names none."""
         orders = [
             (extra, [p for p in named.values() if p.requires_grad])
-            for extra, named in self.known
+            for extra, named in self.known.values()
             if self._has_all(named.values())
         ]
         if orders:
@@ -71,7 +69,7 @@ class RowOrder:
     def _counterparts(self, hessian: Hessian) -> Sequence[Tensor | None]:
         """For the Hessian of a copy of the net, the optimizer's parameter for each of its own."""
         entries, orders = hessian._layout.entries, []
-        for extra, named in self.known:
+        for extra, named in self.known.values():
             rows = [named.get(entry.name) for entry in entries]
             pairs = [(entry, p) for entry, p in zip(entries, rows, strict=True) if p is not None]
             # Either side may cover only a part of the net, but then that part must be whole.
@@ -95,15 +93,14 @@ class RowOrder:
         return self._ids.issubset(map(id, parameters))
 
 
-def _look_up(ids: set[int]) -> list[NetOrder]:
+def _look_up(ids: set[int]) -> dict[int, NetOrder]:
     """The order of each wrapped net that has any of the parameters with these `ids`."""
-    orders: list[NetOrder] = []
+    orders: dict[int, NetOrder] = {}
     for net in list(wrapped_nets):
         named: dict[str, Tensor] = dict(net.named_parameters())
         if shared := {name: p for name, p in named.items() if id(p) in ids}:
-            orders.append(
-                (sum(p.requires_grad and id(p) not in ids for p in named.values()), shared)
-            )
+            extra = sum(p.requires_grad and id(p) not in ids for p in named.values())
+            orders[id(net)] = extra, shared
     return orders
 
 

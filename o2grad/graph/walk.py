@@ -1,12 +1,13 @@
 """Walking an autograd graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from o2grad.internals import Node
+from o2grad.internals import Node, output_type
 
 Edge = tuple[Node, int]
 """One output of a forward operation: its node, and the output's number."""
@@ -29,6 +30,17 @@ def edge_of(tensor: Tensor) -> Edge:
     """Where the gradient of a tensor that requires one goes: for a leaf, to its accumulator."""
     node, number, *_ = get_gradient_edge(tensor)
     return node, number
+
+
+def output_edge(tensor: Tensor) -> Edge:
+    """The output of a node that `tensor` is. For a leaf or a constant, the node is `None`."""
+    return tensor.grad_fn, tensor.output_nr
+
+
+def placeholder(edge: Edge, shape: Sequence[int] | None = None) -> Tensor:
+    """Zeros of the edge's dtype and device that take no memory; by default, of its shape too."""
+    own_shape, dtype, device = output_type(*edge)
+    return torch.zeros((), dtype=dtype, device=device).expand(own_shape if shape is None else shape)
 
 
 def children(node: Node) -> list[Node]:

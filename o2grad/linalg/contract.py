@@ -35,6 +35,11 @@ class BatchLayout(NamedTuple):
         """The whole batch as one sample, which is valid however its items interact."""
         return cls(1, 1, items)
 
+    @classmethod
+    def in_order(cls, count: int, items: int) -> "BatchLayout":
+        """The layout in which `count` samples lie one after another among that many `items`."""
+        return cls(1, count, items // count)
+
 
 def by_sample(patches: Tensor, samples: BatchLayout) -> Tensor:
     """Patches as ``[sample, location, group, channel]``."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.state.containers import find
+from o2grad.state.containers import find, is_ours
 
 
 class Meter(internals.OperatorMode):
@@ -36,12 +36,8 @@ class Meter(internals.OperatorMode):
 
 def bytes_held(holders: Iterable[Any]) -> int:
     """The bytes of the tensors that `holders` reach through containers and o2grad's objects."""
-    tensors = find(Tensor, list(holders), objects=_is_ours, depth=16)
+    tensors = find(Tensor, list(holders), objects=is_ours, depth=16)
     return sum(storage.nbytes() for storage in _storages(tensors))
-
-
-def _is_ours(value: Any) -> bool:
-    return type(value).__module__.startswith("o2grad.")
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.graph.walk import Edge, edge_of
+from o2grad.graph.walk import Edge, edge_of, placeholder
 from o2grad.internals import Node
 
 Function = Callable[..., Tensor | Sequence[Tensor | None]]
@@ -54,5 +54,4 @@ def of_saved(node: Node, function: Function, *names: str) -> Repair:
 
 def blank(node: Node, shape: Sequence[int]) -> Tensor:
     """Stands for an input that the node did not save, because no derivative depends on it."""
-    _, dtype, device = internals.output_type(node, 0)
-    return torch.zeros((), dtype=dtype, device=device).expand(*shape)
+    return placeholder((node, 0), shape)

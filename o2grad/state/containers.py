@@ -6,8 +6,9 @@ with PyTorch's pytree.
 
 import copy
 import dataclasses
+import math
 import weakref
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from o2grad import internals
 T = TypeVar("T")
 
 _ATOMS = {int, float, bool, str, type(None), Tensor}
+_SIZED = (tuple, list, dict, deque)
 # A container may hold itself.
 _DEPTH = 8
 
@@ -27,16 +29,23 @@ def is_data(value: Any) -> bool:
     return not callable(value)
 
 
+def is_ours(value: Any) -> bool:
+    """Whether an object is of one of o2grad's own classes."""
+    return type(value).__module__.startswith("o2grad.")
+
+
 def find(
     kind: type[T] | tuple[type[T], ...],
     value: Any,
     *,
     objects: Callable[[Any], bool] | None = None,
     depth: int = _DEPTH,
+    longest: float = math.inf,
 ) -> list[T]:
     """Each instance of `kind` in `value`, in order, at most `depth` containers down.
 
     It also looks at the attributes of the objects for which `objects` is true, once for each.
+    It passes over the containers with more than `longest` items.
 
     >>> find(str, [1, {"key": ("a", 2)}, "b"])
     ['a', 'b']
@@ -44,7 +53,7 @@ def find(
     if isinstance(value, kind):
         return [value]
     found: list[T] = []
-    _collect(kind, (value,), depth, objects, {}, found)
+    _collect(kind, (value,), depth, longest, objects, {}, found)
     return found
 
 
@@ -52,6 +61,7 @@ def _collect(
     kind: Any,
     values: Iterable[Any],
     depth: int,
+    longest: float,
     objects: Callable[[Any], bool] | None,
     entered: dict[int, int],
     found: list[Any],
@@ -60,11 +70,22 @@ def _collect(
         if isinstance(value, kind):
             found.append(value)
         elif depth and type(value) not in _ATOMS:
+            if isinstance(value, _SIZED) and len(value) > longest:
+                continue
             items = _items(value)
             if items is None and objects and entered.get(id(value), 0) < depth and objects(value):
                 entered[id(value)], items = depth, _attributes(value)
             if items:
-                _collect(kind, items, depth - 1, objects, entered, found)
+                _collect(kind, items, depth - 1, longest, objects, entered, found)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors among a model's arguments or results, which may be in a mapping of any class."""
+    return find(Tensor, value, objects=_is_mapping)
+
+
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
 
 
 def replace(
@@ -75,7 +96,8 @@ def replace(
 ) -> Any:
     """`value` with `function` applied to each instance of `kind`, in the order of `find`.
 
-    The containers that change are copied, and the others are shared.
+    The containers that change are copied, and the others are shared. One that cannot be rebuilt
+    stays as it is.
 
     >>> replace(str, str.upper, [1, {"key": ("a", 2)}])
     [1, {'key': ('A', 2)}]
@@ -87,7 +109,10 @@ def replace(
     replaced = [replace(kind, function, item, depth - 1) for item in items]
     if all(new is old for new, old in zip(replaced, items, strict=True)):
         return value
-    return _with_items(value, replaced)
+    try:
+        return _with_items(value, replaced)
+    except (TypeError, NotImplementedError):  # A subclass that is read-only, or built another way.
+        return value
 
 
 def alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
@@ -99,8 +124,10 @@ def _items(value: Any) -> Sequence[Any] | None:
     """What a container holds; `None` for anything else."""
     if isinstance(value, tuple | list):
         return value
-    if isinstance(value, dict) or UserDict in type(value).__mro__:
+    if isinstance(value, dict):
         return list(value.values())
+    if UserDict in type(value).__mro__:
+        return list(value.data.values())
     if hasattr(type(value), "__dataclass_fields__"):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     return internals.pytree_items(value)

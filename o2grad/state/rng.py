@@ -1,9 +1,10 @@
 """Keeping the states of random generators, so that the same numbers can be drawn again."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from o2grad.state.containers import find, is_data
+from o2grad.state.containers import find, is_data, is_ours
 
-_GENERATORS: tuple[type, ...] = (
+_GENERATORS: tuple[type[Any], ...] = (
     torch.Generator,
     random.Random,
     np.random.RandomState,
@@ -22,6 +23,8 @@ _GENERATORS: tuple[type, ...] = (
 )
 
 
+# A longer container holds data, which would take long to search.
+_LONGEST = 256
 _PLAIN = {bool, int, float, str, type(None), Tensor}
 
 
@@ -46,8 +49,12 @@ class RandomState:
 
         PyTorch's are those of the CPU and of the `devices`. A holder is a loader, or any value.
         """
-        objects = [holder for holder in holders if type(holder) not in _PLAIN]
-        held: list[Any] = find(_GENERATORS, objects, objects=_may_hold_generator, depth=4)
+        held: list[Any] = [
+            generator
+            for holder in holders
+            if type(holder) not in _PLAIN
+            for generator in find(_GENERATORS, holder, objects=_may_hold, depth=3, longest=_LONGEST)
+        ]
         stateful = {id(g): g for g in held if not isinstance(g, random.SystemRandom)}
         outside_torch = [
             _Generator(random.getstate, random.setstate),
@@ -97,11 +104,13 @@ def _defaults(devices: Iterable[torch.device]) -> list[_Generator]:
     return generators
 
 
-def _may_hold_generator(value: Any) -> bool:
+def _may_hold(value: Any) -> bool:
+    """Whether to search an object's attributes. A mapping of another class may load its items."""
     if isinstance(value, nn.Module):
         return True
-    is_ours = type(value).__module__.startswith("o2grad.")
-    return is_data(value) and not (is_ours or isinstance(value, Tensor))
+    return is_data(value) and not (
+        is_ours(value) or isinstance(value, Tensor | Mapping | ModuleType)
+    )
 
 
 def _wrap(generator: Any) -> _Generator:

@@ -4,9 +4,8 @@
 that earlier state.
 """
 
-import operator
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from o2grad.state import interrupts
 from o2grad.state.rng import RandomState
 
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
-_MUTABLE = {list, dict, OrderedDict, defaultdict}
+_MUTABLE = {list, deque, set, dict, OrderedDict, defaultdict}
 
 
 def trainable(module: nn.Module) -> dict[str, Tensor]:
@@ -31,6 +30,12 @@ def trainable(module: nn.Module) -> dict[str, Tensor]:
         for name, parameter in module.named_parameters()
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
+
+
+def is_uninitialised(module: nn.Module) -> bool:
+    """Whether the module is a lazy layer that still waits for its first input."""
+    parameters, buffers = internals.tensor_tables(module)
+    return any(map(nn.parameter.is_lazy, (*parameters.values(), *buffers.values())))
 
 
 class _TensorState(NamedTuple):
@@ -77,15 +82,15 @@ class Snapshot:
 
     def add_module(self, module: nn.Module) -> None:
         """Keep the module's own parameters, buffers and attributes, but not its children's."""
-        if module not in self._modules and not _is_lazy(module):
+        if module not in self._modules and not is_uninitialised(module):
             self._keep_module(module)
 
-    def _keep_module(self, module: nn.Module) -> None:
-        parameters, buffers = internals.tensor_tables(module)
+    def _keep_module(self, module: nn.Module, *, parameters: bool = True) -> None:
+        own, buffers = internals.tensor_tables(module)
         attributes = _attributes(module)
         attributes.update(buffers.items())
         self._modules[module] = attributes
-        values = (*attributes.values(), *parameters.values())
+        values = (*attributes.values(), *(own.values() if parameters else ()))
         self.add_tensors(value for value in values if isinstance(value, Tensor) and value.is_leaf)
 
     def restore(self) -> None:
@@ -110,30 +115,23 @@ class Snapshot:
         self.random.restore()
 
 
-class Present(Snapshot):
+class _Present(Snapshot):
     """A snapshot of the present state, which is restored after a block has run.
 
-    Unlike a plain `Snapshot`, it also undoes new attributes, changes to a module's lists and dicts,
-    and a tensor's `resize_`, as by a quantiser. Without `values`, it copies no tensor and undoes no
-    write to one.
+    Unlike a plain `Snapshot`, it also undoes a tensor's `resize_`, as by a quantiser.
     """
 
-    def __init__(self, random: RandomState | None = None, *, values: bool = True) -> None:
-        super().__init__(random)
-        self._values = values
+    def __init__(self) -> None:
+        super().__init__()
         self._memories: dict[int, tuple[Tensor, Tensor]] = {}
-        self._containers: list[tuple[Any, Any]] = []
-
-    def _keep_module(self, module: nn.Module) -> None:
-        super()._keep_module(module)
-        containers = (vars(module), *vars(module).values())
-        self._containers += [(own, own.copy()) for own in containers if type(own) in _MUTABLE]
 
     def _keep_tensor(self, tensor: Tensor) -> None:
+        self._keep_memory(tensor)
+        super()._keep_tensor(tensor)
+
+    def _keep_memory(self, tensor: Tensor) -> None:
         if internals.has_own_memory(tensor):
             self._memories.setdefault(id(tensor), (tensor, tensor.data))
-        if self._values:
-            super()._keep_tensor(tensor)
 
     def add_all_of(self, past: Snapshot) -> None:
         """Keep all that `past` would overwrite, and at least the global generators."""
@@ -144,22 +142,53 @@ class Present(Snapshot):
             self.add_module(module)
 
     def add_call(self, module: Any, arguments: tuple[Any, ...]) -> None:
-        """Keep a module that is about to run. A lazy one stays initialised afterwards."""
-        if _is_lazy(module) and arguments and (buffers := list(module.buffers(recurse=False))):
+        """Keep the buffers and attributes of a module that is about to run.
+
+        Not its parameters: the caller may have swapped others in for this one call. A lazy module
+        stays initialised afterwards.
+        """
+        if module in self._modules:
+            return
+        if not is_uninitialised(module):
+            self._keep_module(module, parameters=False)
+            return
+        buffers = list(module.buffers(recurse=False))
+        if buffers and arguments and hasattr(module, "initialize_parameters"):
             # Its own hook comes too late: the same call would go on to update these buffers.
             module.initialize_parameters(*arguments)
             self.add_tensors(buffers)
             self._modules[module] = {}
-        self.add_module(module)
 
     def restore(self) -> None:
-        for container, before in self._containers:
-            if (container or before) and not _same_items(container, before):
-                container.clear()
-                (container.extend if type(container) is list else container.update)(before)
         for tensor, memory in self._memories.values():
             if (tensor.shape, tensor.data_ptr()) != (memory.shape, memory.data_ptr()):
                 tensor.data = memory
+        super().restore()
+
+
+class NetContents(_Present):
+    """Which objects the modules of `net` hold: in attributes, tables, hooks and plain containers.
+
+    `restore` puts those objects back, and rewinds the generators. It undoes no write to a tensor,
+    and so needs no copy of any.
+    """
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.add_net(net)
+        held = (own for module in self._modules for own in (vars(module), *vars(module).values()))
+        self._containers: list[tuple[Any, Any]] = [
+            (own, own.copy()) for own in held if type(own) in _MUTABLE
+        ]
+
+    def _keep_tensor(self, tensor: Tensor) -> None:
+        self._keep_memory(tensor)
+
+    def restore(self) -> None:
+        for container, before in self._containers:
+            if container or before:
+                container.clear()
+                (container.update if hasattr(container, "update") else container.extend)(before)
         super().restore()
 
 
@@ -170,7 +199,7 @@ def preserved(state: nn.Module | Snapshot) -> Iterator[None]:
     If `state` is a `Snapshot`, the block starts from it. The other modules are then added to that
     snapshot, so that each later block finds them as the first one did.
     """
-    thread, present = threading.get_ident(), Present()
+    thread, present = threading.get_ident(), _Present()
     past = state if isinstance(state, Snapshot) else None
 
     def add_call(module: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -207,19 +236,6 @@ def before_module_calls(hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> I
 def _attributes(module: nn.Module) -> dict[str, Any]:
     """The module's own attributes, without the tables and hooks that every module has."""
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-
-
-def _same_items(container: Any, before: Any) -> bool:
-    if len(container) != len(before):
-        return False
-    if type(container) is list:
-        return all(map(operator.is_, container, before))
-    return all(key in container and container[key] is item for key, item in before.items())
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
-    return lazy and module.has_uninitialized_params()  # type: ignore[operator]
 
 
 def _memory(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from o2grad.curvature.batch import Batch
 from o2grad.curvature.layout import Layout
 from o2grad.model import O2Model
 from o2grad.state.containers import replace
+from o2grad.state.snapshot import NetContents
 
 T = TypeVar("T")
 
@@ -49,22 +50,23 @@ class FlatLoss:
 def _in_float64(model: nn.Module) -> Iterator[None]:
     """Make float64 the default, and give `model` float64 copies of its parameters and buffers.
 
-    An enclosing `preserved` puts the originals back. A cast would cut them off from their graphs,
-    and from the hooks on those.
+    A cast would cut the originals off from their graphs, and from the hooks on those. Whatever
+    the block leaves in the modules is dropped too, since it would be in float64.
     """
     copies: dict[int, Tensor] = {}
     with ExitStack() as undo:
+        undo.callback(NetContents(model).restore)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         for module in model.modules():
             tables = internals.tensor_tables(module)
             found = [(table, *item) for table in tables for item in table.items()]
             if any(nn.parameter.is_lazy(tensor) for _, _, tensor in found):
-                continue  # It never runs, and `preserved` does not keep it.
+                continue  # It never runs, and no snapshot keeps it.
             for table, name, tensor in found:
                 if tensor is None:
                     continue
-                if not isinstance(table, dict):  # TorchScript's are out of reach of `preserved`.
+                if not isinstance(table, dict):  # TorchScript's are out of reach of `NetContents`.
                     undo.callback(table.__setitem__, name, tensor)
                 if id(tensor) not in copies:
                     copies[id(tensor)] = _wide_copy(tensor)

@@ -1,5 +1,7 @@
 """A step notices each change to the net, although it keeps its list of modules and parameters."""
 
+from types import MappingProxyType
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 from o2grad import O2Error, O2Model
 from tests.helpers.oracle import assert_exact, loop_hessian
-from tests.helpers.zoo import mlp
+from tests.helpers.zoo import Net, mlp
 
 
 def rename(net):
@@ -58,3 +60,32 @@ def test_a_frozen_layer_that_was_cast_still_reports_an_unwatched_backward():
     net[0](x.float()).sum().backward()
     with pytest.raises(O2Error, match="did not watch"):
         model.hessian()
+
+
+def test_fast_weights_in_a_functional_call():
+    net, x, y = mlp(nn.Tanh()), torch.randn(5, 3), torch.randn(5, 2)
+    model = O2Model(net, nn.MSELoss())
+
+    def output(module, prefix):
+        fast = {f"{prefix}2.weight": net[2].weight.sin()}
+        return torch.func.functional_call(module, fast, (x,))
+
+    expected = loop_hessian(lambda: F.mse_loss(output(net, ""), y), net)
+    for _ in range(3):
+        model.criterion(output(model, "module."), y).backward()
+        assert_exact(model.get_hessian(), expected)
+
+
+def test_results_in_a_mapping_that_is_no_dict():
+    body, x, y = mlp(nn.Tanh()), torch.randn(5, 3), torch.randn(5, 2)
+    net = Net(lambda m, x: MappingProxyType({"output": m.body(x)}), body=body)
+    model = O2Model(
+        net, lambda found, y: MappingProxyType({"loss": F.mse_loss(found["output"], y)})
+    )
+    body[0].requires_grad_(False)
+    expected = loop_hessian(lambda: F.mse_loss(body(x), y), body)
+    (loss := model.criterion(model(x), y)["loss"]).backward()
+    assert_exact(model.get_hessian(), expected)
+    body.requires_grad_(True)
+    with pytest.raises(O2Error, match="was frozen"):
+        model.hessian(loss)

@@ -132,10 +132,20 @@ def test_a_scaler_of_a_watched_loss_need_not_outlive_the_step(name, start):
     assert_exact(model.get_hessian(), expected, 1e-5)
 
 
-@pytest.mark.parametrize(("start", "updates"), [(2.0**16, False), (1000.0, True)])
+@pytest.mark.parametrize(("start", "updates"), [(2.0**16, False), (1024.0, False), (1000.0, True)])
 def test_the_factor_of_a_scaler_that_is_gone_is_refused(start, updates):
     model, x, y, _ = setting(torch.float32)
     step_with_a_scaler_that_then_dies("watched later", model, x, y, updates, init_scale=start)
+    with pytest.raises(O2Error, match="GradScaler"):
+        model.get_hessian()
+
+
+def test_the_factor_of_a_scaler_that_is_gone_is_refused_while_the_graph_holds_it():
+    model, x, y, _ = setting(torch.float32)
+    loss = model.watch(new_scaler().scale(plain_loss(model, x, y)))
+    with pytest.raises(O2Error, match="GradScaler"):
+        model.hessian(loss)
+    loss.backward(retain_graph=True)
     with pytest.raises(O2Error, match="GradScaler"):
         model.get_hessian()
 
@@ -154,3 +164,12 @@ def test_a_count_that_was_summed_in_place_counts():
     count = x.new_zeros((), dtype=torch.float32).add_(5).add_(7)
     (model.criterion(model(x), y) * count).backward()
     assert_exact(model.get_hessian(), 12 * expected)
+
+
+def test_a_buffer_that_was_set_in_place_counts():
+    model, x, y, expected = setting()
+    model.register_buffer("beta", x.new_ones((), dtype=torch.float32).add_(3))
+    loss = model.watch(plain_loss(model, x, y) * model.beta)
+    assert_exact(model.hessian(loss).to_dense(), 4 * expected)
+    loss.backward()
+    assert_exact(model.get_hessian(), 4 * expected)

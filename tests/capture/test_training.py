@@ -6,6 +6,7 @@ import io
 import pickle
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from o2grad import O2Error, O2Model
+from o2grad import O2Error, O2Model, recompute
 from o2grad.graph.walk import forward_order
+from o2grad.memory.meter import Meter
 from tests.helpers.oracle import assert_exact, watched
 from tests.helpers.zoo import Net
 
@@ -192,6 +194,16 @@ def test_a_sum_of_two_losses_is_cut_after_the_second_backward(model):
     assert len(forward_order([total.grad_fn])) == 2
 
 
+def test_another_thread_does_not_cut_this_ones_loss(model):
+    (loss := loss_of(model)).backward()
+    node = loss.grad_fn
+    (thread := threading.Thread(target=lambda: loss_of(model).backward())).start()
+    thread.join()
+    assert loss.grad_fn is node
+    model.clear_cache()
+    assert loss.grad_fn is not node
+
+
 def test_a_hook_on_an_in_place_result_fires_once_in_each_step(model):
     calls = []
     for _ in range(3):
@@ -291,3 +303,25 @@ def test_a_compiled_net_trains_and_its_read_says_what_to_do(model):
     with torch.compiler.set_stance("force_eager"):
         loss_of(compiled).backward()
     assert_exact(compiled.get_hessian(), model.hessian(loss_of(model)).to_dense())
+
+
+def test_a_tensor_that_only_takes_its_type_from_the_loss_is_not_cut(model):
+    weight = nn.Parameter(torch.tensor(0.5))
+    shifted = weight + 1
+    for _ in range(3):
+        loss = loss_of(model)
+        (loss + shifted.type_as(loss)).backward()
+    assert weight.grad == 3
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_kept_graph_holds_no_large_statistics(recomputed):
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()) for _ in range(8))
+    net, x = nn.Sequential(*blocks), torch.randn(20 if recomputed else 600, 4)
+    model, outputs, live = O2Model(recompute(net, x) if recomputed else net), [], []
+    with Meter() as meter:
+        for _ in range(4):
+            outputs.append(model(x).sum())
+            model.watch(outputs[-1].square()).backward()
+            live.append(meter.live)
+    assert live[-1] - live[-2] < x.nbytes / 4

@@ -179,3 +179,46 @@ def test_a_mapping_still_goes_whole_to_a_net_that_takes_one():
     net, x, y = Whole(2, 1), {"x": torch.randn(3, 2)}, torch.randn(3, 1)
     expected = loop_hessian(lambda: F.mse_loss(net(x), y), net)
     assert_exact(O2Model(net, F.mse_loss).hessian_over([(x, y)]).to_dense(), expected)
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+def tagged(x):
+    x.gain = 3
+    return x
+
+
+INPUTS = {
+    "packed": (lambda x: nn.utils.rnn.pack_sequence([x]), lambda packed: packed.data),
+    "with an attribute": (tagged, lambda x: x * getattr(x, "gain", 1)),
+    "read-only": (lambda x: ReadOnly(features=x), lambda batch: batch["features"]),
+}
+
+
+@pytest.mark.parametrize("form", INPUTS)
+@pytest.mark.parametrize("name", ["from_input", "hessian_over"])
+def test_the_net_gets_its_input_in_the_form_that_it_was_given(name, form):
+    wrap, unwrap = INPUTS[form]
+    net = zoo.Net(lambda m, x: m.body(unwrap(x)), body=zoo.mlp(nn.Tanh()))
+    x, y = wrap(torch.randn(5, 3)), torch.randn(5, 2)
+    assert_exact(read(name, net, MSE, x, y), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+def test_a_criterion_that_differentiates_by_a_part_of_the_input():
+    def criterion(output, t):
+        return torch.autograd.grad(output.sum(), t, create_graph=True)[0].square().mean()
+
+    net, t = zoo.mlp(nn.Tanh()), torch.randn(5, 1, requires_grad=True)
+    x = torch.cat([t, torch.randn(5, 2)], 1)
+    expected = loop_hessian(lambda: criterion(net(x), t), net)
+    assert_exact(read("from_input", net, criterion, x, t), expected)
+
+
+def test_a_hook_on_the_criterion_takes_part():
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    model, expected = watched(zoo.mlp(nn.Tanh()), MSE, x, y)
+    model.criterion.register_forward_hook(lambda _, __, loss: 3 * loss)
+    assert_exact(model.get_hessian_from_input(x, y), 3 * expected)

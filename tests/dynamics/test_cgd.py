@@ -168,6 +168,22 @@ def test_the_net_may_be_wrapped_after_the_optimizer_is_made():
     problem.assert_step(optimizer, problem.matrix)
 
 
+def test_a_closer_net_that_is_wrapped_later_decides():
+    problem = Problem()
+    larger = O2Model(nn.ModuleList([*problem.layers[::-1], nn.Linear(1, 1)]))
+    optimizer, model = problem.optimizer([[1], [0]]), O2Model(problem.net())
+    problem.assert_step(optimizer, problem.matrix)
+    del larger, model
+
+
+def test_the_order_follows_a_net_that_reorders_its_parameters():
+    problem = Problem()
+    model = O2Model(nn.ModuleList(problem.layers[::-1]))
+    optimizer = problem.optimizer([[1], [0]])
+    model.module[0], model.module[1] = problem.layers
+    problem.assert_step(optimizer, problem.matrix)
+
+
 def test_without_a_wrapped_net_one_group_is_in_the_order_of_the_rows():
     problem = Problem()
     problem.assert_step(problem.optimizer([[0, 1]]), problem.matrix)

@@ -25,6 +25,7 @@ from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.meter import Meter, bytes_held
+from o2grad.state import interrupts
 from o2grad.state.containers import find, replace
 
 Pieces = Iterator[tuple[Hashable, Batch]]
@@ -133,7 +134,10 @@ class LoaderTapes:
         """How to weight batches; `None` for a single one, which any criterion may reduce."""
         splits = self._largest_piece is not None
         with self._replaying():
-            own = sum(1 for _ in itertools.islice(self._loader, 2))
+            own = 0
+            for _ in itertools.islice(self._loader, 2):
+                interrupts.deliver()
+                own += 1
         count = sum(ranks.gather("counting batches", 2 * own if splits else own))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
