@@ -48,8 +48,10 @@ class BlockRow:
         self.samples: BatchLayout | None = None
         self.layouts: dict[Site, BatchLayout] = {}
         # One seed per parameter is always exact, so the choice starts there.
-        self._cost = source.size * (self.sweep.cost + self._seed_cost())
-        self._cost += source.size * sum(map(self._contraction_cost, self.targets))
+        each_seed = self.sweep.cost + self._seed_cost()
+        each_seed += sum(map(self._contraction_cost, self.targets))
+        self.cost = source.size * each_seed if self.targets else 0
+        """The cost of sweeping the chosen seeds and assembling the blocks."""
         # Taking the whole batch as one sample needs no test either.
         if self.gains_from(1):
             self.adopt(
@@ -95,12 +97,12 @@ class BlockRow:
             return False
         if tuning.output_seeds is not None:
             return tuning.output_seeds and (self.samples is None or count > self.samples.number)
-        return self._cost_with(count) < self._cost
+        return self._cost_with(count) < self.cost
 
     def adopt(self, layouts: dict[Site, BatchLayout]) -> None:
         """Switch to output seeds, with `layouts` under which the samples do not interact."""
         self.samples, self.layouts = layouts[self.source], layouts
-        self._cost = self._cost_with(self.samples.number)
+        self.cost = self._cost_with(self.samples.number)
 
     def mixes_first(self, target: Site) -> bool:
         """Whether to sum over the source's locations before forming the target's gradients."""
@@ -167,6 +169,11 @@ class SeedPlan:
         counts = {size for site in sites for size in (site.grid.items, *site.item_axes) if size > 1}
         for count in sorted(counts, reverse=True):
             self._seed_per_sample(count)
+
+    @property
+    def cost(self) -> int:
+        """The cost of carrying out the plan."""
+        return sum(block_row.cost for block_row in self.block_rows)
 
     def _seed_per_sample(self, count: int) -> None:
         """Seed `count` samples at once in the block rows that gain from it and pass the probe."""
