@@ -28,6 +28,8 @@ class Tuning:
     """Overrides the costs: whether to seed a layer's outputs wherever that is exact, or never."""
     mix_first: bool | None = None
     """Overrides the costs: the answer of `BlockRow.mixes_first`."""
+    curvature_seeds: bool | None = None
+    """Overrides the costs: whether to seed at the curvature wherever that is exact, or never."""
 
     # Chunks of seeds
     chunk_tensor_bytes: int = 2**22
@@ -60,6 +62,8 @@ class Tuning:
     """With this many samples, a batch's arithmetic outweighs a pass over a weight's block."""
     deferred_bytes: int = 2**23
     """The memory that smaller batches may hold while they wait to share that pass."""
+    held_rows_bytes: int = 2**26
+    """The rows of ``Vᵀ`` that a dense read with seeds at the curvature holds at one time."""
 
     # Rewrites of the plan
     most_interacting_calls: int = 4

@@ -49,9 +49,10 @@ TINY_TILES = {
     "unfold_entries": 0,
     "fibre_matrix_width": 0,
 }
-PER_PARAMETER = {"output_seeds": False}
-CONTRACT_FIRST = {"output_seeds": True, "mix_first": False, "shared_backward_factor": 0}
-MIX_FIRST = {"output_seeds": True, "mix_first": True, "shared_backward_factor": 10**9}
+PER_PARAMETER = {"curvature_seeds": False, "output_seeds": False}
+PER_OUTPUT = {"curvature_seeds": False, "output_seeds": True}
+CONTRACT_FIRST = PER_OUTPUT | {"mix_first": False, "shared_backward_factor": 0}
+MIX_FIRST = PER_OUTPUT | {"mix_first": True, "shared_backward_factor": 10**9}
 SEED_MAJOR = {"seed_minor_least_seeds": math.inf}
 # Even two seeds lie innermost, and the smallest tensors are treated like large ones.
 SEED_MINOR = {
@@ -65,6 +66,7 @@ NO_MATRICES = {"convolution_matrix_entries": 0, "fibre_matrix_width": 0}
 
 STRATEGIES = {
     "by cost": {},
+    "at the curvature": {"curvature_seeds": True},
     "tiny tiles": TINY_TILES,
     "per parameter": PER_PARAMETER | SEED_MAJOR,
     "contract first": CONTRACT_FIRST | SEED_MAJOR,
