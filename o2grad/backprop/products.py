@@ -1,6 +1,7 @@
 """The gradient and Hessian-vector products of a tape. Each is one sweep from the parameters."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -19,7 +20,8 @@ class Products:
     """
 
     def __init__(self, tape: Tape, offsets: Mapping[int, int]) -> None:
-        self._tape = tape
+        # A twin, so that a weak table from tapes to their products does not keep `tape` alive.
+        self._tape = replace(tape)
         self._spans: Mapping[Slot, slice] = {
             slot: slice(offsets[parameter], offsets[parameter] + tape.sizes[slot])
             for parameter, slot in tape.parameter_slots

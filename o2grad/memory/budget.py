@@ -14,6 +14,7 @@ from o2grad.memory.allocation import free_bytes
 from o2grad.memory.heap import HeapTrimmer
 from o2grad.memory.limits import Limits, applying
 from o2grad.memory.meter import Meter, bytes_held
+from o2grad.memory.shelf import Shelf
 from o2grad.memory.sizes import format_bytes
 
 # Values of `Limits.share`: the smallest, that of `memopt`, and the largest on a GPU.
@@ -27,6 +28,10 @@ FULL_CHUNKS = 160 * 2**20
 FILL = 0.5
 # From this budget on, the unfilled part has room for the caches of oneDNN's faster products.
 ROOMY = 2**29
+# Without a limit, kept tapes may take this share of the free memory, or these bytes if the system
+# does not say how much is free.
+KEPT_SHARE = 1 / 8
+KEPT_BYTES = 2**29
 
 
 class SizedTape(Protocol):
@@ -60,7 +65,7 @@ PREPARATION = DryRun("preparation", lambda tape: None, binding=False)
 
 
 class Budget:
-    """The memory that the reads of one Hessian may take, and the blocks that they cache in it.
+    """The memory that the reads of one Hessian may take, and the blocks and tapes kept in it.
 
     `limit` is in bytes, of which `reserved` are in use outside the loop over the tapes. A `frugal`
     budget takes small chunks and caches nothing, with or without a limit.
@@ -70,7 +75,8 @@ class Budget:
         self.limit, self.frugal, self.reserved = limit, frugal, reserved
         self._peaks: dict[Hashable, int] = {}
         self._blocks: OrderedDict[Hashable, Tensor] = OrderedDict()
-        self._highest_peak = 0
+        self._shelves: list[Shelf[Any]] = []
+        self._highest_peak = self._latest_peak = 0
         self._largest = _largest_limits(limit, frugal)
         self.latest = self._largest
         """The limits for the latest tape."""
@@ -80,8 +86,32 @@ class Budget:
     def reserving(self, count: int) -> "Budget":
         """A budget with `count` more bytes in use, which shares this one's caches."""
         other = Budget(self.limit, self.frugal, self.reserved + count)
-        other._peaks, other._blocks = self._peaks, self._blocks
+        other._peaks, other._blocks, other._shelves = self._peaks, self._blocks, self._shelves
+        other.make_room(0)
         return other
+
+    def include(self, shelf: Shelf[Any]) -> None:
+        """Count what is on `shelf` from now on, and make it give way to the reads."""
+        if shelf not in self._shelves:
+            self._shelves.append(shelf)
+
+    def room_to_keep(self, device: torch.device) -> float:
+        """The bytes on `device` that a shelf may still take, beside the latest tape's read."""
+        if self.frugal:
+            return 0
+        kept = self._shelved_bytes()
+        if self.limit is not None:
+            return FILL * self.spare - self._latest_peak - self._block_bytes() - kept
+        free = free_bytes(device)
+        return (KEPT_SHARE * (free + kept) if free < math.inf else KEPT_BYTES) - kept
+
+    def make_room(self, count: int) -> None:
+        """Drop kept tapes and blocks until `count` bytes fit beside the rest."""
+        self._evict(FILL * self.spare - count)
+
+    def meter(self, held: int = 0) -> Meter:
+        """A meter that makes room for what its block allocates, besides `held` bytes."""
+        return Meter(lambda peak: self.make_room(held + peak))
 
     @property
     def spare(self) -> float:
@@ -111,19 +141,20 @@ class Budget:
         )
 
     def limits(self, tape: SizedTape, dry_run: DryRun) -> Limits:
-        """The largest limits with which the read fits. Cached blocks are dropped to make room."""
+        """The largest limits with which the read fits. What is kept gives way to it."""
         share = self._largest.share * _device_share(tape.types[0].device)
         if self.limit is None:
             self.latest = self._largest._replace(share=share)
             return self.latest
         self.require(least := self.least(tape, dry_run), dry_run)
         goal, peak = FILL * self.spare, least + int(share * FULL_CHUNKS)
-        if peak > goal:
+        # That peak is a generous bound. Measure it if it could crowd out this tape or kept ones.
+        if peak + (least + self._shelved_bytes() if self._shelves else 0) > goal:
             share, peak = self._grow(tape, dry_run, share, goal)
-        self._highest_peak = max(self._highest_peak, peak)
-        self._evict(goal - peak)
+        self._latest_peak, self._highest_peak = peak, max(self._highest_peak, peak)
+        self.make_room(peak)
         self.latest = self._largest._replace(share=share)
-        self.latest_slack = 0 if self.frugal else self.spare - peak
+        self.latest_slack = 0 if self.frugal else self.spare - peak - self._shelved_bytes()
         return self.latest
 
     def forecast(self, tape: SizedTape, dry_run: DryRun) -> int:
@@ -155,16 +186,24 @@ class Budget:
         return share, peak
 
     def _evict(self, room: float) -> None:
-        """Drop the least recently read blocks until the rest take at most `room` bytes."""
-        while self._blocks and sum(block.nbytes for block in self._blocks.values()) > room:
+        """Drop tapes, and then the least recently read blocks, until `room` bytes hold the rest."""
+        for shelf in reversed(self._shelves):
+            shelf.shrink(room - self._block_bytes() - self._shelved_bytes() + shelf.nbytes)
+        while self._blocks and self._block_bytes() > room:
             self._blocks.popitem(last=False)
+
+    def _block_bytes(self) -> int:
+        return sum(block.nbytes for block in self._blocks.values())
+
+    def _shelved_bytes(self) -> int:
+        return sum(shelf.nbytes for shelf in self._shelves)
 
     def _peak(self, tape: SizedTape, dry_run: DryRun, share: float) -> int:
         self._largest.trim_heap()
         key = (dry_run.key, share, tuple(tape.sizes), tape.graph_bytes)
         if key not in self._peaks:
             held = tape.graph_bytes + bytes_held([tape])
-            with applying(self._largest._replace(share=share)), Meter() as meter:
+            with applying(self._largest._replace(share=share)), self.meter(held) as meter:
                 dry_run.run(tape)
             self._peaks[key] = held + meter.peak
         return self._peaks[key]

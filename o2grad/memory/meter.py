@@ -1,7 +1,7 @@
 """Counting the bytes of tensors: those that a block allocates, and those that objects hold."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from o2grad.state.containers import find, is_ours
 class Meter(internals.OperatorMode):
     """Counts the bytes of the tensors that operators return in its block: `live` now, and `peak`.
 
-    It does not see the operators' scratch space.
+    It does not see the operators' scratch space. It calls `on_peak` with each new peak.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_peak: Callable[[int], None] = lambda peak: None) -> None:
         super().__init__()
         self.live = self.peak = 0
+        self._on_peak = on_peak
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -27,7 +28,9 @@ class Meter(internals.OperatorMode):
         for storage in _storages([result]) - given:
             self.live += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes()).atexit = False
-        self.peak = max(self.peak, self.live)
+        if self.live > self.peak:
+            self.peak = self.live
+            self._on_peak(self.peak)
         return result
 
     def _free(self, count: int) -> None:

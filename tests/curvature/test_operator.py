@@ -9,6 +9,7 @@ from torch import nn
 
 from o2grad import O2Model
 from o2grad.curvature.dataset import loader
+from o2grad.memory.budget import Budget
 from tests.helpers import zoo
 
 MSE = nn.MSELoss()
@@ -40,6 +41,7 @@ def test_nothing_of_a_batch_is_alive_when_the_next_one_runs(name, options, monke
     def before_a_batch(*_):
         assert not any(reference() is not None for reference in made)
 
+    monkeypatch.setattr(Budget, "room_to_keep", lambda *_: 0)
     net, made = zoo.mlp(), []
     hessian = over_three_batches(net, **options)
     monkeypatch.setattr(loader, "build_tape", build_tape)

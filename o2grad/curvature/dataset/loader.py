@@ -1,4 +1,4 @@
-"""A loader as a source of tapes, which runs its batches again for each read."""
+"""A loader as a source of tapes, which runs the batches again whose tapes it cannot keep."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ from o2grad import internals
 from o2grad.backprop.builder import build_tape, check_root
 from o2grad.curvature.batch import Batch
 from o2grad.curvature.dataset import splitting
+from o2grad.curvature.dataset.kept import Fingerprint, KeptTapes
 from o2grad.curvature.dataset.probes import Unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.weights import BatchWeights
@@ -24,7 +25,7 @@ from o2grad.curvature.progress import Progress, batch_bar
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
-from o2grad.memory.meter import Meter, bytes_held
+from o2grad.memory.meter import bytes_held
 from o2grad.state import interrupts
 from o2grad.state.containers import find, replace
 
@@ -45,7 +46,7 @@ class PassTotals:
     """
 
     def __init__(self) -> None:
-        self.batches = 0
+        self.batches = self.pieces = 0
         self.weight = self._loss = self._rounding = self._data = 0.0
 
     @property
@@ -78,6 +79,9 @@ class LoaderTapes:
 
     Making it takes one pass, which finds the batches' total weight. If `largest_piece` is a number,
     even an infinite one, batches are split to that many samples and to what fits a read's budget.
+
+    If it `keeps` tapes, a read that finds them all makes no pass. Any other read runs the model on
+    every batch, since the generators and buffers that a batch meets depend on those before it.
     """
 
     def __init__(
@@ -88,7 +92,10 @@ class LoaderTapes:
         progress: bool | None,
         largest_piece: float | None = None,
         ranks: Ranks | None = None,
+        keeps: bool = False,
     ) -> None:
+        self._keeps, self._kept = keeps, KeptTapes()
+        self.shelf = self._kept.shelf
         self._loader, self._progress, self._largest_piece = loader, progress, largest_piece
         self._own_pass, self._parameters = own_pass, own_pass.parameters()
         self._metered = budget.limit is not None
@@ -98,7 +105,7 @@ class LoaderTapes:
         self._first = PassTotals()
         with self._pass(self._first, budget, PREPARATION, is_first=True) as pieces:
             for _, piece in pieces:
-                self._add_loss(piece, self._first)
+                self._add_loss(piece, self._first, budget)
                 del piece
         self._total_weight = sum(ranks.gather("adding the weights", self._first.weight))
         if not self._total_weight:
@@ -108,20 +115,41 @@ class LoaderTapes:
             )
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
+        """The kept tapes if those are all, and else the tapes of a pass."""
+        budget.include(self.shelf)
+        if not self._kept.replace_a_pass(budget, dry_run):
+            yield from self._tapes_of_a_pass(budget, dry_run)
+            return
+        with batch_bar(self._progress, len(self.shelf)) as bar:
+            for pair in self._kept.tapes(dry_run):
+                yield pair
+                bar.advance(1)
+
+    def _tapes_of_a_pass(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """One pass, during which the model holds its earlier state."""
         divisor = self._total_weight if self._weights and self._weights.averages else 1
-        totals = PassTotals()
+        totals, kept, index = PassTotals(), self._kept, 0
+        kept.begin_pass()
         with self._pass(totals, budget, dry_run) as pieces:
             for key, piece in pieces:
-                root, weight, graph_bytes = self._add_loss(piece, totals)
+                root, weight, graph_bytes = self._add_loss(piece, totals, budget)
+                if root is None:
+                    continue
+                may_be_kept = self._keeps and index <= len(self.shelf)
+                fingerprint = Fingerprint.of(key, piece, root.value) if may_be_kept else None
                 del piece
-                if root is not None:
+                if not (tape := fingerprint and kept.find(index, fingerprint)):
+                    budget.make_room(2 * graph_bytes)
                     tape = build_tape([root], self._parameters, key, graph_bytes)
-                    del root
-                    with torch.no_grad():
-                        yield tape, weight / divisor
-                    del tape
+                del root
+                with torch.no_grad():
+                    yield tape, weight / divisor
+                if fingerprint:
+                    kept.offer(index, tape, weight / divisor, fingerprint, budget, dry_run)
+                del tape
+                index += 1
         self._first.require_same(totals)
+        kept.end_pass(index, is_split=totals.pieces > totals.batches)
 
     def is_random(self) -> bool:
         """Whether a pass draws random numbers."""
@@ -173,9 +201,10 @@ class LoaderTapes:
                 totals.add_data(batch)
                 size = self._piece_size(batch, budget, dry_run)
                 if is_first and totals.batches == 1 and size < splitting.count_samples(batch):
-                    self._require_additive(splitting.some_of(batch, int(size)))
+                    self._require_additive(splitting.some_of(batch, int(size)), budget)
                 for number, piece in enumerate(splitting.pieces(batch, size)):
                     budget.latest.trim_heap()
+                    totals.pieces += 1
                     yield (id(self), totals.batches, number), piece
                 del batch, piece
                 bar.advance(1)
@@ -184,29 +213,31 @@ class LoaderTapes:
         with self._replaying(), batch_bar(self._progress, length) as bar:
             yield pieces(bar)
 
-    def _require_additive(self, piece: Batch) -> None:
+    def _require_additive(self, piece: Batch, budget: Budget) -> None:
         """Raise unless the loss of `piece` is that of its thirds together.
 
         Samples may interact only in larger numbers, as at the capacity of an expert.
         """
         whole, parts = PassTotals(), PassTotals()
-        self._add_loss(piece, whole)
+        self._add_loss(piece, whole, budget)
         size = max(splitting.count_samples(piece) // 3, splitting.SMALLEST)
         for part in splitting.pieces(piece, size):
-            self._add_loss(part, parts)
+            self._add_loss(part, parts, budget)
         if not whole.has_loss_of(parts):
             raise Unsplittable(
                 "This batch cannot be split: the loss of a piece is not that of its parts, so its "
                 "samples interact. Leave per_batch out, or raise the memory_budget."
             )
 
-    def _add_loss(self, piece: Batch, totals: PassTotals) -> tuple[Root | None, float, int]:
+    def _add_loss(
+        self, piece: Batch, totals: PassTotals, budget: Budget
+    ) -> tuple[Root | None, float, int]:
         """Run `piece`, and add its loss to `totals`.
 
         It returns the loss unless its weight is zero, that weight, and the bytes of the pass.
         """
         root, own_pass = None, self._own_pass
-        with Meter() if self._metered else nullcontext() as meter:
+        with budget.meter() if self._metered else nullcontext() as meter:
             pair = own_pass.predict(piece)
             if weight := self._weights(pair) if self._weights else 1:
                 root = root_of(own_pass.loss(pair), own_pass.module, self._parameters)
@@ -229,9 +260,11 @@ class LoaderTapes:
             return self._largest_piece
 
         def need(size: int) -> int:
-            root, _, graph_bytes = self._add_loss(splitting.some_of(batch, size), PassTotals())
+            piece = splitting.some_of(batch, size)
+            root, _, graph_bytes = self._add_loss(piece, PassTotals(), budget)
             if root is None:  # These samples are ignored, so there is no tape to measure.
                 return 4 * graph_bytes
+            budget.make_room(2 * graph_bytes)
             with torch.no_grad():
                 tape = build_tape([root], self._parameters, None, graph_bytes)
                 return budget.least(tape, dry_run)

@@ -44,13 +44,14 @@ def term_over(
     largest = None
     if per_batch or budget.limit is not None:
         largest = _largest_piece(loader, own_pass, layout, per_batch)
+    keeps = not (per_batch or budget.frugal)  # Both are asked for to save memory.
     try:
-        source = LoaderTapes(loader, own_pass, budget, progress, largest, ranks)
+        source = LoaderTapes(loader, own_pass, budget, progress, largest, ranks, keeps)
     except Unsplittable:
         # The first few samples hid an interaction. A budget can still try whole batches.
         if largest != math.inf or ranks.size > 1:
             raise
-        source = LoaderTapes(loader, own_pass, budget, progress, None, ranks)
+        source = LoaderTapes(loader, own_pass, budget, progress, None, ranks, keeps)
     return Term(1, source, shared=ranks.group is not None)
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
+from o2grad.memory.budget import Budget
 from o2grad.memory.meter import Meter
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, assert_spectrum_exact, loop_hessian
@@ -247,14 +248,14 @@ def test_a_shuffle_that_cannot_be_repeated_is_right_or_refused():
 
 def test_changed_data_is_refused_and_an_in_place_net_changes_none():
     net, x, y = nn.Sequential(nn.ELU(inplace=True), zoo.mlp()), torch.randn(7, 3), torch.randn(7, 2)
-    hessian = O2Model(net, MSE).hessian_over(split(x, y))
+    hessian = O2Model(net, MSE, memopt=True).hessian_over(split(x, y))
     assert_exact(hessian.to_dense(), loop_hessian(lambda: MSE(net(x.clone()), y), net))
     x[0] += 1
     with pytest.raises(O2Error, match="not one fixed dataset"):
         hessian.to_dense()
 
 
-def test_it_holds_one_batch_at_a_time():
+def test_with_memopt_it_holds_one_batch_at_a_time():
     alive = []
 
     class Stream:
@@ -265,13 +266,14 @@ def test_it_holds_one_batch_at_a_time():
 
     net = zoo.mlp()
     net[1].register_forward_hook(lambda module, inputs, out: alive.append(weakref.ref(out)))
-    hessian = O2Model(net, MSE).hessian_over(Stream())
+    hessian = O2Model(net, MSE, memopt=True).hessian_over(Stream())
     assert hessian.eigvalsh().any() and hessian.to_dense().any()
     assert len(alive) > 15 and not any(reference() is not None for reference in alive)
 
 
 @pytest.mark.parametrize("name", ["conv_uneven_padding", "multihead_attention", "bce_sum"])
-def test_no_batch_waits_for_the_garbage_collector(name):
+def test_no_batch_waits_for_the_garbage_collector(name, monkeypatch):
+    monkeypatch.setattr(Budget, "room_to_keep", lambda *_: 0)
     net, criterion, inputs, target = zoo.CASES[name]()
     hessian = O2Model(net, criterion).hessian_over([(inputs, target)] * 3)
     hessian.to_dense()
