@@ -5,24 +5,27 @@ operation the loss's gradient by its outputs.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections import ChainMap
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.backprop.calls import ParameterViews
+from o2grad.backprop.entrywise import entrywise_source
 from o2grad.backprop.readable import ReadableGraph, readable_graph
-from o2grad.backprop.tape import LayerCall, ParameterSlice, Tape
+from o2grad.backprop.tape import Tape
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
 from o2grad.operations.generic import Generic
-from o2grad.operations.layer import BIAS, WEIGHT, Layer
+from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Instruction, NodeView, Slot
-from o2grad.operations.operation import Shape, add
-from o2grad.operations.shapes import ChangeShape, Split
+from o2grad.operations.operation import add
+from o2grad.operations.shapes import Split
 from o2grad.operations.table import translate
 
 _TOO_COARSE = (
@@ -67,14 +70,6 @@ def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
         )
 
 
-class _ParameterView(NamedTuple):
-    """A value that only rearranges a parameter, such as the transpose of a weight."""
-
-    parameter: int
-    dummy: Tensor
-    """The same view of an uninitialised tensor, with one seed. Only its strides are read."""
-
-
 class _TapeBuilder:
     """The state of one `build_tape`."""
 
@@ -83,7 +78,9 @@ class _TapeBuilder:
         self._slots: dict[Edge | None, Slot] = {}
         self._types: list[ValueType] = []
         self._parameter_slots: dict[int, Slot] = {}
-        self._views: dict[Slot, _ParameterView] = {}
+        self._views = ParameterViews()
+        self._entrywise: dict[Slot, int] = {}
+        """The parameter's number, for each slot that is an entrywise function of a single one."""
         self._instructions: list[Instruction] = []
         self._nodes: list[Node] = []
         """The node that each instruction came from."""
@@ -104,6 +101,11 @@ class _TapeBuilder:
                 weight = torch.ones_like(value) if root.weight is None else root.weight.to(value)
                 root_deltas[slot] = weight.reshape(1, *value.shape) + root_deltas.get(slot, 0)
         singularities = self._bind(root_deltas)
+        numbers = {
+            outputs[0]: internals.sequence_number(node)
+            for (operation, _, outputs), node in zip(self._instructions, self._nodes, strict=True)
+            if isinstance(operation, Layer) and outputs[0] is not None
+        }
         return Tape(
             instructions=tuple(self._instructions),
             types=tuple(self._types),
@@ -111,7 +113,8 @@ class _TapeBuilder:
             parameter_slots=tuple(self._parameter_slots.items()),
             roots=tuple(root_deltas),
             root_deltas=tuple(root_deltas.values()),
-            calls=tuple(self._layer_calls()),
+            calls=tuple(self._views.layer_calls(self._instructions, numbers)),
+            sequence_numbers=tuple(numbers.items()),
             predictions=frozenset(slots[edge] for edge in graph.predictions if edge in slots),
             singularities=singularities,
             batch=batch,
@@ -121,6 +124,8 @@ class _TapeBuilder:
     def _translate(self, ends: list[Edge]) -> None:
         """Give a slot to each value that the loss uses, and turn each node into instructions."""
         graph, slots = self._graph, self._slots
+        # Rules take a computed weight for a parameter, since `peel` can make it one.
+        weights = ChainMap[Slot, Any](self._views, self._entrywise)
         used = {*ends, *(edge for edges in graph.nodes.values() for edge in edges)}
         for node, edges in graph.nodes.items():
             value_types = internals.output_types(node)
@@ -136,9 +141,9 @@ class _TapeBuilder:
             inputs = [slots.get(edge) for edge in edges]
             outputs = [slots.get((node, number)) for number in range(len(value_types))]
             with graph.working_on(node):
-                seen = NodeView(node, inputs, outputs, self._types, self._views)
+                seen = NodeView(node, inputs, outputs, self._types, weights)
                 for instruction in translate(seen):
-                    self._follow_views(instruction)
+                    self._follow(instruction)
                     if not self._joins_earlier_split(instruction):
                         self._instructions.append(instruction)
                         self._nodes.append(node)
@@ -150,16 +155,14 @@ class _TapeBuilder:
                 "the whole loss again."
             )
         self._parameter_slots[parameter] = slot
-        dummy = torch.empty(1, *self._types[slot].shape, dtype=torch.uint8, device="cpu")
-        self._views[slot] = _ParameterView(parameter, dummy)
+        self._views.add(parameter, slot, self._types[slot].shape)
+        self._entrywise[slot] = parameter
 
-    def _follow_views(self, instruction: Instruction) -> None:
-        """Note those outputs of `instruction` that are views of a parameter."""
-        operation, inputs, outputs = instruction
-        if operation.rearranges and inputs[0] is not None and (view := self._views.get(inputs[0])):
-            for slot, dummy in zip(outputs, operation.push([view.dummy]), strict=True):
-                if slot is not None and dummy is not None and _shares_memory(dummy, view.dummy):
-                    self._views[slot] = _ParameterView(view.parameter, dummy)
+    def _follow(self, instruction: Instruction) -> None:
+        """Note those outputs of `instruction` that are views or functions of one parameter."""
+        self._views.follow(instruction)
+        if (parameter := entrywise_source(instruction, self._entrywise, self._types)) is not None:
+            self._entrywise |= {slot: parameter for slot in instruction.outputs if slot is not None}
 
     def _joins_earlier_split(self, instruction: Instruction) -> bool:
         """Set ``x[1]`` aside to be merged with an earlier ``x[0]``, if the two are disjoint.
@@ -223,53 +226,6 @@ class _TapeBuilder:
             return delta
         shape, dtype, device = self._types[slot]
         return torch.zeros(1, *shape, dtype=dtype, device=device)
-
-    def _layer_calls(self) -> Iterator[LayerCall]:
-        # `nn.Linear` flattens its leading axes. They show in the reshape that restores them.
-        reshapes: dict[Slot | None, list[Shape]] = {}
-        for operation, inputs, _ in self._instructions:
-            if isinstance(operation, ChangeShape):
-                reshapes.setdefault(inputs[0], []).append(operation.after)
-        for index, (layer, inputs, (output, *_)) in enumerate(self._instructions):
-            if not isinstance(layer, Layer) or output is None:
-                continue
-            weight = self._parameter_slice(layer, inputs[WEIGHT], is_weight=True)
-            bias = self._parameter_slice(layer, inputs[BIAS], is_weight=False)
-            if weight or bias:
-                shapes = [layer.output_shape, *reshapes.get(output, ())]
-                axes = _item_axes(shapes, layer.grid.items)
-                number = internals.sequence_number(self._nodes[index])
-                yield LayerCall(layer, index, output, weight, bias, axes, number)
-
-    def _parameter_slice(
-        self, layer: Layer, slot: Slot | None, is_weight: bool
-    ) -> ParameterSlice | None:
-        """Where a layer's weight or bias lies in a parameter, if it is a strided view of one."""
-        if slot is None or (view := self._views.get(slot)) is None:
-            return None
-        if is_weight:
-            arranged = layer.arrange(view.dummy)
-        else:
-            arranged = view.dummy.reshape(1, layer.grid.groups, layer.grid.channels, 1, 1)
-        if not _shares_memory(arranged, view.dummy):
-            return None
-        offset = int(arranged.storage_offset())
-        return ParameterSlice(
-            view.parameter, offset, tuple(arranged.shape)[1:], arranged.stride()[1:]
-        )
-
-
-def _item_axes(shapes: list[Shape], items: int) -> Shape:
-    """The most leading axes into which any of an output's `shapes` splits its `items`."""
-    found: Shape = (items,)
-    for shape in shapes:
-        leading = (shape[:n] for n in range(1, len(shape) + 1) if math.prod(shape[:n]) == items)
-        found = max(found, next(leading, ()), key=len)
-    return found
-
-
-def _shares_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _refuse_stray_parameters(graph: ReadableGraph, strays: list[Edge]) -> None:

@@ -105,6 +105,8 @@ class Tape:
     """Their weights, each with a leading axis for one seed."""
     calls: tuple[LayerCall, ...]
     """In the order of `instructions`."""
+    sequence_numbers: tuple[tuple[Slot, int], ...]
+    """Each layer's output, with the `LayerCall.sequence_number` that a call of it has."""
     predictions: frozenset[Slot]
     """The network's outputs that were passed to the criterion."""
     singularities: tuple[str, ...]

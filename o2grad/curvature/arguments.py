@@ -30,6 +30,16 @@ def as_columns(v: Any, size: int, call: str) -> Tensor:
     return v.unsqueeze(1) if v.ndim == 1 else v
 
 
+def as_rows(v: Any, size: int, call: str) -> Tensor:
+    """A vector or a k × P matrix as a finite, detached matrix."""
+    if not isinstance(v, Tensor) or v.ndim not in (1, 2) or v.shape[-1] != size or v.is_complex():
+        raise O2Error(
+            f"{call} needs a real tensor of shape ({size},) or (k, {size}), not "
+            f"{describe(v)}. h.flatten() makes one from a tensor per parameter."
+        )
+    return as_columns(v.t(), size, call).T
+
+
 def check_out(out: Any, layout: Layout) -> None:
     shape = (layout.size, layout.size)
     expected = (shape, layout.dtype, layout.device)

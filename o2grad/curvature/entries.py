@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
-from o2grad.blocks import sinks
+from o2grad.blocks import scaling, sinks
 from o2grad.blocks.assemble import assemble
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.flat import add_flat_layers
@@ -19,25 +20,54 @@ class DenseSum:
     """The sum of some tapes' Hessians in a sink, which is complete after `flush`.
 
     The first tape overwrites the sink. Later ones may defer part of their work, to share it.
+    Computed weights are peeled. As long as all tapes have the same slopes, the sink is scaled just
+    once, at the end. Otherwise each tile is.
     """
 
     def __init__(self, sink: sinks.Sink, budget: Budget) -> None:
         self._sink, self._budget = sink, budget
+        self._target = sink
+        """Where the tiles go: the sink, or one that scales them."""
         self._deferred: DeferredBlocks | None = None
         """`None` until the first tape has been written to the sink."""
+        self._slopes: scaling.Vectors = {}
+        self._diagonals: dict[int, Tensor] = {}
+        """`_slopes` and `_diagonals` are those of the tapes since the last `flush`."""
+        self._sizes: dict[int, int] = {}
 
     def add(self, tape: Tape, weight: float, bar: Progress) -> None:
         sink = self._sink
-        _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, self._deferred, bar)
-        self._deferred = self._deferred or DeferredBlocks(sink)
+        tape, slopes, diagonals = peel(tape, sink.parameters)
+        if not _are_equal(slopes, self._slopes):
+            self._switch_to(slopes)
+        self._sizes |= {number: tape.sizes[slot] for number, slot in tape.parameter_slots}
+        for number, diagonal in diagonals.items():
+            self._diagonals[number] = diagonal * weight + self._diagonals.get(number, 0)
+        _add_tiles(tape, self._target, weight, self._deferred, bar)
+        self._deferred = self._deferred or DeferredBlocks(self._target)
         self._deferred.room = min(tuning.deferred_bytes, self._budget.latest_slack / 16)
 
     def flush(self) -> None:
+        sink = self._sink
         if self._deferred is None:  # A rank may have no batch.
-            self._sink.begin(overwritten=False)
-            self._deferred = DeferredBlocks(self._sink)
+            sink.begin(overwritten=False)
+            self._deferred = DeferredBlocks(sink)
         with applying(self._budget.latest):
             self._deferred.flush()
+            if self._slopes and self._target is sink:
+                scaling.scale_in_place(sink, self._slopes, self._sizes)
+            scaling.add_diagonals(sink, self._diagonals, 1)
+        self._target, self._deferred = sink, DeferredBlocks(sink)
+        self._slopes, self._diagonals = {}, {}
+
+    def _switch_to(self, slopes: scaling.Vectors) -> None:
+        if self._deferred is not None:
+            self.flush()
+        in_place = self._deferred is None and scaling.can_scale_in_place(self._sink)
+        if slopes and not in_place:
+            self._target = scaling.Scaled(self._sink, slopes)
+            self._deferred = self._deferred and DeferredBlocks(self._target)
+        self._slopes = slopes
 
     def all_reduce(self, *others: Tensor) -> AllReduce:
         """How to sum the sink's matrix, and the `others`, over the ranks."""
@@ -53,15 +83,26 @@ def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
     sink = sinks.DryRunSink(parameters, wants)
 
     def first_tiles(tape: Tape) -> None:
-        _assemble(SeedPlan(tape, parameters, sink.either), sink, 1, None, Progress())
+        tape, slopes, _ = peel(tape, parameters)
+        _add_tiles(tape, scaling.Scaled(sink, slopes) if slopes else sink, 1, None, Progress())
 
     # A key of its own, since a budget keeps its keys and `wants` may refer to the result.
     return DryRun(object(), first_tiles)
 
 
 def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress) -> None:
-    if rest := sink.parameters - add_flat_layers(tape, sink, weight):
-        _assemble(SeedPlan(tape, rest, sink.either), sink, weight, None, bar)
+    """Add `weight` times the diagonal of a tape's Hessian to `sink`."""
+    tape, slopes, diagonals = peel(tape, sink.parameters)
+    with scaling.scaled_diagonal(sink, slopes) as target:
+        if rest := sink.parameters - add_flat_layers(tape, target, weight):
+            _assemble(SeedPlan(tape, rest, sink.either), target, weight, None, bar)
+    scaling.add_diagonals(sink, diagonals, weight)
+
+
+def _add_tiles(
+    tape: Tape, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
+) -> None:
+    _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, deferred, bar)
 
 
 def _assemble(
@@ -69,3 +110,7 @@ def _assemble(
 ) -> None:
     bar.extend(sum(block_row.seeds for block_row in plan.block_rows))
     assemble(plan, sink, weight, deferred, bar.advance, is_first_tape=deferred is None)
+
+
+def _are_equal(first: scaling.Vectors, second: scaling.Vectors) -> bool:
+    return first.keys() == second.keys() and all(first[n].equal(second[n]) for n in first)

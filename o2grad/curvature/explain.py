@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.plan import BlockRow, SeedPlan
 from o2grad.curvature.entries import dense_dry_run
@@ -56,7 +57,8 @@ class _SeedTally:
         self.total = 0
 
     def add(self, tape: Tape) -> None:
-        for block_row in SeedPlan(tape, self._offsets, _everything).block_rows:
+        peeled = peel(tape, self._offsets).tape
+        for block_row in SeedPlan(peeled, self._offsets, _everything).block_rows:
             self.total += block_row.seeds
             for layer in {self._layers[part.parameter] for part in block_row.source.slices}:
                 self.paths[layer][_path(block_row)] = None

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from o2grad.backprop import derived
 from o2grad.blocks import sinks
-from o2grad.curvature import explain, inverse, iterative, outputs, spectrum
+from o2grad.curvature import explain, inverse, iterative, outputs, preconditioning, spectrum
 from o2grad.curvature.arguments import (
     as_columns,
+    as_rows,
     check_out,
     check_shape,
     fill_flat,
@@ -151,6 +152,18 @@ class Hessian:
         """
         columns = as_columns(v, self._layout.size, "h @ v")
         return self._exact.times(columns).reshape(v.shape)
+
+    def __rmatmul__(self, v: Tensor) -> Tensor:
+        """The product ``v H``, computed without the matrix.
+
+        Args:
+            v: A vector of P entries, or a k × P matrix. The result has the same shape.
+
+        Raises:
+            O2Error: If `v` has another shape, or is not finite.
+        """
+        rows = as_rows(v, self._layout.size, "v @ h")
+        return self._exact.times(rows.T).T.reshape(v.shape)
 
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within `Spectrum.tolerance` of zero are exactly zero.
@@ -290,6 +303,21 @@ class Hessian:
             O2Error: If the loss did not come from the model's `criterion`.
         """
         return Hessian(self._operator.derive(derived.gauss_newton))
+
+    def preconditioned(self, by: Tensor | torch.optim.Optimizer) -> "Hessian":
+        """The lazy matrix ``D^-½ H D^-½``, which has the eigenvalues of ``D⁻¹ H``.
+
+        That is the Hessian by the coordinates ``D^½ θ``, and its `gradient` is by those too.
+
+        Args:
+            by: The diagonal of ``D``, as P positive entries. Or an Adam or RMSprop optimizer: ``D``
+                is then the denominator of its latest step, such as ``√v̂ + eps``.
+
+        Raises:
+            O2Error: If the vector has another shape or an entry that is not positive, or if the
+                optimizer is of another kind, has made no step, or lacks one of the parameters.
+        """
+        return Hessian(preconditioning.preconditioned(self._operator, by))
 
     def output_block(self, a: str) -> Tensor:
         """The dense Hessian by one layer's output for the whole batch, flattened.

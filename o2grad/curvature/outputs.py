@@ -1,9 +1,11 @@
 """`Hessian.output_block`: the Hessian by the outputs of all the calls of one layer."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from torch import Tensor
 
+from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.outputs import find_calls, output_rows
 from o2grad.blocks.sinks import first_two
@@ -11,6 +13,8 @@ from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error, require_finite
 from o2grad.memory import allocation
 from o2grad.memory.budget import DryRun
+from o2grad.operations.node_view import Slot
+from o2grad.operations.signatures import Signature
 
 
 def output_block(operator: Operator, name: str) -> Tensor:
@@ -27,7 +31,7 @@ def output_block(operator: Operator, name: str) -> Tensor:
         )
 
     def first_rows(tape: Tape) -> None:
-        for source in (slots := find_calls(tape, signature)):
+        for source in (slots := _calls(tape, signature)):
             list(first_two(output_rows(tape, slots, source)))
 
     # Pieces would reorder the rows of a layer that runs twice, or whose first axis is time.
@@ -37,7 +41,7 @@ def output_block(operator: Operator, name: str) -> Tensor:
     size = 0
     with operator.tapes(dry_run) as tapes:
         for tape, _ in tapes:
-            for slot, call in find_calls(tape, signature).items():
+            for slot, call in _calls(tape, signature).items():
                 if call not in starts:
                     starts[call], size = size, size + tape.sizes[slot]
             what = f"The {size:,} × {size:,} Hessian by the output of {name!r}"
@@ -49,11 +53,17 @@ def output_block(operator: Operator, name: str) -> Tensor:
     result = operator.zeros(size, size)
     with operator.tapes(dry_run) as tapes:
         for tape, weight in tapes:
-            calls = find_calls(tape, signature).items()
+            calls = _calls(tape, signature).items()
             _add(result, tape, weight, {slot: starts[call] for slot, call in calls})
             del tape
     require_finite(result.sum())
     return result
+
+
+def _calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
+    """The layer's calls, also where its parameter is behind a preconditioner."""
+    peeled = peel(tape.origin, [signature.parameter]).tape
+    return find_calls(replace(peeled, derived_from=None), signature)
 
 
 def _add(result: Tensor, tape: Tape, weight: float, starts: dict[int, int]) -> None:
