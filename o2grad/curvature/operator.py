@@ -3,7 +3,8 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from o2grad.memory import allocation, heap
 from o2grad.memory.budget import Budget, DryRun
 from o2grad.memory.limits import applying
 from o2grad.memory.pages import PagePool
+from o2grad.memory.shelf import Shelf
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
 
@@ -28,17 +30,21 @@ Tapes = Generator[tuple[Tape, float], None, None]
 
 
 class TapeSource(Protocol):
-    """Tapes that are too many to keep, and are made anew for each read."""
+    """Tapes that may be too many to keep, and are then made anew for each read."""
+
+    shelf: Shelf[Any]
+    """Those that it keeps, which count in the budget of every operator that has this source."""
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """Each tape in turn, small enough for `dry_run` to fit the `budget` where that can be."""
 
 
-class _DerivedSource(NamedTuple):
+class _DerivedSource:
     """The tapes of another source, with `change` applied to each."""
 
-    source: TapeSource
-    change: Callable[[Tape], Tape]
+    def __init__(self, source: TapeSource, change: Callable[[Tape], Tape]) -> None:
+        self.source, self.change, self.shelf = source, change, source.shelf
+        self._derived: WeakKeyDictionary[Tape, Tape] = WeakKeyDictionary()
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         changed = dry_run._replace(
@@ -46,8 +52,17 @@ class _DerivedSource(NamedTuple):
         )
         with closing(self.source.tapes(budget, changed)) as tapes:
             for tape, weight in tapes:
-                yield self.change(tape), weight
+                yield self._derive(tape, budget), weight
                 del tape
+
+    def _derive(self, tape: Tape, budget: Budget) -> Tape:
+        """The changed tape. It stays as long as `tape`, unless a limit would miss its bytes."""
+        if budget.limit is not None:
+            return self.change(tape)
+        if tape not in self._derived:
+            # From a twin, since a value that refers to its key would never be dropped.
+            self._derived[tape] = self.change(replace(tape))
+        return self._derived[tape]
 
 
 class Term(NamedTuple):
@@ -86,7 +101,14 @@ class Operator:
     """Whether a read of entries from kept tapes shows a bar. A loader shows its own."""
     ranks: Ranks = field(default_factory=Ranks)
     pages: PagePool = field(default_factory=PagePool)
-    _products: dict[Tape, Products] = field(default_factory=dict, init=False)
+    _products: WeakKeyDictionary[Tape, Products] = field(
+        default_factory=WeakKeyDictionary, init=False
+    )
+
+    def __post_init__(self) -> None:
+        for term in self.terms:
+            if not isinstance(term.source, Tape):
+                self.budget.include(term.source.shelf)
 
     def replace(self, terms: Sequence[Term] = (), layout: Layout | None = None) -> "Operator":
         """An operator with other terms or rows, and so with none of this one's cached blocks."""
@@ -165,11 +187,9 @@ class Operator:
                     del tape
 
     def products(self, tape: Tape) -> Products:
-        """The sweep for products with `tape`. For a kept tape it is planned only once."""
+        """The sweep for products with `tape`. It is planned once, and dropped with the tape."""
         if (products := self._products.get(tape)) is None:
-            products = Products(tape, self.layout.offsets)
-            if any(term.source is tape for term in self.terms):
-                self._products[tape] = products
+            products = self._products[tape] = Products(tape, self.layout.offsets)
         return products
 
     def product_cost(self) -> int:

@@ -173,6 +173,7 @@ def failures():
             patch.setattr(Products, "add_product", None)
         with pytest.raises(TypeError if odd else O2Error, match="not callable"):
             h @ torch.ones(43)
+    h = model.hessian_over(batches, group=world)  # It has no kept tapes yet.
     x[0, 0] = torch.nan if odd else x[0, 0]
     with pytest.raises(O2Error, match="not finite" if odd else "Rank 1 failed.*not finite"):
         h.top(1)
