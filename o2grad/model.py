@@ -1,7 +1,7 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from o2grad import internals
-from o2grad.backprop.builder import build_tape
+from o2grad.backprop.builder import build_tape, build_tape_by
+from o2grad.backprop.chosen import checked_tensors
 from o2grad.capture import origins, scaler
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import run_readably
@@ -132,11 +133,16 @@ class O2Model(nn.Module):
             check_loss(loss)
         return watch(loss, self._watcher) if isinstance(loss, Tensor) else loss
 
-    def hessian(self, loss: Tensor | None = None) -> Hessian:
+    def hessian(
+        self, loss: Tensor | None = None, *, by: Mapping[str, Tensor] | None = None
+    ) -> Hessian:
         """The lazy Hessian of the last watched backward, or of any loss.
 
         Args:
             loss: A scalar whose graph is alive. It needs no watching and no ``backward()``.
+            by: Tensors of the loss's graph by name, to take the place of the model's parameters:
+                inputs, latents, activations or parameters. Each is a layer of the result. Where
+                one feeds another, a change of the later one adds to what the earlier one causes.
 
         Returns:
             A `Hessian` at the parameters of the loss's forward pass, whatever happens to them
@@ -144,12 +150,17 @@ class O2Model(nn.Module):
 
         Raises:
             O2Error: If there is no watched backward, if the loss is not finite or reaches no
-                trainable parameter, or if its graph cannot be read exactly.
+                trainable parameter, or if its graph cannot be read exactly. Also if a tensor in
+                `by` does not require grad, is not in the graph, or is given twice.
 
         >>> model = O2Model(nn.Linear(2, 1))
         >>> model.hessian(model(torch.ones(2)).square().sum()).trace()
         tensor(6.)
+        >>> x = torch.tensor([1.0, 2.0], requires_grad=True)
+        >>> model.hessian(model(x).sum() + x.prod(), by={"x": x}).to_dense().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
         """
+        chosen = None if by is None else checked_tensors(by)
         if loss is None:
             record = self._watcher.record()
             roots, parameters = record.roots, record.parameters
@@ -158,8 +169,13 @@ class O2Model(nn.Module):
             parameters = trainable(self.module)
             roots = [root_of(loss, self.module, parameters)]
             scaler.mark_scaled(roots)
-        layout = Layout.of(self.module, parameters)
-        return self._hessian_of(Term(1, build_tape(roots, parameters)), layout, self._budget())
+        if chosen is None:
+            layout, tape = Layout.of(self.module, parameters), build_tape(roots, parameters)
+        else:
+            layout, own = Layout.of_chosen(self.module, chosen), set(map(id, self.parameters()))
+            weights = {name for name, tensor in chosen.items() if id(tensor) in own}
+            tape = build_tape_by(roots, chosen, weights)
+        return self._hessian_of(Term(1, tape), layout, self._budget())
 
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian of the loss over a whole dataset, as if that were one batch.

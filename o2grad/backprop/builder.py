@@ -7,6 +7,7 @@ operation the loss's gradient by its outputs.
 import math
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop.calls import ParameterViews
+from o2grad.backprop.chosen import not_in_graph
 from o2grad.backprop.entrywise import entrywise_source
 from o2grad.backprop.readable import ReadableGraph, readable_graph
 from o2grad.backprop.tape import Tape
@@ -32,6 +34,10 @@ _TOO_COARSE = (
     "It was computed in {}, which is too coarse for an exact Hessian. Keep the model in float32, "
     "and run the steps that you read outside torch.autocast; get_hessian_from_input() and "
     "hessian_over() switch it off themselves."
+)
+_STRAY = (
+    "Its backward uses a trainable tensor that is not one of its inputs. Pass that tensor to the "
+    "Function's apply()."
 )
 
 
@@ -52,6 +58,20 @@ def build_tape(
         if not graph.nodes:
             raise O2Error(NO_PARAMETER)
         return _TapeBuilder(graph).build(roots, batch, graph_bytes)
+
+
+def build_tape_by(roots: Sequence[Root], tensors: dict[str, Tensor], weights: set[str]) -> Tape:
+    """The tape by any `tensors` of the graph. Those not named in `weights` are its `inputs`."""
+    for root in roots:
+        check_root(root, tensors)
+    with readable_graph(roots, tensors) as graph:
+        graph.examine()
+        reached = set(map(graph.parameter, graph.nodes))
+        for number, name in enumerate(tensors):
+            if number not in reached:
+                raise not_in_graph(name)
+        tape = _TapeBuilder(graph).build(roots, None, 0)
+    return replace(tape, inputs=frozenset(n for n, key in enumerate(tensors) if key not in weights))
 
 
 def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
@@ -211,8 +231,8 @@ class _TapeBuilder:
                     )
                 previous = node
                 results = operation.bind(given, wanted)
-                if isinstance(operation, Generic):
-                    _refuse_stray_parameters(graph, operation.strays)
+                if isinstance(operation, Generic) and graph.hides_parameter(operation.strays):
+                    raise O2Error(_STRAY)
             if operation.singular and all(d is None or d.isfinite().all() for d in given):
                 singularities.append(graph.place(node))
             for slot, result, want in zip(inputs, results, wanted, strict=True):
@@ -226,12 +246,3 @@ class _TapeBuilder:
             return delta
         shape, dtype, device = self._types[slot]
         return torch.zeros(1, *shape, dtype=dtype, device=device)
-
-
-def _refuse_stray_parameters(graph: ReadableGraph, strays: list[Edge]) -> None:
-    """Raise an `O2Error` if a custom backward uses a parameter that is not among its inputs."""
-    if any(graph.parameter(node) is not None for node, _ in strays):
-        raise O2Error(
-            "Its backward uses a trainable tensor that is not one of its inputs. Pass that tensor "
-            "to the Function's apply()."
-        )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop import places, unscaling
+from o2grad.backprop.chosen import StandIn, lies_between
 from o2grad.capture.predictions import predictions
 from o2grad.capture.spent import behind
 from o2grad.checkpointing import seam
@@ -60,6 +61,7 @@ def readable_graph(
 class ReadableGraph:
     """The nodes between some `parameters` and some losses. `readable_graph` makes one.
 
+    A parameter may be any tensor of the graph. One that is not a leaf gets a `StandIn`.
     `state` holds whatever `working_on` puts in place, and undoes it when the read ends.
     """
 
@@ -72,8 +74,20 @@ class ReadableGraph:
         """The edges that a criterion was given."""
         self._roots, self._state = roots, state
         self._names = list(parameters)
-        self._numbers = {id(tensor): number for number, tensor in enumerate(parameters.values())}
         self._redirected: dict[Edge, Edge] = {}
+        self._numbers: dict[int, int] = {}
+        self._chosen: dict[Edge, Edge] = {}
+        """The redirections from computed parameters to their stand-ins, which go before others."""
+        self._computed: dict[Edge, StandIn] = {}
+        """Each stand-in by its edge `through`."""
+        for number, tensor in enumerate(parameters.values()):
+            if not tensor.is_leaf:
+                stand_in = StandIn(tensor)
+                self._computed[stand_in.through] = stand_in
+                has_company = len(parameters) > 1
+                self._chosen[stand_in.edge] = stand_in.summed if has_company else stand_in.alone
+                tensor = stand_in.leaf
+            self._numbers[id(tensor)] = number
         self._snapshot: Snapshot | None = None
         """The snapshot whose state the model is now in."""
         self._met: set[Node] = set()
@@ -98,16 +112,30 @@ class ReadableGraph:
             for node in filter(_may_be_redirected, fresh):
                 start = internals.sequence_number()
                 with self.working_on(node):
-                    self._redirected.update(_redirections(node, examined))
+                    self._redirected.update(_redirections(node, examined, set(self._chosen)))
                 self._stand_ins.append((range(start, internals.sequence_number()), node))
+        # A stand-in that no parameter feeds is read directly, so that it can have layer calls.
+        if unfed := [s for s in self._computed.values() if None in self.nodes.get(s.summed[0], ())]:
+            self._chosen |= {stand_in.edge: stand_in.alone for stand_in in unfed}
+            self._walk()
         self._refuse_frozen_parameters(examined)
+        examined.update(node for node, _ in self._chosen)
         self.predictions = [self.resolve(edge) for edge in predictions(examined)]
 
     def resolve(self, edge: Edge) -> Edge:
         """The edge that a read takes for `edge`, after all redirections and cuts."""
-        while further := self._redirected.get(edge) or behind(edge):
+        while True:
+            if stand_in := self._computed.get(edge):
+                edge = stand_in.edge
+            elif edge in self._chosen:
+                return self._chosen[edge]
+            if not (further := self._redirected.get(edge) or behind(edge)):
+                return edge
             edge = further
-        return edge
+
+    def hides_parameter(self, strays: Sequence[Edge]) -> bool:
+        """Whether a backward that reached these leaves may have used a parameter on its way."""
+        return any(self._chosen or self.parameter(node) is not None for node, _ in strays)
 
     def parameter(self, node: Node) -> int | None:
         """The number of the parameter that `node` accumulates into, if it is one of the read's."""
@@ -222,8 +250,8 @@ def _may_be_redirected(node: Node) -> bool:
     return marked or table.may_need_repair(node) or seam.is_segment(node)
 
 
-def _redirections(node: Node, graph: set[Node]) -> dict[Edge, Edge]:
-    """The redirections that lead around `node`. There may be none."""
+def _redirections(node: Node, graph: set[Node], chosen: set[Edge]) -> dict[Edge, Edge]:
+    """The redirections that lead around `node`, but around no `chosen` edge. There may be none."""
     if seam.is_segment(node):
         return seam.opened(node)
     factor = node.metadata.get(marks.FACTOR)
@@ -234,4 +262,7 @@ def _redirections(node: Node, graph: set[Node]) -> dict[Edge, Edge]:
         repair = Repair(call.restate, call.operands(), call.edges, call.output_number)
     else:
         repair = table.repair_in_read(node, graph)
-    return repair.redirections(node) if repair else {}
+    # Only a custom layer and a squared norm span several nodes, and those are exact as they stand.
+    if not repair or (chosen and lies_between(node.next_functions, repair.edges, chosen)):
+        return {}
+    return repair.redirections(node)

@@ -115,6 +115,8 @@ class Tape:
     """Which batch of which loader this is, if the tape is made anew for each read."""
     graph_bytes: int = 0
     """The memory that the forward pass took, if it was a read's own pass."""
+    inputs: frozenset[int] = frozenset()
+    """The parameters that are not the model's, such as a batch, and so may hold samples."""
     derived_from: "Tape | None" = None
     """The tape of the loss itself, if this one stands for another matrix than its Hessian."""
 

@@ -126,7 +126,10 @@ class Watcher:
         met = {id(node.variable): node for node in leaves}
         if inventory is not self._listed or met != self._accumulators:
             self._listed = inventory
-            self._listen_to(self._accumulators_of(list(named.values()), met))
+            own = self._accumulators_of(list(named.values()), met)
+            # A backward that passes all the parameters by, as in a frozen net, can be read by its
+            # other leaves. Only there can a later one be noticed.
+            self._listen_to(own | met if own.keys().isdisjoint(met) else own)
 
     def _accumulators_of(self, parameters: list[Tensor], met: dict[int, Node]) -> dict[int, Node]:
         """Those of all `parameters`, frozen or not, given those that a backward has just `met`."""

@@ -9,6 +9,7 @@ from o2grad.blocks.assemble import assemble
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.flat import add_flat_layers
 from o2grad.blocks.plan import SeedPlan, Wants
+from o2grad.blocks.samplewise import Samplewise
 from o2grad.curvature.dataset.ranks import AllReduce
 from o2grad.curvature.progress import Progress
 from o2grad.memory.budget import Budget, DryRun
@@ -94,7 +95,9 @@ def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress)
     """Add `weight` times the diagonal of a tape's Hessian to `sink`."""
     tape, slopes, diagonals = peel(tape, sink.parameters)
     with scaling.scaled_diagonal(sink, slopes) as target:
-        if rest := sink.parameters - add_flat_layers(tape, target, weight):
+        if samplewise := Samplewise.of(tape, sink.parameters):
+            _add_samplewise(samplewise, target, weight, bar)
+        elif rest := sink.parameters - add_flat_layers(tape, target, weight):
             _assemble(SeedPlan(tape, rest, sink.either), target, weight, None, bar)
     scaling.add_diagonals(sink, diagonals, weight)
 
@@ -102,7 +105,17 @@ def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress)
 def _add_tiles(
     tape: Tape, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
 ) -> None:
-    _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, deferred, bar)
+    if samplewise := Samplewise.of(tape, sink.parameters):
+        if deferred is None:
+            sink.begin(overwritten=False)
+        _add_samplewise(samplewise, sink, weight, bar)
+    else:
+        _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, deferred, bar)
+
+
+def _add_samplewise(plan: Samplewise, sink: sinks.Sink, weight: float, bar: Progress) -> None:
+    bar.extend(plan.seeds(sink))
+    plan.add(sink, weight, bar.advance)
 
 
 def _assemble(

@@ -5,6 +5,7 @@ from collections import Counter
 from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.plan import BlockRow, SeedPlan
+from o2grad.blocks.samplewise import Samplewise
 from o2grad.curvature.entries import dense_dry_run
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
@@ -58,6 +59,13 @@ class _SeedTally:
 
     def add(self, tape: Tape) -> None:
         peeled = peel(tape, self._offsets).tape
+        if samplewise := Samplewise.of(peeled, self._offsets):
+            for part in samplewise.parts.values():
+                layer, seeds = self._layers[part.parameter], part.size // part.shape[0]
+                self.paths[layer]["fast, per sample"] = None
+                self.seeds[layer] += seeds
+                self.total += seeds
+            return
         for block_row in SeedPlan(peeled, self._offsets, _everything).block_rows:
             self.total += block_row.seeds
             for layer in {self._layers[part.parameter] for part in block_row.source.slices}:

@@ -20,10 +20,7 @@ class Entry(NamedTuple):
     number: int
     name: str
     shape: torch.Size
-
-    @property
-    def layer(self) -> str:
-        return self.name.rpartition(".")[0]
+    layer: str
 
     @property
     def size(self) -> int:
@@ -56,18 +53,33 @@ class Layout:
                     "of two, and apply torch.view_as_complex in forward."
                 )
         first = {id(parameter): name for name, parameter in parameters.items()}
-        aliases = {
+        own = {
             name: first[id(parameter)]
             for name, parameter in module.named_parameters(remove_duplicate=False)
-            if id(parameter) in first and name not in parameters
+            if id(parameter) in first
         }
-        entries = tuple(Entry(i, name, p.shape) for i, (name, p) in enumerate(parameters.items()))
+        aliases = {name: key for name, key in own.items() if name not in parameters}
+        entries = tuple(
+            Entry(number, name, parameter.shape, name.rpartition(".")[0])
+            for number, (name, parameter) in enumerate(parameters.items())
+        )
         dtype = functools.reduce(torch.promote_types, (p.dtype for p in parameters.values()))
         device = next(iter(parameters.values())).device
-        numbers = {entry.name: entry.number for entry in entries}
-        numbers |= {name: numbers[first] for name, first in aliases.items()}
+        by_name = {entry.name: entry.number for entry in entries}
+        numbers = {name: by_name[key] for name, key in own.items()}
         tensors = tuple(parameters.values())
         return Layout(entries, aliases, dtype, device, signatures(module, numbers), tensors)
+
+    @staticmethod
+    def of_chosen(module: nn.Module, tensors: Mapping[str, Tensor]) -> "Layout":
+        """The layout of any `tensors`, each of which is a layer of its own."""
+        layout = Layout.of(module, tensors)
+        return replace(
+            layout,
+            entries=tuple(entry._replace(layer=entry.name) for entry in layout.entries),
+            # A computed tensor would keep its graph alive.
+            all_parameters=tuple(t if t.is_leaf else t.detach() for t in tensors.values()),
+        )
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -118,6 +130,8 @@ class Layout:
             return given in ("", name) or name.startswith(given + ".")
 
         own = [entry.name for entry in self.entries]
+        if given in own:  # A chosen tensor's name may begin another's.
+            return [given]
         tied = [first for name, first in self.aliases.items() if matches(name) and first in own]
         if found := list(filter(matches, own)) or tied:
             return found
