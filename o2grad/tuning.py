@@ -15,12 +15,16 @@ class Tuning:
     # The cost model
     memory_pass_cost: int = 40
     """The cost of reading or writing one entry."""
+    call_cost: int = 10**6
+    """The cost of one push or pull besides its arithmetic, most of which is Python's."""
     mixing_cost: int = 5 * 10**7
     """The cost of the extra calls that turn responses to output seeds into those per parameter."""
     dense_planning_cost: int = 10**8
     """The cost of planning a dense read."""
     dense_gain: int = 6
     """How many times faster a dense read is than P Hessian-vector products."""
+    eigh_cost: int = 30
+    """The cost of all eigenpairs of an n × n matrix, divided by n³."""
     lanczos_step_cost: int = 10**7
     """The cost of a Lanczos step besides its products. It sets the width of the block."""
 
@@ -68,6 +72,8 @@ class Tuning:
     # Rewrites of the plan
     most_interacting_calls: int = 4
     """Past this many calls that share a parameter and interact, all are seeded at once."""
+    unlinking_factor: int = 30
+    """A block row this many times dearer than one seed is tested for targets of other batches."""
     fused_norm_least_positions: int = 8
     """With fewer positions, a fused BatchNorm gains only in the seed-minor order."""
     fused_norm_bytes: int = 2**25

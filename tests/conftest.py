@@ -50,7 +50,7 @@ TINY_TILES = {
     "fibre_matrix_width": 0,
 }
 PER_PARAMETER = {"curvature_seeds": False, "output_seeds": False}
-PER_OUTPUT = {"curvature_seeds": False, "output_seeds": True}
+PER_OUTPUT = {"curvature_seeds": False, "output_seeds": True, "unlinking_factor": 0}
 CONTRACT_FIRST = PER_OUTPUT | {"mix_first": False, "shared_backward_factor": 0}
 MIX_FIRST = PER_OUTPUT | {"mix_first": True, "shared_backward_factor": 10**9}
 SEED_MAJOR = {"seed_minor_least_seeds": math.inf}

@@ -156,11 +156,18 @@ class Sweep:
         self.singular = any(step.operation.singular for step in steps)
         self.cost = sum(_cost(step, tape.sizes) for step in steps)
         """The cost for each seed, in the units of `tuning`."""
+        self.fixed_cost = tuning.call_cost * len(steps)
+        """The cost for each chunk, however few its seeds."""
         touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
         width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
         self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
         # The second term is room for the temporaries of one operation.
         self.bytes_per_seed = width * self._most_held(set(outputs)) + 8 * self._largest
+
+    @property
+    def pulled(self) -> list[Operation]:
+        """The operations on the way back."""
+        return [pull.step.operation for pull in self._pulls]
 
     def _most_held(self, outputs: set[Slot]) -> int:
         """The peak of entries per seed, as the pulls free tangents and make cotangents."""

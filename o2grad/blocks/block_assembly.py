@@ -21,9 +21,10 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from o2grad.backprop.tape import ParameterSlice
+from o2grad.blocks.columns import Columns, TargetSlice, join, share
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
-from o2grad.blocks.responses import Columns, Response, TargetSlice, join
+from o2grad.blocks.responses import Response
 from o2grad.blocks.sinks import Sink
 from o2grad.blocks.sites import Region, Site
 from o2grad.linalg import fused, kernels, seed_minor
@@ -58,6 +59,9 @@ class BlockAssembly:
         self._first_locations = True
         """Whether this chunk starts the sum over locations. The later ones add to its tiles."""
         self._columns: list[Columns] = []
+        self._own: Site | None = source
+        """The target whose block is symmetric, and so needs no mirror image. There is none if the
+        source's own block is summed with others: half of it is then computed, and mirrored."""
         self.checksum = source.layer.delta.new_zeros(())
         """Not finite if any tile is not. Reading it only at the end spares waiting for a GPU."""
 
@@ -74,6 +78,8 @@ class BlockAssembly:
                 self._mix_first(chunk, site, responses[site])
             elif not self._one_location:
                 responses[site] = responses[site].map(seed_minor.leave)
+        if self._own is None:
+            responses[self._source] = responses[self._source].map(lambda seeded: seeded / 2)
         for columns in self._columns:
             if columns.sites[0] in self._mixed:
                 continue
@@ -91,6 +97,14 @@ class BlockAssembly:
             for part in site.slices
             if any(self._sink.either(own.parameter, part.parameter) for own in source.slices)
         ]
+        shared = []
+        if block_row.samples is not None:
+            shared = share([member for member in members if member.site not in self._mixed])
+        for columns in shared:
+            members = [member for member in members if member not in columns.members]
+            if source in columns.sites:
+                self._own = None
+                self._untouched = self._untouched - {part.parameter for part in source.slices}
         copies = seeds * (1 if block_row.samples is None else block_row.samples.number)
 
         def may_join(member: TargetSlice) -> bool:
@@ -102,7 +116,7 @@ class BlockAssembly:
                 and copies * part.size <= budgeted_limit(tuning.joined_entries)
             )
 
-        return join(members, self._sink, may_join, self._tile_entries // copies)
+        return [*shared, *join(members, self._sink, may_join, self._tile_entries // copies)]
 
     def _from_parameter_seeds(self, region: Region, columns: Columns, responses: Responses) -> None:
         """Write the tile of the parameters in `region`, each of which had a seed of its own."""
@@ -146,7 +160,7 @@ class BlockAssembly:
             place = _shift(g, chunk[0]), _shift(o, chunk[1])
             narrowed = {site: _narrow(responses[site], chunk, g, o) for site in columns.sites}
             patches = self._patches[:, chunk[2], place[0]]  # [n, t, g, k]
-            left = patches.permute(2, 3, 0, 1).flatten(2)  # [g, k, n·t]
+            left = patches.flatten(0, 1).permute(1, 2, 0)  # [g, k, n·t]
             first = place[1].start if halved else 0
             cuts = spans(first, columns.channels, self._tile_entries // (terms * per_channel))
             for span in self._sink.iterate(cuts):
@@ -170,8 +184,8 @@ class BlockAssembly:
         """
         source, shape = self._source, right.shape[3:]
         right = right.reshape(len(left), left.shape[2], -1).to(left)  # [g, n·t, o·G·O·K]
-        is_own = columns.sites[0] is source
-        bias = columns.part is not source.weight
+        is_own = columns.sites[0] is self._own
+        bias = not is_own or columns.part is not source.weight
         limit = self._tile_entries // (len(left) * right.shape[2])
         for _, _, k in self._sink.iterate(source.parameter_regions(1, 1, limit, bias)):
             product = kernels.bmm(left[:, k], right)  # [g, k, o·G·O·K]
@@ -236,7 +250,7 @@ class BlockAssembly:
 
     def _is_own_weight(self, columns: Columns) -> bool:
         """Whether this is an ungrouped weight's block with itself, of which half is enough."""
-        return columns.part is self._source.weight and columns.groups == 1
+        return self._own is not None and columns.part is self._own.weight and columns.groups == 1
 
     def _emit(
         self,
@@ -256,10 +270,10 @@ class BlockAssembly:
         interrupts.deliver()
         trim_heap()
         source, part = self._source, columns.part
-        is_own, column = columns.sites[0] is source, part.cut(1, span)
+        is_own, column = columns.sites[0] is self._own, part.cut(1, span)
         for row, start, is_weight in source.slices_in(region):
             # Within a site, bias against weight is the mirror of weight against bias.
-            if not is_weight and part is source.weight:
+            if is_own and not is_weight and part is source.weight:
                 continue
             self._write(row, column, _view(values, start, 0, row, column))
             if not is_own or (is_weight and part is source.bias):

@@ -93,15 +93,7 @@ def _join_biases(network: Network, chains: Chains) -> None:
             if shift and shift.bias and fits and isinstance(step.operation, Shift):
                 stride = shift.bias.strides[0]
                 bias = shift.bias._replace(shape=(1, site.channels, 1, 1), strides=(stride,) * 4)
-                joined = Site(
-                    layer,
-                    site.output,
-                    site.weight,
-                    bias,
-                    input=site.input,
-                    item_axes=site.item_axes,
-                )
-                network.sites[network.sites.index(site)] = joined
+                network.sites[network.sites.index(site)] = site.with_slices(site.weight, bias)
                 network.sites.remove(shift)
             break
 

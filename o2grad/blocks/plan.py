@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach
@@ -18,6 +19,7 @@ from o2grad.blocks.pooled import after_pooling
 from o2grad.blocks.recurrence import without_recurrences
 from o2grad.blocks.sites import Site, covered_once
 from o2grad.linalg.contract import BatchLayout, by_sample
+from o2grad.operations.shapes import Join
 from o2grad.tuning import tuning
 
 Wants = Callable[[int, int], bool]
@@ -44,6 +46,9 @@ class BlockRow:
             and any(wants(a.parameter, b.parameter) for a in source.slices for b in site.slices)
         ]
         self.sweep = sweep_to(tape, reach, self.targets)
+        if self._may_join_batches():
+            self.targets = self._responding_targets()
+            self.sweep = sweep_to(tape, reach, self.targets)
         self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}
         self.samples: BatchLayout | None = None
         self.layouts: dict[Site, BatchLayout] = {}
@@ -109,6 +114,32 @@ class BlockRow:
         assert self.samples is not None
         contract_first, mix_first = self._pair_costs(target, self.samples.number)
         return mix_first < contract_first if tuning.mix_first is None else tuning.mix_first
+
+    def _may_join_batches(self) -> bool:
+        """Whether some targets may belong to another batch, and the row is worth a test of that.
+
+        A loss that concatenates the residuals of two batches links them in the graph alone.
+        """
+        sweep, source = self.sweep, self.source
+        return (
+            source.size * sweep.cost > tuning.unlinking_factor * sweep.fixed_cost
+            and not sweep.singular
+            and any(site.grid.items != source.grid.items for site in self.targets)
+            and any(isinstance(each, Join) and each.axis == 1 for each in sweep.pulled)
+        )
+
+    def _responding_targets(self) -> list[Site]:
+        """The targets that a seed of noise changes. A linear map that sends it to zero is zero."""
+        source = self.source
+        noise = source.layer.zero_grid(1)
+        noise.uniform_(-1, 1, generator=torch.Generator(noise.device).manual_seed(0))
+        tangents, cotangents = self.sweep.run({source.output: source.layer.from_grid(noise)})
+
+        def responds(site: Site) -> bool:
+            found = tangents.get(site.input), cotangents.get(site.output)
+            return site is source or any(each is not None and each.any() for each in found)
+
+        return [*filter(responds, self.targets)]
 
     def _locations(self, count: int) -> int:
         return self.source.grid.items * self.source.grid.positions // count

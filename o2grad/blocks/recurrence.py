@@ -3,6 +3,9 @@
 With a site for each call, the pairs of sites would grow with the square of the length. So the calls
 of a `Linear` become the items of one call. That call's input depends on its own output, so the term
 ``δ ȧᵀ`` gets a site of its own, which is mirrored like any block between two sites.
+
+A loss that differentiates the net by its input also calls each weight many times: transposed in
+every other call, and with its bias only in the first. Each kind of call then gets a stack.
 """
 
 from collections import defaultdict
@@ -26,12 +29,17 @@ def without_recurrences(tape: Tape, parameters: Collection[int]) -> Network:
     while True:
         network = Network(tape, parameters, generic)
         shared = _interacting_calls(network)
-        if not (unsuited := {p for p, calls in shared.items() if not _stackable(calls)}):
+        if mixed := [calls for calls in shared.values() if _differ_in_bias(calls)]:
+            _part_biases(network, {site for calls in mixed for site in calls})
+            shared = _interacting_calls(network)
+        stacks = {parameter: _stacks(calls) for parameter, calls in shared.items()}
+        if not (unsuited := {parameter for parameter, found in stacks.items() if not found}):
             break
         generic |= unsuited
     # A weight and its bias list the same calls.
-    for calls in {calls[0]: calls for calls in shared.values()}.values():
-        _stack(network, calls)
+    for calls in {calls[0]: calls for found in stacks.values() for calls in found}.values():
+        if len(calls) > 1:
+            _stack(network, calls)
     return network
 
 
@@ -52,13 +60,37 @@ def _interacting_calls(network: Network) -> dict[int, list[Site]]:
     }
 
 
-def _stackable(calls: list[Site]) -> bool:
-    """Whether these are plain, unbatched matrix products with the same weight and bias."""
-    kinds = {(site.weight, site.bias, site.layer.delta.device) for site in calls}
-    return len(kinds) == 1 and all(
+def _differ_in_bias(calls: list[Site]) -> bool:
+    """Whether calls that share a weight differ in their bias, or the other way round."""
+    return len({(site.weight, site.bias) for site in calls}) > 1
+
+
+def _part_biases(network: Network, calls: Collection[Site]) -> None:
+    """Give the bias of each of these `calls` a site of its own, after that of the weight."""
+    sites = []
+    for site in network.sites:
+        if site in calls and site.weight and site.bias:
+            sites += [site.with_slices(site.weight, None), site.with_slices(None, site.bias)]
+        else:
+            sites.append(site)
+    network.sites = sites
+
+
+def _stacks(calls: list[Site]) -> list[list[Site]]:
+    """The calls of one parameter in a few groups that can be stacked, or else no group."""
+    if not all(
         isinstance(site.layer, Linear) and site.layer.delta.ndim == 3 and not site.layer.flipped
         for site in calls
-    )
+    ):
+        return []
+    kinds = {site: (site.weight, site.bias, site.layer.delta.device) for site in calls}
+    if len(set(kinds.values())) == 1:
+        return [calls]
+    # Calls on other batches, such as a boundary's points, could not share the seeds.
+    groups = defaultdict(list)
+    for site, kind in kinds.items():
+        groups[kind, site.grid.items].append(site)
+    return list(groups.values()) if len(groups) <= 2 * tuning.most_interacting_calls else []
 
 
 def _stack(network: Network, calls: list[Site]) -> None:

@@ -59,6 +59,11 @@ class Site:
         """The site that stands for this one among the targets of earlier sources."""
         return self
 
+    def with_slices(self, weight: ParameterSlice | None, bias: ParameterSlice | None) -> "Site":
+        """A site at the same layer call, with another weight or bias."""
+        input = self.input if weight else None
+        return Site(self.layer, self.output, weight, bias, input=input, item_axes=self.item_axes)
+
     def locations(self, samples: BatchLayout) -> int:
         return samples.locations(self.grid.positions)
 

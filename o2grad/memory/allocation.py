@@ -9,6 +9,7 @@ from torch import Tensor
 
 from o2grad.errors import O2Error
 from o2grad.memory import pages
+from o2grad.memory.shelf import clear_shelves_for
 from o2grad.memory.sizes import format_bytes
 
 # Smaller blocks come from the heap, where they are cheap and always fit.
@@ -42,7 +43,10 @@ def free_bytes(device: torch.device) -> float:
 
 
 def fits(count: int, device: torch.device) -> bool:
-    return count <= _SMALL or count <= free_bytes(device)
+    """Whether `count` bytes fit on `device`. Kept tapes are dropped if that makes them fit."""
+    if count <= _SMALL or (missing := count - free_bytes(device)) <= 0:
+        return True
+    return clear_shelves_for(missing)
 
 
 def require(count: int, device: torch.device, what: str, remedy: str = READ_LESS) -> None:

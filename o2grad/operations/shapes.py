@@ -91,7 +91,7 @@ class Join(Operation):
     """Concatenation or stacking: the transpose of `Split`."""
 
     def __init__(self, split: Split) -> None:
-        self._split = split
+        self._split, self.axis = split, split.axis
 
     def push(self, tangents: Seeded) -> Seeded:
         return self._split.pull(tangents, [None], [True])

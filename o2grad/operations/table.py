@@ -11,6 +11,7 @@ from o2grad.graph.walk import MODULE_HOOK, kind
 from o2grad.operations import (
     convolution,
     embedding,
+    entrywise,
     linear,
     normalise,
     pointwise,
@@ -34,6 +35,12 @@ _CURVED = """
     LogBackward0 Log1PBackward0 LogSigmoidBackward0 MishBackward0 PowBackward0 ReciprocalBackward0
     RsqrtBackward0 SigmoidBackward0 SiluBackward0 SinBackward0 SinhBackward0 SoftplusBackward0
     SqrtBackward0 TanhBackward0
+"""
+# The backwards of activations, in a loss that differentiates the net.
+_ENTRYWISE = """
+    EluBackwardBackward0 GeluBackwardBackward0 HardtanhBackwardBackward0 LeakyReluBackwardBackward0
+    SigmoidBackwardBackward0 SoftplusBackwardBackward0 TanhBackwardBackward0
+    ThresholdBackwardBackward0
 """
 # The last two add a constant, which leaves a tangent as it is.
 _RESHAPES = """
@@ -66,6 +73,7 @@ RULES: dict[str, Rule] = {
         _PIECEWISE_LINEAR.split(), partial(pointwise.pointwise_rule, piecewise_linear=True)
     ),
     **dict.fromkeys(_CURVED.split(), pointwise.pointwise_rule),
+    **dict.fromkeys(_ENTRYWISE.split(), entrywise.entrywise_rule),
     "SubBackward0": pointwise.subtract_rule,
     # Pooling
     "MaxPool2DWithIndicesBackward0": partial(pooling.max_pool_rule, dimensions=2),

@@ -180,11 +180,6 @@ STACKED = {
     "a layer on either side": lambda: nn.Sequential(
         nn.Linear(2, 2), loop(lambda m, x, h: m.f(h + x).relu(), **linears("f")), nn.Linear(2, 2)
     ),
-}
-PARTLY_GENERIC = {
-    "learned start": lambda: loop(
-        lambda m, x, h: m.f(h + x).tanh(), start=nn.Parameter(torch.ones(1, 2)), **linears("f")
-    ),
     "weight also transposed": lambda: loop(
         lambda m, x, h: (m.f(h + x).tanh() @ m.f.weight).sin(), **linears("f")
     ),
@@ -192,6 +187,11 @@ PARTLY_GENERIC = {
         lambda m, x, h: F.linear(m.f(h + x).tanh(), m.g.weight, m.f.bias).sin(),
         **linears("f"),
         **linears("g", bias=False),
+    ),
+}
+PARTLY_GENERIC = {
+    "learned start": lambda: loop(
+        lambda m, x, h: m.f(h + x).tanh(), start=nn.Parameter(torch.ones(1, 2)), **linears("f")
     ),
     "shared norm": lambda: loop(
         lambda m, x, h: m.norm(m.f(h).tanh() + x), norm=nn.BatchNorm1d(2), **linears("f")

@@ -40,6 +40,14 @@ def in_place(function):
     return lambda h: function(h.clone(), inplace=True)
 
 
+def backward_of(activation):
+    def run(h):
+        with torch.enable_grad():
+            return torch.autograd.grad(activation(h), h, h.flip(0).sin(), create_graph=True)[0]
+
+    return run
+
+
 # Each takes a tensor of the shape of C.
 OPERATIONS = {
     **{
@@ -55,6 +63,10 @@ OPERATIONS = {
         f"{name} in place": in_place(getattr(F, name))
         for name in ["celu", "elu", "leaky_relu", "relu", "silu"]
     },
+    "backwards of activations": lambda h: sum(
+        backward_of(f)(h)
+        for f in (F.elu, F.gelu, F.hardtanh, F.leaky_relu, F.relu, F.sigmoid, F.softplus, F.tanh)
+    ),
     "positive": lambda h: sum(
         f(h * h + 1) for f in (torch.log, torch.log1p, torch.sqrt, torch.rsqrt)
     ),

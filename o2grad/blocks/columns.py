@@ -1,0 +1,158 @@
+"""Grouping a block row's targets, and turning their responses into changes of gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.tape import ParameterSlice
+from o2grad.blocks.responses import Response
+from o2grad.blocks.sinks import Sink
+from o2grad.blocks.sites import Site
+from o2grad.linalg.contract import BatchLayout, contract, contract_left
+from o2grad.linalg.seed_minor import is_seed_minor
+from o2grad.operations.linear import Linear
+
+
+class TargetSlice(NamedTuple):
+    """The weight or the bias of one target."""
+
+    site: Site
+    part: ParameterSlice
+
+
+class Columns:
+    """Columns of the Hessian that are assembled together: one `TargetSlice`, or several.
+
+    Several lie side by side in the result, and `part` then spans them as a single channel. Joining
+    saves a product and four writes for each, which counts in deep, narrow nets.
+    """
+
+    def __init__(self, members: list[TargetSlice]) -> None:
+        self.members = members
+        self.sites = list(dict.fromkeys(member.site for member in members))
+        self.part = part = members[0].part
+        if len(members) > 1:
+            size = sum(member.part.size for member in members)
+            self.part = ParameterSlice(part.parameter, 0, (1, 1, size, 1), (1, 1, 1, 1))
+        self.groups, self.channels = self.part.shape[:2]
+
+    def cotangent(
+        self,
+        responses: Mapping[Site, Response],
+        layouts: Mapping[Site, BatchLayout],
+        channels: slice,
+    ) -> Tensor:
+        """The change of the gradient by `part`, as ``[sample, group, seed, channel, column]``."""
+        if len(self.members) == 1:
+            ((site, part),) = self.members
+            return site.cotangent(part, *responses[site], layouts[site], channels)
+        cotangents = [
+            site.cotangent(part, *responses[site], layouts[site], slice(None))
+            for site, part in self.members
+        ]
+        if len(cotangents[0]) == 1 and is_seed_minor(cotangents[0][0, 0]):
+            joined = torch.cat([each[0].permute(0, 2, 3, 1).flatten(0, 2) for each in cotangents])
+            return joined.T[None, None, :, None]
+        joined = torch.cat([each.transpose(1, 2).flatten(2) for each in cotangents], 2)
+        return joined[:, None, :, None]
+
+
+class SharedColumns(Columns):
+    """The entries of a weight matrix that several targets share, some perhaps transposed.
+
+    Their terms ``δ̇ aᵀ + δ ȧᵀ`` are summed before the product with the source's patches, which then
+    serves for all. In a transposed call, ``δ`` and `a` swap their roles.
+    """
+
+    def __init__(self, members: list[TargetSlice]) -> None:
+        super().__init__([min(members, key=lambda member: not member.part.is_row_major)])
+        self.members, self.sites = members, [member.site for member in members]
+
+    def cotangent(
+        self,
+        responses: Mapping[Site, Response],
+        layouts: Mapping[Site, BatchLayout],
+        channels: slice,
+    ) -> Tensor:
+        # The terms with the seeds in the left factor, and those with the seeds in the right one.
+        lefts, rights = [], []
+        for site, part in self.members:
+            (output, input), layer = responses[site], site.layer
+            fixed = layer.to_grid(layer.delta), layer.patches[None]
+            sides = [(fixed[0], output), (fixed[1], input)]
+            if _matrix(part) != _matrix(self.part):
+                sides.reverse()
+            (left, seeded_left), (right, seeded_right) = sides
+            if seeded_left is not None:
+                lefts.append((seeded_left[..., channels], right, layouts[site]))
+            if seeded_right is not None:
+                rights.append((left[..., channels], seeded_right, layouts[site]))
+        result = None
+        if lefts:
+            seeded, patches, samples = _side_by_side(lefts)
+            result = contract(seeded, patches[0], samples)
+        if rights:
+            patches, seeded, samples = _side_by_side(rights)
+            term = contract_left(patches[0], seeded, samples)
+            result = term if result is None else result.add_(term)
+        assert result is not None
+        return result
+
+
+def _side_by_side(
+    terms: list[tuple[Tensor, Tensor, BatchLayout]],
+) -> tuple[Tensor, Tensor, BatchLayout]:
+    """Several pairs of factors in grid form as one, which has the locations of all."""
+    if len(terms) == 1:
+        return terms[0]
+    lefts, rights, layouts = zip(*terms, strict=True)
+
+    def joined(factors: tuple[Tensor, ...]) -> Tensor:
+        pairs = zip(factors, layouts, strict=True)
+        parts = [
+            each.unflatten(1, samples).transpose(1, 2).flatten(2, 3) for each, samples in pairs
+        ]
+        return torch.cat(parts, 2).flatten(1, 2)
+
+    left, right, count = joined(lefts), joined(rights), layouts[0].number
+    return left, right, BatchLayout.in_order(count, left.shape[1])
+
+
+def _matrix(part: ParameterSlice) -> tuple[tuple[int, int], ...]:
+    """The size and the stride of a weight matrix's rows, and of its columns."""
+    pairs = zip(part.shape[1:3], part.strides[1:3], strict=True)
+    return tuple((size, stride if size > 1 else 0) for size, stride in pairs)
+
+
+def share(members: list[TargetSlice]) -> list[SharedColumns]:
+    """Group the weights of plain matrix products that have the same entries, two or more."""
+    groups = defaultdict(list)
+    for site, part in members:
+        if part is site.weight and isinstance(site.layer, Linear) and site.grid.groups == 1:
+            entries = part.parameter, part.offset, *sorted(_matrix(part))
+            groups[entries].append(TargetSlice(site, part))
+    return [SharedColumns(group) for group in groups.values() if len(group) > 1]
+
+
+def join(
+    members: list[TargetSlice], sink: Sink, may_join: Callable[[TargetSlice], bool], limit: int
+) -> list[Columns]:
+    """Group the slices into runs of at most `limit` entries that are consecutive in the result."""
+    runs: list[list[TargetSlice]] = []
+    size = math.inf  # Of the last run. It is infinite if that run can take no more.
+    for member in sorted(members, key=lambda member: member.part.parameter):
+        part = member.part
+        if not (part.is_row_major and may_join(member)):
+            runs.append([member])
+            size = math.inf
+        elif size + part.size <= limit and sink.follows(runs[-1][-1].part, part):
+            runs[-1].append(member)
+            size += part.size
+        else:
+            runs.append([member])
+            size = part.size
+    return [Columns(run) for run in runs]
