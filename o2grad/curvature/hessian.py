@@ -11,7 +11,15 @@ from torch import Tensor
 
 from o2grad.backprop import derived
 from o2grad.blocks import sinks
-from o2grad.curvature import explain, inverse, iterative, outputs, preconditioning, spectrum
+from o2grad.curvature import (
+    estimates,
+    explain,
+    inverse,
+    iterative,
+    outputs,
+    preconditioning,
+    spectrum,
+)
 from o2grad.curvature.arguments import (
     as_columns,
     as_rows,
@@ -128,13 +136,47 @@ class Hessian:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
         return Hessian(self._operator.replace(layout=self._layout.select(names)))
 
-    def diagonal(self) -> Tensor:
-        """The exact diagonal, a vector of P entries, computed without the matrix."""
-        return self._operator.diagonal()
+    def diagonal(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
+        """The diagonal, a vector of P entries, computed without the matrix.
 
-    def trace(self) -> Tensor:
-        """The exact sum of the diagonal, as a scalar tensor."""
-        return self.diagonal().sum()
+        Args:
+            probes: Without it the result is exact. With it the result is an unbiased estimate from
+                this many random probes, each of which costs a few gradients.
+            seed: The seed of the probes. The global generators are not used.
+
+        Raises:
+            O2Error: If an argument is out of range.
+        """
+        return estimates.diagonal(self._operator, probes, seed)
+
+    def trace(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
+        """The sum of the diagonal, as a scalar tensor.
+
+        Args:
+            probes: Without it the result is exact, and with it an estimate, as in `diagonal`.
+            seed: The seed of the probes. The global generators are not used.
+
+        Raises:
+            O2Error: If an argument is out of range.
+        """
+        return estimates.trace(self._operator, probes, seed)
+
+    def traces(self, probes: int | None = None, *, seed: int = 0) -> dict[str, estimates.Trace]:
+        """The trace of each layer's own block, all from one read.
+
+        Args:
+            probes: Without it the traces are exact. With two or more they are unbiased estimates,
+                as in `diagonal`.
+            seed: The seed of the probes. The global generators are not used.
+
+        Returns:
+            For each of `layers`, the pair ``(value, standard_error)``. The error of an exact value
+            is zero.
+
+        Raises:
+            O2Error: If an argument is out of range.
+        """
+        return estimates.traces(self._operator, probes, seed)
 
     @property
     def gradient(self) -> Tensor:

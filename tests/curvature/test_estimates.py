@@ -1,0 +1,242 @@
+"""Estimates of the diagonal and the traces: their mean, their spread, and their seeds."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from o2grad import O2Error, O2Model
+from o2grad.blocks.estimators import estimators
+from tests.helpers import zoo
+from tests.helpers.oracle import assert_exact, loop_hessian, watched
+from tests.helpers.zoo import Net, mlp
+
+CE = nn.CrossEntropyLoss()
+
+
+def table(traces):
+    """The values, and the standard errors."""
+    return torch.stack([torch.stack(pair) for pair in traces.values()]).T
+
+
+def layer_sums(h, diagonal):
+    sums = dict.fromkeys(h.layers, 0)
+    for name, entries in h.unflatten(diagonal).items():
+        sums[name.rpartition(".")[0]] += entries.sum()
+    return torch.stack(list(sums.values()))
+
+
+def assert_unbiased(h, expected, probes=400, seeds=8):
+    """Each entry and each layer's trace is within its noise, and that noise is small."""
+    expected = expected.diagonal()
+    rounding = 1e-10 * expected.abs().max()
+    runs = torch.stack([h.diagonal(probes, seed=seed) for seed in range(seeds)])
+    squares, variances = (runs.mean(0) - expected).square(), runs.var(0) / seeds
+    # Eight runs tell one entry's variance poorly, so the entries of a parameter are pooled.
+    for square, variance in zip(
+        *(h.unflatten(t).values() for t in (squares, variances)), strict=True
+    ):
+        assert square.sum().sqrt() <= 5 * variance.sum().sqrt() + rounding
+    assert variances.sum().sqrt() < 0.1 * expected.norm()
+    values, errors = table(h.traces(probes * seeds, seed=seeds))
+    assert ((values - layer_sums(h, expected)).abs() <= 4.5 * errors + rounding).all()
+    assert_exact(table(h.traces(probes))[0], layer_sums(h, runs[0]))
+
+
+def parts(h):
+    """Which of the three parts an estimate has: the loss's, the activations', Hutchinson's."""
+    found = estimators(h._operator.terms[0].source, h._layout.offsets)
+    return "".join(letter for letter, part in zip("LAH", found, strict=True) if part)
+
+
+def classifier(samples=12, **options):
+    net, x, y = mlp(out=3), torch.randn(samples, 3), torch.randint(3, (samples,))
+    return *watched(net, CE, x, y, **options), x, y
+
+
+@pytest.mark.parametrize("name", zoo.SOUND)
+def test_unbiased_on_the_zoo(name):
+    assert_unbiased(zoo.after_backward(name)[0].hessian(), zoo.reference(name))
+
+
+def softmax_by_hand(out, y):
+    return (out.exp().sum(1).log() - out.gather(1, y[:, None])[:, 0]).mean()
+
+
+def focal(out, y):
+    chosen = out.log_softmax(1).gather(1, y[:, None])
+    return -((1 - chosen.exp()) ** 2 * chosen).mean()
+
+
+LOSSES = {
+    "negated": (lambda out, y: -CE(out, y), "A"),
+    "smoothed": (nn.CrossEntropyLoss(label_smoothing=0.3), "LA"),
+    "by hand": (softmax_by_hand, "LA"),
+    "focal": (focal, "LA"),
+    "two losses": (lambda out, y: CE(out[:, :2], y % 2) + out[:, 2].square().mean(), "LA"),
+    "the square of a mean": (lambda out, y: CE(out, y) + out.mean().square(), "LH"),
+    "softmax over the batch": (lambda out, y: -out.log_softmax(0)[0].sum(), "LA"),
+    "contrastive": (lambda out, y: CE(out @ out.T, torch.arange(len(out)).flip(0)), "LH"),
+    "neighbours": (lambda out, y: F.mse_loss(out[1:], out[:-1]), "H"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_unbiased_for_other_losses(name):
+    criterion, expected_parts = LOSSES[name]
+    # Samples that are alike show most clearly if a term between them is lost.
+    x, y = 1 + 0.3 * torch.randn(6, 3), torch.randint(3, (6,))
+    model, expected = watched(mlp(out=3), criterion, x, y)
+    assert_unbiased(model.hessian(), expected)
+    assert parts(model.hessian()) == expected_parts
+
+
+def images():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 2, groups=2), zoo.shake(nn.BatchNorm2d(4)).eval(), nn.SiLU()),
+        *(nn.ConvTranspose2d(4, 2, 2), nn.Tanh(), nn.Conv2d(2, 5, 2, stride=2), nn.SiLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(5, 3)),
+    )
+
+
+def tokens():
+    def run(m, x):
+        return m.head(m.each(x.flatten(1, 2)[:, :3]).tanh().mean(1))
+
+    return Net(run, each=nn.Linear(4, 5), head=nn.Linear(5, 3))
+
+
+def centred():
+    def run(m, x):
+        hidden = m.first(x.flatten(1)[:, :3]).tanh()
+        return m.head((hidden - 0.9 * hidden.mean(0)).tanh())
+
+    return Net(run, first=nn.Linear(3, 4), head=nn.Linear(4, 3))
+
+
+def generated_weight():
+    def run(m, x):
+        rows = x.flatten(1)[:, :3]
+        return m.first(rows).tanh() @ m.second(rows).tanh()[:, :3]
+
+    return Net(run, first=nn.Linear(3, 4), second=nn.Linear(3, 4))
+
+
+@pytest.mark.parametrize("build", [images, tokens, centred, generated_weight])
+def test_unbiased_for_other_nets(build):
+    x, y = 1 + 0.5 * torch.randn(4, 2, 4, 4), torch.randint(3, (4,))
+    model, expected = watched(build(), CE, x, y)
+    assert_unbiased(model.hessian(), expected)
+
+
+@pytest.mark.parametrize("name", ["tied_weights", "module_called_twice", "batchnorm_train"])
+def test_unbiased_for_derived_hessians(name):
+    h = zoo.after_backward(name)[0].hessian()
+    convex = h.gauss_newton()
+    for derived in (convex, h.restrict(h.layers[0]), 2 * h - 0.5 * convex):
+        assert_unbiased(derived, derived.to_dense(), probes=800)
+
+
+def test_unbiased_over_a_loader_and_under_a_budget():
+    model, expected, x, y = classifier()
+    batches = list(zip(x.split(7), y.split(7), strict=True))
+    assert_unbiased(h := model.hessian_over(batches), expected)
+    tight = O2Model(model.module, CE, memory_budget="200kB").hessian_over(batches)
+    assert_exact(tight.diagonal(50), h.diagonal(50))
+
+
+def test_chunks_and_tiles_change_nothing(tune):
+    h = watched(images(), CE, torch.randn(3, 2, 4, 4), torch.randint(3, (3,)))[0].hessian()
+    tied = zoo.after_backward("tied_weights")[0].hessian()
+    before = [(each.diagonal(5), table(each.traces(5))) for each in (h, tied)]
+    tune(chunk_tensor_bytes=1, sample_gradient_entries=1)
+    for each, (diagonal, traces) in zip((h, tied), before, strict=True):
+        assert_exact(each.diagonal(5), diagonal)
+        assert_exact(table(each.traces(5)), traces)
+
+
+def test_standard_errors_match_the_spread():
+    model, expected, x, y = classifier()
+    tied = zoo.after_backward("tied_weights")[0].hessian()
+    halves = (model.hessian(CE(model(x[i::2]), y[i::2])) for i in range(2))
+    for h, matrix in ((sum(halves) / 2, expected), (tied, zoo.reference("tied_weights"))):
+        values, errors = torch.stack([table(h.traces(8, seed=seed)) for seed in range(150)], 1)
+        spread = (values - layer_sums(h, matrix.diagonal())).square().mean(0).sqrt()
+        ratios = errors.square().mean(0).sqrt() / spread
+        assert ((ratios > 0.8) & (ratios < 1.25)).all()
+
+
+def test_each_sample_and_each_batch_has_its_own_noise():
+    model, _, x, y = classifier(2)
+    alone = table(model.hessian().traces(2000))[1]
+    repeated = model.hessian(CE(model(x.repeat(16, 1)), y.repeat(16)))
+    for h in (repeated, model.hessian_over([(x, y)] * 16)):
+        ratios = alone / table(h.traces(2000))[1]
+        assert ((ratios > 3.5) & (ratios < 4.5)).all()
+
+
+def test_noise_cancels_in_a_difference():
+    h = classifier()[0].hessian()
+    assert (h - h).diagonal(3).abs().max() < 1e-15
+    # The last layer's own block is all Gauss-Newton.
+    assert table((h - h.gauss_newton()).traces(3))[:, 1].abs().max() < 1e-15
+
+
+@pytest.mark.parametrize("name", ["layernorm", "tied_weights", "lstm_sequence_first", "bce_sum"])
+def test_less_noisy_than_hutchinson(name):
+    h, matrix = zoo.after_backward(name)[0].hessian(), zoo.reference(name)
+    # The variance of one probe of Hutchinson's, in closed form.
+    squares = (matrix - matrix.diag().diag()).square()
+    owners = torch.stack([layer_sums(h, unit) for unit in torch.eye(len(matrix))], 1)
+    plain = (owners @ squares * (1 + owners)).sum(1)
+    assert (1000 * table(h.traces(1000))[1].square() / plain).median() < 0.7
+
+
+def test_exact_without_probes():
+    model, expected, _, _ = classifier()
+    traces = model.hessian().traces()
+    assert list(traces) == ["0", "2"]
+    assert_exact(traces["0"].value, expected[:16, :16].trace())
+    assert_exact(traces["2"].value, expected[16:, 16:].trace())
+    assert all(trace.standard_error == 0 for trace in traces.values())
+
+
+def test_seeds():
+    h = zoo.after_backward("layernorm")[0].hessian()
+    state = torch.get_rng_state()
+    first = h.diagonal(3, seed=7)
+    assert torch.equal(first, h.diagonal(3, seed=7))
+    assert not torch.equal(first, h.diagonal(3, seed=7 + 2**32))
+    assert_exact(h.trace(3, seed=7), first.sum())
+    assert_exact(h.trace(1), h.diagonal(1).sum())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_float32_with_a_confident_net():
+    net, x = mlp(nn.ReLU(), out=3), torch.randn(40, 3)
+    y = net(x).argmax(1)
+    net[2].bias.data[0] += 25
+    expected = loop_hessian(lambda: CE(net(x), y), net).trace()
+    model = O2Model(net.float())
+    found = model.hessian(CE(model(x.float()), y)).trace(200)
+    assert found.dtype == torch.float32
+    assert found.item() == pytest.approx(expected.item(), rel=0.05, abs=0)
+
+
+def test_a_singular_point_is_refused():
+    model = O2Model(nn.Linear(2, 2))
+    out = model(torch.ones(3, 2))
+    h = model.hessian((out - out.detach()).pow(1.5).sum())
+    with pytest.raises(O2Error, match="derivatives are not"):
+        h.trace(2)
+
+
+@pytest.mark.parametrize("read", ["diagonal", "trace", "traces"])
+def test_bad_arguments(read):
+    method = getattr(classifier()[0].hessian(), read)
+    for probes in (0, -1, 2.0, True, "3", *[1] * (read == "traces")):
+        with pytest.raises(O2Error, match="probes"):
+            method(probes)
+    for seed in (-1, None, 0.5):
+        with pytest.raises(O2Error, match="seed"):
+            method(2, seed=seed)
