@@ -4,7 +4,7 @@ Each takes a matplotlib `Axes` as `ax`, or makes one, and returns it. They need 
 the ``plot`` extra installs.
 """
 
-from o2grad.plot.curvature import density, hessian, spectrum
+from o2grad.plot.curvature import density, hessian, spectrum, traces
 from o2grad.plot.dynamics import (
     distance_fit,
     exponent_history,
@@ -23,5 +23,6 @@ __all__ = [
     "local_exponents",
     "spectrum",
     "subspace_similarity",
+    "traces",
     "twin_distances",
 ]

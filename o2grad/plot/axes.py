@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def axes_or_new(ax: "Axes | None") -> "Axes":
-    """`ax`, or a new figure's. Only this imports matplotlib, which is optional."""
+def axes_or_new(ax: "Axes | None", height: float | None = None) -> "Axes":
+    """`ax`, or a new figure's, of `height` inches. Only this imports the optional matplotlib."""
     try:
         from matplotlib import pyplot
         from matplotlib.axes import Axes
@@ -19,7 +19,8 @@ def axes_or_new(ax: "Axes | None") -> "Axes":
             "its `plot` extra."
         ) from error
     if ax is None:
-        return pyplot.subplots(layout="constrained")[1]
+        width, usual = pyplot.rcParams["figure.figsize"]
+        return pyplot.subplots(figsize=(width, height or usual), layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise O2Error(
             f"ax must be a matplotlib Axes, not a {type(ax).__name__}. Pass one, or None."

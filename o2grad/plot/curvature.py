@@ -1,4 +1,4 @@
-"""Pictures of a Hessian, of its spectrum and of its estimated density."""
+"""Pictures of a Hessian, of its spectrum, of its estimated density and of its layers' traces."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from o2grad.curvature.estimates import Trace
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.iterative import Density
 from o2grad.curvature.spectrum import Spectrum
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 PIXELS = 800
 MOST_LABELS = 30
+TRACE_PROBES = 32
+INCHES_PER_ROW = 0.18
 
 
 def hessian(h: Hessian, ax: "Axes | None" = None) -> "Axes":
@@ -137,6 +140,65 @@ def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
     ax.set(yscale="log", ylim=(floor, 3 * curve.max()))
     ax.set(xlabel="eigenvalue", ylabel="estimated density")
     return ax
+
+
+def traces(source: Hessian | Mapping[str, Trace], ax: "Axes | None" = None) -> "Axes":
+    """Plot each layer's trace in a row of its own, with a bar of one standard error to each side.
+
+    The axis is logarithmic if the traces span more than a decade, and symmetric about zero if they
+    or their bars reach it. A new figure grows with the number of layers.
+
+    Args:
+        source: The result of ``h.traces()``, or a `Hessian`, whose traces are then estimated from
+            32 probes.
+        ax: The matplotlib `Axes` to draw on; by default a new figure's.
+
+    Returns:
+        The `Axes`.
+
+    Raises:
+        O2Error: If `source` is neither, or matplotlib is missing.
+    """
+    found = source.traces(TRACE_PROBES) if isinstance(source, Hessian) else source
+    values, errors = _values_and_errors(found)
+    rows = np.arange(len(values))
+    ax = axes_or_new(ax, height=min(max(INCHES_PER_ROW * len(rows) + 1, 2.5), 40))
+    ax.errorbar(values, rows, xerr=errors, fmt="o", markersize=4, elinewidth=1, capsize=2)
+
+    sizes = np.maximum(abs(values), errors)
+    # What is only rounding should not stretch the axis.
+    sizes = sizes[sizes > 1e-7 * sizes.max()]
+    is_wide, is_positive = len(sizes) and sizes.max() > 10 * sizes.min(), (values > errors).all()
+    if is_wide and is_positive and len(sizes) == len(values):
+        ax.set_xscale("log")
+    else:
+        if is_wide:
+            ax.set_xscale("symlog", linthresh=_decade(sizes.min()))
+        ax.axvline(0, color="grey", linewidth=0.5)
+    ax.autoscale(axis="x")
+
+    inches = ax.bbox.height / ax.figure.dpi
+    step = math.ceil(len(rows) / max(inches / (0.6 * INCHES_PER_ROW), 1))
+    ax.set_yticks(rows[::step], [_label(name) for name in found][::step], fontsize="small")
+    ax.grid(color="0.9", linewidth=0.5)
+    ax.set(ylim=(len(rows) - 0.5, -0.5), ylabel="layer")
+    ax.set_xlabel("estimated trace ± standard error" if errors.any() else "trace")
+    return ax
+
+
+def _values_and_errors(found: Any) -> Any:
+    """The result of `Hessian.traces` as two arrays."""
+    try:
+        table = np.array([(float(value), float(error)) for value, error in found.values()])
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        table = np.empty(0)
+    is_named = len(table) and all(isinstance(name, str) for name in found)
+    if not (is_named and np.isfinite(table).all() and (table[:, 1] >= 0).all()):
+        raise O2Error(
+            "This plot needs a finite (value, standard_error) for each layer's name. Pass a "
+            "Hessian, or the result of its traces()."
+        )
+    return table.T
 
 
 def _strips(ax: "Axes", values: Mapping[str, tuple[Any, int]]) -> None:

@@ -76,7 +76,37 @@ def test_density(case):
     assert "estimate" in ax.get_ylabel()
 
 
-@pytest.mark.parametrize("draw", [plot.hessian, plot.spectrum, plot.density])
+def test_traces(case):
+    hessian, expected = case
+    ax = drawn(plot.traces, hessian.traces())
+    exact = [np.trace(expected[:35, :35]), np.trace(expected[35:, 35:])]
+    np.testing.assert_allclose(ax.lines[0].get_xdata().astype(float), exact)
+    assert [label.get_text().replace(r"\$", "$") for label in ax.get_yticklabels()] == NAMES
+    assert ax.get_xlabel() == "trace"
+    ax = drawn(plot.traces, hessian)
+    ends = [(value - error, value + error) for value, error in hessian.traces(32).values()]
+    np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[..., 0], ends)
+    assert "estimate" in ax.get_xlabel()
+
+
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [((1, 3), "linear"), ((1e-3, 10), "log"), ((-1e-3, 10), "symlog"), ((0, 0.1, 10), "symlog")],
+)
+def test_no_trace_is_off_the_axis(values, scale):
+    ax = drawn(plot.traces, {str(value): (value, abs(value) / 2) for value in values})
+    low, high = ax.get_xlim()
+    assert ax.get_xscale() == scale
+    assert all(low < value - abs(value) / 2 <= value + abs(value) / 2 < high for value in values)
+
+
+@pytest.mark.parametrize("bad", [{}, {"a": 1.0}, {"a": (np.nan, 0)}, {"a": (1, -1)}, {0: (1, 0)}])
+def test_bad_traces(bad):
+    with pytest.raises(O2Error, match="Pass a Hessian"):
+        plot.traces(bad)
+
+
+@pytest.mark.parametrize("draw", [plot.hessian, plot.spectrum, plot.density, plot.traces])
 def test_a_zero_hessian_and_bad_arguments(draw, case):
     assert drawn(draw, 0 * case[0]).has_data()
     with pytest.raises(O2Error, match="Pass"):
