@@ -84,6 +84,14 @@ class Tuning:
     # Operations and kernels
     unfold_entries: int = 2**21
     """Past this size, a convolution's patches are formed only if samples must be kept apart."""
+    channels_last_entries: int = 2**15
+    """From this size on, a batch of images on the CPU has its channels innermost in memory."""
+    channels_last_channels: int = 16
+    """With fewer channels it does not, since a broadcast along so few is not vectorised."""
+    heavy_weight_factor: float = 4
+    """A convolution's weight that is this many times its image's size is too dear to reorder."""
+    single_product_cost: int = 10**7
+    """From this cost for each step, products gain nothing from sweeping several vectors at once."""
     convolution_matrix_entries: int = 2**14
     """A convolution may be applied as a dense matrix of at most this size."""
     convolution_matrix_waste: int = 8
