@@ -48,7 +48,10 @@ def preconditioned(_):
 
 def by_inputs(_):
     print(f"{'by inputs':16} {'o2grad':>9} {'all rows':>16} {'per sample':>16}")
-    latent = {"latent-mlp-b256": workload(lambda: mlp(8, 64, 64, 10, activation=nn.Tanh), 256, 8)}
+    latent = {
+        "latent-mlp-b256": workload(lambda: mlp(8, 64, 64, 10, activation=nn.Tanh), 256, 8),
+        "wide-latent-b64": workload(lambda: mlp(64, 512, 512, 10, activation=nn.SiLU), 64, 64),
+    }
     for name in ("usps-mlp-b8", "deep-tanh-b64", *latent, "usps-cnn-b8", "bn-resnet-b16"):
         net, inputs, labels = (WORKLOADS | latent)[name]()
         jobs = input_reads(net.requires_grad_(False), inputs, labels)

@@ -101,6 +101,7 @@ def scaled_diagonal(sink: Diagonal, slopes: Vectors) -> Iterator[Diagonal]:
     squares.vector = torch.ones_like(sink.vector)
     for number, slope in slopes.items():
         whole = _run(number, len(slope))
+        # In two steps, since adding ``slope² - 1`` would round a small slope away.
         squares.add_entries(whole, slope.new_full(slope.shape, -1))
         squares.add_entries(whole, slope.square())
     sink.vector.addcmul_(own.vector, squares.vector)

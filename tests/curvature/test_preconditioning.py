@@ -103,6 +103,14 @@ def test_the_denominator_is_that_of_the_latest_step(model, data, kind, options):
     assert_exact(part.to_dense(), expected[28:, 28:])
 
 
+def test_ranks_can_tell_their_diagonals_apart(model, data):
+    hessian, d = model.hessian(loss_of(model, data)), torch.rand(43) + 0.1
+    first, same, other = (
+        hessian.preconditioned(by)._operator.terms[0].changes for by in (d, d.clone(), d.flip(0))
+    )
+    assert first == same != other
+
+
 def test_what_is_refused(model, data):
     loss_of(model, data).backward()
     hessian, fresh = model.hessian(), Adam(model.parameters())
