@@ -61,8 +61,12 @@ class Samplewise(NamedTuple):
             part.size // part.shape[0] for part in self.parts.values() if self._targets(part, sink)
         )
 
-    def add(self, sink: Sink, scale: float, advance: Callable[[int], object]) -> None:
+    def add(
+        self, sink: Sink, scale: float, advance: Callable[[int], object], *, is_first_tape: bool
+    ) -> None:
         """Add `scale` times the Hessian to `sink`, and tell `advance` of each chunk's seeds."""
+        if is_first_tape:
+            sink.begin(overwritten=False)
         for slot, part in self.parts.items():
             if not (targets := self._targets(part, sink)):
                 continue
@@ -76,7 +80,9 @@ class Samplewise(NamedTuple):
                 for target in targets:
                     if (response := cotangents.get(target)) is not None:
                         require_finite(response.sum())
-                        _write(sink, part, outer, inner, self.parts[target], response)
+                        _write(
+                            sink, part, outer, inner, self.parts[target], response, is_first_tape
+                        )
                 del cotangents, response  # Or they would stay alive during the next sweep.
                 advance(len(seeds))
 
@@ -114,6 +120,7 @@ def _write(
     inner: slice,
     column: ParameterSlice,
     response: Tensor,
+    untouched: bool,
 ) -> None:
     """Add each sample's own block, in the rows that these spans select from `source`."""
     row, (count, before, after, _) = source.cut(1, outer).cut(2, inner), column.shape
@@ -122,9 +129,11 @@ def _write(
     if isinstance(sink, Diagonal):
         sink.add_entries(row, blocks[..., outer, inner].diagonal(0, 1, 3).diagonal(0, 1, 2))
     elif (view := sink.view(row, column)) is not None:
-        view[:, :, :, 0, :, :, :, 0].diagonal(0, 0, 3).movedim(-1, 0).add_(blocks.to(view.device))
+        own = view[:, :, :, 0, :, :, :, 0].diagonal(0, 0, 3).movedim(-1, 0)
+        # Reading a fresh page before writing it would fault twice.
+        (own.copy_ if untouched else own.add_)(blocks.to(view.device))
     else:
         for sample in sink.iterate(range(count)):
             rows, columns = (part.cut(0, slice(sample, sample + 1)) for part in (row, column))
             tile = blocks[sample].reshape(rows.shape + columns.shape)
-            sink.add(rows, columns, tile, untouched=False)
+            sink.add(rows, columns, tile, untouched)

@@ -96,7 +96,7 @@ def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress)
     tape, slopes, diagonals = peel(tape, sink.parameters)
     with scaling.scaled_diagonal(sink, slopes) as target:
         if samplewise := Samplewise.of(tape, sink.parameters):
-            _add_samplewise(samplewise, target, weight, bar)
+            _add_samplewise(samplewise, target, weight, False, bar)
         elif rest := sink.parameters - add_flat_layers(tape, target, weight):
             _assemble(SeedPlan(tape, rest, sink.either), target, weight, None, bar)
     scaling.add_diagonals(sink, diagonals, weight)
@@ -106,16 +106,16 @@ def _add_tiles(
     tape: Tape, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
 ) -> None:
     if samplewise := Samplewise.of(tape, sink.parameters):
-        if deferred is None:
-            sink.begin(overwritten=False)
-        _add_samplewise(samplewise, sink, weight, bar)
+        _add_samplewise(samplewise, sink, weight, deferred is None, bar)
     else:
         _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, deferred, bar)
 
 
-def _add_samplewise(plan: Samplewise, sink: sinks.Sink, weight: float, bar: Progress) -> None:
+def _add_samplewise(
+    plan: Samplewise, sink: sinks.Sink, weight: float, is_first_tape: bool, bar: Progress
+) -> None:
     bar.extend(plan.seeds(sink))
-    plan.add(sink, weight, bar.advance)
+    plan.add(sink, weight, bar.advance, is_first_tape=is_first_tape)
 
 
 def _assemble(
