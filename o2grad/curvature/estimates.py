@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from o2grad.backprop.tape import Tape
-from o2grad.blocks.estimators import estimators
+from o2grad.blocks.estimate_plan import TRIAL_PROBES, EstimatePlan
 from o2grad.blocks.tallies import DiagonalTally, Tally, TraceTally
 from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.dataset.ranks import AllReduce
 from o2grad.curvature.operator import Operator
 from o2grad.errors import require_finite
-from o2grad.linalg.tiles import spans
 from o2grad.memory import heap
 from o2grad.memory.budget import DryRun
 
@@ -124,20 +123,25 @@ def _estimate(operator: Operator, tally: Tally, probes: int, seed: int) -> None:
     """Add all the `probes` of all tapes to `tally`, in one pass."""
     parameters = operator.layout.offsets
 
+    has_trial = probes >= 2 * TRIAL_PROBES  # With fewer, it would cost more than it saves.
+
     def first_chunks(tape: Tape) -> None:
-        # It tries both tallies, so that batches are split alike, and get the same noise, for both.
-        generator = torch.Generator(operator.layout.device)
-        for estimator in filter(None, estimators(tape, parameters)):
-            span = slice(0, min(estimator.chunk, probes))
-            estimator.add(_trace_tally(operator, span.stop), span, generator)
-            estimator.add(_diagonal_tally(operator), span, generator)
+        plan, generator = EstimatePlan(tape, parameters), torch.Generator(operator.layout.device)
+        # A trial may move any of these parameters to the third part.
+        parts = [*plan.parts(), plan.parts(plan.propagated)[2] if has_trial else None]
+        for part in filter(None, parts):
+            count = min(part.chunk, probes)
+            # With both tallies, batches are split alike, and so get the same noise, for both.
+            part.add(_trace_tally(operator, count), count, generator)
+            part.add(_diagonal_tally(operator), count, generator)
 
     def add_tape(tape: Tape, generators: Callable[[int], torch.Generator]) -> None:
-        for part, estimator in enumerate(estimators(tape, parameters)):
-            if estimator is not None:
-                generator = generators(part)
-                for span in spans(0, probes, estimator.chunk):
-                    estimator.add(tally, span, generator)
+        plan = EstimatePlan(tape, parameters)
+        # The trial has noise of its own, so that its choice cannot bias the probes that count.
+        moved = plan.trial(generators(0)) if has_trial else ()
+        for number, part in enumerate(plan.parts(moved), 1):
+            if part is not None:
+                part.add(tally, probes, generators(number))
         require_finite(tally.result.sum())
 
     heap.keep_temporaries_mapped()

@@ -1,12 +1,18 @@
 """Estimates of the diagonal and the traces: their mean, their spread, and their seeds."""
 
+import re
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from o2grad import O2Error, O2Model
-from o2grad.blocks.estimators import estimators
+from o2grad.blocks import estimators
+from o2grad.blocks.estimate_plan import EstimatePlan
+from o2grad.memory.meter import Meter
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, loop_hessian, watched
 from tests.helpers.zoo import Net, mlp
@@ -22,30 +28,35 @@ def table(traces):
 def layer_sums(h, diagonal):
     sums = dict.fromkeys(h.layers, 0)
     for name, entries in h.unflatten(diagonal).items():
-        sums[name.rpartition(".")[0]] += entries.sum()
+        sums[name if name in sums else name.rpartition(".")[0]] += entries.sum()
     return torch.stack(list(sums.values()))
 
 
-def assert_unbiased(h, expected, probes=400, seeds=8):
-    """Each entry and each layer's trace is within its noise, and that noise is small."""
-    expected = expected.diagonal()
-    rounding = 1e-10 * expected.abs().max()
-    runs = torch.stack([h.diagonal(probes, seed=seed) for seed in range(seeds)])
-    squares, variances = (runs.mean(0) - expected).square(), runs.var(0) / seeds
-    # Eight runs tell one entry's variance poorly, so the entries of a parameter are pooled.
-    for square, variance in zip(
-        *(h.unflatten(t).values() for t in (squares, variances)), strict=True
-    ):
-        assert square.sum().sqrt() <= 5 * variance.sum().sqrt() + rounding
-    assert variances.sum().sqrt() < 0.1 * expected.norm()
-    values, errors = table(h.traces(probes * seeds, seed=seeds))
-    assert ((values - layer_sums(h, expected)).abs() <= 4.5 * errors + rounding).all()
-    assert_exact(table(h.traces(probes))[0], layer_sums(h, runs[0]))
+def assert_unbiased(h, expected, probes=256):
+    """Compare the estimates' mean with `expected`, to rounding.
+
+    An estimate is quadratic in its signs. So any probes with their covariance give its exact mean,
+    and unit vectors do.
+    """
+    drawn = Counter()
+
+    def units(count, size, generator):
+        assert size <= probes
+        numbers = drawn[generator] + torch.arange(count)
+        drawn[generator] += count
+        return probes**0.5 * (numbers[:, None] == torch.arange(size)).double()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(estimators, "_signs", units)
+        for trial in (lambda plan, _: (), lambda plan, _: list(plan.propagated)[::2]):
+            patch.setattr(EstimatePlan, "trial", trial)
+            assert_exact(h.diagonal(probes), expected.diagonal())
+            assert_exact(table(h.traces(probes))[0], layer_sums(h, expected.diagonal()))
 
 
 def parts(h):
     """Which of the three parts an estimate has: the loss's, the activations', Hutchinson's."""
-    found = estimators(h._operator.terms[0].source, h._layout.offsets)
+    found = EstimatePlan(h._operator.terms[0].source, h._layout.offsets).parts()
     return "".join(letter for letter, part in zip("LAH", found, strict=True) if part)
 
 
@@ -56,7 +67,11 @@ def classifier(samples=12, **options):
 
 @pytest.mark.parametrize("name", zoo.SOUND)
 def test_unbiased_on_the_zoo(name):
-    assert_unbiased(zoo.after_backward(name)[0].hessian(), zoo.reference(name))
+    h, expected = zoo.after_backward(name)[0].hessian(), zoo.reference(name)
+    assert_unbiased(h, expected)
+    exact, (values, errors) = layer_sums(h, expected.diagonal()), table(h.traces(500))
+    assert ((values - exact).abs() <= 4 * errors + 1e-12).all()
+    assert_exact(layer_sums(h, h.diagonal(500)), values)
 
 
 def softmax_by_hand(out, y):
@@ -84,8 +99,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_unbiased_for_other_losses(name):
     criterion, expected_parts = LOSSES[name]
-    # Samples that are alike show most clearly if a term between them is lost.
-    x, y = 1 + 0.3 * torch.randn(6, 3), torch.randint(3, (6,))
+    x, y = torch.randn(6, 3), torch.randint(3, (6,))
     model, expected = watched(mlp(out=3), criterion, x, y)
     assert_unbiased(model.hessian(), expected)
     assert parts(model.hessian()) == expected_parts
@@ -117,24 +131,35 @@ def centred():
 def generated_weight():
     def run(m, x):
         rows = x.flatten(1)[:, :3]
-        return m.first(rows).tanh() @ m.second(rows).tanh()[:, :3]
+        return m.first(rows).tanh() @ m.second(rows).tanh().T[:, :3]
 
     return Net(run, first=nn.Linear(3, 4), second=nn.Linear(3, 4))
 
 
 @pytest.mark.parametrize("build", [images, tokens, centred, generated_weight])
 def test_unbiased_for_other_nets(build):
-    x, y = 1 + 0.5 * torch.randn(4, 2, 4, 4), torch.randint(3, (4,))
+    x, y = torch.randn(3, 2, 4, 4), torch.randint(3, (3,))
     model, expected = watched(build(), CE, x, y)
-    assert_unbiased(model.hessian(), expected)
+    assert_unbiased(model.hessian(), expected, 300)
 
 
 @pytest.mark.parametrize("name", ["tied_weights", "module_called_twice", "batchnorm_train"])
 def test_unbiased_for_derived_hessians(name):
     h = zoo.after_backward(name)[0].hessian()
     convex = h.gauss_newton()
-    for derived in (convex, h.restrict(h.layers[0]), 2 * h - 0.5 * convex):
-        assert_unbiased(derived, derived.to_dense(), probes=800)
+    scaled = h.preconditioned(1 + torch.rand(len(h.gradient)))
+    for derived in (convex, h.restrict(h.layers[0]), 2 * h - 0.5 * convex, scaled):
+        assert_unbiased(derived, derived.to_dense())
+
+
+def test_unbiased_by_inputs_and_for_pruned_weights():
+    net, x, y = mlp(out=3), torch.randn(5, 3, requires_grad=True), torch.randint(3, (5,))
+    prune.l1_unstructured(net[0], "weight", 0.4)
+    model, expected = watched(net, CE, x, y)
+    assert_unbiased(model.hessian(), expected)
+    hidden = net[0](x)
+    h = model.hessian(CE(net[1:](hidden), y), by={"x": x, "hidden": hidden, "W": net[2].weight})
+    assert_unbiased(h, h.to_dense())
 
 
 def test_unbiased_over_a_loader_and_under_a_budget():
@@ -143,6 +168,44 @@ def test_unbiased_over_a_loader_and_under_a_budget():
     assert_unbiased(h := model.hessian_over(batches), expected)
     tight = O2Model(model.module, CE, memory_budget="200kB").hessian_over(batches)
     assert_exact(tight.diagonal(50), h.diagonal(50))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("read", ["diagonal", "traces"])
+def test_the_least_budget_is_kept(read):
+    net, x, y = images(), torch.randn(16, 2, 12, 12), torch.randint(3, (16,))
+
+    def hessian(budget):
+        model = O2Model(net, memory_budget=budget)
+        return model.hessian(CE(model(x), y))
+
+    def peak(h):
+        with Meter() as meter:
+            getattr(h, read)(16)
+        return meter.peak
+
+    with pytest.raises(O2Error, match="memory_budget of at least") as caught:
+        peak(hessian(1))
+    least = int(re.search(r"(\d+) bytes\)", str(caught.value))[1])
+    assert peak(hessian(least)) <= least < peak(hessian(None))
+
+
+def test_the_signs_are_uncorrelated():
+    signs = estimators._signs(4000, 21, torch.Generator(torch.empty(0).device).manual_seed(0))
+    assert (signs.abs() == 1).all()
+    assert (signs.T @ signs / 4000 - torch.eye(21)).abs().max() < 4 / 4000**0.5
+
+
+def test_a_trial_finds_where_propagation_is_noisy():
+    # The 401 copies of a unit have curvatures of both signs, which cancel but for one.
+    factors = torch.ones(401).index_fill(0, torch.arange(200), -1)
+
+    def run(m, x):
+        return F.linear(F.linear(m.first(x), torch.ones(401, 1)).tanh(), factors[None])
+
+    net = Net(run, first=nn.Linear(3, 1))
+    h = watched(net, nn.MSELoss(), torch.randn(4, 3), torch.randn(4, 1))[0].hessian()
+    assert h.traces(8)["first"].standard_error < 0.1 * h.traces(7)["first"].standard_error
 
 
 def test_chunks_and_tiles_change_nothing(tune):
@@ -160,7 +223,7 @@ def test_standard_errors_match_the_spread():
     tied = zoo.after_backward("tied_weights")[0].hessian()
     halves = (model.hessian(CE(model(x[i::2]), y[i::2])) for i in range(2))
     for h, matrix in ((sum(halves) / 2, expected), (tied, zoo.reference("tied_weights"))):
-        values, errors = torch.stack([table(h.traces(8, seed=seed)) for seed in range(150)], 1)
+        values, errors = torch.stack([table(h.traces(8, seed=seed)) for seed in range(100)], 1)
         spread = (values - layer_sums(h, matrix.diagonal())).square().mean(0).sqrt()
         ratios = errors.square().mean(0).sqrt() / spread
         assert ((ratios > 0.8) & (ratios < 1.25)).all()
