@@ -10,6 +10,7 @@ from o2grad.backprop.tape import Tape
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
 from o2grad.operations.node_view import Slot
+from o2grad.tuning import tuning
 
 
 class Products:
@@ -34,7 +35,9 @@ class Products:
     @property
     def chunk(self) -> int:
         """How many vectors one sweep takes."""
-        return self._sweep.chunk()
+        is_large = self.cost >= tuning.single_product_cost * len(self._sweep.steps)
+        # On the CPU, one vector fills large kernels, and takes the operations' shortest routes.
+        return 1 if is_large and self._tape.types[0].device.type == "cpu" else self._sweep.chunk()
 
     def add_gradient(self, result: Tensor, scale: float) -> None:
         """Add `scale` times the gradient to the vector `result`."""
@@ -57,4 +60,6 @@ class Products:
     def _add(self, result: Tensor, cotangents: Values, scale: float) -> None:
         for slot, span in self._spans.items():
             if (cotangent := cotangents.get(slot)) is not None:
-                result[span].add_(cotangent.reshape(len(cotangent), -1).T.to(result), alpha=scale)
+                # A view of the result in the cotangent's shape, which may be in any memory order.
+                rows = result[span].T.view(cotangent.shape)
+                rows.add_(cotangent.to(result), alpha=scale)

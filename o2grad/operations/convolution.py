@@ -1,22 +1,23 @@
 """Convolutions and their transposes, in one, two or three dimensions."""
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import grad
 
-from o2grad.linalg import seed_minor
+from o2grad.linalg import kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.memory.limits import budgeted_limit
-from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, tap_table
-from o2grad.operations.layer import Grid, Layer, saved_operands
+from o2grad.operations.channels import own_copy, reordered, suits_channels_last
+from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, correlate, tap_table
+from o2grad.operations.layer import Grid, Layer, saved_input
 from o2grad.operations.linear import seeded_product
 from o2grad.operations.node_view import Instruction, NodeView
-from o2grad.operations.operation import Shape, map_as_batch
+from o2grad.operations.operation import Seeded, Shape, map_as_batch
 from o2grad.tuning import tuning
 
 
@@ -24,7 +25,8 @@ class Convolution(Layer):
     """A convolution or, if `transposed`, its transpose.
 
     Its private methods take `widen`, which is true for the direction from the narrow image of the
-    `geometry` to the wide one. A *tap* is one position of the kernel.
+    `geometry` to the wide one. A *tap* is one position of the kernel. It copies its
+    `input`, in the order in which its kernels run.
     """
 
     def __init__(
@@ -47,7 +49,6 @@ class Convolution(Layer):
             output_shape=output_shape,
             weight_shape=(narrow, wide // groups, *geometry.kernel),
             bias_shape=(outputs,),
-            input=input,
             weight=weight,
         )
         self.input_shape, self.geometry, self.transposed = input_shape, geometry, transposed
@@ -55,6 +56,15 @@ class Convolution(Layer):
         # The seeds become one more axis of the image, and PyTorch convolves over three at most.
         self.suits_seed_minor = len(image) < 3
         self.extra_flops = 2 * items * math.prod(geometry.narrow) * math.prod(self.weight_shape)
+        smaller = min(math.prod(input_shape), math.prod(output_shape))
+        self._is_heavy = math.prod(self.weight_shape) > tuning.heavy_weight_factor * smaller
+        """Whether the weight is so large that kernels which reorder it are slow."""
+        if input is not None:
+            self._input = own_copy(input, self._channels_last(input))
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        assert deltas[0] is not None
+        return super().bind([self._for_kernel(deltas[0])], wanted)
 
     def seed_minor_overhead(self) -> int:
         return tuning.seed_minor_convolution_cost
@@ -64,6 +74,24 @@ class Convolution(Layer):
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         return self._convolve(cotangent, weight, not self.transposed)
+
+    def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
+        # Each term pairs an image of the output's side with one of the input's.
+        pairs = [] if output is None else [(output, self.input[None])]
+        pairs += [] if input is None else [(self.delta, input)]
+        if not pairs or any(len(seeded) > 1 for pair in pairs for seeded in pair):
+            return super().pull_weight(output, input)
+        sides = [(b[0], a[0]) if self.transposed else (a[0], b[0]) for a, b in pairs]
+        if self._is_heavy and self.grid.groups == 1 and self.delta.is_cpu:
+            # One matrix product writes both terms at once, and in the weight's own order.
+            narrow, wide = (
+                torch.cat([self._for_kernel(images) for images in side])
+                for side in zip(*sides, strict=True)
+            )
+            rows = narrow.transpose(0, 1).flatten(1)
+            patches = self._gather(wide[None], slice(None), from_narrow=False).flatten(0, 2)
+            return kernels.bmm(rows[None], patches[None]).reshape(1, *self.weight_shape)
+        return reduce(Tensor.add_, (self._weight_gradient(*side) for side in sides))[None]
 
     def to_grid(self, seeded: Tensor) -> Tensor:
         _, items, channels, *image = seeded.shape
@@ -123,9 +151,8 @@ class Convolution(Layer):
         """
         table = tap_table(self.geometry, from_narrow, image.device)
         # Each channel gets a zero at its end, which the taps that meet padding read.
-        flat = F.pad(
-            image[0].flatten(2).unflatten(1, (self.grid.groups, -1))[:, :, channels], (0, 1)
-        )
+        grouped = image[0].flatten(2).unflatten(1, (self.grid.groups, -1))
+        flat = F.pad(grouped[:, :, channels], (0, 1))
         items, groups, count, size = flat.shape
         starts = torch.arange(0, groups * count * size, size, device=image.device)
         index = (table.unsqueeze(1) + starts.unsqueeze(1)).flatten()
@@ -175,7 +202,26 @@ class Convolution(Layer):
         return images.reshape(1, entries, -1)
 
     def _native(self, image: Tensor, weight: Tensor, widen: bool) -> Tensor:
-        return convolve(image, weight, self.geometry, self.grid.groups, widen)
+        result = convolve(self._for_kernel(image), weight, self.geometry, self.grid.groups, widen)
+        if result.ndim != 4 or not result.is_cpu:
+            return result
+        shape = self.output_shape if widen == self.transposed else self.input_shape
+        return reordered(result, suits_channels_last(shape, result))
+
+    def _weight_gradient(self, narrow: Tensor, wide: Tensor) -> Tensor:
+        narrow, wide = self._for_kernel(narrow), self._for_kernel(wide)
+        return correlate(narrow, wide, self.geometry, self.grid.groups)
+
+    def _channels_last(self, like: Tensor) -> bool:
+        """Whether the kernels run in that order."""
+        shapes = self.input_shape, self.output_shape
+        return not self._is_heavy and any(suits_channels_last(shape, like) for shape in shapes)
+
+    def _for_kernel(self, images: Tensor) -> Tensor:
+        """Images of either side, with or without seeds, in the order in which the kernels run."""
+        if len(self.input_shape) != 4 or not images.is_cpu:
+            return images
+        return reordered(images, self._channels_last(images))
 
     def _correlate(self, seeded: Tensor, fixed: Tensor, narrow: bool) -> Tensor:
         """What `contract` gives for the whole batch, by PyTorch's weight gradient, with no patches.
@@ -186,18 +232,12 @@ class Convolution(Layer):
         geometry = self.geometry
         seeds, batch, _, groups, channels = seeded.shape
         image = geometry.narrow if narrow else geometry.wide
-        moving = seeded.permute(1, 3, 0, 4, 2).reshape(batch, -1, *image)
+        if seeded.stride(4) == 1 and len(image) == 2 and self._channels_last(seeded):
+            moving = seeded.permute(1, 2, 3, 0, 4).reshape(batch, *image, -1).movedim(3, 1)
+        else:
+            moving = seeded.permute(1, 3, 0, 4, 2).reshape(batch, -1, *image)
         small, large = (moving, fixed) if narrow else (fixed, moving)
-        full = [
-            (w + 2 * p - d * (k - 1) - 1) // s + 1
-            for w, _, k, s, p, d in zip(*geometry, strict=True)
-        ]
-        if tuple(full) != geometry.narrow:  # A transpose's output padding can add positions.
-            margins = [(0, f - n) for f, n in zip(full, geometry.narrow, strict=True)]
-            small = F.pad(small, [side for margin in reversed(margins) for side in margin])
-        shape = (small.shape[1], large.shape[1] // groups, *geometry.kernel)
-        gradient = getattr(grad, f"conv{len(image)}d_weight")
-        product: Tensor = gradient(large, shape, small, *geometry[3:], groups).flatten(2)
+        product = self._weight_gradient(small, large).flatten(2)
         if narrow:
             return product.unflatten(0, (1, groups, seeds, channels))
         product = product.unflatten(1, (seeds, channels)).unflatten(0, (1, groups, -1))
@@ -213,7 +253,11 @@ def convolution_rule(node: NodeView) -> list[Instruction]:
     options = [node.option(name) for name in ("stride", "padding", "dilation")]
     options = [option * (len(kernel) // len(option)) for option in options]
     geometry = Geometry(wide[2:], narrow[2:], kernel, *options)
-    values = saved_operands(node, (input, "input"), (weight, "weight"))
+    # Autograd saves each operand only if the other one varies.
+    values = (
+        None if weight is None else saved_input(node),
+        None if input is None else node.tensor("weight"),
+    )
     groups = node.option("groups")
     return node.just(
         Convolution(before, node.shape, geometry, *values, groups=groups, transposed=transposed)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import grad
 
 from o2grad.linalg import kernels, seed_minor
 from o2grad.linalg.seed_minor import seeds_first, seeds_last
@@ -39,7 +40,8 @@ def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, wid
         for w, n, k, s, p, d in zip(*geometry, strict=True)
     ]
     margins = tuple(d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True))
-    if widen and image.is_cpu and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
+    flips = widen and image.is_cpu and weight.numel() <= image.numel()
+    if flips and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
         # With few channels, the CPU's transposed kernel is three times slower than this.
         swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         weight, padding, widen = swapped.flip(list(range(2, weight.ndim))), margins, False
@@ -49,6 +51,20 @@ def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, wid
     # A transpose's output padding can exceed its stride; running it back then overshoots.
     crop = [slice(extent) for extent in (*result.shape[:2], *size)]
     return result if result.shape[2:] == size else result[tuple(crop)]
+
+
+def correlate(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """The gradient of ``Σ narrow · convolve(wide, weight)`` by the weight, for two batches."""
+    full = [
+        (w + 2 * p - d * (k - 1) - 1) // s + 1 for w, _, k, s, p, d in zip(*geometry, strict=True)
+    ]
+    if tuple(full) != geometry.narrow:  # A transpose's output padding can add positions.
+        margins = [(0, f - n) for f, n in zip(full, geometry.narrow, strict=True)]
+        narrow = F.pad(narrow, [side for margin in reversed(margins) for side in margin])
+    shape = (narrow.shape[1], wide.shape[1] // groups, *geometry.kernel)
+    gradient = getattr(grad, f"conv{len(full)}d_weight")
+    product: Tensor = gradient(wide, shape, narrow, *geometry[3:], groups)
+    return product
 
 
 def convolve_seed_minor(

@@ -13,11 +13,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from o2grad.linalg.contract import BatchLayout, contract, contract_left, total
 from o2grad.linalg.seed_minor import seeds_first
-from o2grad.operations.node_view import NodeView, Slot
+from o2grad.operations.channels import in_order_of
+from o2grad.operations.node_view import NodeView, Slot, Unsuited
 from o2grad.operations.operation import Operation, Seeded, Shape, add
 
 INPUT, WEIGHT, BIAS = range(3)
@@ -167,7 +169,7 @@ class Layer(Operation):
         if bias is not None:
             items, positions, groups, channels, _ = self.grid
             spread = bias.reshape(-1, 1, 1, groups, channels).expand(-1, items, positions, -1, -1)
-            output = add(output, self.from_grid(spread))
+            output = _add_into(output, self.from_grid(spread))
         return [output]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
@@ -203,7 +205,17 @@ class Layer(Operation):
 
 def _add_into(fresh: Tensor | None, term: Tensor | None) -> Tensor | None:
     """The sum, written into `fresh`, which nothing else may refer to."""
-    return add(fresh, term) if fresh is None or term is None else fresh.add_(term)
+    if fresh is None or term is None:
+        return add(fresh, term)
+    return fresh.add_(in_order_of(fresh, term) if fresh.ndim == 5 else term)
+
+
+def saved_input(node: NodeView) -> Tensor:
+    """The input that a node saved, not yet copied, for a rule that copies it into another order."""
+    value: Tensor = node.option("input").detach()
+    if value.layout != torch.strided:
+        raise Unsuited
+    return value.to(node.type.device, node.type.dtype)
 
 
 def saved_operands(

@@ -1,14 +1,17 @@
 """Softmax, and the standardisation in layer, group and batch normalisation."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from o2grad.operations.channels import in_order_of, own_copy, suits_channels_last
+from o2grad.operations.layer import saved_input
 from o2grad.operations.mixing import LowRank, Mixing
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
-from o2grad.operations.operation import Operation, Shape
+from o2grad.operations.operation import Operation, Seeded, Shape
 from o2grad.operations.pointwise import Multiply
 from o2grad.operations.scale import Scale
 
@@ -88,6 +91,21 @@ class Standardise(Mixing):
         super().__init__(shape, tuple(y.shape), axes)
         self.y, self.r, self.couples_samples = y, r, couples_samples
         self._share = r.numel() / y.numel()
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        return super().bind(self._in_own_order(deltas), wanted)
+
+    def push(self, tangents: Seeded) -> Seeded:
+        return super().push(self._in_own_order(tangents))
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        return super().pull(self._in_own_order(cotangents), self._in_own_order(tangents), wanted)
+
+    def _in_own_order(self, given: Seeded) -> Seeded:
+        """A seeded image with its channels where `y` has them."""
+        if len(self._shape) != 4 or given[0] is None:
+            return given
+        return [in_order_of(self.y.reshape(self._shape), given[0])]
 
     def _mean(self, values: Tensor) -> Tensor:
         return self.sum(values).mul_(self._share)
@@ -169,7 +187,10 @@ def group_norm_rule(node: NodeView) -> list[Instruction]:
 
 def batch_norm_rule(node: NodeView, *, epsilon_name: str = "eps") -> list[Instruction]:
     """Batch normalisation. In evaluation mode its statistics are constants."""
-    x = node.tensor("input").reshape(*node.shape[:2], -1).contiguous()
+    saved = saved_input(node)
+    # Instance normalisation also arrives here, as a batch of one with more channels.
+    channels_last = len(saved) > 1 and suits_channels_last(node.shape, saved)
+    x = own_copy(saved, channels_last).reshape(*node.shape[:2], -1)
     training = node.option("training")
     if training:
         variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
@@ -179,7 +200,6 @@ def batch_norm_rule(node: NodeView, *, epsilon_name: str = "eps") -> list[Instru
     y = x.sub_(mean).mul_(r)
     first: Operation
     if training:
-        # Instance normalisation also arrives here, as a batch of one with more channels.
         first = Standardise(node.shape, y, r, (0, 2), couples_samples=len(x) > 1)
     else:
         first = Multiply([r.view(-1, *[1] * (len(node.shape) - 2))], [node.shape], node.shape)

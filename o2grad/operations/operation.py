@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from o2grad.errors import NotFiniteError
+from o2grad.operations.channels import in_order_of, is_channels_last
 
 Seeded = Sequence[Tensor | None]
 """A tangent or cotangent for each input or output of an operation."""
@@ -107,7 +108,7 @@ def require_zero_at(tangent: Tensor | None, undefined: Tensor | None) -> None:
 def add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
     if left is None or right is None:
         return right if left is None else left
-    return left + right
+    return left + (in_order_of(left, right) if left.ndim == 5 else right)
 
 
 def align(seeded: Tensor, ndim: int) -> Tensor:
@@ -131,5 +132,11 @@ def map_as_batch(function: Callable[[Tensor], Tensor], seeded: Tensor) -> Tensor
     The seeds go inside each sample, because `contract` needs no copy in that memory order.
     """
     seeds, batch, *rest = seeded.shape
-    result = function(seeded.transpose(0, 1).reshape(batch * seeds, *rest))
+    if seeds == 1:
+        return function(seeded[0])[None]
+    by_sample = seeded.transpose(0, 1)
+    if seeded.ndim == 5 and is_channels_last(seeded):
+        result = function(by_sample.movedim(2, 4).flatten(0, 1).movedim(3, 1))
+    else:
+        result = function(by_sample.reshape(batch * seeds, *rest))
     return result.unflatten(0, (batch, seeds)).transpose(0, 1)

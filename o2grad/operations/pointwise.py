@@ -7,6 +7,7 @@ from torch import Tensor
 
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import edge_of
+from o2grad.operations.channels import in_order_of
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import (
     Operation,
@@ -69,9 +70,10 @@ class Pointwise(Operation):
         with torch.set_grad_enabled(not self._piecewise_linear):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
-        self._slope = Factor(slope.detach())
-        starts = [(edge_of(slope), delta)] if slope.requires_grad else []
+        self._slope = Factor(in_order_of(delta, slope.detach()))
+        starts = [(edge_of(slope), in_order_of(slope, delta))] if slope.requires_grad else []
         if (curvature := backpropagate(starts, edges).get(edges[self._index])) is not None:
+            curvature = in_order_of(delta, curvature)
             self._undefined = undefined_entries(curvature)
             self.curved, self.singular = True, self._undefined is not None
             self._curvature = Factor(

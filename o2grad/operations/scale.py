@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from o2grad.linalg import seed_minor
+from o2grad.operations.channels import in_order_of
 from o2grad.operations.layer import BIAS, INPUT, Grid, Layer, saved_operands
 from o2grad.operations.node_view import Instruction, NodeView
 from o2grad.operations.operation import Seeded, Shape, add
@@ -45,7 +47,40 @@ class Scale(Layer):
         """The shape in which the weight broadcasts against the output."""
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
-        return input * weight.reshape(len(weight), *self._spread)
+        return input * self._spread_out(weight)
+
+    def push(self, tangents: Seeded) -> Seeded:
+        input, weight, bias = tangents
+        if input is None or weight is None:
+            return super().push(tangents)
+        output = self.forward(in_order_of(self.input, input), self.weight[None])
+        output.addcmul_(self.input, self._spread_out(weight))
+        return [output if bias is None else output.add_(self._spread_out(bias))]
+
+    def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
+        (output,), (input, weight, _) = cotangents, tangents
+        if output is None or input is None or weight is None or not all(wanted[:BIAS]):
+            return super().pull(cotangents, tangents, wanted)
+        # With all terms present, as in a product, each pair needs only one temporary.
+        output, input = (in_order_of(self.input, seeded) for seeded in (output, input))
+        by_weight = self._sum(torch.mul(output, self.input).addcmul_(input, self.delta))
+        by_input = self.forward(output, self.weight[None])
+        by_input.addcmul_(self.delta, self._spread_out(weight))
+        return [by_input, by_weight, self._sum(output) if wanted[BIAS] else None]
+
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        if self._input is not None and deltas[0] is not None:
+            deltas = [in_order_of(self.input, deltas[0])]
+        return super().bind(deltas, wanted)
+
+    def _spread_out(self, operand: Tensor) -> Tensor:
+        return operand.reshape(len(operand), *self._spread)
+
+    def _sum(self, seeded: Tensor) -> Tensor:
+        """The sum over items and positions, in the shape of the weight."""
+        axes = [axis for axis, size in enumerate(self._spread, 1) if size == 1]
+        summed = seed_minor.add_up(seeded, axes) if axes else seeded
+        return summed.reshape(len(seeded), *self.weight_shape)
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         return self.forward(cotangent, weight)

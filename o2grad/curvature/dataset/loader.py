@@ -116,7 +116,6 @@ class LoaderTapes:
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """The kept tapes if those are all, and else the tapes of a pass."""
-        budget.include(self.shelf)
         if not self._kept.replace_a_pass(budget, dry_run):
             yield from self._tapes_of_a_pass(budget, dry_run)
             return
