@@ -32,13 +32,17 @@ def probe(
     steps: list[ActiveInstruction],
     sources: Mapping[Site, BatchLayout],
     targets: Collection[Site],
+    *,
+    backward: bool = False,
 ) -> dict[Site, BatchLayout] | None:
     """Where each target holds each sample, or `None` if a seed leaks from one sample to another.
 
     `sources` gives the batch layout to assume at each seeded site, all with equally many samples.
+    The seeds are tangents, or if `backward` is set, cotangents.
     """
     count = next(iter(sources.values())).number
-    sweep = sweep_to(tape, Reach(steps, [site.output for site in sources]), targets)
+    slots = [site.output for site in sources]
+    sweep = sweep_to(tape, Reach(steps, (), slots) if backward else Reach(steps, slots), targets)
     in_order = {site: BatchLayout.in_order(count, site.grid.items) for site in (*sources, *targets)}
     if (
         all(in_order[site] == samples for site, samples in sources.items())
@@ -64,7 +68,7 @@ def probe(
             seeded = codes[span].view(-1, 1, count, 1, 1, 1, 1).to(grid.device)
             torch.mul(noise.unflatten(0, samples), seeded, out=grid.unflatten(1, samples))
             seeds[site.output] = site.layer.from_grid(grid)
-        tangents, cotangents = sweep.run(seeds)
+        tangents, cotangents = sweep.run({}, seeds) if backward else sweep.run(seeds)
         unseeded = ~codes[span].view(-1, 1, count, 1)
         touched = {}  # For each target, [probe, item]: whether anything there responded.
         for site in targets:

@@ -8,6 +8,7 @@ from o2grad.blocks import scaling, sinks
 from o2grad.blocks.assemble import assemble
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.flat import add_flat_layers
+from o2grad.blocks.low_rank import plan_read
 from o2grad.blocks.plan import SeedPlan, Wants
 from o2grad.blocks.samplewise import Samplewise
 from o2grad.curvature.dataset.ranks import AllReduce
@@ -108,7 +109,11 @@ def _add_tiles(
     if samplewise := Samplewise.of(tape, sink.parameters):
         _add_samplewise(samplewise, sink, weight, deferred is None, bar)
     else:
-        _assemble(SeedPlan(tape, sink.parameters, sink.either), sink, weight, deferred, bar)
+        low_rank, rest = plan_read(tape, sink.parameters, sink.either)
+        bar.extend(low_rank.seeds if low_rank else 0)
+        _assemble(rest, sink, weight, deferred, bar)
+        if low_rank:
+            low_rank.add(sink, weight, bar.advance)
 
 
 def _add_samplewise(

@@ -1,13 +1,28 @@
-"""The reads that go through the factorisation ``H = U K Uᵀ``, and what they share."""
+"""The reads that go through a factorisation of the Hessian, and what they share.
+
+There are two. ``H = U K Uᵀ`` (`factors`) exists for any Hessian. ``H = V S Vᵀ`` (`frames`, `gram`)
+exists where all curvature lies behind a few outputs, and is then far smaller.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
+from o2grad.blocks.sinks import Matrix
 from o2grad.curvature import inverse, iterative, spectrum
-from o2grad.curvature.factors import Factors, factorise, find_rank, has_room
+from o2grad.curvature.factors import (
+    Factors,
+    eigh_bytes,
+    factorise,
+    find_rank,
+    has_room,
+    require_room,
+)
+from o2grad.curvature.frames import Frames
+from o2grad.curvature.gram import GramFactors
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.linalg.krylov import NotConverged
@@ -20,18 +35,37 @@ T = TypeVar("T")
 class FactorisationCache:
     """One Hessian's factors and eigenpairs, each computed at first use and then kept.
 
-    A frugal budget keeps only the eigenvalues. Where products alone could answer too, the methods
-    take the cheaper route.
+    A frugal budget keeps only the eigenvalues. Where several routes could answer, the methods take
+    the cheapest. `shared` has the frames of all layers, if this Hessian is one layer's.
     """
 
-    def __init__(self, operator: Operator) -> None:
-        self._operator, self._layout = operator, operator.layout
+    def __init__(self, operator: Operator, shared: Frames | None = None) -> None:
+        self._operator, self._layout, self._shared = operator, operator.layout, shared
         self._kept: dict[str, Any] = {}
 
     @cached_property
     def rank(self) -> int:
-        """The size of the core."""
+        """The size of the core `K`."""
         return find_rank(self._operator)
+
+    @cached_property
+    def frames(self) -> Frames | None:
+        """Where to get ``V S Vᵀ``, if that is the cheaper way to the spectrum."""
+        if shared := self._sharing():
+            plan, size = shared.plan, self._layout.size
+            small, large = sorted((plan.rank, size))
+            own_work = small**2 * (2 * large + tuning.eigh_cost * small)
+            if own_work <= plan.cost or plan.rank < self.rank or tuning.curvature_seeds:
+                return shared
+        alone = Frames(self._operator, [self._layout])
+        if not alone.plan.layouts or not (alone.plan.rank < self.rank or tuning.curvature_seeds):
+            return None
+        # A core that is quickly found has the more accurate eigenvectors.
+        products = self.rank * alone.plan.cost // max(alone.plan.passes, 1)
+        is_quick = products + tuning.eigh_cost * self.rank**3 < tuning.dense_planning_cost
+        if (is_quick and not tuning.curvature_seeds) or not self._has_room(alone):
+            return None if has_room(self.rank, self._operator) else alone
+        return alone
 
     @property
     def factors(self) -> Factors:
@@ -40,34 +74,59 @@ class FactorisationCache:
     @property
     def eigenpairs(self) -> Spectrum:
         """The raw spectrum, with the eigenvalues that are only rounding still in it."""
-        return self._remember("eigenpairs", lambda: spectrum.decompose(self.factors))
+
+        def decompose() -> Spectrum:
+            found = self._cheapest()
+            return (
+                found.decompose() if isinstance(found, GramFactors) else spectrum.decompose(found)
+            )
+
+        return self._remember("eigenpairs", decompose)
 
     @cached_property
     def eigenvalues(self) -> tuple[Tensor, float]:
         """The raw spectrum's values and tolerance, without the cost of its vectors."""
         if known := self._kept.get("eigenpairs"):
             return known.values, known.tolerance
-        values = spectrum.eigenvalues(factors := self.factors)
+        if isinstance(factors := self._cheapest(), GramFactors):
+            return factors.eigenvalues()
+        values = spectrum.eigenvalues(factors)
         return values, spectrum.tolerance_of(factors, values)
+
+    def fill(self, sink: Matrix) -> None:
+        """Write the whole matrix to `sink`, from the shared frame if the passes are what costs."""
+        shared, size = self._sharing(), self._layout.size
+        if shared and (
+            2 * shared.plan.rank * size**2 <= shared.plan.cost or tuning.curvature_seeds
+        ):
+            shared.factors(self._layout).fill(sink, self._layout)
+        else:
+            self._operator.fill(sink)
+
+    def diagonal(self) -> Tensor:
+        """The exact diagonal, from the shared frame if there is one."""
+        if shared := self._sharing():
+            return shared.factors(self._layout).diagonal()
+        return self._operator.diagonal()
 
     def times(self, columns: Tensor) -> Tensor:
         """``H @ columns``, through the core if that has far fewer rows than there are columns."""
         layout = self._layout
         few = min(columns.shape[1] // 2, layout.size // 8)
-        if not (few >= 64 and self.rank <= few and has_room(self.rank, self._operator)):
+        if not (few >= 64 and self._size <= few and self._has_room(self.frames)):
             return self._operator.times(columns)
         with exact_arithmetic(layout.device):
-            return self.factors.times(columns.to(layout.device, layout.dtype))
+            return self._cheapest().times(columns.to(layout.device, layout.dtype))
 
     def solve(
         self, columns: Tensor, damping: float, method: str, tol: float | None, max_steps: int
     ) -> Tensor:
         """`Hessian.solve`, with its arguments checked."""
-        if not damping and (nullity := self._layout.size - self.rank):
+        if not damping and (nullity := self._layout.size - min(self._size, self.rank)):
             raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
-        may_be_exact = method == "auto" and has_room(self.rank, self._operator)
+        may_be_exact = method == "auto" and self._has_room(self.frames)
         cheap = may_be_exact and (
-            self.rank <= tuning.direct_solve_rank or "eigenpairs" in self._kept
+            self._size <= tuning.direct_solve_rank or "eigenpairs" in self._kept
         )
         if method != "exact" and not cheap:
             try:
@@ -75,7 +134,42 @@ class FactorisationCache:
             except NotConverged:
                 if not may_be_exact:
                     raise
-        return inverse.solve(self.eigenpairs, columns, damping)
+        if not isinstance(factors := self._cheapest(), GramFactors):
+            raw = self._remember("eigenpairs", lambda: spectrum.decompose(factors))
+            return inverse.solve(raw, columns, damping)
+        raw = self._remember("eigenpairs", factors.decompose)
+        return inverse.refined_solve(raw, factors.times, columns, damping)
+
+    @property
+    def _size(self) -> int:
+        """The size of the eigenproblem that the spectrum takes."""
+        return min(self.frames.plan.rank, self._layout.size) if self.frames else self.rank
+
+    def _sharing(self) -> Frames | None:
+        """The shared frames, if they serve this layer, fit, and save passes."""
+        shared = self._shared
+        if not shared or self._operator.budget.frugal or not shared.covers(self._layout):
+            return None
+        alone = sum(min(layout.size, shared.plan.passes) for layout in shared.plan.layouts)
+        pays = shared.plan.passes < alone or tuning.curvature_seeds
+        return shared if pays and self._has_room(shared) else None
+
+    def _has_room(self, frames: Frames | None) -> bool:
+        if frames is None:
+            return has_room(self.rank, self._operator)
+        size = min(frames.plan.rank, self._layout.size)
+        return frames.fit() and has_room(size, self._operator, torch.float64)
+
+    def _cheapest(self) -> Factors | GramFactors:
+        if (frames := self.frames) is None:
+            return self.factors
+
+        def find() -> Factors | GramFactors:
+            require_room(self._size, torch.float64, self._layout.device)
+            found = frames.factors(self._layout, eigh_bytes(self._size, torch.float64))
+            return found if found.frame.rank < self._layout.size else found.with_core()
+
+        return self._remember("frame", find)
 
     def _remember(self, name: str, compute: Callable[[], T]) -> T:
         found: T = self._kept[name] if name in self._kept else compute()

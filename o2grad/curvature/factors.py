@@ -11,7 +11,6 @@ from o2grad.backprop.derived import projected
 from o2grad.backprop.products import Products
 from o2grad.blocks.subspace import Subspace
 from o2grad.curvature.dataset.ranks import AllReduce
-from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error, require_finite
 from o2grad.linalg.basis import Basis, KroneckerBlock, Whole
@@ -53,28 +52,29 @@ def find_rank(operator: Operator) -> int:
     return subspace.rank
 
 
-def has_room(rank: int, operator: Operator) -> bool:
-    """Whether the eigenvectors fit, and take at most half of a budget."""
-    layout = operator.layout
-    return _fits(rank, layout) and 2 * _eigh_bytes(rank, layout) <= operator.budget.spare
+def has_room(rank: int, operator: Operator, dtype: torch.dtype | None = None) -> bool:
+    """Whether a core's eigenvectors fit, and take at most half of a budget."""
+    dtype, device = dtype or operator.layout.dtype, operator.layout.device
+    return _fits(rank, dtype, device) and 2 * eigh_bytes(rank, dtype) <= operator.budget.spare
 
 
 def factorise(operator: Operator) -> Factors:
     """Find the basis and the core. It raises as soon as the core is seen to be too large."""
-    device, subspace = operator.layout.device, _empty_subspace(operator)
+    dtype, device = operator.layout.dtype, operator.layout.device
+    subspace = _empty_subspace(operator)
     if _keeps_whole(operator):
-        _require_room(subspace.rank, operator.layout)
+        require_room(subspace.rank, dtype, device)
     else:
         with operator.tapes(PREPARATION) as tapes:
             for tape, _ in tapes:
                 subspace.count(tape, keep=True)
-                _require_room(subspace.rank, operator.layout)
+                require_room(subspace.rank, dtype, device)
                 subspace.collect()
                 del tape
-    count = _eigh_bytes(subspace.rank, operator.layout)
+    count = eigh_bytes(subspace.rank, dtype)
     operator = operator.reserving(count, "The exact spectrum", "Use h.top(k).")
     with exact_arithmetic(device):
-        basis = subspace.basis(operator.layout.dtype, device)
+        basis = subspace.basis(dtype, device)
         operator, rest = _narrowed(operator, basis)
         generator = torch.Generator(device).manual_seed(0)
         probes = operator.zeros(rest.rank, PROBES).normal_(generator=generator)
@@ -163,23 +163,24 @@ def _empty_subspace(operator: Operator) -> Subspace:
     return Subspace(places, _keeps_whole(operator))
 
 
-def _fits(rank: int, layout: Layout) -> bool:
-    return rank <= LARGEST_CORE and allocation.fits(_eigh_bytes(rank, layout), layout.device)
+def _fits(rank: int, dtype: torch.dtype, device: torch.device) -> bool:
+    return rank <= LARGEST_CORE and allocation.fits(eigh_bytes(rank, dtype), device)
 
 
-def _eigh_bytes(rank: int, layout: Layout) -> int:
-    return CORES_IN_EIGH * rank**2 * layout.dtype.itemsize
+def eigh_bytes(rank: int, dtype: torch.dtype) -> int:
+    return CORES_IN_EIGH * rank**2 * dtype.itemsize
 
 
-def _require_room(rank: int, layout: Layout) -> None:
-    if _fits(rank, layout):
+def require_room(rank: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise an `O2Error` unless the eigensolver can take a matrix of this size."""
+    if _fits(rank, dtype, device):
         return
-    limit = f"more than is free on {layout.device}"
-    if allocation.fits(_eigh_bytes(rank, layout), layout.device):
+    limit = f"more than is free on {device}"
+    if allocation.fits(eigh_bytes(rank, dtype), device):
         limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
     raise O2Error(
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
-        f"takes {format_bytes(_eigh_bytes(rank, layout))} of memory, {limit}. Use "
+        f"takes {format_bytes(eigh_bytes(rank, dtype))} of memory, {limit}. Use "
         "h.top(k) or h.density(), restrict the Hessian to fewer layers, or take a smaller "
         "batch."
     )

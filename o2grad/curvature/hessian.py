@@ -33,7 +33,8 @@ from o2grad.curvature.arguments import (
 )
 from o2grad.curvature.dataset.sharded import by_rows
 from o2grad.curvature.exact import FactorisationCache
-from o2grad.curvature.operator import Operator
+from o2grad.curvature.frames import Frames
+from o2grad.curvature.operator import Operator, empty_block
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.state.modes import exact_arithmetic
@@ -67,9 +68,9 @@ class Hessian:
     # Makes NumPy's scalars defer to `__rmul__`.
     __array_ufunc__ = None
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, shared: Frames | None = None) -> None:
         self._operator, self._layout = operator, operator.layout
-        self._exact = FactorisationCache(operator)
+        self._exact = FactorisationCache(operator, shared)
 
     @property
     def shape(self) -> torch.Size:
@@ -102,10 +103,12 @@ class Hessian:
                 raise O2Error("A sharded result cannot be written into `out`. Leave `out` out.")
             return by_rows(self._operator)
         if out is None:
-            return self._operator.block(layout, layout)
-        check_out(out, layout)
-        self._operator.fill(sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False))
-        return out
+            sink = empty_block(layout, layout, self._operator.pages)
+        else:
+            check_out(out, layout)
+            sink = sinks.Matrix(out, layout.offsets, layout.offsets, is_zero=False)
+        self._exact.fill(sink)
+        return sink.matrix
 
     def block(self, a: str, b: str | None = None) -> Tensor:
         """The dense block between two parts of the model, without the rest of the matrix.
@@ -136,6 +139,25 @@ class Hessian:
             raise O2Error("restrict() needs at least one name. Pass some of h.layers.")
         return Hessian(self._operator.replace(layout=self._layout.select(names)))
 
+    def by_layer(self) -> dict[str, "Hessian"]:
+        """Each layer's own block, as a lazy `Hessian` by the parameters that it owns directly.
+
+        The layers share their backward passes where their blocks have low rank, as in a ReLU net or
+        after `gauss_newton`. Reading all of them then costs little more than reading the first.
+
+        >>> from o2grad import O2Model
+        >>> net = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 1))
+        >>> h = O2Model(net).hessian(net(torch.ones(3)).square().sum())
+        >>> {name: len(own.eigh().values) for name, own in h.by_layer().items()}
+        {'0': 1, '1': 1}
+        """
+        layers = self._layout.by_layer()
+        shared = Frames(self._operator, list(layers.values())) if len(layers) > 1 else None
+        return {
+            name: Hessian(self._operator.replace(layout=owned), shared)
+            for name, owned in layers.items()
+        }
+
     def diagonal(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
         """The diagonal, a vector of P entries, computed without the matrix.
 
@@ -147,6 +169,8 @@ class Hessian:
         Raises:
             O2Error: If an argument is out of range.
         """
+        if probes is None:
+            return self._exact.diagonal()
         return estimates.diagonal(self._operator, probes, seed)
 
     def trace(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
@@ -470,8 +494,3 @@ class Hessian:
         the directions that are sent through the net, and the bytes of its rows.
         """
         return explain.describe(self._operator)
-
-    def _by_layer(self) -> dict[str, "Hessian"]:
-        """Each layer's Hessian by the parameters that it owns directly."""
-        layers = self._layout.by_layer().items()
-        return {name: Hessian(self._operator.replace(layout=owned)) for name, owned in layers}

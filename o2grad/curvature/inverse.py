@@ -1,6 +1,7 @@
 """Solves and determinants of ``H + damping·I``, from the eigenvalues of ``H``."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
+from o2grad.state.modes import exact_arithmetic
+
+# Each step gains a digit at least, since a damping below the tolerance is refused.
+MOST_REFINEMENTS = 16
 
 
 class SignedLog(NamedTuple):
@@ -34,6 +39,25 @@ def solve(raw: Spectrum, b: Tensor, damping: float) -> Tensor:
     if count := _vanishing(raw.values, raw.nullity, raw.tolerance, damping):
         raise singular(damping, f"{count:,} eigenvalues are within {raw.tolerance:.1e} of zero")
     return raw.apply(lambda values: 1 / (values + damping), b)
+
+
+def refined_solve(
+    raw: Spectrum, times: Callable[[Tensor], Tensor], b: Tensor, damping: float
+) -> Tensor:
+    """`solve` with iterative refinement, for eigenvectors that are not quite orthogonal.
+
+    `times` is the product with the matrix.
+    """
+    with exact_arithmetic(raw.values.device):
+        b = b.to(raw.values)
+        solution, sizes = solve(raw, b, damping), b.new_full(b.shape[1:], math.inf)
+        for _ in range(MOST_REFINEMENTS):
+            residual = (b - times(solution)).sub_(solution, alpha=damping)
+            before, sizes = sizes, torch.linalg.vector_norm(residual, math.inf, 0)
+            if not (sizes < before / 2).any():  # Only rounding is left.
+                break
+            solution += solve(raw, residual, damping)
+        return solution
 
 
 def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> SignedLog:

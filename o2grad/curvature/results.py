@@ -100,7 +100,7 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
             spectrum.write_vectors(raw, whole.matrix)
             return spectrum.all_values(raw), whole.matrix
         layers = layout.by_layer().values()
-        parts = [part._exact.factors for part in hessian._by_layer().values()]
+        parts = [part._exact.factors for part in hessian.by_layer().values()]
         spectra = [spectrum.decompose(part, complete=True) for part in parts]
         values, order = torch.cat([spectrum.all_values(raw) for raw in spectra]).sort(stable=True)
         places = order.argsort()

@@ -18,6 +18,7 @@ from o2grad.errors import O2Error
 from o2grad.linalg import eigen
 from o2grad.linalg.basis import Basis
 from o2grad.linalg.deflation import NullSpaceDeflation
+from o2grad.linalg.frame import Frame
 from o2grad.linalg.tiles import spans
 from o2grad.memory import allocation
 from o2grad.state import interrupts
@@ -33,8 +34,12 @@ def tolerance_of(factors: Factors, values: Tensor) -> float:
     That is ``(8 + √r) ε ‖H‖``, or twice the measured rounding error where terms have cancelled.
     """
     norm = values.abs().max().item() if len(values) else 0.0
-    rounding = (8 + factors.basis.rank**0.5) * torch.finfo(values.dtype).eps * norm
-    return float(max(rounding, 2 * factors.noise))
+    return max(rounding(factors.basis.rank, values.dtype) * norm, 2 * factors.noise)
+
+
+def rounding(rank: int, dtype: torch.dtype) -> float:
+    """The error of the eigenvalues of a matrix of this size, relative to its norm."""
+    return float((8 + rank**0.5) * torch.finfo(dtype).eps)
 
 
 class Spectrum:
@@ -57,7 +62,9 @@ class Spectrum:
     tensor([0.1250, 0.2500, 0.5000])
     """
 
-    def __init__(self, basis: Basis, values: Tensor, coordinates: Tensor, tolerance: float) -> None:
+    def __init__(
+        self, basis: Basis | Frame, values: Tensor, coordinates: Tensor, tolerance: float
+    ) -> None:
         # The eigenvectors are `basis`, P × r, times `coordinates`, r × len(values).
         self._basis, self._coordinates = basis, coordinates
         self.values, self.tolerance = values, tolerance
@@ -79,7 +86,8 @@ class Spectrum:
         remedy = "Use apply(f, v) or diagonal(f), which do not form it, or h.top(k)."
         allocation.require(size * values.nbytes, values.device, what, remedy)
         with exact_arithmetic(values.device):
-            return self._basis.expand(self._coordinates)
+            vectors = self._basis.expand(self._coordinates)
+            return _orthonormalised(vectors, values) if self._has_frame else vectors
 
     def __repr__(self) -> str:
         negative = int((self.values < 0).sum())
@@ -103,6 +111,9 @@ class Spectrum:
             columns = columns.to(self.values)
             gains, null_gain = self._evaluate(f)
             weights = self._project(columns)
+            if self._has_frame:
+                result = self._expand(weights * (gains - null_gain).unsqueeze(1))
+                return _checked(result.add_(columns, alpha=null_gain)).reshape(v.shape)
             result = self._expand(weights * gains.unsqueeze(1))
             if null_gain:
                 result.add_(columns - self._expand(weights), alpha=null_gain)
@@ -120,6 +131,11 @@ class Spectrum:
         size = self._basis.size
         with exact_arithmetic(self.values.device):
             gains, null_gain = self._evaluate(f)
+            if isinstance(self._basis, Frame):
+                result = gains.new_full((size,), null_gain)
+                for rows, tile in self._basis.tiles():
+                    result[rows].addmv_((tile @ self._coordinates).square_(), gains - null_gain)
+                return _checked(result)
             # The second column sums the squares alone. What they lack of one is the null space's.
             weights = torch.stack([gains, torch.ones_like(gains)], 1)
             sums = gains.new_zeros(size, 2)
@@ -151,6 +167,15 @@ class Spectrum:
             O2Error: If the file is missing, damaged, or of another version of the format.
         """
         return cls(*storage.load(path, torch.device(device)))
+
+    @property
+    def _has_frame(self) -> bool:
+        """Whether the eigenvectors come from a Gram matrix.
+
+        That of ``λ`` is then orthogonal to the others only to about ``ε ‖H‖ / λ``. Weighted by
+        ``f(λ) - f(0)`` it does no harm, so the null space is never projected out on its own.
+        """
+        return isinstance(self._basis, Frame)
 
     def _project(self, vectors: Tensor) -> Tensor:
         return self._coordinates.T @ self._basis.project(vectors)
@@ -223,11 +248,32 @@ def all_values(raw: Spectrum) -> Tensor:
 def write_vectors(raw: Spectrum, out: Tensor) -> None:
     """Write a column for each of `all_values` into P × P zeros. `raw` must be complete."""
     basis, coordinates = raw._basis, raw._coordinates
+    assert isinstance(basis, Basis)
     cut = int((raw.values < 0).sum())
     resume = cut + basis.size - basis.rank
     basis.add_expanded(out[:, :cut], coordinates[:, :cut])
     basis.write_complement(out[:, cut:resume])
     basis.add_expanded(out[:, resume:], coordinates[:, cut:])
+
+
+def _orthonormalised(vectors: Tensor, values: Tensor) -> Tensor:
+    """Nearly orthonormal `vectors`, each cleared in place of those with larger `values`."""
+    cuts = spans(
+        0,
+        len(vectors),
+        min(tuning.krylov_sum_terms, tuning.eigenvector_entries // max(len(values), 1)),
+    )
+    gram = vectors.new_zeros(len(values), len(values), dtype=torch.float64)
+    for rows in cuts:
+        interrupts.deliver()
+        gram += vectors[rows].T @ vectors[rows]
+    order = values.abs().argsort(descending=True)
+    factor = torch.linalg.cholesky(gram[order][:, order], upper=True)
+    back = order.argsort()
+    correction = torch.linalg.inv(factor)[back][:, back].to(vectors)
+    for rows in cuts:
+        vectors[rows] = vectors[rows] @ correction
+    return vectors
 
 
 def _checked(result: Tensor) -> Tensor:

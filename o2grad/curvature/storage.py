@@ -4,7 +4,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from tokenize import TokenError
 from typing import Any
 
@@ -16,11 +16,14 @@ from o2grad.errors import O2Error
 from o2grad.files import FileError, as_path, replacing
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole
 from o2grad.linalg.eigen import all_finite
+from o2grad.linalg.frame import Frame
+from o2grad.linalg.outer_sums import OuterSums
 
 FORMAT = "o2grad.Spectrum"
-VERSION = 1
+# Version 2 has a frame in place of a basis. A basis is still saved as version 1.
+VERSION = 2
 
-Contents = tuple[Basis, Tensor, Tensor, float]
+Contents = tuple[Basis | Frame, Tensor, Tensor, float]
 """The basis, the eigenvalues, their vectors' coordinates in the basis, and the tolerance."""
 # What NumPy, zipfile and the checks here raise on a damaged file.
 _DAMAGE = (
@@ -29,18 +32,40 @@ _DAMAGE = (
 )
 
 
-def save(path: Any, basis: Basis, values: Tensor, coordinates: Tensor, tolerance: float) -> None:
+def save(
+    path: Any, basis: Basis | Frame, values: Tensor, coordinates: Tensor, tolerance: float
+) -> None:
     tensors = {"values": values, "coordinates": coordinates}
+    header = {"format": FORMAT, "size": basis.size, "tolerance": tolerance}
+    if isinstance(basis, Frame):
+        header |= {"version": 2, "bands": _describe_bands(basis, tensors)}
+    else:
+        header |= {"version": 1, "blocks": _describe_blocks(basis, tensors)}
+    arrays: dict[str, Any] = {name: t.detach().cpu().numpy() for name, t in tensors.items()}
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, header=np.array(json.dumps(header)), **arrays)
+
+
+def _describe_blocks(basis: Basis, tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
+    """The header's list of blocks. Their arrays are put into `tensors`."""
     blocks = []
     for index, block in enumerate(basis.blocks):
         fields = dict(vars(block))
         if isinstance(block, KroneckerBlock):
             tensors |= {f"{name}{index}": fields.pop(name) for name in ("inputs", "outputs")}
         blocks.append(fields)
-    header = {"format": FORMAT, "version": VERSION, "size": basis.size, "tolerance": tolerance}
-    arrays: dict[str, Any] = {name: t.detach().cpu().numpy() for name, t in tensors.items()}
-    with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, header=np.array(json.dumps(header | {"blocks": blocks})), **arrays)
+    return blocks
+
+
+def _describe_bands(frame: Frame, tensors: dict[str, Tensor]) -> list[list[dict[str, Any]]]:
+    """The header's list of bands. Their arrays are put into `tensors`."""
+    for index, band in enumerate(frame.bands):
+        for start, part in band.items():
+            tensors |= {f"left{index}_{start}": part.left, f"right{index}_{start}": part.right}
+    return [
+        [{"start": start, "transposed": part.transposed} for start, part in band.items()]
+        for band in frame.bands
+    ]
 
 
 def load(path: Any, device: torch.device) -> Contents:
@@ -54,7 +79,7 @@ def load(path: Any, device: torch.device) -> Contents:
         with file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             header = json.loads(str(archive["header"]))
             _expect(header["format"] == FORMAT, "its header names another format")
-            known = header["version"] == VERSION
+            known = header["version"] in range(1, VERSION + 1)
             contents = _read(header, archive) if known else None
     except _DAMAGE as error:
         raise O2Error(
@@ -64,14 +89,14 @@ def load(path: Any, device: torch.device) -> Contents:
     if contents is None:
         raise O2Error(
             f"{name} has version {header['version']!r} of the format, but this o2grad reads "
-            f"version {VERSION}. Upgrade o2grad."
+            f"versions up to {VERSION}. Upgrade o2grad."
         )
     basis, values, coordinates, tolerance = contents
     return basis.to(values.dtype, device), values.to(device), coordinates.to(device), tolerance
 
 
 def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
-    """The contents of a file of this version. Damage raises one of the `_DAMAGE` errors."""
+    """The contents of a file of a known version. Damage raises one of the `_DAMAGE` errors."""
 
     def tensor(name: str, ndim: int) -> Tensor:
         array = archive[name]
@@ -81,8 +106,16 @@ def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
         _expect(sound and all_finite(found), f"{name} does not hold finite numbers")
         return found
 
+    basis = (_read_basis if header["version"] == 1 else _read_frame)(header, tensor)
+    values, coordinates = tensor("values", 1), tensor("coordinates", 2)
+    agree = coordinates.shape == (basis.rank, len(values)) and coordinates.dtype == values.dtype
+    tolerance = float(header["tolerance"])
+    _expect(agree and 0 <= tolerance < math.inf, "its sizes disagree")
+    return basis, values, coordinates, tolerance
+
+
+def _read_basis(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) -> Basis:
     blocks: list[Block] = []
-    end = 0
     for index, fields in enumerate(header["blocks"]):
         block: Block
         if "shape" in fields:
@@ -94,14 +127,35 @@ def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
             _check(block)
         else:
             block = Whole(**fields)
-        _expect(block.start >= end and block.size >= 0, "its blocks overlap")
         blocks.append(block)
-        end = block.start + block.size
-    basis, tolerance = Basis(header["size"], blocks), float(header["tolerance"])
-    values, coordinates = tensor("values", 1), tensor("coordinates", 2)
-    agree = coordinates.shape == (basis.rank, len(values)) and coordinates.dtype == values.dtype
-    _expect(agree and end <= basis.size and 0 <= tolerance < math.inf, "its sizes disagree")
-    return basis, values, coordinates, tolerance
+    _check_places([(block.start, block.size) for block in blocks], header["size"])
+    return Basis(header["size"], blocks)
+
+
+def _read_frame(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) -> Frame:
+    bands = []
+    for index, parts in enumerate(header["bands"]):
+        band = {}
+        for fields in parts:
+            start = fields["start"]
+            left, right = tensor(f"left{index}_{start}", 4), tensor(f"right{index}_{start}", 3)
+            fits = left.numel() and right.numel() and right.shape[:2] == left.shape[::3]
+            _expect(bool(fits), "a part's sizes disagree")
+            band[start] = OuterSums(left, right, bool(fields["transposed"]))
+        _expect(len({part.count for part in band.values()}) == 1, "a band's sizes disagree")
+        bands.append(band)
+    places = {(start, part.size) for band in bands for start, part in band.items()}
+    _check_places(sorted(places), header["size"])
+    return Frame(header["size"], bands)
+
+
+def _check_places(places: list[tuple[int, int]], total: int) -> None:
+    """Check that spans, each a start and a size, follow one another within `total` rows."""
+    end = 0
+    for start, size in places:
+        _expect(start >= end and size >= 0, "its blocks overlap")
+        end = start + size
+    _expect(end <= total, "its sizes disagree")
 
 
 def _check(block: KroneckerBlock) -> None:

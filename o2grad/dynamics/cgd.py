@@ -16,6 +16,7 @@ from o2grad.dynamics.measures import identity_basis, orthonormal_columns, spectr
 from o2grad.dynamics.row_order import NetOrder, RowOrder
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis
+from o2grad.linalg.frame import Frame
 from o2grad.state.modes import exact_arithmetic
 
 Curvature = Hessian | Spectrum | Tensor
@@ -28,7 +29,7 @@ class Pruning(NamedTuple):
     """The orthonormal directions ``V = basis @ coordinates``, with rows from `parameters`."""
 
     parameters: list[Tensor]
-    basis: Basis
+    basis: Basis | Frame
     coordinates: Tensor
     share: float
     """How much of a vector's component along them is removed."""
@@ -181,7 +182,7 @@ class CGD(Optimizer):
     def _choose(self, hessian: Any, order: RowOrder) -> Pruning:
         """The directions that this step prunes."""
         options = self.param_groups[0]
-        basis: Basis
+        basis: Basis | Frame
         if (coordinates := options["prune_global"]) is not None:
             parameters, basis = order.parameters(), identity_basis(len(coordinates))
             candidates = torch.arange(coordinates.shape[1], device=coordinates.device)

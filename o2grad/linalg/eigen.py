@@ -5,6 +5,9 @@ from torch import Tensor
 
 from o2grad.errors import NotFiniteError, O2Error
 
+# Enough rounds of scaling for the range of float64.
+EQUILIBRATIONS = 12
+
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """`torch.linalg.eigh`. Raises an `O2Error` if the matrix or the results are not finite."""
@@ -15,6 +18,37 @@ def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def eigvalsh(matrix: Tensor) -> Tensor:
     """`torch.linalg.eigvalsh`, with the checks of `eigh`."""
     return _carefully(matrix, vectors=False)[0]
+
+
+def signed_root(matrices: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Rows `B` and signs `S` with ``Bᵀ S B`` equal to each of a batch of symmetric matrices.
+
+    The matrices' entries have the relative error `epsilon`. A direction that is only such rounding
+    gets a row of zeros and the sign one, and a row that is zero in all matrices is left out.
+    """
+    # With rows and columns scaled to a largest entry of one (Ruiz's method), a tiny entry is not
+    # lost in the rounding of a large one. Each round halves the range of the exponents.
+    scales = torch.ones_like(matrices[..., :1])
+    for _ in range(EQUILIBRATIONS):
+        largest = matrices.abs().amax(-1, keepdim=True)
+        if ((largest > 0.5) & (largest < 2) | (largest == 0)).all():
+            break
+        step = largest.where(largest > 0, 1).sqrt_()
+        matrices, scales = matrices / step / step.mT, scales * step
+    values, vectors = eigh(matrices)
+    sizes = values.abs()
+    sizes[sizes <= (2 + sizes.shape[-1] ** 0.5) * epsilon * sizes.amax(-1, keepdim=True)] = 0
+    signs = torch.ones_like(values).masked_fill_((values < 0) & (sizes > 0), -1)
+    rows = (vectors * scales).mT * sizes.sqrt().unsqueeze(-1)
+    order = sizes.argsort(descending=True, stable=True)[:, : int(sizes.count_nonzero(-1).max())]
+    return rows.take_along_dim(order.unsqueeze(-1), 1), signs.gather(1, order)
+
+
+def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """A result from float64 in `dtype`. Raises an `O2Error` if it overflows there."""
+    if not all_finite(result := result.to(dtype)):
+        raise O2Error(f"The eigenvalues overflow {dtype}. Scale the loss or the inputs towards 1.")
+    return result
 
 
 def all_finite(tensor: Tensor) -> bool:

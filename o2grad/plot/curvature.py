@@ -92,7 +92,7 @@ def spectrum(
     if by_layer:
         _expect(source, Hessian, "model.hessian(), since by_layer needs its layers")
         assert isinstance(source, Hessian)
-        values = {name: _eigenvalues(part) for name, part in source._by_layer().items()}
+        values = {name: _eigenvalues(part) for name, part in source.by_layer().items()}
     else:
         values = {"": _eigenvalues(source)}
     ax = axes_or_new(ax)

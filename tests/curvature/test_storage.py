@@ -109,7 +109,7 @@ def test_foreign_files_are_refused_and_not_executed(write, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "Upgrade"), ({"size": 5}, "sizes disagree")]
+    ("change", "message"), [({"version": 3}, "Upgrade"), ({"size": 5}, "sizes disagree")]
 )
 def test_other_headers(change, message, spectrum, tmp_path):
     spectrum.save(path := tmp_path / "spectrum.npz")

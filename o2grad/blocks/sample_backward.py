@@ -1,0 +1,275 @@
+"""One backward pass that gives every sample's gradient apart from the others'.
+
+At a layer call that is ``Σ_location δ aᵀ``, where the sum runs over one sample alone. A value that
+all samples share, such as a table of positions or a computed weight, has only the sum of their
+cotangents. So the pass stops where such a value is broadcast, and goes on from there once for each
+sample.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, connect
+from o2grad.backprop.tape import ParameterSlice, Tape
+from o2grad.blocks.independence import probe
+from o2grad.blocks.sites import Site
+from o2grad.linalg.contract import BatchLayout, by_sample
+from o2grad.linalg.outer_sums import OuterSums
+from o2grad.linalg.tiles import consecutive, length, spans
+from o2grad.operations.layer import WEIGHT, Layer
+from o2grad.operations.linear import Linear
+from o2grad.operations.node_view import Slot
+from o2grad.operations.operation import add
+from o2grad.operations.pointwise import Multiply, WeightedSum
+from o2grad.operations.scale import Scale
+from o2grad.tuning import tuning
+
+Iterate = Callable[[Iterable[slice]], Iterable[slice]]
+"""Takes the chunks of a loop, and in a dry run cuts it short, as `Sink.iterate` does."""
+
+
+class Use(NamedTuple):
+    """The weight or the bias of a site, as a use of its parameter."""
+
+    site: Site
+    part: ParameterSlice
+
+
+def value_site(tape: Tape, slot: Slot) -> Site:
+    """A site without parameters, by which the probe finds the samples among a value's entries."""
+    shape, dtype, device = tape.types[slot]
+    delta = torch.empty(0, dtype=dtype, device=device)
+    layer = Scale(shape, len(shape), len(shape), (), delta=delta)
+    return Site(layer, slot, None, None, item_axes=shape)
+
+
+class SampleBackward:
+    """The backward pass along `steps` from the slots `roots` to `sites`, for `count` samples.
+
+    Its costs are known at once, in the units of `tuning`. It can run after `separates` has found
+    that the samples do not interact. With a `count` of one, the whole batch is one sample.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        steps: list[ActiveInstruction],
+        sites: Collection[Site],
+        roots: Collection[Slot],
+        count: int,
+    ) -> None:
+        self._tape, self.count = tape, count
+        reached = Reach(steps, (), roots).cotangents
+        steps = [step for step in steps if not reached.isdisjoint(step.writes)]
+        self._steps, self._broadcasts = _split(tape, steps) if count > 1 else (steps, [])
+        own = Reach(self._steps, (), roots)
+        self._broadcasts = [b for b in self._broadcasts if b.writes <= own.cotangents]
+        self._sites = [site for site in sites if site.size and site.output in own.cotangents]
+        self._borders = {
+            slot: value_site(tape, slot) for b in self._broadcasts for slot in b.writes
+        }
+        self._sweep = Sweep(tape, own, (), [*(s.output for s in self._sites), *self._borders])
+
+        shared = Reach(steps, (), [slot for step in self._broadcasts for slot in step.reads])
+        self._shared_sites = [s for s in sites if s.size and s.output in shared.cotangents]
+        self._shared_sweep = Sweep(tape, shared, (), [s.output for s in self._shared_sites])
+        self.singular = any(step.operation.singular for step in steps)
+        self._layouts: dict[Site, BatchLayout] = {}
+
+        self._uses: dict[int, list[Use]] = {}
+        for site in dict.fromkeys([*self._sites, *self._shared_sites]):
+            for part in site.slices:
+                self._uses.setdefault(part.parameter, []).append(Use(site, part))
+        slots = dict(tape.parameter_slots)
+        self._slots = {parameter: slots[parameter] for parameter in self._uses}
+        self.sizes = {parameter: tape.sizes[slot] for parameter, slot in self._slots.items()}
+        """The number of entries of each parameter that the pass reaches."""
+
+    @property
+    def cost(self) -> int:
+        """The cost of one seed, with the rows that it gives."""
+
+        def forming(sites: list[Site]) -> int:
+            return sum(
+                math.prod(s.grid[:4]) * (2 * s.width + tuning.memory_pass_cost) for s in sites
+            )
+
+        borders = sum(
+            step.operation.extra_flops + 3 * tuning.memory_pass_cost * self._tape.sizes[slot]
+            for step in self._broadcasts
+            for slot in step.writes
+        )
+        shared = borders + self._shared_sweep.cost + forming(self._shared_sites)
+        writing = tuning.memory_pass_cost * sum(self.sizes.values())
+        return self._sweep.cost + forming(self._sites) + self.count * (shared + writing)
+
+    @property
+    def chunk(self) -> int:
+        """How many seeds one sweep takes."""
+        return self._sweep.chunk()
+
+    def bytes(self, seeds: int) -> int:
+        """The size of what `rows` returns for this many seeds."""
+        return sum(
+            int(min(self._factor_entries(parameter, seeds), self.count * seeds * size))
+            * self._tape.types[self._slots[parameter]].dtype.itemsize
+            for parameter, size in self.sizes.items()
+        )
+
+    def separates(self, roots: Mapping[Site, BatchLayout]) -> bool:
+        """Whether each sample of `roots`, which are `value_site`s, reaches only itself."""
+        targets = [*self._sites, *self._borders.values()]
+        if self.count == 1:
+            self._layouts = {site: BatchLayout.single(site.grid.items) for site in targets}
+            return True
+        if self._sweep.couples_samples or any(site.grid.items % self.count for site in targets):
+            return False
+        found = probe(self._tape, self._steps, roots, targets, backward=True)
+        self._layouts = found or {}
+        return found is not None
+
+    def rows(self, roots: Mapping[Slot, Tensor], iterate: Iterate = iter) -> dict[int, OuterSums]:
+        """Each sample's gradient by each parameter, for each seed of the cotangents `roots`."""
+        seeds = len(next(iter(roots.values())))
+        rows = {parameter: self._empty_rows(parameter, seeds) for parameter in self._uses}
+        for span in iterate(spans(0, seeds, self.chunk)):
+            cotangents = self._sweep.run({}, {slot: c[span] for slot, c in roots.items()})[1]
+            for parameter, each in rows.items():
+                self._write(parameter, each, span, cotangents)
+            if self._broadcasts:
+                self._add_shared(rows, span, cotangents, iterate)
+            del cotangents
+        for site in (*self._sites, *self._shared_sites):
+            site.finish()
+        return rows
+
+    def _factor_entries(self, parameter: int, seeds: int) -> float:
+        """The entries of all ``δ`` and `a`; infinite unless the parameter is a plain weight."""
+        site, part = (uses := self._uses[parameter])[0]
+        if not (part.size == self.sizes[parameter] and _is_matrix(part)) or any(
+            use.part != part or use.part is not use.site.weight or use.site in self._shared_sites
+            for use in uses
+        ):
+            return math.inf
+        locations = sum(use.site.grid.items * use.site.grid.positions for use in uses)
+        return locations * (seeds * site.channels + site.fan_in)
+
+    def _keeps_factors(self, parameter: int, seeds: int) -> bool:
+        return self._factor_entries(parameter, seeds) < self.count * seeds * self.sizes[parameter]
+
+    def _empty_rows(self, parameter: int, seeds: int) -> OuterSums:
+        if not self._keeps_factors(parameter, seeds):
+            _, dtype, device = self._tape.types[self._slots[parameter]]
+            shape = self.count, seeds, self.sizes[parameter]
+            return OuterSums.of_entries(torch.zeros(shape, dtype=dtype, device=device))
+        site, part = (uses := self._uses[parameter])[0]
+        columns = slice(0, site.fan_in)
+        patches = [by_sample(s.layer.unfold(columns), self._layouts[s])[:, :, 0] for s, _ in uses]
+        right = torch.cat(patches, 1) if len(uses) > 1 else patches[0].contiguous()
+        left = right.new_zeros(self.count, seeds, site.channels, right.shape[1])
+        return OuterSums(left, right, transposed=not part.is_row_major)
+
+    def _write(self, parameter: int, rows: OuterSums, span: slice, cotangents: Values) -> None:
+        """Enter what the seeds in `span` gave at a parameter's layer calls."""
+        uses = [use for use in self._uses[parameter] if use.site in self._layouts]
+        places = consecutive([site.locations(self._layouts[site]) for site, _ in uses])
+        factored = self._keeps_factors(parameter, rows.left.shape[1])
+        for (site, part), place in zip(uses, places, strict=True):
+            if (cotangent := cotangents.get(site.output)) is None:
+                continue
+            samples, delta = self._layouts[site], site.layer.to_grid(cotangent)
+            if factored:
+                moved = delta[:, :, :, 0].unflatten(1, samples).permute(2, 0, 5, 1, 3, 4)
+                rows.left[:, span, :, place].unflatten(3, moved.shape[3:]).copy_(moved)
+            else:
+                gradients = site.cotangent(part, delta, None, samples, slice(None))
+                _add_entries(rows.left[:, span], part, gradients.transpose(1, 2))
+
+    def _add_shared(
+        self, rows: dict[int, OuterSums], span: slice, cotangents: Values, iterate: Iterate
+    ) -> None:
+        """Go on through the broadcasts, with a seed for each sample and each seed in `span`."""
+        largest = max(
+            self._tape.sizes[slot] * self._tape.types[slot].dtype.itemsize for slot in self._borders
+        )
+        chunk = self._shared_sweep.chunk(largest) // length(span)
+        for samples in iterate(spans(0, self.count, chunk)):
+            roots: dict[Slot, Tensor] = {}
+            for operation, inputs, (output,), *_ in self._broadcasts:
+                if output is None or (cotangent := cotangents.get(output)) is None:
+                    continue
+                apart = _apart(cotangent, self._layouts[self._borders[output]], samples)
+                wanted = [slot is not None for slot in inputs]
+                pulled = operation.pull([apart], [None] * len(inputs), wanted)
+                for slot, term in zip(inputs, pulled, strict=True):
+                    if slot is not None and (total := add(roots.get(slot), term)) is not None:
+                        roots[slot] = total
+            found = self._shared_sweep.run({}, roots)[1]
+            for site in self._shared_sites:
+                if (cotangent := found.get(site.output)) is None:
+                    continue
+                whole, delta = BatchLayout.single(site.grid.items), site.layer.to_grid(cotangent)
+                for part in site.slices:
+                    gradients = site.cotangent(part, delta, None, whole, slice(None))[0]
+                    _add_entries(
+                        rows[part.parameter].left[samples, span], part, gradients.transpose(0, 1)
+                    )
+
+
+def _split(
+    tape: Tape, steps: list[ActiveInstruction]
+) -> tuple[list[ActiveInstruction], list[ActiveInstruction]]:
+    """The steps without the inputs that they broadcast over the batch, and with only those."""
+    own: list[ActiveInstruction] = []
+    broadcasts: list[ActiveInstruction] = []
+    for step in steps:
+        shared = [_is_broadcast(tape, step, index) for index in range(len(step.inputs))]
+        if not any(shared):
+            own.append(step)
+            continue
+        for found, wanted in ((own, False), (broadcasts, True)):
+            inputs = tuple(
+                s if b == wanted else None for s, b in zip(step.inputs, shared, strict=True)
+            )
+            found.append(connect(step.operation, inputs, step.outputs))
+    return own, broadcasts
+
+
+def _is_broadcast(tape: Tape, step: ActiveInstruction, index: int) -> bool:
+    """Whether all samples seem to share an input. Either answer gives the right gradients."""
+    operation, slot = step.operation, step.inputs[index]
+    if slot is None or not isinstance(operation, Layer | WeightedSum | Multiply):
+        return False
+    before, after = tape.types[slot].shape, tape.types[min(step.writes)].shape
+    if isinstance(operation, Layer):
+        is_batched = isinstance(operation, Linear) and len(after) > 2  # As in attention.
+        return index >= WEIGHT and not is_batched
+    padded = (1,) * (len(after) - len(before)) + before
+    # The batch is the first axis, or the second if time comes first.
+    return padded[:1] != after[:1] or (len(after) == 3 and padded[1] != after[1] and padded[2] > 1)
+
+
+def _apart(seeded: Tensor, layout: BatchLayout, samples: slice) -> Tensor:
+    """A copy of each seed for each of some `samples`, in which all others are zero."""
+    split = seeded.reshape(len(seeded), *layout)
+    result = split.new_zeros(length(samples), *split.shape)
+    result[:, :, :, samples].diagonal(0, 0, 3).copy_(split[:, :, samples].transpose(2, 3))
+    return result.view(-1, *seeded.shape[1:])
+
+
+def _is_matrix(part: ParameterSlice) -> bool:
+    """Whether a weight lies as ``[channel, column]`` or as ``[column, channel]``."""
+    groups, channels, _, multiple = part.shape
+    transposed = multiple == 1 and part.strides[1:3] == (1, channels)
+    return groups == 1 and (part.is_row_major or transposed)
+
+
+def _add_entries(rows: Tensor, part: ParameterSlice, gradients: Tensor) -> None:
+    """Add the `gradients` by `part`, ``[n, c, g, o, k]``, to `rows`, ``[n, c, entry, 1]``."""
+    shape, strides = (*rows.shape[:2], *part.shape), (*rows.stride()[:2], *part.strides)
+    view = rows.as_strided(shape, strides, rows.storage_offset() + part.offset)
+    view.add_(gradients.reshape(shape).to(view.device))

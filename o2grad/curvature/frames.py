@@ -1,0 +1,172 @@
+"""Finding ``H = V S Vᵀ`` over all tapes of an operator, for one Hessian or for several layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps
+from o2grad.blocks.sample_backward import Iterate
+from o2grad.blocks.sinks import first_two
+from o2grad.curvature.gram import GramFactors
+from o2grad.curvature.layout import Layout
+from o2grad.curvature.operator import Operator
+from o2grad.errors import require_finite
+from o2grad.linalg.frame import Frame
+from o2grad.linalg.outer_sums import OuterSums
+from o2grad.memory import allocation
+from o2grad.memory.budget import PREPARATION, DryRun
+from o2grad.memory.limits import Limits
+from o2grad.tuning import tuning
+
+_WHAT = "The factor V of this Hessian, which has a gradient for each output of each sample,"
+_REMEDY = (
+    "Use h.top(k) or h.density(), restrict the Hessian to fewer layers, or take fewer samples."
+)
+
+
+class FramePlan(NamedTuple):
+    """What finding the frames would take, as far as shapes tell. Samples may yet interact."""
+
+    layouts: list[Layout]
+    """Those whose Hessian has no other terms than ``V S Vᵀ``."""
+    rank: int = 0
+    passes: int = 0
+    cost: int = 0
+    bytes: int = 0
+
+
+class _TapeRows(NamedTuple):
+    """One tape's rows of ``Vᵀ`` and the square of their rounding error, by parameter."""
+
+    rows: dict[int, OuterSums]
+    square_errors: dict[int, float]
+    signs: Tensor
+
+
+class Frames:
+    """The frames of an operator's own blocks for disjoint `layouts`, from the same backward passes.
+
+    All are found when the first is asked for.
+    """
+
+    def __init__(self, operator: Operator, layouts: Sequence[Layout]) -> None:
+        self._operator, self._layouts = operator, layouts
+        self._found: tuple[list[_TapeRows], Limits] | None = None
+
+    @cached_property
+    def plan(self) -> FramePlan:
+        # Each rank would have only its own rows, and a Gram matrix needs every pair.
+        if self._operator.ranks.size > 1 or tuning.curvature_seeds is False:
+            return FramePlan([])
+        plan = FramePlan(list(self._layouts))
+        with self._operator.tapes(PREPARATION) as tapes:
+            for tape, _ in tapes:
+                layouts, seeds = self._seeds(tape, plan.layouts)
+                if not layouts:
+                    return FramePlan([])
+                sizes = (seeds.rank, seeds.passes, seeds.cost, seeds.bytes) if seeds else (0,) * 4
+                plan = FramePlan(layouts, *map(sum, zip(plan[1:], sizes, strict=True)))
+                del tape, seeds
+        return plan
+
+    def covers(self, layout: Layout) -> bool:
+        return any(layout.entries == each.entries for each in self.plan.layouts)
+
+    def fit(self) -> bool:
+        """Whether the frames take at most half of the free memory, and a quarter of a budget."""
+        count, operator = self.plan.bytes, self._operator
+        return self._found is not None or (
+            4 * count <= operator.budget.spare
+            and allocation.fits(2 * count, operator.layout.device)
+        )
+
+    def factors(self, layout: Layout, beside: int = 0) -> GramFactors:
+        """The factors for a `layout` that is covered, with room for some bytes `beside` them."""
+        tapes, limits = found = self._found or self._collect(beside)
+        if not self._operator.budget.frugal:
+            self._found = found
+        offsets, bands, signs, error = layout.offsets, [], [self._operator.zeros(0)], 0.0
+        for each in tapes:
+            if own := [number for number in offsets if number in each.rows]:
+                bands.append({offsets[number]: each.rows[number] for number in own})
+                signs.append(each.signs)
+                error += sum(each.square_errors[number] for number in own)
+        return GramFactors(Frame(layout.size, bands), torch.cat(signs), error**0.5, limits)
+
+    def _seeds(
+        self, tape: Tape, layouts: Sequence[Layout]
+    ) -> tuple[list[Layout], CurvatureSeeds | None]:
+        """Those `layouts` that have a frame on this tape, and its seeds unless it is zero."""
+        curved = CurvedSteps(tape, _parameters(self._layouts))
+        # One cut must serve all, so the layers before a smooth activation are left to themselves.
+        chosen = curved.all if len(self._layouts) == 1 else curved.of_the_loss
+        flat = curved.are_flat([layout.offsets for layout in layouts], chosen)
+        layouts = [layout for layout, is_flat in zip(layouts, flat, strict=True) if is_flat]
+        if 0 < len(layouts) < len(self._layouts):
+            curved = CurvedSteps(tape, _parameters(layouts))
+        if not (layouts and (chosen := chosen & curved.all)):
+            return layouts, None
+        seeds = CurvatureSeeds(curved, chosen)
+        return ([], None) if seeds.is_singular else (layouts, seeds)
+
+    def _prepared(self, tape: Tape) -> CurvatureSeeds | None:
+        if seeds := self._seeds(tape, self.plan.layouts)[1]:
+            seeds.prepare()
+        return seeds
+
+    def _collect(self, beside: int) -> tuple[list[_TapeRows], Limits]:
+        layout = self._operator.layout
+
+        def first_chunks(tape: Tape) -> None:
+            if seeds := self._prepared(tape):
+                _rows(seeds, 1, layout, first_two, most=2 * seeds.backward.chunk)
+
+        dry_run, count = DryRun(object(), first_chunks), self.plan.bytes
+        if self._operator.budget.limit is not None:
+            # A budget needs the true size beforehand, which is larger if samples interact.
+            count = 0
+            with self._operator.tapes(dry_run) as tapes:
+                for tape, _ in tapes:
+                    count += seeds.bytes if (seeds := self._prepared(tape)) else 0
+                    del tape, seeds
+        operator, found = self._operator.reserving(count + beside, _WHAT, _REMEDY), []
+        with operator.tapes(dry_run) as tapes:
+            for tape, weight in tapes:
+                if seeds := self._prepared(tape):
+                    allocation.require(seeds.bytes, layout.device, _WHAT, _REMEDY)
+                    found.append(_rows(seeds, weight, layout))
+                del tape, seeds
+        return found, operator.budget.latest
+
+
+def _parameters(layouts: Sequence[Layout]) -> set[int]:
+    return {entry.number for layout in layouts for entry in layout.entries}
+
+
+def _rows(
+    seeds: CurvatureSeeds,
+    weight: float,
+    layout: Layout,
+    iterate: Iterate = iter,
+    most: int | None = None,
+) -> _TapeRows:
+    """The rows for `weight` times a tape, from at `most` so many seeds."""
+    root, signs = (part[:, :most] for part in seeds.root(iterate))
+    signs = (-signs if weight < 0 else signs).to(layout.device, layout.dtype)
+    if not signs.numel():
+        return _TapeRows({}, {}, signs.flatten())
+    # One more seed is a combination of the others. Only rounding makes its rows differ from theirs.
+    mixture = torch.linspace(0.6, 0.8, root.shape[1], dtype=root.dtype, device=root.device)
+    root = torch.cat([root, (mixture @ root).unsqueeze(1)], 1) * abs(weight) ** 0.5
+    difference = torch.cat([mixture, -mixture.new_ones(1)]).unsqueeze(0)
+    rows, errors = {}, {}
+    for parameter, part in seeds.rows(root, iterate).items():
+        require_finite(error := part.mixed(difference).square_norm())
+        errors[parameter] = error.item()
+        rows[parameter] = replace(part, left=part.left[:, :-1]).to(layout.dtype, layout.device)
+    return _TapeRows(rows, errors, signs.flatten())

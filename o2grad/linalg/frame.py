@@ -1,0 +1,90 @@
+"""A frame `V` and signs `S`, which give a matrix of low rank as ``V S Vᵀ``."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg.outer_sums import OuterSums, add_gram, stacked_entries
+from o2grad.linalg.tiles import consecutive, length
+
+Band = Mapping[int, OuterSums]
+"""Some rows of ``Vᵀ``, as matrices side by side, each by its first entry. The rest is zero."""
+
+
+class Frame:
+    """The `size` × `rank` matrix `V`, whose columns are the rows of the `bands`.
+
+    It has the methods of a `Basis`, but its columns are not orthonormal.
+    """
+
+    def __init__(self, size: int, bands: Sequence[Band]) -> None:
+        self.size, self.bands = size, tuple(band for band in bands if band)
+        self.columns = consecutive([next(iter(band.values())).count for band in self.bands])
+        """The columns of `V` that each band holds."""
+        self.rank = sum(map(length, self.columns))
+
+    def project(self, vectors: Tensor) -> Tensor:
+        """``Vᵀ vectors``"""
+        result = vectors.new_zeros(self.rank, vectors.shape[1])
+        for part, rows, columns in self.placed():
+            result[columns] += part.times(vectors[rows])
+        return result
+
+    def expand(self, coordinates: Tensor) -> Tensor:
+        """``V coordinates``"""
+        result = coordinates.new_zeros(self.size, coordinates.shape[1])
+        self.add_expanded(result, coordinates)
+        return result
+
+    def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
+        """Add ``alpha V coordinates`` to `out`."""
+        for part, rows, columns in self.placed():
+            part.add_transposed_times(out[rows], alpha * coordinates[columns])
+
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Frame":
+        bands = [{at: part.to(dtype, device) for at, part in band.items()} for band in self.bands]
+        return Frame(self.size, bands)
+
+    def placed(self) -> Iterator[tuple[OuterSums, slice, slice]]:
+        """Each part of a band, with the rows and the columns of `V` that it holds."""
+        for band, columns in zip(self.bands, self.columns, strict=True):
+            for start, part in band.items():
+                yield part, slice(start, start + part.size), columns
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        """The rows of `V` that are not known to be zero, a few at a time."""
+        for start, parts in self._stacks():
+            for span, entries in stacked_entries(parts):
+                yield slice(start + span.start, start + span.stop), entries.T
+
+    def gram(self, device: torch.device) -> Tensor:
+        """``Vᵀ V`` in float64, since it has the squares of the singular values."""
+        gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=device)
+        for _, parts in self._stacks():
+            add_gram(gram, parts)
+        return gram.tril_().add_(gram.tril(-1).T)
+
+    def triangle(self, device: torch.device) -> Tensor:
+        """The factor `R` of ``V = Q R``. It is slower than `gram`, but squares nothing."""
+        factor = torch.zeros(0, self.rank, dtype=torch.float64, device=device)
+        for _, rows in self.tiles():
+            factor = torch.linalg.qr(torch.cat([factor, rows.to(factor)]), mode="r").R
+        return factor
+
+    def _stacks(self) -> Iterator[tuple[int, list[OuterSums]]]:
+        """For each first entry, the part of every band there, with zeros where it has none."""
+        known = {start: part for band in self.bands for start, part in band.items()}
+        for start, like in known.items():
+            yield (
+                start,
+                [
+                    band.get(start) or _zeros(like, length(columns))
+                    for band, columns in zip(self.bands, self.columns, strict=True)
+                ],
+            )
+
+
+def _zeros(like: OuterSums, count: int) -> OuterSums:
+    left = like.left.new_zeros(1, count, like.left.shape[2], 1)
+    return OuterSums(left, like.right.new_zeros(1, 1, like.right.shape[2]), like.transposed)

@@ -1,0 +1,213 @@
+"""Matrices whose rows are sums of outer products, as each sample's gradient by a weight is.
+
+In shapes, `n` and `m` are samples, `c` and `d` seeds, `t` and `u` locations, `o` is the channel and
+`k` the column of the weight. The rows run over ``(n, c)``.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from o2grad.linalg.tiles import consecutive, length, spans
+from o2grad.memory.limits import budgeted_limit, trim_heap
+from o2grad.state import interrupts
+from o2grad.tuning import tuning
+
+
+@dataclass(frozen=True)
+class OuterSums:
+    """The matrix whose row ``(n, c)`` is ``Σ_t left[n, c, o, t] · right[n, t, k]``.
+
+    A row runs over ``(o, k)``, or over ``(k, o)`` if the weight is stored `transposed`. The two
+    factors can be far smaller than the matrix.
+    """
+
+    left: Tensor
+    right: Tensor
+    transposed: bool = False
+
+    @classmethod
+    def of_entries(cls, entries: Tensor) -> "OuterSums":
+        """The matrix with the given `entries`, ``[n, c, entry]``."""
+        return cls(entries.unsqueeze(3), entries.new_ones(len(entries), 1, 1))
+
+    @property
+    def count(self) -> int:
+        """The number of rows."""
+        return self.left.shape[0] * self.left.shape[1]
+
+    @property
+    def size(self) -> int:
+        """The number of entries in a row."""
+        return self.left.shape[2] * self.right.shape[2]
+
+    def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "OuterSums":
+        return replace(self, left=self.left.to(device, dtype), right=self.right.to(device, dtype))
+
+    def of_samples(self, span: slice) -> "OuterSums":
+        return replace(self, left=self.left[span], right=self.right[span])
+
+    def tiles(self, count: int = 0) -> Iterator[slice]:
+        """Spans of a row's entries, for which this matrix or one of `count` rows is small."""
+        width = self.left.shape[2] if self.transposed else self.right.shape[2]
+        limit = budgeted_limit(tuning.tile_entries) // max(count, self.count)
+        for span in spans(0, self.size // width, limit // width):
+            interrupts.deliver()
+            trim_heap()
+            yield slice(span.start * width, span.stop * width)
+
+    def entries(self, span: slice) -> Tensor:
+        """The matrix's columns in `span`."""
+        count, _, channels, locations = self.left.shape
+        width = channels if self.transposed else self.right.shape[2]
+        lines = slice(span.start // width, -(-span.stop // width))
+        if self.transposed:
+            product = self.right[:, None, :, lines].mT @ self.left.mT
+        else:
+            left = self.left[:, :, lines].reshape(count, -1, locations)
+            product = left * self.right if locations == 1 else torch.bmm(left, self.right)
+        start = span.start - lines.start * width
+        return product.reshape(self.count, -1)[:, start : start + length(span)]
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """The product with `vectors`, which has a row for each entry of the weight."""
+        result = vectors.new_zeros(self.count, vectors.shape[1])
+        if not self._mixes_first(vectors.shape[1]):
+            for span in self.tiles():
+                result.addmm_(self.entries(span), vectors[span])
+            return result
+        for index, vector in enumerate(vectors.T):
+            interrupts.deliver()
+            outputs = self._as_weight(vector) @ self.right.mT  # [n, o, t]
+            result[:, index] = torch.bmm(
+                self.left.flatten(2), outputs.flatten(1)[..., None]
+            ).ravel()
+        return result
+
+    def add_transposed_times(self, out: Tensor, weights: Tensor) -> None:
+        """Add the combinations of the rows that the columns of `weights` give to those of `out`."""
+        if not self._mixes_first(weights.shape[1]):
+            for span in self.tiles():
+                out[span].addmm_(self.entries(span).T, weights)
+            return
+        for vector, each in zip(out.T, weights.T, strict=True):
+            interrupts.deliver()
+            mixed = self.mixed(each.reshape(len(self.left), 1, -1)).left[:, 0]
+            product = mixed.transpose(0, 1).flatten(1) @ self.right.flatten(0, 1)
+            self._as_weight(vector).add_(product)
+
+    def mixed(self, weights: Tensor) -> "OuterSums":
+        """The matrix whose row ``(n, d)`` is ``Σ_c weights[n, d, c]`` times row ``(n, c)``."""
+        left = weights.to(self.left) @ self.left.flatten(2)
+        return replace(self, left=left.unflatten(2, self.left.shape[2:]))
+
+    def square_norm(self) -> Tensor:
+        """The sum of the squares of all entries, in float64."""
+        channels, locations = self.left.shape[2:]
+        total = self.left.new_zeros((), dtype=torch.float64)
+        if locations * (channels + self.right.shape[2]) < self.size:
+            left = torch.einsum("ncot,ncou->ntu", self.left, self.left)
+            return total + (left * (self.right @ self.right.mT)).sum().abs()
+        for span in self.tiles():
+            total += torch.linalg.vector_norm(self.entries(span), dtype=total.dtype) ** 2
+        return total
+
+    def add_squares(self, out: Tensor, weights: Tensor) -> None:
+        """Add each row's squared entries, times its number in `weights`, to the vector `out`."""
+        if self.left.shape[3] == 1:
+            squares = replace(self, left=self.left.square()).mixed(
+                weights.view(len(self.left), 1, -1)
+            )
+            self._as_weight(out).add_(squares.left[:, 0, :, 0].T @ self.right[:, 0].square())
+            return
+        for span in self.tiles():
+            out[span].addmv_(self.entries(span).square_().T, weights)
+
+    def _as_weight(self, vector: Tensor) -> Tensor:
+        """A view of a vector as ``[o, k]``."""
+        channels = self.left.shape[2]
+        return vector.view(-1, channels).T if self.transposed else vector.view(channels, -1)
+
+    def _mixes_first(self, vectors: int) -> bool:
+        """Whether a product with so many vectors is cheaper if it does not form the rows."""
+        seeds, _, locations = self.left.shape[1:]
+        each = locations + tuning.memory_pass_cost
+        return self.right.shape[2] > 1 and vectors * each < seeds * (each + vectors)
+
+
+def stacked_entries(parts: Sequence[OuterSums]) -> Iterator[tuple[slice, Tensor]]:
+    """The matrix that has the rows of all `parts`, some columns at a time."""
+    for span in parts[0].tiles(sum(part.count for part in parts)):
+        tiles = [part.entries(span) for part in parts]
+        yield span, torch.cat(tiles) if len(tiles) > 1 else tiles[0]
+
+
+def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
+    """Add the inner products of the rows of all `parts` to the lower triangle of `gram`.
+
+    They are taken in the dtype of `gram`. Its upper triangle is left undefined.
+    """
+    if _gram_cost(parts, by_factors=True) < _gram_cost(parts, by_factors=False):
+        return _add_gram_by_factors(gram, parts)
+    for _, entries in stacked_entries(parts):
+        entries = entries.to(gram)
+        for rows in spans(0, len(gram), _strip(len(gram))):
+            gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
+
+
+def _gram_cost(parts: Sequence[OuterSums], by_factors: bool) -> float:
+    """The cost of `add_gram` by one of its two routes, in the units of `tuning`."""
+    first, count = parts[0], sum(part.count for part in parts)
+    widening = 8 // first.left.element_size()
+    if not by_factors:
+        forming = sum(part.count * part.left.shape[3] for part in parts) * 2
+        passes = 3 * count * tuning.memory_pass_cost
+        return first.size * (
+            forming + passes + widening * count * (count + min(count, _strip(count)))
+        )
+    channels, columns = first.left.shape[2], first.right.shape[2]
+    forms = {(part.right.shape[2], part.transposed) for part in parts}
+    if columns == 1 or len(forms) > 1:
+        return math.inf
+    patches = sum(len(part.right) * part.right.shape[1] for part in parts)
+    deltas = sum(part.count * part.left.shape[3] for part in parts) * channels
+    passes = 0 if patches == sum(len(part.left) for part in parts) else 2 * tuning.memory_pass_cost
+    moving = deltas * (patches + count + passes * sum(len(part.left) for part in parts))
+    return 1.5 * widening * (patches**2 * columns + moving)
+
+
+def _strip(count: int) -> int:
+    """The rows of a Gram matrix to sum at once. Narrow strips skip more of the upper triangle."""
+    return max(48, count // 8)
+
+
+def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
+    """`add_gram` from the inner products of the factors, for some pairs of samples at a time."""
+    limit = budgeted_limit(tuning.tile_entries)
+    tiles: list[OuterSums] = []
+    for part in parts:
+        seeds, channels, locations = part.left.shape[1:]
+        for_a_pair = max(seeds * channels * locations, locations**2, seeds**2)
+        cuts = spans(0, len(part.left), math.isqrt(limit // for_a_pair))
+        tiles += map(part.of_samples, cuts)
+    places = consecutive([tile.count for tile in tiles])
+    for index, rows in enumerate(places):
+        first = tiles[index].to(gram.dtype, gram.device)
+        for second, columns in zip(tiles[: index + 1], places, strict=False):
+            interrupts.deliver()
+            trim_heap()
+            gram[rows, columns] += _inner_products(first, second.to(gram.dtype, gram.device))
+
+
+def _inner_products(first: OuterSums, second: OuterSums) -> Tensor:
+    patches = torch.einsum("ntk,muk->ntmu", first.right, second.right)
+    if patches.shape[1] == patches.shape[3] == 1:
+        products = torch.einsum("ncot,mdot->ncmd", first.left, second.left) * patches
+    else:
+        # Carrying δ to the other sample's locations first spares a sum over pairs of them.
+        carried = torch.einsum("ncot,ntmu->ncomu", first.left, patches)
+        products = torch.einsum("ncomu,mdou->ncmd", carried, second.left)
+    return products.reshape(first.count, second.count)
