@@ -258,6 +258,7 @@ class Hessian:
         *,
         tol: float | None = None,
         start: Tensor | None = None,
+        exhaustive: bool = True,
         max_steps: int = 1000,
         seed: int = 0,
     ) -> tuple[Tensor, Tensor]:
@@ -270,6 +271,9 @@ class Hessian:
             tol: The largest residual ``‖H v - λ v‖`` allowed, relative to the Hessian's norm; by
                 default 1e-5 in float32 and 1e-10 in float64.
             start: Vectors to start from, as the columns of a matrix, such as an earlier result.
+            exhaustive: Whether to rule out more extreme eigenvalues than those found. `False` is
+                faster and still gives true eigenpairs, but may pass over one that `start` lacks,
+                or over a copy of a repeated one.
             max_steps: The most products with a block of vectors.
             seed: The seed of the random start vectors. The global generators are not used.
 
@@ -286,7 +290,7 @@ class Hessian:
         >>> h.top(2, "magnitude")[0].round()
         tensor([-8.,  6.])
         """
-        return iterative.top(self._operator, k, which, tol, start, max_steps, seed)
+        return iterative.top(self._operator, k, which, tol, start, max_steps, seed, exhaustive)
 
     def density(self, steps: int = 80, probes: int = 10, *, seed: int = 0) -> iterative.Density:
         """An estimate of the distribution of the eigenvalues, by stochastic Lanczos quadrature.

@@ -72,7 +72,14 @@ class Density:
 
 
 def top(
-    operator: Operator, k: Any, which: Any, tol: Any, start: Any, max_steps: Any, seed: Any
+    operator: Operator,
+    k: Any,
+    which: Any,
+    tol: Any,
+    start: Any,
+    max_steps: Any,
+    seed: Any,
+    exhaustive: bool,
 ) -> tuple[Tensor, Tensor]:
     """`Hessian.top`, with its arguments not yet checked."""
     size, dtype = operator.layout.size, operator.layout.dtype
@@ -83,6 +90,7 @@ def top(
         default if tol is None else finite(tol, "tol", least=0),
         whole_number(max_steps, "max_steps"),
         operator.budget.limit is None and not operator.budget.frugal,
+        bool(exhaustive),
     )
     generator = _generator(operator, seed)
 

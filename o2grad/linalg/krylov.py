@@ -11,6 +11,8 @@ from o2grad.tuning import tuning
 
 Times = Callable[[Tensor], Tensor]
 """Multiplies each row of its argument by a symmetric matrix."""
+Report = Callable[[float], None]
+"""Hears the largest relative residual, whenever a method checks its convergence."""
 
 
 class NotConverged(O2Error):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg import eigen
-from o2grad.linalg.krylov import NotConverged, Times, inverse, norms
+from o2grad.linalg.krylov import NotConverged, Report, Times, inverse, norms
 from o2grad.linalg.tiles import spans
 from o2grad.tuning import tuning
 
@@ -33,10 +33,17 @@ class Goal(NamedTuple):
     max_steps: int
     roomy: bool
     """Whether the basis may be larger than it has to be."""
+    exhaustive: bool = True
+    """Whether to rule out eigenvalues that the start vectors lack."""
 
 
 def extreme_pairs(
-    provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
+    provide: Provide,
+    goal: Goal,
+    start: Tensor,
+    width: int,
+    generator: torch.Generator,
+    report: Report | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The eigenvalues that `goal` asks for, and their eigenvectors as rows.
 
@@ -44,12 +51,12 @@ def extreme_pairs(
     stalls, or takes more than `goal.max_steps` steps.
     """
     search = _Search(provide, goal, start, width, generator)
-    values, vectors = search.run()
+    values, vectors = search.run(report)
     # Each random vector finds one copy of a repeated eigenvalue, so there may be more.
     equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
-    if width < goal.k and ((equal.sum(1) >= width) & ~equal[-1]).any():
+    if goal.exhaustive and width < goal.k and ((equal.sum(1) >= width) & ~equal[-1]).any():
         del search, vectors
-        return extreme_pairs(provide, goal, start[:0], goal.k, generator)
+        return extreme_pairs(provide, goal, start[:0], goal.k, generator, report)
     return values, vectors
 
 
@@ -93,8 +100,8 @@ class _Search:
         self._least_overlap = RISK ** (1 / width) / size**0.5
         """The chance that all random vectors overlap an eigenvector by less is about `RISK`."""
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        k, _, tol, max_steps, _ = self._goal
+    def run(self, report: Report | None) -> tuple[Tensor, Tensor]:
+        k, _, tol, max_steps, _, exhaustive = self._goal
         steps = due = 0
         while True:
             self._step()
@@ -108,14 +115,17 @@ class _Search:
                 continue
             values, vectors, residuals = self._ritz_pairs()
             wanted = residuals[:k].clamp(min=self._eps * self.norm)
-            small = len(wanted) == k and bool(wanted.max() <= tol * self.norm)
-            if (
-                small
-                and (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._least_overlap).all()
+            worst = wanted.max().item()
+            if report:
+                report(worst / (self.norm or 1))
+            small = len(wanted) == k and worst <= tol * self.norm
+            if small and (
+                not exhaustive
+                or (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._least_overlap).all()
             ):
                 rows = vectors[:, :k].T.to(self._basis) @ self._basis[: self._done]
                 return values[:k].to(rows), rows
-            stalled = not small and bool(wanted.max() <= self._eps * self.norm)
+            stalled = not small and worst <= self._eps * self.norm
             if last or stalled or not block:
                 raise NotConverged.of(
                     f"The eigenpairs did not converge to tol={tol:.0e} in {steps:,} steps",

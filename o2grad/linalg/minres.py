@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from o2grad.linalg.krylov import NotConverged, Times, inverse, lanczos_step, norms
+from o2grad.linalg.krylov import NotConverged, Report, Times, inverse, lanczos_step, norms
 
 # A product's rounding error is up to this many ε, so no smaller residual can be confirmed.
 ROUNDING = 64
@@ -16,8 +16,16 @@ class Singular(Exception):
 class Minres:
     """Solves ``A x = b`` for each row of `b`, to a relative residual `tol`, or to rounding."""
 
-    def __init__(self, times: Times, b: Tensor, tol: float | None, max_steps: int) -> None:
+    def __init__(
+        self,
+        times: Times,
+        b: Tensor,
+        tol: float | None,
+        max_steps: int,
+        report: Report | None = None,
+    ) -> None:
         self._times, self._b, self._tol, self._steps_left = times, b, tol, max_steps
+        self._report = report
         self._sizes = norms(b)
         self._x = torch.zeros_like(b)
         self._norm = b.new_zeros(())
@@ -62,7 +70,11 @@ class Minres:
             if not (ROUNDING * rounding <= self._sizes).all():
                 raise Singular
             active = errors > (rounding if self._tol is None else rounding.maximum(self._goal(1)))
-            if not active.any():
+            worst = (errors * inverse(self._sizes)).max()
+            goes_on, worst = torch.stack([active.any(), worst]).tolist()  # One wait for both.
+            if self._report:
+                self._report(worst)
+            if not goes_on:
                 return
             self._steps_left -= 1
             alpha, beta, following = lanczos_step(self._times, vector, previous, beta)

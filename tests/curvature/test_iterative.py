@@ -9,6 +9,7 @@ from o2grad import O2Error, O2Model
 from o2grad.curvature import factors, iterative
 from o2grad.curvature.operator import Operator
 from o2grad.linalg import lanczos
+from o2grad.linalg.minres import Minres
 from o2grad.tuning import tuning
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
@@ -101,6 +102,31 @@ def test_a_warm_start_saves_steps_and_cannot_mislead(any_basis):
     expected = vectors * values @ vectors.T
     for start in (vectors[:, 1:4], vectors[:, -5:], vectors[:, 2], 0 * vectors[:, :3], vectors):
         assert_top(hessian, expected, 3, start=start)
+
+
+def test_without_exhaustive_the_start_is_trusted(any_basis):
+    values = torch.cat([torch.tensor([9.0, 8, 7, 6]), torch.linspace(4, -4, 300)])
+    hessian, vectors = quadratic(values)
+    found, rows = hessian.top(3, start=vectors[:, 1:4], exhaustive=False)
+    assert_exact(found, values[1:4])
+    assert_exact(hessian @ rows, rows * found)
+    near = vectors[:, :3] + 1e-3 * torch.randn(len(values), 3)
+    for start in (None, near, near[:, 0], 0 * near):
+        assert_top(hessian, vectors * values @ vectors.T, 3, start=start, exhaustive=False)
+
+
+def test_the_solvers_report_their_residuals():
+    values, heard = torch.linspace(1, 2, 100).square(), []
+    b = torch.randn(2, 100) * torch.tensor([[1e3], [1e-3]])
+    x = Minres(values.mul, b, 1e-4, 100, heard.append).solve()
+    assert heard[0] == pytest.approx(1) and heard == sorted(heard, reverse=True)
+    assert ((x * values - b).norm(dim=1) / b.norm(dim=1)).max() == pytest.approx(heard[-1])
+
+    goal, generator = lanczos.Goal(2, torch.positive, 1e-4, 1000, False), torch.Generator(b.device)
+    heard.clear()
+    top, rows = lanczos.extreme_pairs(lambda _: values.mul, goal, b[:0], 2, generator, heard.append)
+    assert heard[0] > 1e-2
+    assert (rows * (values - top[:, None])).norm(dim=1).max() / 4 == pytest.approx(heard[-1])
 
 
 @pytest.mark.parametrize("options", [{"max_steps": 3}, {"tol": 1e-30}, {"tol": 0}])
