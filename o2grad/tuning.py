@@ -17,6 +17,8 @@ class Tuning:
     """The cost of reading or writing one entry."""
     call_cost: int = 10**6
     """The cost of one push or pull besides its arithmetic, most of which is Python's."""
+    target_cost: int = 10**7
+    """The cost of the calls that assemble the blocks with one target, however small."""
     mixing_cost: int = 5 * 10**7
     """The cost of the extra calls that turn responses to output seeds into those per parameter."""
     dense_planning_cost: int = 10**8

@@ -6,6 +6,7 @@ that lead to the wanted values.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,7 +14,6 @@ from torch import Tensor
 from o2grad.backprop.tape import Tape
 from o2grad.linalg import seed_minor
 from o2grad.memory.limits import budgeted_limit, trim_heap
-from o2grad.operations.generic import Generic
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.operation import Operation, add
@@ -69,13 +69,13 @@ def connect(
     operation: Operation, inputs: tuple[Slot | None, ...], outputs: tuple[Slot | None, ...]
 ) -> ActiveInstruction:
     """The step that applies `operation` between these slots."""
-    reads = frozenset(slot for slot in inputs if slot is not None)
-    writes = frozenset(slot for slot in outputs if slot is not None)
+    reads = frozenset([slot for slot in inputs if slot is not None])
+    writes = frozenset([slot for slot in outputs if slot is not None])
     # A layer is bilinear, so it is curved only if both its input and its weight vary.
-    one_sided = isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
-    return ActiveInstruction(
-        operation, inputs, outputs, operation.curved and not one_sided, reads, writes
+    curved = operation.curved and not (
+        isinstance(operation, Layer) and None in (inputs[INPUT], inputs[WEIGHT])
     )
+    return ActiveInstruction(operation, inputs, outputs, curved, reads, writes)
 
 
 class Reach:
@@ -111,6 +111,8 @@ class _Pull(NamedTuple):
 
     step: ActiveInstruction
     wanted: list[bool]
+    targets: list[Slot | None]
+    """The step's inputs, with `None` for those that are not `wanted`."""
     freed_cotangents: frozenset[Slot]
     freed_tangents: frozenset[Slot]
 
@@ -125,7 +127,8 @@ class Sweep:
     def __init__(
         self, tape: Tape, reach: Reach, inputs: Collection[Slot], outputs: Collection[Slot]
     ) -> None:
-        self._inputs, self._sizes = set(inputs), tape.sizes
+        self._inputs, self._outputs = set(inputs), set(outputs)
+        self._sizes, self._types = tape.sizes, tape.types
         self._pulls: list[_Pull] = []
         self._kept = set(inputs)
         """The tangents that outlive the pushes: those asked for, and those that a pull needs."""
@@ -133,10 +136,11 @@ class Sweep:
         for step in reach.steps:
             if not leads_to_output.isdisjoint(step.reads):
                 if reach.gives_cotangent(step):
-                    wanted = [slot in leads_to_output for slot in step.inputs]
+                    targets = [slot if slot in leads_to_output else None for slot in step.inputs]
+                    wanted = [slot is not None for slot in targets]
                     for_curvature = step.reads & reach.tangents if step.curved else frozenset()
                     freed = step.writes - leads_to_output, for_curvature - self._kept
-                    self._pulls.append(_Pull(step, wanted, *freed))
+                    self._pulls.append(_Pull(step, wanted, targets, *freed))
                     self._kept |= for_curvature
                 leads_to_output |= step.writes
         self._pulls.reverse()
@@ -154,46 +158,50 @@ class Sweep:
         self.steps = steps
         self.couples_samples = any(step.operation.couples_samples for step in steps)
         self.singular = any(step.operation.singular for step in steps)
-        self.cost = sum(_cost(step, tape.sizes) for step in steps)
+        self._costs = [_cost(step, tape.sizes) for step in steps]
+        self.cost = sum(self._costs)
         """The cost for each seed, in the units of `tuning`."""
         self.fixed_cost = tuning.call_cost * len(steps)
         """The cost for each chunk, however few its seeds."""
-        touched = {*inputs, *outputs}.union(*(step.reads | step.writes for step in steps))
-        width = max((tape.types[slot].dtype.itemsize for slot in touched), default=1)
-        self._largest = width * max((tape.sizes[slot] for slot in touched), default=1)
-        # The second term is room for the temporaries of one operation.
-        self.bytes_per_seed = width * self._most_held(set(outputs)) + 8 * self._largest
 
     @property
     def pulled(self) -> list[Operation]:
         """The operations on the way back."""
         return [pull.step.operation for pull in self._pulls]
 
-    def _most_held(self, outputs: set[Slot]) -> int:
-        """The peak of entries per seed, as the pulls free tangents and make cotangents."""
-        held = most = sum(self._sizes[slot] for slot in self._kept)
+    @cached_property
+    def _bytes_per_seed(self) -> tuple[int, int]:
+        """The bytes of the largest value, and of all that are held at the peak."""
+        size, outputs = self._sizes.__getitem__, set(self._outputs)
+        touched = self._inputs | outputs
+        for step in self.steps:
+            touched.update(step.reads, step.writes)
+        width = max((self._types[slot].dtype.itemsize for slot in touched), default=1)
+        largest = max(map(size, touched), default=1)
+        # The pulls free tangents and make cotangents.
+        held = most = sum(map(size, self._kept))
         for pull in self._pulls:
-            held += sum(self._sizes[slot] for slot in pull.step.reads & outputs)
+            held += sum(map(size, pull.step.reads & outputs))
             most = max(most, held)
-            held -= sum(self._sizes[slot] for slot in pull.freed_tangents)
+            held -= sum(map(size, pull.freed_tangents))
             outputs -= pull.step.reads
-        return most
+        # The last term is room for the temporaries of one operation.
+        return width * largest, width * (most + 8 * largest)
 
     def chunk(self, other_bytes: int = 0) -> int:
         """How many seeds to run at once, if each also makes a tensor of `other_bytes`."""
-        largest = max(self._largest, other_bytes, 1)
-        by_tensor = budgeted_limit(tuning.chunk_tensor_bytes) // largest
-        by_total = budgeted_limit(tuning.chunk_total_bytes) // max(self.bytes_per_seed, 1)
+        largest, total = self._bytes_per_seed
+        by_tensor = budgeted_limit(tuning.chunk_tensor_bytes) // max(largest, other_bytes, 1)
+        by_total = budgeted_limit(tuning.chunk_total_bytes) // max(total, 1)
         return max(1, min(by_tensor, by_total))
 
     def gains_from_seed_minor(self, seeds: int) -> bool:
         """Whether the seed-minor order repays its overhead, over this many seeds in all."""
         overhead = 0
-        for step in self.steps:
-            operation = step.operation
-            overhead += operation.seed_minor_overhead()
-            if isinstance(operation, Generic) or not operation.suits_seed_minor:
-                overhead += seeds * tuning.seed_minor_exit_factor * _cost(step, self._sizes)
+        for step, cost in zip(self.steps, self._costs, strict=True):
+            overhead += step.operation.seed_minor_overhead()
+            if not step.operation.suits_seed_minor:
+                overhead += seeds * tuning.seed_minor_exit_factor * cost
         return overhead <= seeds * self.cost
 
     def run(
@@ -210,29 +218,32 @@ class Sweep:
         interrupts.deliver()
         trim_heap()
         tangents: Values = dict(seeds.items())
-        for (operation, inputs, outputs, *_), last_reads in self._pushes:
-            given = [tangents.get(slot) for slot in inputs]
-            if any(tangent is not None for tangent in given):
-                _accumulate(tangents, outputs, operation.push(given), seeds_innermost)
+        for step, last_reads in self._pushes:
+            if _any(given := [*map(tangents.get, step.inputs)]):
+                _accumulate(tangents, step.outputs, step.operation.push(given), seeds_innermost)
             for slot in last_reads:
                 tangents.pop(slot, None)
 
         cotangents: Values = dict((root_cotangents or {}).items())
-        for (operation, inputs, outputs, curved, *_), wanted, freed, last_reads in self._pulls:
-            arrived = [
-                cotangents.pop(slot, None) if slot in freed else cotangents.get(slot)
-                for slot in outputs
-            ]
-            given = [tangents.get(slot) if curved else None for slot in inputs]
-            if any(seeded is not None for seeded in (*arrived, *given)):
-                targets = [
-                    slot if want else None for slot, want in zip(inputs, wanted, strict=True)
-                ]
-                pulled = operation.pull(arrived, given, wanted)
+        for step, wanted, targets, freed, last_reads in self._pulls:
+            arrived = [*map(cotangents.get, step.outputs)]
+            given = [*map(tangents.get, step.inputs)] if step.curved else [None] * len(wanted)
+            for slot in freed:
+                cotangents.pop(slot, None)
+            if _any(arrived) or _any(given):
+                pulled = step.operation.pull(arrived, given, wanted)
                 _accumulate(cotangents, targets, pulled, seeds_innermost)
             for slot in last_reads:
                 tangents.pop(slot, None)
         return {slot: tangents.get(slot) for slot in self._inputs}, cotangents
+
+
+def _any(values: list[Tensor | None]) -> bool:
+    """Whether any is a tensor. It runs for each step, where a generator would be slow."""
+    for value in values:  # noqa: SIM110
+        if value is not None:
+            return True
+    return False
 
 
 def _accumulate(
@@ -244,14 +255,13 @@ def _accumulate(
     """Add each term to the value of its slot."""
     for slot, term in zip(slots, terms, strict=True):
         if slot is not None and term is not None:
-            term = seed_minor.enter(term) if seeds_innermost else term
-            values[slot] = add(values.get(slot), term)
+            if seeds_innermost:
+                term = seed_minor.enter(term)
+            values[slot] = add(values[slot], term) if slot in values else term
 
 
 def _cost(step: ActiveInstruction, sizes: Sequence[int]) -> int:
     if step.operation.rearranges:
         return 0
-    return (
-        tuning.memory_pass_cost * sum(sizes[slot] for slot in step.reads | step.writes)
-        + step.operation.extra_flops
-    )
+    entries = sum(map(sizes.__getitem__, step.reads | step.writes))
+    return tuning.memory_pass_cost * entries + step.operation.extra_flops

@@ -107,10 +107,15 @@ class BlockAssembly:
                 self._untouched = self._untouched - {part.parameter for part in source.slices}
         copies = seeds * (1 if block_row.samples is None else block_row.samples.number)
 
+        overwrites = self._one_location and all(
+            part.parameter in self._untouched for part in source.slices
+        )
+
         def may_join(member: TargetSlice) -> bool:
             site, part = member
+            # A joined block of the source's own meets its mirror image, so both must overwrite.
             return (
-                site is not source
+                (site is not source or overwrites)
                 and site not in self._mixed
                 and part.parameter in self._untouched
                 and copies * part.size <= budgeted_limit(tuning.joined_entries)
@@ -184,7 +189,7 @@ class BlockAssembly:
         """
         source, shape = self._source, right.shape[3:]
         right = right.reshape(len(left), left.shape[2], -1).to(left)  # [g, n·t, o·G·O·K]
-        is_own = columns.sites[0] is self._own
+        is_own = self._is_own(columns)
         bias = not is_own or columns.part is not source.weight
         limit = self._tile_entries // (len(left) * right.shape[2])
         for _, _, k in self._sink.iterate(source.parameter_regions(1, 1, limit, bias)):
@@ -248,9 +253,13 @@ class BlockAssembly:
         self.checksum += self._block_row.patches.sum()
         return self._block_row.patches
 
+    def _is_own(self, columns: Columns) -> bool:
+        """Whether these columns lie in the source's own block, which needs no mirror image."""
+        return len(columns.members) == 1 and columns.sites[0] is self._own
+
     def _is_own_weight(self, columns: Columns) -> bool:
         """Whether this is an ungrouped weight's block with itself, of which half is enough."""
-        return self._own is not None and columns.part is self._own.weight and columns.groups == 1
+        return self._is_own(columns) and columns.part is self._source.weight and columns.groups == 1
 
     def _emit(
         self,
@@ -270,7 +279,7 @@ class BlockAssembly:
         interrupts.deliver()
         trim_heap()
         source, part = self._source, columns.part
-        is_own, column = columns.sites[0] is self._own, part.cut(1, span)
+        is_own, column = self._is_own(columns), part.cut(1, span)
         for row, start, is_weight in source.slices_in(region):
             # Within a site, bias against weight is the mirror of weight against bias.
             if is_own and not is_weight and part is source.weight:

@@ -49,13 +49,18 @@ class BlockRow:
         if self._may_join_batches():
             self.targets = self._responding_targets()
             self.sweep = sweep_to(tape, reach, self.targets)
-        self._input_sizes = {s: 0 if s.input is None else tape.sizes[s.input] for s in self.targets}
+        self._response_sizes = {
+            site: site.outputs + (0 if site.input is None else tape.sizes[site.input])
+            for site in self.targets
+        }
         self.samples: BatchLayout | None = None
         self.layouts: dict[Site, BatchLayout] = {}
         # One seed per parameter is always exact, so the choice starts there.
+        self._fixed_cost = self.sweep.fixed_cost + tuning.target_cost * len(self.targets)
+        self._costs: dict[int, tuple[int, set[Site]]] = {}
         each_seed = self.sweep.cost + self._seed_cost()
         each_seed += sum(map(self._contraction_cost, self.targets))
-        self.cost = source.size * each_seed if self.targets else 0
+        self.cost = self._fixed_cost + source.size * each_seed if self.targets else 0
         """The cost of sweeping the chosen seeds and assembling the blocks."""
         # Taking the whole batch as one sample needs no test either.
         if self.gains_from(1):
@@ -102,18 +107,18 @@ class BlockRow:
             return False
         if tuning.output_seeds is not None:
             return tuning.output_seeds and (self.samples is None or count > self.samples.number)
-        return self._cost_with(count) < self.cost
+        return self._with_output_seeds(count)[0] < self.cost
 
     def adopt(self, layouts: dict[Site, BatchLayout]) -> None:
         """Switch to output seeds, with `layouts` under which the samples do not interact."""
         self.samples, self.layouts = layouts[self.source], layouts
-        self.cost = self._cost_with(self.samples.number)
+        self.cost = self._with_output_seeds(self.samples.number)[0]
 
     def mixes_first(self, target: Site) -> bool:
         """Whether to sum over the source's locations before forming the target's gradients."""
         assert self.samples is not None
-        contract_first, mix_first = self._pair_costs(target, self.samples.number)
-        return mix_first < contract_first if tuning.mix_first is None else tuning.mix_first
+        _, mixed = self._with_output_seeds(self.samples.number)
+        return target in mixed if tuning.mix_first is None else tuning.mix_first
 
     def _may_join_batches(self) -> bool:
         """Whether some targets may belong to another batch, and the row is worth a test of that.
@@ -141,37 +146,36 @@ class BlockRow:
 
         return [*filter(responds, self.targets)]
 
-    def _locations(self, count: int) -> int:
-        return self.source.grid.items * self.source.grid.positions // count
-
     def _seed_cost(self) -> int:
         """The cost of writing one seed."""
-        return tuning.memory_pass_cost * math.prod(self.source.grid[:4])
-
-    def _cost_with(self, count: int) -> int:
-        """The cost of the whole block row with output seeds in `count` samples at once."""
-        seeds = self.source.channels * self._locations(count)
-        assembly = sum(min(self._pair_costs(target, count)) for target in self.targets)
-        return seeds * (self.sweep.cost + self._seed_cost()) + assembly
-
-    def _response_size(self, target: Site) -> int:
-        return math.prod(target.grid[:4]) + self._input_sizes[target]
+        return tuning.memory_pass_cost * self.source.outputs
 
     def _contraction_cost(self, target: Site, count: int = 1) -> int:
         """The cost of turning one seed's response into the change of `count` samples' gradients."""
         terms = 1 if target.input is None else 2
-        flops = 2 * math.prod(target.grid[:4]) * target.width * terms
-        entries = self._response_size(target) + count * target.size * terms
-        return flops + tuning.memory_pass_cost * entries
+        entries = self._response_sizes[target] + count * target.size * terms
+        return 2 * target.outputs * target.width * terms + tuning.memory_pass_cost * entries
 
-    def _pair_costs(self, target: Site, count: int) -> tuple[int, int]:
-        """The costs of assembling the block with `target`: contracting first, and mixing first."""
-        source, locations = self.source, self._locations(count)
-        contraction = source.channels * locations * self._contraction_cost(target, count)
-        product = source.size * target.size * (2 * locations * count + tuning.memory_pass_cost)
-        mixing = (2 * locations + 2 * tuning.memory_pass_cost) * self._response_size(target)
-        mix_first = tuning.mixing_cost + source.size * (mixing + self._contraction_cost(target))
-        return contraction + product, mix_first
+    def _with_output_seeds(self, count: int) -> tuple[int, set[Site]]:
+        """The cost of seeding `count` samples at once, and the targets that then mix first."""
+        if count in self._costs:
+            return self._costs[count]
+        source, one_pass = self.source, tuning.memory_pass_cost
+        seeds = source.outputs // count
+        locations, mixed = seeds // source.channels, set()
+        cost = self._fixed_cost + seeds * (self.sweep.cost + self._seed_cost())
+        for target in self.targets:
+            response = self._response_sizes[target]
+            contract_first = seeds * self._contraction_cost(target, count)
+            contract_first += source.size * target.size * (2 * locations * count + one_pass)
+            if locations > 1:  # The responses are reordered, and the gradients read once more.
+                contract_first += seeds * one_pass * (response + count * target.size)
+            each_parameter = 2 * (locations + one_pass) * response + self._contraction_cost(target)
+            mix_first = tuning.mixing_cost + source.size * each_parameter
+            cost += min(contract_first, mix_first)
+            if mix_first < contract_first:
+                mixed.add(target)
+        return self._costs.setdefault(count, (cost, mixed))
 
 
 class SeedPlan:

@@ -53,6 +53,8 @@ class Site:
         """The first column of a region is a multiple of this, so that the region stays strided."""
         self.channels = self.grid.groups * self.grid.channels
         self.size = self.channels * self.width
+        self.outputs = math.prod(self.grid[:4])
+        """The number of entries of its output, over the whole batch."""
 
     @property
     def origin(self) -> "Site":

@@ -38,6 +38,11 @@ def _has_wide_vectors() -> bool:
     return torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.mm`, or oneDNN's product where that is faster."""
+    return multiplier(left, right)(left, right)
+
+
 def bmm(left: Tensor, right: Tensor) -> Tensor:
     """`torch.bmm`, with a single large product handed to oneDNN."""
     if left.shape[0] == 1 and multiplier(left, right) is _onednn:
@@ -48,10 +53,14 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_contiguous() and left.T.is_contiguous() and min(left.shape) > right.shape[1]:
         # oneDNN would copy a transposed left factor, but takes the right one either way.
-        return internals.onednn_matmul(right.T.contiguous(), left.T).T
+        return internals.onednn_matmul(_row_major(right.T), left.T).T
     # With gaps between its rows, the right factor would send it to a very slow reference kernel.
     dense = right.is_contiguous() or right.T.is_contiguous()
-    return internals.onednn_matmul(left.contiguous(), right if dense else right.contiguous())
+    return internals.onednn_matmul(_row_major(left), right if dense else right.contiguous())
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    return transposed(matrix.T) if matrix.T.is_contiguous() else matrix.contiguous()
 
 
 def column_major(matrix: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ def is_seed_minor(seeded: Tensor) -> bool:
 
 def seeds_last(seeded: Tensor) -> Tensor:
     """The view with the seeds as the last axis."""
-    return seeded.movedim(0, -1)
+    return seeded.permute(*range(1, seeded.ndim), 0)
 
 
 def seeds_first(tensor: Tensor) -> Tensor:
     """The inverse of `seeds_last`."""
-    return tensor.movedim(-1, 0)
+    return tensor.permute(-1, *range(tensor.ndim - 1))
 
 
 def enter(seeded: Tensor) -> Tensor:

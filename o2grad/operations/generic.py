@@ -28,6 +28,8 @@ class Generic(Operation):
     that is done to the user's graph afterwards can reach them.
     """
 
+    suits_seed_minor = False
+
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn
         self._varies = [slot is not None for slot in node.inputs]

@@ -1,6 +1,6 @@
 """Matrix products: those of `nn.Linear`, and both of attention's."""
 
-from functools import reduce
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -40,13 +40,19 @@ class Linear(Layer):
             delta=delta,
         )
         self.flipped = flipped
-        self.independent_parts = 1 if batch or flipped else items
+        self._plain = not (batch or flipped)
+        """Whether it is ``[item, fan_in] @ [fan_in, channel]``, which takes far fewer calls."""
+        self.independent_parts = items if self._plain else 1
         self.extra_flops = 2 * items * self.grid.groups * channels * fan_in
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        if self._plain and input.shape[0] > 1:
+            return _times_matrix(input, weight[0])
         return self._restore(seeded_product(self._matrices(input), self._matrices(weight)))
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
+        if self._plain and cotangent.shape[0] > 1:
+            return _times_matrix(cotangent, weight[0].T)
         return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
@@ -64,6 +70,8 @@ class Linear(Layer):
         return self._restore(reduce(Tensor.add_, terms)) if terms else None
 
     def to_grid(self, seeded: Tensor) -> Tensor:
+        if self._plain:
+            return seeded[:, :, None, None]
         return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
 
     def from_grid(self, seeded: Tensor) -> Tensor:
@@ -78,9 +86,17 @@ class Linear(Layer):
         if output is None or input is None or samples.number < self.grid.items:
             return super().weight_cotangent(output, input, samples, channels)
         # With one item per sample the terms are outer products, so the second needs no temporary.
-        first = self.output_term(output[..., channels], samples)
-        delta = self.to_grid(self.delta)[..., channels]
-        return first.addcmul_(delta.permute(1, 3, 0, 4, 2), input.permute(1, 3, 0, 2, 4))
+        delta, patches = self._outer_factors
+        if channels.indices(self.grid.channels)[:2] != (0, self.grid.channels):
+            output, delta = output[..., channels], delta[:, :, :, channels]
+        first = output.permute(1, 3, 0, 4, 2).contiguous() * patches
+        return first.addcmul_(delta, input.permute(1, 3, 0, 2, 4))
+
+    @cached_property
+    def _outer_factors(self) -> tuple[Tensor, Tensor]:
+        """``δ`` as ``[item, group, 1, channel, 1]``, and `a` as ``[item, group, 1, 1, k]``."""
+        delta, patches = self.to_grid(self.delta), self.to_grid(self.input[None])
+        return delta.permute(1, 3, 0, 4, 2), patches.permute(1, 3, 0, 2, 4)
 
     def _matrices(self, seeded: Tensor) -> Tensor:
         """An operand as ``[seed, group, ·, ·]``, oriented so that the weight is on the right."""
@@ -93,6 +109,18 @@ class Linear(Layer):
         if self.flipped:
             matrices = matrices.mT
         return matrices.squeeze(1) if len(self.output_shape) == 2 else matrices
+
+
+def _times_matrix(seeded: Tensor, matrix: Tensor) -> Tensor:
+    """`seeded_product` for ``[seed, row, inner]`` and one plain matrix."""
+    seeds, rows, inner = seeded.shape
+    if not is_seed_minor(seeded):
+        tall = seeded.transpose(0, 1).reshape(rows * seeds, inner)
+        return kernels.mm(tall, matrix).view(rows, seeds, -1).transpose(0, 1)
+    if seeded.stride(2) > seeded.stride(1):
+        wide = seeded.permute(2, 1, 0).reshape(inner, rows * seeds)
+        return kernels.mm(matrix.T, wide).view(-1, rows, seeds).permute(2, 1, 0)
+    return torch.bmm(matrix.T.expand(rows, -1, -1), seeded.permute(1, 2, 0)).permute(2, 0, 1)
 
 
 def seeded_product(left: Tensor, right: Tensor) -> Tensor:

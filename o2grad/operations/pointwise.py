@@ -1,6 +1,7 @@
 """Operations that treat each entry on its own."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from o2grad.operations.operation import (
     Operation,
     Seeded,
     Shape,
-    add,
     align,
     require_zero_at,
     unbroadcast,
@@ -36,10 +36,8 @@ class Factor:
         strides = seeded.stride()[1:]
         if seeded.shape[1:] != self.value.shape or 0 in strides:
             return self.value
-        order = tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
-        if order not in self._orders:
-            inverse = sorted(range(len(order)), key=order.__getitem__)
-            self._orders[order] = self.value.permute(order).contiguous().permute(inverse)
+        if (order := _order(strides)) not in self._orders:
+            self._orders[order] = _in_order(self.value, order)
         return self._orders[order]
 
     def add_product(self, total: Tensor | None, seeded: Tensor | None) -> Tensor | None:
@@ -49,6 +47,19 @@ class Factor:
         if total is None:
             return seeded * self.like(seeded)
         return total.addcmul_(seeded, self.like(total))
+
+
+@lru_cache(maxsize=256)
+def _order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes, from the outermost in memory to the innermost."""
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+
+
+def _in_order(value: Tensor, order: tuple[int, ...]) -> Tensor:
+    if order == _order(value.stride()) and value.is_contiguous():
+        return value
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return value.permute(order).contiguous().permute(inverse)
 
 
 class Pointwise(Operation):
@@ -105,8 +116,14 @@ class WeightedSum(Operation):
         result = None
         for tangent, weight in zip(tangents, self._weights, strict=True):
             if tangent is not None:
-                result = add(result, align(_times(tangent, weight), len(self._shape)))
-        return [None if result is None else result.expand(-1, *self._shape)]
+                term = align(tangent, len(self._shape))
+                if result is None:
+                    result = _times(term, weight)
+                else:
+                    result = result.add(in_order_of(result, term), alpha=weight)
+        if result is not None and result.shape[1:] != self._shape:
+            result = result.expand(-1, *self._shape)
+        return [result]
 
     def pull(self, cotangents: Seeded, tangents: Seeded, wanted: Sequence[bool]) -> Seeded:
         (cotangent,) = cotangents
