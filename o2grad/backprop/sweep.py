@@ -169,8 +169,13 @@ class Sweep:
         """The operations on the way back."""
         return [pull.step.operation for pull in self._pulls]
 
+    @property
+    def bytes_per_seed(self) -> int:
+        """The memory that one seed takes at the peak."""
+        return self._footprint[1]
+
     @cached_property
-    def _bytes_per_seed(self) -> tuple[int, int]:
+    def _footprint(self) -> tuple[int, int]:
         """The bytes of the largest value, and of all that are held at the peak."""
         size, outputs = self._sizes.__getitem__, set(self._outputs)
         touched = self._inputs | outputs
@@ -190,7 +195,7 @@ class Sweep:
 
     def chunk(self, other_bytes: int = 0) -> int:
         """How many seeds to run at once, if each also makes a tensor of `other_bytes`."""
-        largest, total = self._bytes_per_seed
+        largest, total = self._footprint
         by_tensor = budgeted_limit(tuning.chunk_tensor_bytes) // max(largest, other_bytes, 1)
         by_total = budgeted_limit(tuning.chunk_total_bytes) // max(total, 1)
         return max(1, min(by_tensor, by_total))
