@@ -9,6 +9,7 @@ from o2grad.backprop.sweep import Reach, Sweep, Values, activate
 from o2grad.backprop.tape import Tape
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
+from o2grad.memory import heap
 from o2grad.operations.node_view import Slot
 from o2grad.tuning import tuning
 
@@ -48,6 +49,7 @@ class Products:
 
     def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
         """Add `scale` times ``H @ vectors`` to `result`. Both are P × k."""
+        heap.keep_temporaries_mapped()
         for columns in spans(0, vectors.shape[1], self.chunk):
             seeds = {}
             for slot, span in self._spans.items():

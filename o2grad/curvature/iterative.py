@@ -102,7 +102,7 @@ def top(
         rows = operator.zeros(0, size)
         if start is not None:
             rows = as_columns(start, size, "top(start=...)").T.to(rows)
-        width = 2 if len(rows) else min(_width(operator), goal.k)
+        width = min(_width(operator, goal), goal.k)
         values, vectors = lanczos.extreme_pairs(provide, goal, rows, width, generator)
     return values, vectors.T
 
@@ -154,11 +154,14 @@ def _by_rows(operator: Operator) -> Times:
     return lambda rows: operator.times(rows.T).T
 
 
-def _width(operator: Operator) -> int:
+def _width(operator: Operator, goal: lanczos.Goal) -> int:
     """How many vectors a Lanczos step takes: more where a product is cheap beside the step."""
+    # One vector takes the fewest products, but cannot tell that an eigenvalue is repeated.
+    least = 2 if goal.exhaustive else 1
     if operator.replays:
-        return WIDEST // 2
-    return min(2 + tuning.lanczos_step_cost // max(operator.product_cost(), 1), WIDEST)
+        # The same whether or not the tapes are kept, so that the result is.
+        return min(max(least, goal.k // 2), WIDEST // 2)
+    return min(least + tuning.lanczos_step_cost // max(operator.product_cost(), 1), WIDEST)
 
 
 def _generator(operator: Operator, seed: Any) -> torch.Generator:

@@ -4,7 +4,9 @@ Unlike the textbook method, it does not stop at small residuals alone. It also r
 small `RISK`, a more extreme eigenvalue that the basis has not yet found.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -22,6 +24,12 @@ Provide = Callable[[int], Times]
 
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
+# An exhaustive search adds noise to its start vectors. Its least likely overlap with an eigenvector
+# is this many times `tol`, unless its norm would then exceed `MOST_NOISE` times theirs.
+NOISE_PER_TOL = 20
+MOST_NOISE = 2
+# Rows whose Gram matrix has at most this condition number are made orthonormal in one round.
+WELL_CONDITIONED = 16
 
 
 class Goal(NamedTuple):
@@ -47,17 +55,23 @@ def extreme_pairs(
 ) -> tuple[Tensor, Tensor]:
     """The eigenvalues that `goal` asks for, and their eigenvectors as rows.
 
-    The search starts from the rows of `start` and `width` random ones. Raises `NotConverged` if it
-    stalls, or takes more than `goal.max_steps` steps.
+    The search multiplies `width` vectors at each step, and begins near the rows of `start`. Raises
+    `NotConverged` if it stalls, or takes more than `goal.max_steps` steps.
     """
     search = _Search(provide, goal, start, width, generator)
     values, vectors = search.run(report)
-    # Each random vector finds one copy of a repeated eigenvalue, so there may be more.
-    equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
-    if goal.exhaustive and width < goal.k and ((equal.sum(1) >= width) & ~equal[-1]).any():
-        del search, vectors
-        return extreme_pairs(provide, goal, start[:0], goal.k, generator, report)
-    return values, vectors
+    # Each vector of a block finds one copy of a repeated eigenvalue, so there may be more.
+    if width >= goal.k:
+        return values, vectors
+    if goal.exhaustive:
+        equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
+        may_be_more = bool(((equal.sum(1) >= width) & ~equal[-1]).any())
+    else:
+        may_be_more = len(start) > width and search.has_left_out(start, values, vectors)
+    if not may_be_more:
+        return values, vectors
+    del search, vectors
+    return extreme_pairs(provide, goal, start, goal.k, generator, report)
 
 
 class _Search:
@@ -71,16 +85,17 @@ class _Search:
         self, provide: Provide, goal: Goal, start: Tensor, width: int, generator: torch.Generator
     ) -> None:
         self._goal, self._generator = goal, generator
-        size, block = start.shape[1], len(start) + width
-        least = max(goal.k + 5 * width, goal.k + 3 * block)
+        size, least = start.shape[1], goal.k + 5 * width
         usual = min(2 * goal.k + 8 * width, tuning.lanczos_most_entries // size)
         roomy = (
             min(tuning.lanczos_roomy_vectors, tuning.lanczos_roomy_entries // size)
             if goal.roomy
             else 0
         )
-        capacity = min(max(least, usual, roomy), size + block)
-        entries = (capacity + 2 * block) * size + 6 * block * min(size, 4 * tuning.krylov_sum_terms)
+        capacity = min(max(least, usual, roomy), size + width)
+        entries = (capacity + goal.k + 2 * width) * size + 6 * goal.k * min(
+            size, tuning.krylov_sum_terms
+        )
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
@@ -89,26 +104,44 @@ class _Search:
         self._eps = torch.finfo(start.dtype).eps
         self.norm = 0.0
         """A lower bound on the matrix's norm, to which the tolerance is relative."""
-        self._offer(start)
-        first, random = self._end, self._offer_random(width)
+        self._least_overlap = (RISK * math.gamma(width / 2 + 1)) ** (1 / width) * (2 / size) ** 0.5
+        """The chance that the whole first block overlaps an eigenvector by less is about `RISK`."""
+        coordinates = self._append(self._first_block(start, width), scale=16)
         self._ends = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
         """The ends of the spectrum that are wanted: 1 for the top, and -1 for the bottom."""
         self._witnesses = self._matrix.new_zeros(len(self._ends), capacity, width)
-        """``[end, basis vector, random vector]``: the coordinates of vectors that overlap an
-        eigenvector which the search has missed as the random start vectors do."""
-        self._witnesses[:, first : self._end] = random.T
-        self._least_overlap = RISK ** (1 / width) / size**0.5
-        """The chance that all random vectors overlap an eigenvector by less is about `RISK`."""
+        """``[end, basis vector, vector of the first block]``: the coordinates of vectors that
+        overlap an eigenvector which the search has missed as the first block does."""
+        self._witnesses[:, : self._end] = coordinates.T
+
+    def _first_block(self, start: Tensor, width: int) -> Tensor:
+        """Sums of the rows of `start`, with noise if the search is exhaustive, or else noise alone.
+
+        The Krylov space of a sum of vectors near different eigenvectors soon separates them. So
+        they all converge together, with the products that one of them would take.
+        """
+        rows = start.new_zeros(width, start.shape[1])
+        for index, (row, scale) in enumerate(zip(start, inverse(norms(start)), strict=True)):
+            rows[index % width].addcmul_(row, scale)
+        is_warm = bool(rows.any())
+        if is_warm and not self._goal.exhaustive:
+            return rows
+        # More noise slows the convergence, and less slows ruling out a missed eigenvalue.
+        balanced = NOISE_PER_TOL * max(self._goal.tol, self._eps) / self._least_overlap
+        noise = min(balanced, MOST_NOISE) if is_warm else 1
+        self._least_overlap *= noise
+        return rows.add_(self._random(width), alpha=noise)
 
     def run(self, report: Report | None) -> tuple[Tensor, Tensor]:
         k, _, tol, max_steps, _, exhaustive = self._goal
         steps = due = 0
+        size, width = self._basis.shape[1], self._witnesses.shape[2]
         while True:
             self._step()
             steps += 1
             block, last = self._end - self._done, steps >= max_steps
             if not block and self._done < k and not last:
-                self._offer_random(k - self._done)
+                self._append(self._random(min(k - self._done, width)), scale=16)
                 continue
             full = self._end + block > len(self._basis)
             if self._done < max(due, k) and block and not (full or last):
@@ -134,8 +167,24 @@ class _Search:
                 )
             if full:
                 self._restart(values, vectors)
-            # The Ritz pairs cost more as the basis grows, so they are computed less often.
-            due = self._done + self._done // 12
+            if self._done**2 > size:  # The Ritz pairs now cost more than orthogonalising a block.
+                due = self._done + self._done // 12
+
+    def has_left_out(self, start: Tensor, values: Tensor, vectors: Tensor) -> bool:
+        """Whether a row of `start` has a large part beside the found pairs that would beat one."""
+        for row in start.split(1):
+            rest = row * inverse(norms(row))
+            rest.addmm_(_inner(rest, vectors), vectors, alpha=-1)
+            if (square := norms(rest).square()) > 0.1:
+                quotient = _inner(self._times(rest), rest) / square
+                if self._goal.key(quotient) > self._threshold(values):
+                    return True
+        return False
+
+    def _threshold(self, values: Tensor) -> Tensor:
+        """The key from which an eigenvalue is clearly more extreme than the `k`-th of `values`."""
+        k, key, tol, *_ = self._goal
+        return key(values[k - 1]) + max(2 * tol * self.norm, torch.finfo(values.dtype).tiny)
 
     def _leak(self, values: Tensor, vectors: Tensor, first: int) -> Tensor:
         """What is left of the witnesses without the Ritz vectors before `first`, in the next block.
@@ -145,9 +194,8 @@ class _Search:
         found values. A random vector overlaps `u` by about ``1 / √P``, so a far smaller bound rules
         `u` out.
         """
-        done, end, (k, key, tol, *_) = self._done, self._end, self._goal
-        threshold = key(values[k - 1]) + max(2 * tol * self.norm, torch.finfo(values.dtype).tiny)
-        gaps = values.new_tensor(self._ends)[:, None] * threshold - values[first:]
+        done, end = self._done, self._end
+        gaps = values.new_tensor(self._ends)[:, None] * self._threshold(values) - values[first:]
         others = vectors[:, first:]
         moved = others @ (others.T @ self._witnesses[:, :done] / gaps.unsqueeze(2))
         return self._witnesses[:, done:end] + self._matrix[done:end, :done] @ moved
@@ -165,13 +213,10 @@ class _Search:
         self._matrix[end : self._end, done:end] = couplings.T
         self._recent, self._done = done, end
 
-    def _offer_random(self, count: int) -> Tensor:
-        rows = self._basis.new_empty(count, self._basis.shape[1])
-        return self._offer(rows.normal_(generator=self._generator))
-
-    def _offer(self, rows: Tensor) -> Tensor:
-        """Append the new directions in some start vectors."""
-        return self._append(rows * inverse(norms(rows)), scale=16)
+    def _random(self, count: int) -> Tensor:
+        """Random rows of norm one."""
+        rows = self._basis.new_empty(count, self._basis.shape[1]).normal_(generator=self._generator)
+        return rows.mul_(inverse(norms(rows)))
 
     def _append(self, rows: Tensor, scale: float) -> Tensor:
         """Append the directions in `rows` that exceed rounding errors relative to `scale`.
@@ -179,16 +224,26 @@ class _Search:
         It returns the coordinates of `rows` in those directions, and overwrites `rows`.
         """
         known = self._basis[: self._end]
-        factor = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
+        factor = torch.eye(len(rows), dtype=torch.float64, device=rows.device)
+        parts = rows.split(tuning.krylov_sum_terms, dim=1)
         while len(rows):
-            r, combine = _qr(rows)
-            left, sizes, right = torch.linalg.svd(factor @ r.T, full_matrices=False)
+            # Orthonormalise by the Gram matrix, which is far faster than a QR of such long rows. It
+            # resolves only half the digits, so nearly dependent rows take another round.
+            wide = (part[: len(rows)].double() for part in parts)
+            squares, axes = torch.linalg.eigh(reduce(Tensor.add_, (each @ each.T for each in wide)))
+            least, most = squares[[0, -1]].tolist()
+            lengths = squares.clamp_(min=most * torch.finfo(torch.float64).eps).sqrt_()
+            left, sizes, right = torch.linalg.svd(factor @ axes * lengths, full_matrices=False)
             rank = min(int((sizes > 2 * self._eps * scale).sum()), rows.shape[1] - self._end)
-            factor, rows = (left * sizes)[:, :rank], combine(right[:rank])
-            overlaps = _inner(rows, known)
-            rows.addmm_(overlaps, known, alpha=-1)
-            if overlaps.square().sum() <= self._eps:
-                break
+            factor, mix = (left * sizes)[:, :rank], right[:rank] / lengths @ axes.T
+            for part in parts:
+                part[:rank] = mix @ part[: len(rows)].double()
+            rows = rows[:rank]
+            if most <= WELL_CONDITIONED * least:
+                overlaps = _inner(rows, known)
+                rows.addmm_(overlaps, known, alpha=-1)
+                if overlaps.square().sum() <= self._eps:
+                    break
         self._basis[self._end : self._end + len(rows)] = rows
         self._end += len(rows)
         return factor
@@ -219,31 +274,6 @@ class _Search:
         self._matrix.zero_().diagonal()[:keep] = values[:keep]
         self._matrix[keep : keep + block, :keep] = couplings
         self._recent, self._done, self._end = 0, keep, keep + block
-
-
-def _qr(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The `R` of ``rows.T = Q R``, and a function that gives ``weights @ Qᵀ``.
-
-    Long rows are factored in parts, and overwritten.
-    """
-    if rows.shape[1] <= (width := max(tuning.krylov_sum_terms, len(rows))):
-        q, r = torch.linalg.qr(rows.T)
-        return r, lambda weights: weights @ q.T
-    parts = rows.tensor_split(rows.shape[1] // width, dim=1)
-    triangles = []
-    for part in parts:
-        q, r = torch.linalg.qr(part.double().T)
-        part.copy_(q.T)
-        triangles.append(r)
-    joint, r = torch.linalg.qr(torch.cat(triangles))
-
-    def combine(weights: Tensor) -> Tensor:
-        rotations = (weights.double() @ joint.T).to(rows.dtype).split(len(rows), dim=1)
-        for part, rotation in zip(parts, rotations, strict=True):
-            part[: len(rotation)] = rotation @ part
-        return rows[: len(weights)]
-
-    return r.to(rows.dtype), combine
 
 
 def _inner(left: Tensor, right: Tensor) -> Tensor:

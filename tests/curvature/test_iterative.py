@@ -87,18 +87,18 @@ def test_float32_reaches_its_default_tolerance(any_basis):
     assert_exact(values.double(), torch.linalg.eigvalsh(expected).flip(0)[:5], 1e-6)
 
 
-def count_steps(hessian, **options):
+def count_products(hessian, **options):
     calls, times = [], Operator.times
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Operator, "times", lambda *given: calls.append(0) or times(*given))
+        patch.setattr(Operator, "times", lambda a, v: calls.append(v.shape[1]) or times(a, v))
         hessian.top(3, **options)
-    return len(calls)
+    return sum(calls)
 
 
-def test_a_warm_start_saves_steps_and_cannot_mislead(any_basis):
+def test_a_warm_start_saves_products_and_cannot_mislead(any_basis):
     values = torch.cat([torch.tensor([9.0, 8, 7, 6]), torch.linspace(4, -4, 300)])
     hessian, vectors = quadratic(values)
-    assert count_steps(hessian, start=vectors[:, :3]) < 0.6 * count_steps(hessian)
+    assert count_products(hessian, start=vectors[:, :3]) < 0.6 * count_products(hessian)
     expected = vectors * values @ vectors.T
     for start in (vectors[:, 1:4], vectors[:, -5:], vectors[:, 2], 0 * vectors[:, :3], vectors):
         assert_top(hessian, expected, 3, start=start)
@@ -113,6 +113,41 @@ def test_without_exhaustive_the_start_is_trusted(any_basis):
     near = vectors[:, :3] + 1e-3 * torch.randn(len(values), 3)
     for start in (None, near, near[:, 0], 0 * near):
         assert_top(hessian, vectors * values @ vectors.T, 3, start=start, exhaustive=False)
+
+
+@pytest.mark.parametrize("exhaustive", [True, False])
+def test_every_copy_in_the_start_is_found(exhaustive, any_basis):
+    """One sum of the start vectors holds only one copy."""
+    values = torch.cat([torch.tensor([5.0, 5, 5, 4.5, 4, 3.5]), torch.linspace(3, -4, 200)])
+    hessian, vectors = quadratic(values)
+    for error in (0, 1e-2):
+        start = vectors[:, :4] + error * torch.randn(len(values), 4)
+        assert_top(hessian, vectors * values @ vectors.T, 4, start=start, exhaustive=exhaustive)
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-5), (torch.float64, 1e-10)])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_an_exact_start_hides_no_eigenvalue(width, dtype, tol):
+    """Not even one that lies barely above the start's, or repeats one of them."""
+    rest, start = torch.linspace(-1, 0.8, 2000), torch.eye(2004, dtype=dtype)[1 : 1 + width]
+    goal = lanczos.Goal(width, torch.positive, tol, 1000, True)
+    for seed in range(6):
+        held = torch.tensor([1.0, 0.95, 0.9])
+        lacking = 1 if seed % 2 else held[width - 1] + 1e-3
+        values = torch.cat([torch.tensor([lacking]), held, rest]).to(dtype)
+        generator = torch.Generator(values.device).manual_seed(seed)
+        found, _ = lanczos.extreme_pairs(lambda _, v=values: v.mul, goal, start, width, generator)
+        assert_exact(found, values.topk(width).values, 2 * tol)
+
+
+def test_start_vectors_share_their_products(tune):
+    tune(lanczos_step_cost=0)
+    values = torch.cat([torch.tensor([9.0, 8, 7, 6]), torch.linspace(4, -4, 300)])
+    hessian, vectors = quadratic(values)
+    start = vectors[:, :3] + 1e-3 * torch.randn(len(values), 3)
+    cold = count_products(hessian)
+    assert count_products(hessian, start=start) < cold
+    assert count_products(hessian, start=start, exhaustive=False) < 0.6 * cold
 
 
 def test_the_solvers_report_their_residuals():
