@@ -42,6 +42,8 @@ class Tuning:
     """The largest tensor of a chunk, which should stay near the cache."""
     chunk_total_bytes: int = 48 * 2**20
     """All the tensors of a chunk together."""
+    dense_chunk_factor: int = 2
+    """A dense read's chunks are this much larger, since each takes many calls to assemble."""
     seed_minor_least_seeds: int = 16
     """The fewest seeds with which a chunk is seed-minor: has its seeds innermost in memory."""
     seed_minor_exit_factor: int = 12
@@ -98,6 +100,8 @@ class Tuning:
     """A convolution may be applied as a dense matrix of at most this size."""
     convolution_matrix_waste: int = 8
     """That matrix may take this many times the arithmetic, as convolving few channels is slow."""
+    widened_entries: int = 2**17
+    """From this size on, a seed-minor convolution to few channels takes several pixels at once."""
     fibre_matrix_width: int = 64
     """For a softmax or norm this narrow, a matrix per fibre beats several passes over the seeds."""
     fibre_matrix_entries: int = 2**19
@@ -110,6 +114,8 @@ class Tuning:
     """In smaller products, calling oneDNN costs more than it saves."""
     onednn_huge_entries: int = 2**24
     """With a factor this large, as in a language model's output layer, oneDNN wins on any CPU."""
+    flat_product_ratio: int = 4
+    """A product is cut into a batch if each part still has this many columns for each row."""
     shuffle_entries: int = 2**15
     """Smaller tensors are transposed by a plain copy."""
     triton_tile_side: int = 64

@@ -61,6 +61,8 @@ SEED_MINOR = {
     "seed_minor_convolution_cost": 0,
     "shuffle_entries": 0,
     "zero_search_entries": 0,
+    "widened_entries": 0,
+    "flat_product_ratio": 0,
 }
 NO_MATRICES = {"convolution_matrix_entries": 0, "fibre_matrix_width": 0}
 

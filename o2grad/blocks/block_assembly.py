@@ -193,13 +193,13 @@ class BlockAssembly:
         bias = not is_own or columns.part is not source.weight
         limit = self._tile_entries // (len(left) * right.shape[2])
         for _, _, k in self._sink.iterate(source.parameter_regions(1, 1, limit, bias)):
-            product = kernels.bmm(left[:, k], right)  # [g, k, o·G·O·K]
+            product = kernels.bmm_by_parts(left[:, k], right, shape[0])  # [g, o, k, G·O·K]
             if k.start == 0:
                 # Any NaN in `right` shows in every row of the product, so one row is enough.
-                self.checksum += product[:, 0].sum()
-            values = flipped = product.unflatten(2, shape).transpose(1, 2)
+                self.checksum += product[:, :, 0].sum()
+            values = flipped = product.unflatten(3, shape[1:])
             if len(product) == 1 and (halved or not is_own):
-                flipped = kernels.column_major(product[0]).view(1, -1, *shape).transpose(1, 2)
+                flipped = kernels.rows_innermost(product[0]).unflatten(2, shape[1:])[None]
             self._emit((*place, k), columns, span, values, flipped, halved)
 
     def _own_squares(self, chunk: Region, columns: Columns, output: Tensor | None) -> None:
@@ -227,18 +227,14 @@ class BlockAssembly:
         if self._deferred and self._deferred.defer(weight, curvature, right):
             return
 
-        # With few samples, computing both triangles into the result beats mirroring one.
-        left = right.T.contiguous()  # [k, n]
+        # With few samples, computing both triangles beats mirroring one.
         halved = count >= tuning.mirror_terms
-        band = self._sink.view(weight.cut(1, chunk[1]), weight)
-        if band is not None and not halved and untouched and is_matrix:
-            out = _by_channel(band)
-            for o in self._sink.iterate(
-                spans(0, len(out), 2 * tile_entries // (weight.size * count))
-            ):
-                twin_squares_into(out[o], curvature[o], left, right, 2 * tile_entries)
+        if block is not None and untouched and is_matrix and _alike(block, right):
+            first, limit = chunk[1].start, 2 * tile_entries
+            twin_squares_into(_by_channel(block), first, curvature, right, limit, halved)
             return
 
+        left = right.T.contiguous()  # [k, n]
         limit = tile_entries // (max(count, source.fan_in) * columns.channels)
         parts = source.parameter_regions(1, length(chunk[1]), limit, bias=False)
         for _, o, k in self._sink.iterate(parts):

@@ -38,6 +38,12 @@ def _has_wide_vectors() -> bool:
     return torch.backends.cpu.get_cpu_capability() != "AVX2"
 
 
+@cache
+def vector_bytes() -> int:
+    """The size of the CPU's vector registers."""
+    return {"AVX512": 64, "AVX2": 32}.get(torch.backends.cpu.get_cpu_capability(), 16)
+
+
 def mm(left: Tensor, right: Tensor) -> Tensor:
     """`torch.mm`, or oneDNN's product where that is faster."""
     return multiplier(left, right)(left, right)
@@ -48,6 +54,17 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
     if left.shape[0] == 1 and multiplier(left, right) is _onednn:
         return _onednn(left[0], right[0])[None]
     return torch.bmm(left, right)
+
+
+def bmm_by_parts(left: Tensor, right: Tensor, parts: int) -> Tensor:
+    """`bmm`, with the columns cut into equal `parts`: ``[batch, part, row, column]``."""
+    batch, rows, _ = left.shape
+    is_flat = tuning.flat_product_ratio * rows * parts <= right.shape[2]
+    if batch == 1 and parts > 1 and is_flat and left.is_cpu and multiplier(left, right) is torch.mm:
+        # MKL shares a batch between threads far better than one product of a few long rows.
+        each = right[0].unflatten(1, (parts, -1)).transpose(0, 1)
+        return torch.bmm(left.expand(parts, -1, -1), each)[None]
+    return bmm(left, right).unflatten(2, (parts, -1)).transpose(1, 2)
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -63,11 +80,19 @@ def _row_major(matrix: Tensor) -> Tensor:
     return transposed(matrix.T) if matrix.T.is_contiguous() else matrix.contiguous()
 
 
-def column_major(matrix: Tensor) -> Tensor:
-    """The same matrix, copied to column-major order where that beats a strided read of it."""
-    if not (matrix.is_cpu and matrix.is_contiguous()) or matrix.numel() < tuning.shuffle_entries:
-        return matrix
-    return transposed(matrix).T
+def rows_innermost(parts: Tensor) -> Tensor:
+    """``[part, row, column]``, copied so that its rows lie innermost if that beats a strided read.
+
+    It lies in memory as `bmm_by_parts` leaves it.
+    """
+    if not parts.is_cpu or parts.numel() < tuning.shuffle_entries:
+        return parts
+    count, rows, columns = parts.shape
+    if parts.is_contiguous():
+        return transposed(parts.view(-1, columns)).view(columns, count, rows).permute(1, 2, 0)
+    if (wide := parts.transpose(0, 1)).is_contiguous():
+        return transposed(wide.view(rows, -1)).view(count, columns, rows).mT
+    return parts
 
 
 def transposed(matrices: Tensor) -> Tensor:

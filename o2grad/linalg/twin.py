@@ -1,11 +1,13 @@
 """The twin matmul ``Jᵀ C J``, which carries a curvature matrix through two Jacobians."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
-from o2grad.linalg.kernels import bmm, multiplier
-from o2grad.linalg.tiles import regions
+from o2grad.linalg.kernels import bmm
+from o2grad.linalg.tiles import spans
 from o2grad.state import interrupts
 
 
@@ -54,16 +56,31 @@ def twin_squares(curvature: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def twin_squares_into(
-    out: Tensor, curvature: Tensor, left: Tensor, right: Tensor, limit: int
+    block: Tensor, first: int, curvature: Tensor, patches: Tensor, limit: int, halved: bool
 ) -> None:
-    """`twin_squares`, written to `out` in tiles of about `limit` entries.
+    """`twin_squares` of the channels `i` from `first` on, written to ``block[i, j, k, l]``.
 
-    Each tile flushes the CPU's cache, which slows the interpreter. So the loop does nothing else.
+    It goes through the rows in order, in bands of about `limit` entries, so that fresh pages are
+    filled while they are in the cache. If `halved`, the squares with earlier channels are copied
+    from their mirror images, which `block` must hold for the channels before `first`.
+
+    Each band flushes the CPU's cache, which slows the interpreter. So the loops do little else.
     """
-    weighted = curvature.unsqueeze(1) * left.unsqueeze(1)
-    tiles = regions(out.shape[:2], limit // out[0, 0].numel())
-    pairs = [(out[region], weighted[region].reshape(-1, len(right))) for region in tiles]
-    multiply = multiplier(pairs[0][1], right)
-    for tile, factor in pairs:
+    (count, fan_in), channels = patches.shape, block.shape[2]
+    left, out = patches.T.contiguous(), block[first : first + len(curvature)]
+    rows = limit // (channels * max(count, fan_in))
+    groups, cuts = spans(0, len(out), rows // fan_in), spans(0, fan_in, rows)
+    if not halved and count <= fan_in and block.stride()[2:] == (fan_in, 1):
+        # Whole rows are a matrix, into which the product writes without a temporary.
+        weights, out = curvature.mT.contiguous().unsqueeze(3), out.flatten(2)
+        for i in groups:
+            right = (weights[i] * patches.unsqueeze(1)).flatten(2)
+            for j in cuts:
+                interrupts.deliver()
+                torch.bmm(left[j].expand(len(right), -1, -1), right, out=out[i, j])
+        return
+    for i, j in itertools.product(groups, cuts):
         interrupts.deliver()
-        tile.copy_(multiply(factor, right).view_as(tile))
+        band, known = out[i, j], first + i.start if halved else 0
+        band[:, :, :known] = block[:known, j, known : known + len(band)].transpose(0, 2)
+        band[:, :, known:] = twin_squares(curvature[i, known:], left[j], patches)
