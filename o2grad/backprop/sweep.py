@@ -193,12 +193,15 @@ class Sweep:
         # The last term is room for the temporaries of one operation.
         return width * largest, width * (most + 8 * largest)
 
-    def chunk(self, other_bytes: int = 0) -> int:
-        """How many seeds to run at once, if each also makes a tensor of `other_bytes`."""
+    def chunk(self, other_bytes: int = 0, factor: int = 1) -> int:
+        """How many seeds to run at once, if each also makes a tensor of `other_bytes`.
+
+        The limits in `tuning` are taken `factor` times.
+        """
         largest, total = self._footprint
-        by_tensor = budgeted_limit(tuning.chunk_tensor_bytes) // max(largest, other_bytes, 1)
-        by_total = budgeted_limit(tuning.chunk_total_bytes) // max(total, 1)
-        return max(1, min(by_tensor, by_total))
+        by_tensor = budgeted_limit(factor * tuning.chunk_tensor_bytes)
+        by_total = budgeted_limit(factor * tuning.chunk_total_bytes)
+        return max(1, min(by_tensor // max(largest, other_bytes, 1), by_total // max(total, 1)))
 
     def gains_from_seed_minor(self, seeds: int) -> bool:
         """Whether the seed-minor order repays its overhead, over this many seeds in all."""

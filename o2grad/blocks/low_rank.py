@@ -58,8 +58,9 @@ def plan_read(
 ) -> tuple[LowRankPart | None, SeedPlan]:
     """The cheapest way to the blocks that `wants` selects: any low-rank part, and the rest."""
     whole, is_forced = SeedPlan(tape, parameters, wants), tuning.curvature_seeds
-    # Looking for other seeds takes as long as a few plans.
-    if is_forced is False or not (is_forced or whole.cost > 10 * tuning.dense_planning_cost):
+    # Looking for other seeds takes a few plans, and some calls for each instruction.
+    search = tuning.dense_planning_cost + 3 * tuning.call_cost * len(tape.instructions)
+    if is_forced is False or not (is_forced or whole.cost > 10 * search):
         return None, whole
     # The estimates are rough, so a split must promise a clear gain.
     limit = float("inf") if is_forced else 0.75 * whole.cost

@@ -9,6 +9,7 @@ from torch import Tensor
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.sites import Region, Site
 from o2grad.linalg.tiles import length, regions
+from o2grad.tuning import tuning
 
 
 class Response(NamedTuple):
@@ -35,12 +36,13 @@ def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Region, dict[
     """
     source, samples = block_row.source, block_row.samples
     groups, channels = source.grid.groups, source.grid.channels
+    sweep, factor = block_row.sweep, tuning.dense_chunk_factor
     if samples is None:
         largest = max(site.size for site in block_row.targets)
-        cotangent_bytes = largest * source.layer.delta.element_size()
-        chunks = source.parameter_regions(groups, channels, block_row.sweep.chunk(cotangent_bytes))
+        limit = sweep.chunk(largest * source.layer.delta.element_size(), factor)
+        chunks = source.parameter_regions(groups, channels, limit)
     else:
-        chunks = regions((groups, channels, source.locations(samples)), block_row.sweep.chunk())
+        chunks = regions((groups, channels, source.locations(samples)), sweep.chunk(0, factor))
     for chunk in chunks:
         yield chunk, _respond(block_row, chunk, scale)
 

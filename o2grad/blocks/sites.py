@@ -83,7 +83,7 @@ class Site:
         """Some columns of the patches, ``[item, position, group, k]``, with ones for the bias."""
         parts = []
         if span.start < self.fan_in:
-            parts.append(self.layer.unfold(slice(span.start, min(span.stop, self.fan_in))))
+            parts.append(self.layer.some_patches(slice(span.start, min(span.stop, self.fan_in))))
         if span.stop > self.fan_in:
             parts.append(self.layer.delta.new_ones(*self.grid[:3], 1))
         return torch.cat(parts, 3)

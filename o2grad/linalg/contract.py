@@ -71,6 +71,13 @@ def contract(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
     return product.view(count, groups, seeds, left, right)
 
 
+def ordered_for(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
+    """The same `patches`, in a memory order in which `contract` need not copy them each time."""
+    if samples.number > 1 or not is_seed_minor(seeded) or not patches.is_contiguous():
+        return patches
+    return kernels.transposed(patches.flatten(2).flatten(0, 1)).T.view(patches.shape)
+
+
 def contract_sparse(seeded: Tensor, patches: Tensor, samples: BatchLayout) -> Tensor:
     """`contract`, for seeded values that may be zero in most channels."""
     channels = seeded.shape[4]

@@ -74,10 +74,11 @@ def nonzero_span(seeded: Tensor, axis: int) -> slice:
     whole = slice(0, seeded.shape[axis])
     if seeded.numel() < tuning.zero_search_entries:
         return whole
-    others = [other - 1 for other in range(1, seeded.ndim) if other != axis]
-    # A look at the first item alone rules out most tensors.
-    for part in (seeds_last(seeded[:, :1]), seeds_last(seeded)):
-        live = part.abs().sum(others).sum(1).nonzero().flatten().tolist() or [0]
+    others = [other for other in range(seeded.ndim - 1) if other != axis - 1]
+    # A look at the last seed of the first item rules out most tensors.
+    for part in (seeded[-1:, :1], seeded):
+        sizes = seeds_last(part).abs().sum(others).sum(1).tolist()
+        live = [index for index, size in enumerate(sizes) if size] or [0]
         if 2 * (live[-1] + 1 - live[0]) > whole.stop:
             return whole
     return slice(live[0], live[-1] + 1)

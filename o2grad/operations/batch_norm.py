@@ -3,6 +3,7 @@
 No rule makes this operation. The plan of a dense read puts it in place of its parts.
 """
 
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -52,6 +53,8 @@ class BatchNorm(Operation):
     def __init__(self, standardise: Standardise, scale: Scale, gates: Sequence[Operation]) -> None:
         self._standardise, self._scale, self._gates = standardise, scale, gates
         self.curved, self.extra_flops = standardise.curved, standardise.extra_flops
+        self._latest: tuple[weakref.ref[Tensor], Tensor] | None = None
+        """The latest tangent, with its `_moments`."""
 
     def push(self, tangents: Seeded) -> Seeded:
         (tangent, line), factors = tangents, self._factors
@@ -59,7 +62,7 @@ class BatchNorm(Operation):
             assert line is not None
             return [self._combine([], factors.gated, _coefficients(line))]
         columns = self._standardise.to_columns(tangent)
-        sums = torch.bmm(factors.basis_t[:, :2], columns).mul_(factors.of_gated)
+        sums = self._moments(tangent, columns)[:, :2] * factors.of_gated
         if line is not None:
             sums += _coefficients(line)
         return [self._combine([(columns, factors.slope)], factors.gated, sums)]
@@ -77,7 +80,7 @@ class BatchNorm(Operation):
             sums[:, :2] = by_line * factors.of_gated
         if tangent is not None:
             terms.append((self._standardise.to_columns(tangent), factors.curvature))
-            moments = torch.bmm(factors.basis_t, terms[-1][0])
+            moments = self._moments(tangent, terms[-1][0])
             sums.baddbmm_(factors.of_basis, moments)
             by_line[:, 1] += moments[:, 2]
         if line is not None:
@@ -88,6 +91,12 @@ class BatchNorm(Operation):
         if wanted[0]:
             results[0] = self._combine(terms, factors.basis, sums)
         return results
+
+    def _moments(self, tangent: Tensor, columns: Tensor) -> Tensor:
+        """``basisᵀ @ columns`` for a tangent, which its push and its pull both need."""
+        if self._latest is None or self._latest[0]() is not tangent:
+            self._latest = weakref.ref(tangent), torch.bmm(self._factors.basis_t, columns)
+        return self._latest[1]
 
     def _combine(self, terms: list[tuple[Tensor, Tensor]], basis: Tensor, sums: Tensor) -> Tensor:
         """The entrywise products of the `terms`, plus ``basis @ sums``."""

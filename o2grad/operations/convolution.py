@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.linalg import kernels, seed_minor
-from o2grad.linalg.contract import BatchLayout, contract, contract_sparse
+from o2grad.linalg.contract import BatchLayout, contract, contract_sparse, ordered_for
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.channels import own_copy, reordered, suits_channels_last
@@ -118,12 +118,14 @@ class Convolution(Layer):
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
         if self._unfolds(self.input, samples):
+            self.patches = ordered_for(seeded, self.patches, samples)
             return contract(seeded, self.patches, samples)
         return self._correlate(seeded, self.input, narrow=not self.transposed).flatten(4)
 
     def input_term(self, seeded: Tensor, samples: BatchLayout, channels: slice) -> Tensor:
         # Unfolding the fixed δ the other way round spares unfolding every seed's input.
         if self._unfolds(self.delta, samples):
+            self._delta_patches = ordered_for(seeded, self._delta_patches, samples)
             patches = self._delta_patches[..., channels, :]
             product = contract_sparse(seeded, patches.flatten(3), samples)
             product = product.unflatten(4, patches.shape[3:])

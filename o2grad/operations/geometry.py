@@ -12,6 +12,7 @@ from torch.nn import grad
 from o2grad.linalg import kernels, seed_minor
 from o2grad.linalg.seed_minor import seeds_first, seeds_last
 from o2grad.operations.operation import Shape
+from o2grad.tuning import tuning
 
 
 class Geometry(NamedTuple):
@@ -32,25 +33,36 @@ class Geometry(NamedTuple):
 
 def convolve(image: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool) -> Tensor:
     """Convolve a batch of wide images, or if `widen`, apply the transpose to narrow ones."""
-    wide, narrow, kernel, stride, padding, dilation = geometry
+    wide, narrow, _, stride, padding, dilation = geometry
     size = wide if widen else narrow
     # The output padding with which the transpose gives back the wide image's size.
     leftover = [
         w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) if widen else 0
         for w, n, k, s, p, d in zip(*geometry, strict=True)
     ]
-    margins = tuple(d * (k - 1) - p for k, p, d in zip(kernel, padding, dilation, strict=True))
     flips = widen and image.is_cpu and weight.numel() <= image.numel()
-    if flips and max(stride) == 1 and min(margins) >= 0 and not any(leftover):
+    if flips and (plain := _as_plain(weight, geometry, groups)):
         # With few channels, the CPU's transposed kernel is three times slower than this.
-        swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-        weight, padding, widen = swapped.flip(list(range(2, weight.ndim))), margins, False
+        weight, padding, widen = plain[0], plain[1].padding, False
     result = torch.convolution(
         image, weight, None, stride, padding, dilation, widen, leftover, groups
     )
     # A transpose's output padding can exceed its stride; running it back then overshoots.
     crop = [slice(extent) for extent in (*result.shape[:2], *size)]
     return result if result.shape[2:] == size else result[tuple(crop)]
+
+
+def _as_plain(weight: Tensor, geometry: Geometry, groups: int) -> tuple[Tensor, Geometry] | None:
+    """The weight and geometry of a plain convolution that equals this one's transpose, if any."""
+    wide, narrow, kernel, stride, padding, dilation = geometry
+    reaches = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
+    margins = tuple(reach - p for reach, p in zip(reaches, padding, strict=True))
+    fitting = tuple(n + m - p for n, m, p in zip(narrow, margins, padding, strict=True))
+    if max(stride) > 1 or min(margins) < 0 or fitting != wide:
+        return None
+    swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    flipped = swapped.flip(list(range(2, weight.ndim)))
+    return flipped, Geometry(narrow, wide, kernel, stride, margins, dilation)
 
 
 def correlate(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> Tensor:
@@ -71,10 +83,9 @@ def convolve_seed_minor(
     seeded: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool
 ) -> Tensor:
     """`convolve` for seed-minor images. The seeds are one more axis, with a kernel of size one."""
-    further = (len(seeded), len(seeded), 1, 1, 0, 1)
-    deeper = Geometry(*((*old, new) for old, new in zip(geometry, further, strict=True)))
-    pixels, weight = seeds_last(seeded).movedim(1, -2), weight.unsqueeze(-1)
+    pixels = seeds_last(seeded).movedim(1, -2)
     channels = weight.shape[1] * groups if widen else len(weight)
+    folds = 1
     if groups == 1:
         # Skip the channels that the seeds have not reached.
         live = seed_minor.nonzero_span(seeded, 2)
@@ -90,13 +101,43 @@ def convolve_seed_minor(
             weight = F.pad(weight, [0, 0] * (weight.ndim - 2) + [0, more[1], 0, more[0]])
         if extra := more[0 if widen else 1]:
             pixels = F.pad(pixels, (0, 0, 0, extra))
+        if seeded.numel() >= tuning.widened_entries:
+            weight, geometry, widen, folds = _fill_vectors(weight, geometry, widen)
+    further = (len(seeded), len(seeded), 1, 1, 0, 1)
+    deeper = Geometry(*((*old, new) for old, new in zip(geometry, further, strict=True)))
     # The kernel is twice as fast with the channels innermost.
-    result = convolve(kernels.transposed(pixels).movedim(-1, 1), weight, deeper, groups, widen)
+    image = kernels.transposed(pixels).movedim(-1, 1)
+    result = convolve(image, weight.unsqueeze(-1), deeper, groups, widen)
     if result.is_contiguous():
         pixels = result.movedim(1, -2).contiguous()
     else:
         pixels = kernels.transposed(result.movedim(1, -1))
+    pixels = pixels.view(*pixels.shape[:-3], folds * pixels.shape[-3], -1, len(seeded))
     return seeds_first(pixels.movedim(-2, 1)[:, :channels])
+
+
+def _fill_vectors(
+    weight: Tensor, geometry: Geometry, widen: bool
+) -> tuple[Tensor, Geometry, bool, int]:
+    """An ungrouped convolution that gives the channels of several pixels of a row as one pixel's.
+
+    The kernel computes a whole vector of channels, however few there are. The result has the new
+    arguments of `convolve`, and then the number of those pixels.
+    """
+    width = (geometry.wide if widen else geometry.narrow)[-1]
+    pixel_bytes = weight.element_size() * (weight.shape[1] if widen else len(weight))
+    folds = math.gcd(width, max(kernels.vector_bytes() // pixel_bytes, 1))
+    plain = _as_plain(weight, geometry, 1) if widen and folds > 1 else (weight, geometry)
+    if folds == 1 or not plain or geometry.stride[-1] * geometry.dilation[-1] > 1:
+        return weight, geometry, widen, 1
+    weight, geometry = plain
+    shifted = torch.cat([F.pad(weight, (shift, folds - 1 - shift)) for shift in range(folds)])
+    folded = geometry._replace(
+        narrow=(*geometry.narrow[:-1], width // folds),
+        kernel=tuple(shifted.shape[2:]),
+        stride=(*geometry.stride[:-1], folds),
+    )
+    return shifted, folded, False, folds
 
 
 @lru_cache(maxsize=64)

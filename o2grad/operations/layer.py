@@ -120,6 +120,10 @@ class Layer(Operation):
         """All columns of the patches, kept until `drop_patches`."""
         return self.unfold(slice(0, self.grid.fan_in))
 
+    def some_patches(self, columns: slice) -> Tensor:
+        """`unfold`, which takes them from `patches` while those are kept."""
+        return self.patches[..., columns] if "patches" in vars(self) else self.unfold(columns)
+
     def spanning_count(self) -> int:
         """The number of `spanning_patches`."""
         return self.grid.items * self.grid.positions

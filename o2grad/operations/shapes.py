@@ -1,5 +1,6 @@
 """Linear operations that move, repeat or add up entries."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.graph.engine import backward_through
 from o2grad.linalg import seed_minor
-from o2grad.linalg.seed_minor import is_seed_minor
+from o2grad.linalg.seed_minor import is_seed_minor, seeds_first, seeds_last
 from o2grad.linalg.tiles import consecutive
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import LinearMap, Operation, Seeded, Shape, align
@@ -61,9 +62,12 @@ class Split(Operation):
         self._shape, self.axis = shape, axis
         self._keys = [(*[slice(None)] * axis, index) for index in indices]
         everything = range(shape[axis - 1])
-        spans = (everything[i] if isinstance(i, slice) else [everything[i]] for i in indices)
+        spans = [everything[i] if isinstance(i, slice) else [everything[i]] for i in indices]
         self.taken = frozenset().union(*spans)
         """The indices along the axis that some output holds."""
+        in_order = [*itertools.chain(*spans)] == [*everything]
+        self._are_consecutive = in_order and len(set(map(type, indices))) == 1
+        """Whether the outputs, concatenated or else stacked, are the input."""
 
     @staticmethod
     def merged(splits: Sequence["Split"]) -> "Split":
@@ -79,7 +83,11 @@ class Split(Operation):
         given = [(i, c) for i, c in zip(self._keys, cotangents, strict=True) if c is not None]
         if not given:
             return [None]
-        result = seed_minor.empty(given[0][1], self._shape)
+        first = given[0][1]
+        if self._are_consecutive and len(given) == len(cotangents) and is_seed_minor(first):
+            join = torch.cat if first.ndim > len(self._shape) else torch.stack
+            return [seeds_first(join([seeds_last(part) for _, part in given], self.axis - 1))]
+        result = seed_minor.empty(first, self._shape)
         if len(given) < len(cotangents) or len(self.taken) < self._shape[self.axis - 1]:
             result.zero_()
         for key, cotangent in given:
