@@ -20,7 +20,7 @@ from o2grad.backprop.tape import Tape
 from o2grad.blocks.estimators import EstimatorPart, Hutchinson, Leaves, Propagation
 from o2grad.blocks.injections import Injection, entrywise_injection, loss_injections, loss_steps
 from o2grad.blocks.sites import Site, covered_once, find_sites
-from o2grad.blocks.tallies import SampleProducts, TraceTally
+from o2grad.blocks.tallies import LookupProducts, SampleProducts, TraceTally
 from o2grad.linalg.contract import BatchLayout
 from o2grad.operations.embedding import Embedding
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
@@ -161,16 +161,13 @@ def _one_sided(tape: Tape, steps: list[ActiveInstruction]) -> list[ActiveInstruc
 
 
 def _only_sites(tape: Tape, leaves: Leaves) -> dict[int, Site]:
-    """The layer call of each parameter that has no other use.
-
-    Embeddings are left out: a table for each sample is large, and samples share few of its rows.
-    """
+    """The layer call of each parameter that has no other use."""
     sites, _ = find_sites(tape, leaves, generic=())
     whole = covered_once(tape, sites)
     return {
         part.parameter: site
         for site in sites
-        if not site.generic and not isinstance(site.layer, Embedding) and site.grid.items
+        if not site.generic and site.grid.items
         for part in site.slices
         if part.parameter in whole
     }
@@ -210,6 +207,6 @@ def _sample_products(
         if (count := math.gcd(parts.get(site.output, 1), site.layer.independent_parts)) > 1:
             (part,) = (part for part in site.slices if part.parameter == parameter)
             samples = BatchLayout.in_order(count, site.grid.items)
-            products = SampleProducts(site.layer, part, part is site.weight, samples)
-            found[parameter] = site.output, products
+            kind = LookupProducts if isinstance(site.layer, Embedding) else SampleProducts
+            found[parameter] = site.output, kind(site.layer, part, part is site.weight, samples)
     return found

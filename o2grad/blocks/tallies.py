@@ -95,6 +95,33 @@ class SampleProducts:
             layer.drop_patches()
 
 
+class LookupProducts(SampleProducts):
+    """The same for an embedding, without a whole table for each sample."""
+
+    def entries(self, left: Tensor, right: Tensor) -> Iterator[tuple[ParameterSlice, Tensor]]:
+        yield self.part, self._in_table(self._by_item(left, right).sum(0, keepdim=True))
+
+    def traces(self, left: Tensor, right: Tensor) -> Tensor:
+        sums = self._by_item(left, right).sum(4, keepdim=True)
+        return self._in_table(sums).reshape(len(left), -1).sum(1)
+
+    def _by_item(self, left: Tensor, right: Tensor) -> Tensor:
+        """Each item's `left`, times the `right` of all in its sample that look up the same row."""
+        sums = right.new_zeros(right.shape).index_add_(1, self._keys, right)
+        return left * sums[:, self._keys]
+
+    def _in_table(self, seeded: Tensor) -> Tensor:
+        return self.layer.output_term(seeded, BatchLayout.single(self.layer.grid.items))
+
+    @cached_property
+    def _keys(self) -> Tensor:
+        """For each item, a number that stands for its sample and its row."""
+        rows = self.layer.input
+        samples = torch.arange(len(rows), device=rows.device) // self._locations
+        keys: Tensor = (samples * self.layer.grid.fan_in + rows).unique(return_inverse=True)[1]
+        return keys
+
+
 class Tally(ABC):
     """A sum of products in `result`, to which each tape adds with its own `weight`."""
 
@@ -127,7 +154,7 @@ class DiagonalTally(Tally):
         self, probes: slice, products: SampleProducts, left: Tensor, right: Tensor
     ) -> None:
         for part, values in products.entries(left, right):
-            self._sink.add_entries(part, values.mul_(self.weight))
+            self._sink.add_entries(part, values * self.weight)
 
 
 class TraceTally(Tally):

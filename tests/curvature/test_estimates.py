@@ -152,6 +152,23 @@ def test_unbiased_for_derived_hessians(name):
         assert_unbiased(derived, derived.to_dense())
 
 
+def test_a_table_of_logits_has_noise_for_each_token():
+    x, y = torch.randint(2, (200,)), torch.randint(3, (200,))
+    model, expected = watched(nn.Embedding(2, 3), nn.MSELoss(), x, F.one_hot(y).double())
+    assert_exact(model.hessian().diagonal(1), expected.diagonal())
+
+
+def test_unbiased_for_repeated_and_padding_tokens():
+    def run(m, x):
+        return m.head(m.words(x).tanh().flatten(1))
+
+    net = Net(run, words=nn.Embedding(4, 2, padding_idx=3), head=nn.Linear(8, 3))
+    x = torch.tensor([[0, 0, 1, 3], [1, 0, 1, 1], [3, 3, 2, 0]])
+    model, expected = watched(net, CE, x, torch.arange(3))
+    assert_unbiased(model.hessian(), expected)
+    assert parts(model.hessian()) == "LA"
+
+
 def test_unbiased_by_inputs_and_for_pruned_weights():
     net, x, y = mlp(out=3), torch.randn(5, 3, requires_grad=True), torch.randint(3, (5,))
     prune.l1_unstructured(net[0], "weight", 0.4)
@@ -227,6 +244,17 @@ def test_standard_errors_match_the_spread():
         spread = (values - layer_sums(h, matrix.diagonal())).square().mean(0).sqrt()
         ratios = errors.square().mean(0).sqrt() / spread
         assert ((ratios > 0.8) & (ratios < 1.25)).all()
+
+
+@pytest.mark.parametrize("name", zoo.SOUND)
+def test_seeds_and_standard_errors_on_the_zoo(name):
+    """Few seeds, to be quick: the test above has the tight bounds."""
+    h = zoo.after_backward(name)[0].hessian()
+    values, errors = torch.stack([table(h.traces(32, seed=seed)) for seed in range(16)], 1)
+    assert torch.equal(table(h.traces(32, seed=3))[0], values[3])
+    spread = (values - layer_sums(h, zoo.reference(name).diagonal())).square().mean(0).sqrt()
+    stated = errors.square().mean(0).sqrt()
+    assert ((stated <= 2 * spread + 1e-12) & (spread <= 2 * stated + 1e-12)).all()
 
 
 def test_each_sample_and_each_batch_has_its_own_noise():
