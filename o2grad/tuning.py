@@ -27,8 +27,8 @@ class Tuning:
     """How many times faster a dense read is than P Hessian-vector products."""
     eigh_cost: int = 30
     """The cost of all eigenpairs of an n × n matrix, divided by n³."""
-    lanczos_step_cost: int = 10**7
-    """The cost of a Lanczos step besides its products. It sets the width of the block."""
+    lanczos_step_cost: int = 3 * 10**6
+    """A Lanczos step's overhead for each push or pull in it. It sets the width of the block."""
 
     output_seeds: bool | None = None
     """Overrides the costs: whether to seed a layer's outputs wherever that is exact, or never."""

@@ -18,7 +18,7 @@ class Products:
     """Computes a tape's gradient and Hessian-vector products, and adds them to flat results.
 
     `offsets` gives the index of each parameter's first entry in a flat vector. Other parameters are
-    held constant. `cost` is the `Sweep.cost` of one product.
+    held constant. `cost` is the `Sweep.cost` of one product, in `calls` pushes and pulls.
     """
 
     def __init__(self, tape: Tape, offsets: Mapping[int, int]) -> None:
@@ -31,12 +31,12 @@ class Products:
         }
         self._steps = activate(tape.instructions, self._spans)
         self._sweep = Sweep(tape, Reach(self._steps, self._spans), (), self._spans)
-        self.cost = self._sweep.cost
+        self.cost, self.calls = self._sweep.cost, len(self._sweep.steps)
 
     @property
     def chunk(self) -> int:
         """How many vectors one sweep takes."""
-        is_large = self.cost >= tuning.single_product_cost * len(self._sweep.steps)
+        is_large = self.cost >= tuning.single_product_cost * self.calls
         # On the CPU, one vector fills large kernels, and takes the operations' shortest routes.
         return 1 if is_large and self._tape.types[0].device.type == "cpu" else self._sweep.chunk()
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from o2grad.backprop.tape import Tape
 from o2grad.curvature import inverse
 from o2grad.curvature.arguments import as_columns, finite, one_of, whole_number
 from o2grad.curvature.layout import Layout
@@ -161,7 +162,11 @@ def _width(operator: Operator, goal: lanczos.Goal) -> int:
     if operator.replays:
         # The same whether or not the tapes are kept, so that the result is.
         return min(max(least, goal.k // 2), WIDEST // 2)
-    return min(least + tuning.lanczos_step_cost // max(operator.product_cost(), 1), WIDEST)
+    sweeps = [
+        operator.products(term.source) for term in operator.terms if isinstance(term.source, Tape)
+    ]
+    overhead = tuning.lanczos_step_cost * sum(sweep.calls for sweep in sweeps)
+    return min(max(1 + overhead // max(sum(sweep.cost for sweep in sweeps), 1), least), WIDEST)
 
 
 def _generator(operator: Operator, seed: Any) -> torch.Generator:
