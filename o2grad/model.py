@@ -1,6 +1,7 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -18,7 +19,7 @@ from o2grad.capture.forward import run_readably
 from o2grad.capture.inventory import Inventory
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
-from o2grad.curvature import results
+from o2grad.curvature import explain, results
 from o2grad.curvature.batch import Batch, check_loader
 from o2grad.curvature.dataset.over import term_over
 from o2grad.curvature.dataset.ranks import Ranks
@@ -31,6 +32,7 @@ from o2grad.memory.budget import Budget
 from o2grad.memory.pages import PagePool
 from o2grad.memory.sizes import parse_bytes
 from o2grad.state.snapshot import trainable
+from o2grad.timing import progress
 
 AsType = Literal["dense", "sparse"]
 AsFile = str | os.PathLike[str] | bool | None
@@ -177,6 +179,7 @@ class O2Model(nn.Module):
             tape = build_tape_by(roots, chosen, weights)
         return self._hessian_of(Term(1, tape), layout, self._budget())
 
+    @progress.read()
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian of the loss over a whole dataset, as if that were one batch.
 
@@ -202,8 +205,9 @@ class O2Model(nn.Module):
         ranks = Ranks(group)
         with ranks.together():
             check_loader(batches)
-            return self._hessian_over(batches, self._progress, False, ranks)
+            return self._hessian_over(batches, False, ranks)
 
+    @progress.read(explain.FOR_MATRIX)
     def get_hessian(
         self, as_type: AsType = "dense", as_file: AsFile = False, diagonal_blocks: bool = False
     ) -> Tensor:
@@ -222,6 +226,7 @@ class O2Model(nn.Module):
         path = results.file_path(as_file, sparse)
         return results.as_matrix(self.hessian(), sparse, path, diagonal_blocks)
 
+    @progress.read(explain.FOR_MATRIX)
     def get_hessian_as_dict(
         self,
         as_type: AsType = "dense",
@@ -249,6 +254,7 @@ class O2Model(nn.Module):
         sparse = results.is_sparse(as_type)
         return results.as_dict(self.hessian(), sparse, diagonal_blocks, device)
 
+    @progress.read(explain.FOR_MATRIX)
     def get_hessian_from_input(
         self,
         input: Any,
@@ -285,6 +291,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_matrix(hessian, sparse, path, diagonal_blocks)
 
+    @progress.read(explain.FOR_MATRIX)
     def get_hessian_from_input_as_dict(
         self,
         input: Any,
@@ -311,6 +318,7 @@ class O2Model(nn.Module):
         hessian = self._hessian_from(input, target, per_batch)
         return results.as_dict(hessian, sparse, diagonal_blocks, device)
 
+    @progress.read(explain.FOR_SPECTRUM)
     def get_hessian_eigs_from_input(
         self, input: Any, target: Any, diagonal_blocks: bool = False
     ) -> tuple[Tensor, Tensor]:
@@ -345,11 +353,11 @@ class O2Model(nn.Module):
         self._watcher.clear()
 
     def enable_progressbar(self) -> None:
-        """Show a bar on standard error during reads. At first, only slow loaders show one."""
+        """Show a bar on standard error during every read. At first, only slow reads show one."""
         self._progress = True
 
     def disable_progressbar(self) -> None:
-        """Show no progress bar, even for a slow pass over a loader."""
+        """Print nothing during reads, however slow: no bar, and no advice on cheaper reads."""
         self._progress = False
 
     def clear_cache(self) -> None:
@@ -393,23 +401,30 @@ class O2Model(nn.Module):
     def _hessian_of(
         self, term: Term, layout: Layout, budget: Budget, ranks: Ranks | None = None
     ) -> Hessian:
-        progress = bool(self._progress)
-        return Hessian(Operator([term], layout, budget, progress, ranks or Ranks(), self._pages))
+        # The Hessian follows the model's setting, and keeps the present one if it outlives that.
+        model, shown = weakref.ref(self), self._progress
 
-    def _hessian_over(
-        self, batches: Iterable[Any], progress: bool | None, per_batch: bool, ranks: Ranks
-    ) -> Hessian:
+        def shows_progress() -> bool | None:
+            return shown if (alive := model()) is None else alive._progress
+
+        ranks = ranks or Ranks()
+        return Hessian(Operator([term], layout, budget, shows_progress, ranks, self._pages))
+
+    def _shows_progress(self) -> bool | None:
+        return self._progress
+
+    def _hessian_over(self, batches: Iterable[Any], per_batch: bool, ranks: Ranks) -> Hessian:
         own_pass, budget = self._own_pass(), self._budget()
         own_pass.initialise_lazy_layers(batches)
         layout = Layout.of(self.module, own_pass.parameters())
-        term = term_over(batches, own_pass, layout, budget, progress, per_batch, ranks)
+        term = term_over(batches, own_pass, layout, budget, per_batch, ranks)
         return self._hessian_of(term, layout, budget, ranks)
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
         """The Hessian of one batch: a kept tape, unless the batch may have to be split."""
         batch = Batch.of_input(input, target, local_net(self.module))
         if per_batch or self._memory_budget is not None:
-            return self._hessian_over([batch], bool(self._progress), per_batch, Ranks())
+            return self._hessian_over([batch], per_batch, Ranks())
         # The wrapper of the criterion is called too, for the sake of any hooks on it.
         criterion = None if self.criterion.function is None else self.criterion
         own_pass = OwnPass(self, self.module, criterion)

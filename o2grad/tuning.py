@@ -26,7 +26,7 @@ class Tuning:
     dense_gain: int = 6
     """How many times faster a dense read is than P Hessian-vector products."""
     eigh_cost: int = 30
-    """The cost of all eigenpairs of an n × n matrix, divided by n³."""
+    """The cost of all eigenpairs of a small n × n matrix in float64, divided by n³."""
     lanczos_step_cost: int = 3 * 10**6
     """A Lanczos step's overhead for each push or pull in it. It sets the width of the block."""
 
@@ -64,8 +64,6 @@ class Tuning:
     """The size of the square of a file that is mirrored at one time."""
     sample_gradient_entries: int = 2**22
     """The per-sample gradients that the diagonal forms at one time."""
-    shared_backward_factor: int = 4
-    """A flat layer shares the backward passes, unless its own seeds are this many times fewer."""
     deferred_samples: int = 256
     """With this many samples, a batch's arithmetic outweighs a pass over a weight's block."""
     deferred_bytes: int = 2**23
@@ -150,7 +148,13 @@ class Tuning:
     planner_states: int = 48
     """The most trade-offs between memory and work that `recompute` keeps at each cut."""
     progress_delay: float = 2
-    """The seconds after which a pass over a loader shows its bar, unless that is set on or off."""
+    """The seconds after which a read shows its bar, unless that is set on or off."""
+    advice_seconds: float = 60
+    """A read that will take longer than this says what is cheaper."""
+    forecast_probe_cost: int = 3 * 10**8
+    """A forecast runs no independence probe whose sweep costs more for each seed."""
+    forecast_dry_run_cost: int = 10**11
+    """It measures the memory of a read of up to this cost by a dry run, and else estimates it."""
 
 
 tuning = Tuning()

@@ -51,8 +51,8 @@ TINY_TILES = {
 }
 PER_PARAMETER = {"curvature_seeds": False, "output_seeds": False}
 PER_OUTPUT = {"curvature_seeds": False, "output_seeds": True, "unlinking_factor": 0}
-CONTRACT_FIRST = PER_OUTPUT | {"mix_first": False, "shared_backward_factor": 0}
-MIX_FIRST = PER_OUTPUT | {"mix_first": True, "shared_backward_factor": 10**9}
+CONTRACT_FIRST = PER_OUTPUT | {"mix_first": False}
+MIX_FIRST = PER_OUTPUT | {"mix_first": True}
 SEED_MAJOR = {"seed_minor_least_seeds": math.inf}
 # Even two seeds lie innermost, and the smallest tensors are treated like large ones.
 SEED_MINOR = {

@@ -11,6 +11,7 @@ from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory import heap
 from o2grad.operations.node_view import Slot
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 
@@ -40,6 +41,14 @@ class Products:
         # On the CPU, one vector fills large kernels, and takes the operations' shortest routes.
         return 1 if is_large and self._tape.types[0].device.type == "cpu" else self._sweep.chunk()
 
+    def total_cost(self, vectors: int) -> int:
+        """The cost of the products with this many vectors."""
+        return vectors * self.cost + -(-vectors // self.chunk) * self._sweep.fixed_cost
+
+    def bytes(self, vectors: int) -> int:
+        """About the most memory that their sweeps hold."""
+        return min(vectors, self.chunk) * self._sweep.bytes_per_seed
+
     def add_gradient(self, result: Tensor, scale: float) -> None:
         """Add `scale` times the gradient to the vector `result`."""
         roots = dict(zip(self._tape.roots, self._tape.root_deltas, strict=True))
@@ -50,7 +59,7 @@ class Products:
     def add_product(self, result: Tensor, vectors: Tensor, scale: float) -> None:
         """Add `scale` times ``H @ vectors`` to `result`. Both are P × k."""
         heap.keep_temporaries_mapped()
-        for columns in spans(0, vectors.shape[1], self.chunk):
+        for columns in progress.track(spans(0, vectors.shape[1], self.chunk)):
             seeds = {}
             for slot, span in self._spans.items():
                 shape, dtype, device = self._tape.types[slot]

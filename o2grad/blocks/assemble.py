@@ -1,7 +1,6 @@
 """Carrying out a plan: each block row's seeds are swept, and its tiles are written to a sink."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,11 +8,13 @@ from torch import Tensor
 from o2grad.blocks.block_assembly import BlockAssembly
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow, SeedPlan
-from o2grad.blocks.responses import Response, responses
+from o2grad.blocks.responses import Response, chunk_size, responses
 from o2grad.blocks.sinks import Diagonal, Sink
 from o2grad.blocks.sites import Region, Site, own_channel
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length
+from o2grad.timing import progress
+from o2grad.tuning import tuning
 
 
 def assemble(
@@ -21,36 +22,49 @@ def assemble(
     sink: Sink,
     scale: float,
     deferred: DeferredBlocks | None,
-    advance: Callable[[int], object],
     *,
     is_first_tape: bool,
 ) -> None:
     """Add `scale` times the Hessian to `sink`. The first tape of a sum may overwrite it instead.
 
-    `deferred` may keep some blocks back until it is flushed. `advance` is told the number of seeds
-    in each finished chunk. Raises `NotFiniteError` if any entry is not finite.
+    `deferred` may keep some blocks back until it is flushed. Raises `NotFiniteError` if any entry
+    is not finite.
     """
     if is_first_tape:
         sink.begin(overwritten=plan.fills_everything)
     untouched = plan.whole if is_first_tape else set()
     checksums = []
-    for block_row in plan.block_rows:
-        if not block_row.targets:
-            continue
+    costs = row_costs(plan, sink)
+    for block_row in progress.track(costs, list(costs.values())):
         assembly: BlockAssembly | DiagonalAssembly
-        has_no_other_use = all(part.parameter in plan.whole for part in block_row.source.slices)
-        if isinstance(sink, Diagonal) and has_no_other_use:
+        if isinstance(sink, Diagonal) and _has_no_other_use(block_row, plan):
             assembly = DiagonalAssembly(block_row, sink)
         else:
             assembly = BlockAssembly(block_row, sink, untouched, deferred)
         for chunk, found in sink.iterate(responses(block_row, scale)):
             assembly.add(chunk, found)
             found.clear()  # Or the responses would stay alive during the next sweep.
-            advance(math.prod(map(length, chunk)))
         checksums.append(assembly.checksum)
         block_row.finish()
     if checksums:
         require_finite(torch.stack([each.to(checksums[0]) for each in checksums]).sum())
+
+
+def row_costs(plan: SeedPlan, sink: Sink) -> dict[BlockRow, int]:
+    """The block rows that have any work to do for `sink`, each with the cost of that."""
+
+    def cost(row: BlockRow) -> int:
+        calls = -(-row.seeds // chunk_size(row)) * row.sweep.fixed_cost
+        if not (isinstance(sink, Diagonal) and _has_no_other_use(row, plan)):
+            return calls + row.cost
+        writing = 2 * tuning.memory_pass_cost * math.prod(row.source.grid[:4])
+        return calls + min(row.cost, row.seeds * (row.sweep.cost + writing))
+
+    return {row: cost(row) for row in plan.block_rows if row.targets}
+
+
+def _has_no_other_use(block_row: BlockRow, plan: SeedPlan) -> bool:
+    return all(part.parameter in plan.whole for part in block_row.source.slices)
 
 
 class DiagonalAssembly:

@@ -122,7 +122,7 @@ class CurvatureSeeds:
     def cost(self) -> int:
         """The cost of finding `V`, in the units of `tuning`."""
         root = tuning.eigh_cost * self.rank * self.passes
-        return self.passes * (self._head_sweep.cost + self.backward.cost + root)
+        return self.passes * (self._head_sweep.cost + root) + self.backward.cost(self.passes)
 
     @property
     def bytes(self) -> int:

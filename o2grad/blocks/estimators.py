@@ -13,6 +13,7 @@ from o2grad.blocks.tallies import SampleProducts, Tally
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.node_view import Slot
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 Leaves = Mapping[int, Slot]
@@ -29,7 +30,7 @@ class EstimatorPart(ABC):
 
     def add(self, tally: Tally, probes: int, generator: torch.Generator) -> None:
         """Add this many `probes` to `tally`."""
-        for span in spans(0, probes, self.chunk):
+        for span in progress.track(spans(0, probes, self.chunk)):
             signs = _signs(length(span), sum(self._sizes), generator)
             self._add(tally, span, signs.split(self._sizes, 1))
             del signs

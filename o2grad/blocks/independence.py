@@ -8,7 +8,9 @@ reaches another, some probe leaves a non-zero in a sample that it did not seed.
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 
 import torch
@@ -19,6 +21,24 @@ from o2grad.backprop.tape import Tape
 from o2grad.blocks.sites import Site
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.tiles import length, spans
+from o2grad.tuning import tuning
+
+_guesses: ContextVar[list[int] | None] = ContextVar("guesses", default=None)
+
+
+@contextmanager
+def guessing() -> Iterator[list[int]]:
+    """Plan for a forecast: a dear test is not run, and the first axis is taken for the samples.
+
+    It yields a list of the sample counts that went untested. Unless that stays empty, the plans
+    from this block must never be carried out.
+    """
+    guesses: list[int] = []
+    token = _guesses.set(guesses)
+    try:
+        yield guesses
+    finally:
+        _guesses.reset(token)
 
 
 def sweep_to(tape: Tape, reach: Reach, sites: Collection[Site]) -> Sweep:
@@ -51,6 +71,11 @@ def probe(
     ):
         return in_order  # The operations guarantee it.
     codes = _codes(count, next(iter(sources)).layer.delta.device)
+    if (guesses := _guesses.get()) is not None and sweep.cost > tuning.forecast_probe_cost:
+        guesses.append(count)
+        # The call with the most axes is the least likely to have merged the samples with tokens.
+        axes = max((call.item_axes for call in tape.calls), key=len, default=(count,))
+        return in_order if axes[:1] == (count,) else None
     options = {
         site: [sources[site]] if site in sources else site.layouts(count) for site in targets
     }

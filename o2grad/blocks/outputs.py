@@ -11,6 +11,7 @@ from o2grad.operations.layer import WEIGHT
 from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
 from o2grad.operations.signatures import Signature
+from o2grad.timing import progress
 
 
 def find_calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
@@ -39,7 +40,7 @@ def output_rows(
     """The Hessian's rows for the entries of `source`, in chunks, with the columns of each slot."""
     sweep = Sweep(tape, Reach(activate(tape.instructions, slots), [source]), (), slots)
     shape, dtype, device = tape.types[source]
-    for span in spans(0, tape.sizes[source], sweep.chunk()):
+    for span in progress.track(spans(0, tape.sizes[source], sweep.chunk())):
         seeds = torch.zeros(length(span), tape.sizes[source], dtype=dtype, device=device)
         seeds.diagonal(span.start).fill_(1)
         yield span, sweep.run({source: seeds.view(length(span), *shape)})[1]

@@ -9,6 +9,7 @@ from torch import Tensor
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.sites import Region, Site
 from o2grad.linalg.tiles import length, regions
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 
@@ -34,17 +35,23 @@ def responses(block_row: BlockRow, scale: float) -> Iterator[tuple[Region, dict[
     A chunk spans some of the source's groups and channels. Its third span is of columns for
     parameter seeds, and of locations for output seeds.
     """
-    source, samples = block_row.source, block_row.samples
+    source, samples, size = block_row.source, block_row.samples, chunk_size(block_row)
     groups, channels = source.grid.groups, source.grid.channels
-    sweep, factor = block_row.sweep, tuning.dense_chunk_factor
     if samples is None:
-        largest = max(site.size for site in block_row.targets)
-        limit = sweep.chunk(largest * source.layer.delta.element_size(), factor)
-        chunks = source.parameter_regions(groups, channels, limit)
+        chunks = source.parameter_regions(groups, channels, size)
     else:
-        chunks = regions((groups, channels, source.locations(samples)), sweep.chunk(0, factor))
-    for chunk in chunks:
+        chunks = regions((groups, channels, source.locations(samples)), size)
+    for chunk in progress.track(chunks):
         yield chunk, _respond(block_row, chunk, scale)
+
+
+def chunk_size(block_row: BlockRow) -> int:
+    """The most seeds in a chunk. A parameter seed also makes a cotangent for a whole target."""
+    sweep, factor = block_row.sweep, tuning.dense_chunk_factor
+    if block_row.samples is not None:
+        return sweep.chunk(0, factor)
+    largest = max(site.size for site in block_row.targets)
+    return sweep.chunk(largest * block_row.source.layer.delta.element_size(), factor)
 
 
 def _respond(block_row: BlockRow, chunk: Region, scale: float) -> dict[Site, Response]:

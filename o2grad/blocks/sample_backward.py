@@ -18,7 +18,7 @@ from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.independence import probe
 from o2grad.blocks.sites import Site
 from o2grad.linalg.contract import BatchLayout, by_sample
-from o2grad.linalg.outer_sums import OuterSums
+from o2grad.linalg.outer_sums import OuterSums, RowShape
 from o2grad.linalg.tiles import consecutive, length, spans
 from o2grad.operations.layer import WEIGHT, Layer
 from o2grad.operations.linear import Linear
@@ -26,6 +26,7 @@ from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import add
 from o2grad.operations.pointwise import Multiply, WeightedSum
 from o2grad.operations.scale import Scale
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 Iterate = Callable[[Iterable[slice]], Iterable[slice]]
@@ -89,36 +90,51 @@ class SampleBackward:
         self.sizes = {parameter: tape.sizes[slot] for parameter, slot in self._slots.items()}
         """The number of entries of each parameter that the pass reaches."""
 
-    @property
-    def cost(self) -> int:
-        """The cost of one seed, with the rows that it gives."""
-
-        def forming(sites: list[Site]) -> int:
-            return sum(
-                math.prod(s.grid[:4]) * (2 * s.width + tuning.memory_pass_cost) for s in sites
-            )
-
+    def cost(self, seeds: int) -> int:
+        """The cost of `rows` for this many seeds."""
         borders = sum(
             step.operation.extra_flops + 3 * tuning.memory_pass_cost * self._tape.sizes[slot]
             for step in self._broadcasts
             for slot in step.writes
         )
-        shared = borders + self._shared_sweep.cost + forming(self._shared_sites)
-        writing = tuning.memory_pass_cost * sum(self.sizes.values())
-        return self._sweep.cost + forming(self._sites) + self.count * (shared + writing)
+        shared = borders + self._shared_sweep.cost + sum(map(_forming_cost, self._shared_sites))
+        forming = sum(
+            _forming_cost(site)
+            for site in self._sites
+            if not (site.weight and self._keeps_factors(site.weight.parameter, seeds))
+        )
+        writing = 2 * tuning.memory_pass_cost * sum(self._entries(p, seeds) for p in self._uses)
+        calls = -(-seeds // self.chunk) * self._sweep.fixed_cost
+        return seeds * (self._sweep.cost + forming + self.count * shared) + writing + calls
 
     @property
     def chunk(self) -> int:
         """How many seeds one sweep takes."""
         return self._sweep.chunk()
 
+    @property
+    def chunk_bytes(self) -> int:
+        """The memory that one sweep holds."""
+        return self.chunk * self._sweep.bytes_per_seed
+
     def bytes(self, seeds: int) -> int:
         """The size of what `rows` returns for this many seeds."""
+        types = self._tape.types
         return sum(
-            int(min(self._factor_entries(parameter, seeds), self.count * seeds * size))
-            * self._tape.types[self._slots[parameter]].dtype.itemsize
-            for parameter, size in self.sizes.items()
+            self._entries(p, seeds) * types[s].dtype.itemsize for p, s in self._slots.items()
         )
+
+    def shapes(self, seeds: int) -> dict[int, RowShape]:
+        """The shapes of what `rows` returns for this many seeds."""
+
+        def shape(parameter: int) -> RowShape:
+            if not self._keeps_factors(parameter, seeds):
+                return RowShape(self.count, seeds, self.sizes[parameter], 1, 1)
+            site = (uses := self._uses[parameter])[0].site
+            locations = _locations(uses) // self.count
+            return RowShape(self.count, seeds, site.channels, locations, site.fan_in)
+
+        return {parameter: shape(parameter) for parameter in self._uses}
 
     def separates(self, roots: Mapping[Site, BatchLayout]) -> bool:
         """Whether each sample of `roots`, which are `value_site`s, reaches only itself."""
@@ -136,7 +152,7 @@ class SampleBackward:
         """Each sample's gradient by each parameter, for each seed of the cotangents `roots`."""
         seeds = len(next(iter(roots.values())))
         rows = {parameter: self._empty_rows(parameter, seeds) for parameter in self._uses}
-        for span in iterate(spans(0, seeds, self.chunk)):
+        for span in iterate(progress.track(spans(0, seeds, self.chunk))):
             cotangents = self._sweep.run({}, {slot: c[span] for slot, c in roots.items()})[1]
             for parameter, each in rows.items():
                 self._write(parameter, each, span, cotangents)
@@ -155,8 +171,12 @@ class SampleBackward:
             for use in uses
         ):
             return math.inf
-        locations = sum(use.site.grid.items * use.site.grid.positions for use in uses)
-        return locations * (seeds * site.channels + site.fan_in)
+        return _locations(uses) * (seeds * site.channels + site.fan_in)
+
+    def _entries(self, parameter: int, seeds: int) -> int:
+        """The entries that a parameter's rows hold, as factors or multiplied out."""
+        whole = self.count * seeds * self.sizes[parameter]
+        return int(min(self._factor_entries(parameter, seeds), whole))
 
     def _keeps_factors(self, parameter: int, seeds: int) -> bool:
         return self._factor_entries(parameter, seeds) < self.count * seeds * self.sizes[parameter]
@@ -218,6 +238,16 @@ class SampleBackward:
                     _add_entries(
                         rows[part.parameter].left[samples, span], part, gradients.transpose(0, 1)
                     )
+
+
+def _locations(uses: list[Use]) -> int:
+    """The locations of all samples in all these calls."""
+    return sum(use.site.grid.items * use.site.grid.positions for use in uses)
+
+
+def _forming_cost(site: Site) -> int:
+    """The cost of multiplying ``δ`` by the patches, for one seed."""
+    return math.prod(site.grid[:4]) * (2 * site.width + tuning.memory_pass_cost)
 
 
 def _split(

@@ -5,7 +5,7 @@ for each entry of a sample will do, placed in all samples at once.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.tiles import length, regions
 from o2grad.operations.node_view import Slot
 from o2grad.operations.scale import Scale
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 
@@ -55,23 +56,28 @@ class Samplewise(NamedTuple):
                 return Samplewise(tape, steps, parts)
         return None
 
-    def seeds(self, sink: Sink) -> int:
-        """The number of seeds for the blocks that `sink` wants."""
-        return sum(
-            part.size // part.shape[0] for part in self.parts.values() if self._targets(part, sink)
-        )
+    def sweeps(self, sink: Sink) -> dict[Slot, Sweep]:
+        """The sweep from each tensor that has a block which `sink` wants."""
+        return {
+            slot: Sweep(self.tape, Reach(self.steps, [slot]), (), targets)
+            for slot, part in self.parts.items()
+            if (targets := self._targets(part, sink))
+        }
 
-    def add(
-        self, sink: Sink, scale: float, advance: Callable[[int], object], *, is_first_tape: bool
-    ) -> None:
-        """Add `scale` times the Hessian to `sink`, and tell `advance` of each chunk's seeds."""
+    def seeds(self, slot: Slot) -> int:
+        """The number of seeds at one of the tensors."""
+        return math.prod(self.parts[slot].shape[1:])
+
+    def add(self, sink: Sink, scale: float, *, is_first_tape: bool) -> None:
+        """Add `scale` times the Hessian to `sink`."""
         if is_first_tape:
             sink.begin(overwritten=False)
-        for slot, part in self.parts.items():
-            if not (targets := self._targets(part, sink)):
-                continue
-            sweep = Sweep(self.tape, Reach(self.steps, [slot]), (), targets)
-            for outer, inner in sink.iterate(regions(part.shape[1:3], sweep.chunk())):
+        sweeps = self.sweeps(sink)
+        costs = [self.seeds(slot) * sweep.cost for slot, sweep in sweeps.items()]
+        for slot, sweep in progress.track(sweeps.items(), costs):
+            targets = self._targets(part := self.parts[slot], sink)
+            chunks = regions(part.shape[1:3], sweep.chunk())
+            for outer, inner in sink.iterate(progress.track(chunks)):
                 seeds = self._seeds(slot, outer, inner, scale)
                 minor = seeds.is_cpu and len(seeds) >= tuning.seed_minor_least_seeds
                 minor = minor and seeds.ndim > 3 and sweep.gains_from_seed_minor(len(seeds))
@@ -84,7 +90,6 @@ class Samplewise(NamedTuple):
                             sink, part, outer, inner, self.parts[target], response, is_first_tape
                         )
                 del cotangents, response  # Or they would stay alive during the next sweep.
-                advance(len(seeds))
 
     def _targets(self, row: ParameterSlice, sink: Sink) -> list[Slot]:
         return [s for s, part in self.parts.items() if sink.wants(row.parameter, part.parameter)]

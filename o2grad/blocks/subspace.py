@@ -35,10 +35,10 @@ class _WeightSubspace:
             return self.part.size
         return kronecker_rank(self.channels, self.mixed, self.fan_in, self.spanned)
 
-    def count(self, site: Site, keep: bool) -> None:
-        self.spanned += site.layer.spanning_count()
+    def count(self, site: Site, keep: bool, times: int) -> None:
+        self.spanned += times * site.layer.spanning_count()
         if site.input is not None:
-            self.mixed += site.grid.items * site.grid.positions
+            self.mixed += times * site.grid.items * site.grid.positions
         if keep:
             self._pending.append(site)
 
@@ -81,8 +81,8 @@ class Subspace:
         whole = sum(map(self._size, self._whole))
         return whole + sum(weight.rank for weight in self._weights.values())
 
-    def count(self, tape: Tape, keep: bool) -> None:
-        """Add a tape to `rank`, from its shapes alone. If `keep`, note its calls for `collect`."""
+    def count(self, tape: Tape, keep: bool, times: int = 1) -> None:
+        """Add a tape some `times` to `rank`, by its shapes. If `keep`, note it for `collect`."""
         for site in find_sites(tape, self._places, generic=())[0]:
             for part in site.slices:
                 parameter = part.parameter
@@ -91,7 +91,7 @@ class Subspace:
                 weight = self._weights.setdefault(parameter, _WeightSubspace(part))
                 plain = part.shape[0] == 1 and part.size == self._size(parameter)
                 if suited := part is site.weight and plain and part == weight.part:
-                    weight.count(site, keep)
+                    weight.count(site, keep, times)
                 if not suited or weight.rank == part.size:
                     self._whole.add(parameter)
                     del self._weights[parameter]

@@ -1,20 +1,20 @@
 """Adding one tape after another to the entries of a result: a matrix, or its diagonal."""
 
+import torch
 from torch import Tensor
 
 from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks import scaling, sinks
-from o2grad.blocks.assemble import assemble
 from o2grad.blocks.deferred import DeferredBlocks
-from o2grad.blocks.flat import add_flat_layers
-from o2grad.blocks.low_rank import plan_read
-from o2grad.blocks.plan import SeedPlan, Wants
-from o2grad.blocks.samplewise import Samplewise
+from o2grad.blocks.entry_plan import EntryPlan
+from o2grad.blocks.independence import guessing
+from o2grad.blocks.plan import Wants
 from o2grad.curvature.dataset.ranks import AllReduce
-from o2grad.curvature.progress import Progress
+from o2grad.curvature.layout import Layout
 from o2grad.memory.budget import Budget, DryRun
 from o2grad.memory.limits import applying
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 
@@ -37,7 +37,7 @@ class DenseSum:
         """`_slopes` and `_diagonals` are those of the tapes since the last `flush`."""
         self._sizes: dict[int, int] = {}
 
-    def add(self, tape: Tape, weight: float, bar: Progress) -> None:
+    def add(self, tape: Tape, weight: float) -> None:
         sink = self._sink
         tape, slopes, diagonals = peel(tape, sink.parameters)
         if not _are_equal(slopes, self._slopes):
@@ -45,7 +45,7 @@ class DenseSum:
         self._sizes |= {number: tape.sizes[slot] for number, slot in tape.parameter_slots}
         for number, diagonal in diagonals.items():
             self._diagonals[number] = diagonal * weight + self._diagonals.get(number, 0)
-        _add_tiles(tape, self._target, weight, self._deferred, bar)
+        _add_entries(tape, self._target, weight, self._deferred)
         self._deferred = self._deferred or DeferredBlocks(self._target)
         self._deferred.room = min(tuning.deferred_bytes, self._budget.latest_slack / 16)
 
@@ -86,48 +86,40 @@ def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
 
     def first_tiles(tape: Tape) -> None:
         tape, slopes, _ = peel(tape, parameters)
-        _add_tiles(tape, scaling.Scaled(sink, slopes) if slopes else sink, 1, None, Progress())
+        _add_entries(tape, scaling.Scaled(sink, slopes) if slopes else sink, 1, None)
 
     # A key of its own, since a budget keeps its keys and `wants` may refer to the result.
     return DryRun(object(), first_tiles)
 
 
-def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float, bar: Progress) -> None:
+def diagonal_dry_run(layout: Layout) -> DryRun:
+    """The first tiles of a read of the diagonal."""
+
+    def first_tiles(tape: Tape) -> None:
+        vector = torch.zeros(layout.size, dtype=layout.dtype, device=layout.device)
+        add_diagonal(tape, sinks.DryRunDiagonal(vector, layout.offsets), 1)
+
+    return DryRun("diagonal", first_tiles)
+
+
+def add_diagonal(tape: Tape, sink: sinks.Diagonal, weight: float) -> None:
     """Add `weight` times the diagonal of a tape's Hessian to `sink`."""
     tape, slopes, diagonals = peel(tape, sink.parameters)
     with scaling.scaled_diagonal(sink, slopes) as target:
-        if samplewise := Samplewise.of(tape, sink.parameters):
-            _add_samplewise(samplewise, target, weight, False, bar)
-        elif rest := sink.parameters - add_flat_layers(tape, target, weight):
-            _assemble(SeedPlan(tape, rest, sink.either), target, weight, None, bar)
+        _add_entries(tape, target, weight, None)
     scaling.add_diagonals(sink, diagonals, weight)
 
 
-def _add_tiles(
-    tape: Tape, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
+def _add_entries(
+    tape: Tape, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None
 ) -> None:
-    if samplewise := Samplewise.of(tape, sink.parameters):
-        _add_samplewise(samplewise, sink, weight, deferred is None, bar)
-    else:
-        low_rank, rest = plan_read(tape, sink.parameters, sink.either)
-        bar.extend(low_rank.seeds if low_rank else 0)
-        _assemble(rest, sink, weight, deferred, bar)
-        if low_rank:
-            low_rank.add(sink, weight, bar.advance)
-
-
-def _add_samplewise(
-    plan: Samplewise, sink: sinks.Sink, weight: float, is_first_tape: bool, bar: Progress
-) -> None:
-    bar.extend(plan.seeds(sink))
-    plan.add(sink, weight, bar.advance, is_first_tape=is_first_tape)
-
-
-def _assemble(
-    plan: SeedPlan, sink: sinks.Sink, weight: float, deferred: DeferredBlocks | None, bar: Progress
-) -> None:
-    bar.extend(sum(block_row.seeds for block_row in plan.block_rows))
-    assemble(plan, sink, weight, deferred, bar.advance, is_first_tape=deferred is None)
+    # The probes for a large tape take seconds, so the bar gets its forecast before they run.
+    with guessing() as guesses:
+        plan = EntryPlan(tape, sink)
+    progress.expect(plan.cost, *tape.types[0][1:])
+    if guesses:
+        plan = EntryPlan(tape, sink)
+    plan.add(weight, deferred)
 
 
 def _are_equal(first: scaling.Vectors, second: scaling.Vectors) -> bool:

@@ -17,6 +17,7 @@ from o2grad.curvature.operator import Operator
 from o2grad.errors import require_finite
 from o2grad.memory import heap
 from o2grad.memory.budget import DryRun
+from o2grad.timing import progress
 
 
 class Trace(NamedTuple):
@@ -32,32 +33,36 @@ class Trace(NamedTuple):
     standard_error: Tensor
 
 
-def diagonal(operator: Operator, probes: Any, seed: Any) -> Tensor:
+Exact = Callable[[], Tensor]
+"""Computes the exact diagonal."""
+
+
+def diagonal(operator: Operator, exact: Exact, probes: Any, seed: Any) -> Tensor:
     """`Hessian.diagonal`, with its arguments not yet checked."""
     seed = _checked_seed(seed)
     if probes is None:
-        return operator.diagonal()
+        return exact()
     probes = whole_number(probes, "probes")
     tally = _diagonal_tally(operator)
     _estimate(operator, tally, probes, seed)
     return tally.result.div_(probes)
 
 
-def trace(operator: Operator, probes: Any, seed: Any) -> Tensor:
+def trace(operator: Operator, exact: Exact, probes: Any, seed: Any) -> Tensor:
     """`Hessian.trace`, with its arguments not yet checked."""
     seed = _checked_seed(seed)
     if probes is None:
-        return operator.diagonal().sum()
+        return exact().sum()
     table = _traces_by_probe(operator, whole_number(probes, "probes"), seed)
     return table.sum(0).mean()
 
 
-def traces(operator: Operator, probes: Any, seed: Any) -> dict[str, Trace]:
+def traces(operator: Operator, exact: Exact, probes: Any, seed: Any) -> dict[str, Trace]:
     """`Hessian.traces`, with its arguments not yet checked."""
     layout, seed = operator.layout, _checked_seed(seed)
     layers = layout.by_layer()
     if probes is None:
-        entries = operator.diagonal()
+        entries = exact()
         sums = [[entries[layout.spans[e]].sum() for e in own.entries] for own in layers.values()]
         values = torch.stack([torch.stack(each).sum() for each in sums])
         errors = torch.zeros_like(values)
@@ -138,10 +143,11 @@ def _estimate(operator: Operator, tally: Tally, probes: int, seed: int) -> None:
     def add_tape(tape: Tape, generators: Callable[[int], torch.Generator]) -> None:
         plan = EstimatePlan(tape, parameters)
         # The trial has noise of its own, so that its choice cannot bias the probes that count.
-        moved = plan.trial(generators(0)) if has_trial else ()
-        for number, part in enumerate(plan.parts(moved), 1):
-            if part is not None:
-                part.add(tally, probes, generators(number))
+        with progress.aside():
+            moved = plan.trial(generators(0)) if has_trial else ()
+        parts = [(number, part) for number, part in enumerate(plan.parts(moved), 1) if part]
+        for number, part in progress.track(parts):
+            part.add(tally, probes, generators(number))
         require_finite(tally.result.sum())
 
     heap.keep_temporaries_mapped()

@@ -25,8 +25,11 @@ from o2grad.curvature.frames import Frames
 from o2grad.curvature.gram import GramFactors
 from o2grad.curvature.operator import Operator
 from o2grad.curvature.spectrum import Spectrum
+from o2grad.linalg import eigen
 from o2grad.linalg.krylov import NotConverged
+from o2grad.linalg.outer_sums import WIDENING
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 T = TypeVar("T")
@@ -76,7 +79,7 @@ class FactorisationCache:
         """The raw spectrum, with the eigenvalues that are only rounding still in it."""
 
         def decompose() -> Spectrum:
-            found = self._cheapest()
+            found = self._before_the_eigensolver(vectors=True)
             return (
                 found.decompose() if isinstance(found, GramFactors) else spectrum.decompose(found)
             )
@@ -88,7 +91,7 @@ class FactorisationCache:
         """The raw spectrum's values and tolerance, without the cost of its vectors."""
         if known := self._kept.get("eigenpairs"):
             return known.values, known.tolerance
-        if isinstance(factors := self._cheapest(), GramFactors):
+        if isinstance(factors := self._before_the_eigensolver(vectors=False), GramFactors):
             return factors.eigenvalues()
         values = spectrum.eigenvalues(factors)
         return values, spectrum.tolerance_of(factors, values)
@@ -113,7 +116,7 @@ class FactorisationCache:
         """``H @ columns``, through the core if that has far fewer rows than there are columns."""
         layout = self._layout
         few = min(columns.shape[1] // 2, layout.size // 8)
-        if not (few >= 64 and self._size <= few and self._has_room(self.frames)):
+        if not (few >= 64 and self.size <= few and self._has_room(self.frames)):
             return self._operator.times(columns)
         with exact_arithmetic(layout.device):
             return self._cheapest().times(columns.to(layout.device, layout.dtype))
@@ -122,28 +125,48 @@ class FactorisationCache:
         self, columns: Tensor, damping: float, method: str, tol: float | None, max_steps: int
     ) -> Tensor:
         """`Hessian.solve`, with its arguments checked."""
-        if not damping and (nullity := self._layout.size - min(self._size, self.rank)):
+        if not damping and (nullity := self._layout.size - min(self.size, self.rank)):
             raise inverse.singular(damping, f"at least {nullity:,} eigenvalues are zero")
         may_be_exact = method == "auto" and self._has_room(self.frames)
-        cheap = may_be_exact and (
-            self._size <= tuning.direct_solve_rank or "eigenpairs" in self._kept
-        )
-        if method != "exact" and not cheap:
+        if method == "iterative" or (method == "auto" and not self.solves_directly):
             try:
                 return iterative.solve(self._operator, columns, damping, tol, max_steps)
             except NotConverged:
                 if not may_be_exact:
                     raise
-        if not isinstance(factors := self._cheapest(), GramFactors):
+        if not isinstance(factors := self._before_the_eigensolver(vectors=True), GramFactors):
             raw = self._remember("eigenpairs", lambda: spectrum.decompose(factors))
             return inverse.solve(raw, columns, damping)
         raw = self._remember("eigenpairs", factors.decompose)
         return inverse.refined_solve(raw, factors.times, columns, damping)
 
     @property
-    def _size(self) -> int:
+    def size(self) -> int:
         """The size of the eigenproblem that the spectrum takes."""
         return min(self.frames.plan.rank, self._layout.size) if self.frames else self.rank
+
+    @property
+    def solves_directly(self) -> bool:
+        """Whether `solve` takes the eigenvectors by choice, and does not iterate."""
+        is_cheap = self.size <= tuning.direct_solve_rank or "eigenpairs" in self._kept
+        return is_cheap and self._has_room(self.frames)
+
+    def finishing_cost(self, vectors: bool) -> float:
+        """The cost of the eigenvalues, and their `vectors` if so, once the factors are known."""
+        cost, layout = eigen.cost(self.size, vectors), self._layout
+        if self.frames is None:
+            return cost
+        if (plan := self.frames.plan).rank >= layout.size:
+            return cost + 2 * plan.rank * layout.size**2
+        # In float64 already, nothing is widened.
+        return (WIDENING * cost + plan.gram_cost(layout)) * 4 / layout.dtype.itemsize
+
+    def _before_the_eigensolver(self, vectors: bool) -> Factors | GramFactors:
+        """The cheapest factors. The bar learns of the eigensolver, which cannot report."""
+        is_due = "eigenpairs" not in self._kept and self._has_room(self.frames)
+        cost = self.finishing_cost(vectors) if is_due else 0
+        with progress.before(cost, self._layout.dtype, self._layout.device):
+            return self._cheapest()
 
     def _sharing(self) -> Frames | None:
         """The shared frames, if they serve this layer, fit, and save passes."""
@@ -165,8 +188,8 @@ class FactorisationCache:
             return self.factors
 
         def find() -> Factors | GramFactors:
-            require_room(self._size, torch.float64, self._layout.device)
-            found = frames.factors(self._layout, eigh_bytes(self._size, torch.float64))
+            require_room(self.size, torch.float64, self._layout.device)
+            found = frames.factors(self._layout, eigh_bytes(self.size, torch.float64))
             return found if found.frame.rank < self._layout.size else found.with_core()
 
         return self._remember("frame", find)

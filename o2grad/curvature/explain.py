@@ -1,85 +1,116 @@
-"""The table that `Hessian.explain` returns."""
+"""The text that `Hessian.explain` returns, and the advice for reads that take minutes."""
 
-from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from o2grad.backprop.entrywise import peel
-from o2grad.backprop.tape import Tape
-from o2grad.blocks.plan import BlockRow, SeedPlan
-from o2grad.blocks.samplewise import Samplewise
-from o2grad.curvature.entries import dense_dry_run
-from o2grad.curvature.layout import Layout
+from o2grad.curvature import iterative
+from o2grad.curvature.arguments import one_of
+from o2grad.curvature.forecast import Forecast, Forecaster, Line, forecast
 from o2grad.curvature.operator import Operator
-from o2grad.memory.budget import PREPARATION
+from o2grad.memory import allocation
 from o2grad.memory.sizes import format_bytes
+from o2grad.timing.progress import duration, two_digits
+from o2grad.tuning import tuning
 
-# The dry run for a result of more bytes than this takes minutes, and nobody could store the result.
-LARGEST_FORECAST = 10**13
+FOR_MATRIX = (
+    "With h = model.hessian(), h @ v and h.top(k) are far cheaper. At a small batch, so are the "
+    "blocks of h.gauss_newton() and, in a ReLU net, one layer's own block."
+)
+FOR_DIAGONAL = "An unbiased estimate is far cheaper: pass probes=32."
+FOR_SPECTRUM = (
+    "h.top(k) and h.density() are far cheaper. At a small batch, so are the spectra of "
+    "h.gauss_newton() and, in a ReLU net, of h.by_layer()."
+)
+FOR_SOLVE = "With method='iterative' and a tol, it needs only products."
+
+# The products that `top(1)` and an iterative `solve` commonly take.
+USUAL_TOP, USUAL_SOLVE = 40, 200
+# A path is fast if it takes no more than a moment, or beats one product for each parameter by this.
+MOMENT_COST, FAST_GAIN = 10**11, 5
 
 
-def describe(operator: Operator) -> str:
-    """Plan a dense read of each tape, and list each layer's path, seeds and bytes."""
-    layout = operator.layout
-    row_bytes = layout.size * layout.dtype.itemsize
-    forecasts = layout.size * row_bytes <= LARGEST_FORECAST
-    dry_run = dense_dry_run(set(layout.offsets), _everything) if forecasts else PREPARATION
-    tally, peak = _SeedTally(layout), 0
-    with operator.tapes(dry_run) as tapes:
-        for tape, _ in tapes:
-            peak = max(peak, operator.budget.forecast(tape, dry_run))
-            tally.add(tape)
-            del tape
+class _Explained(NamedTuple):
+    forecast: Callable[[Forecaster], Forecast]
+    cheaper: str = ""
+    row: Callable[[int, int], int] | None = None
+    """For a read by layer, the entries of a layer's result, from its size and the Hessian's."""
 
-    table = [("layer", "parameters", "path", "seeds", "bytes")]
-    for layer, owned in layout.by_layer().items():
-        path = " + ".join(tally.paths[layer]) or "unused"
-        seeds, count = tally.seeds[layer], format_bytes(owned.size * row_bytes)
-        table.append((layer or "(root)", f"{owned.size:,}", path, f"{seeds:,}", count))
-    total = format_bytes(layout.size * row_bytes)
-    table.append(("total", f"{layout.size:,}", "", f"{tally.total:,}", total))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = "\n".join(
+
+_DIAGONAL = _Explained(Forecaster.diagonal, FOR_DIAGONAL, lambda own, whole: own)
+_EIGENVALUES = _Explained(lambda each: each.spectrum(vectors=False), FOR_SPECTRUM)
+READS = {
+    "to_dense": _Explained(Forecaster.dense, FOR_MATRIX, lambda own, whole: own * whole),
+    "block": _Explained(Forecaster.blocks, FOR_MATRIX, lambda own, whole: own * own),
+    "by_layer": _Explained(Forecaster.spectra, FOR_SPECTRUM, lambda own, whole: own),
+    **dict.fromkeys(["diagonal", "trace", "traces"], _DIAGONAL),
+    **dict.fromkeys(["eigvalsh", "slogdet"], _EIGENVALUES),
+    "eigh": _Explained(lambda each: each.spectrum(vectors=True), FOR_SPECTRUM),
+    "solve": _Explained(lambda each: each.solve(USUAL_SOLVE)),
+    "top": _Explained(lambda each: each.products(USUAL_TOP, held=USUAL_TOP // 2, is_guess=True)),
+    "density": _Explained(lambda each: each.products(80, 10, iterative.VECTORS_IN_QUADRATURE)),
+    **dict.fromkeys(["@", "matmul"], _Explained(lambda each: each.products(1))),
+    "gradient": _Explained(Forecaster.gradient),
+}
+
+
+def describe(operator: Operator, name: Any) -> str:
+    """`Hessian.explain`, with its argument not yet checked."""
+    read = READS[one_of(name, "read", READS)]
+    forecaster, found = forecast(operator, read.forecast)
+    seconds = forecaster.seconds(found)
+    if read.row is None:
+        lines = _table(_by_stage(forecaster, found), "<<>>")
+    else:
+        lines = _table(_by_layer(forecaster, found, read.row, seconds), "<><>>>")
+    size, itemsize = operator.layout.size, operator.layout.dtype.itemsize
+    if found.refusal:
+        lines.append(f"It would be refused. {found.refusal}")
+    elif name == "to_dense" and size**2 * itemsize > allocation.free_bytes(operator.layout.device):
+        lines.append("The result would not fit in memory.")
+    if read.cheaper and seconds > tuning.advice_seconds:
+        lines.append(read.cheaper)
+    time = f"about {two_digits(seconds)} seconds"
+    time += f" ({duration(seconds)})" if seconds >= 120 else ""
+    lines.append(f"{time}; peak memory besides the result: {format_bytes(found.peak)}")
+    return "\n".join(lines)
+
+
+def _by_stage(forecaster: Forecaster, found: Forecast) -> list[tuple[str, ...]]:
+    table: list[tuple[str, ...]] = [("stage", "path", "seeds", "seconds")]
+    for stage, line in found.lines.items():
+        table.append((stage, " + ".join(line.paths), f"{line.seeds:,}", _seconds(forecaster, line)))
+    return table
+
+
+def _by_layer(
+    forecaster: Forecaster, found: Forecast, row: Callable[[int, int], int], seconds: float
+) -> list[tuple[str, ...]]:
+    layout, product = forecaster.layout, forecaster.product_cost()
+    table: list[tuple[str, ...]] = [("layer", "parameters", "path", "seeds", "bytes", "seconds")]
+    total = 0
+    for layer, own in layout.by_layer().items():
+        line, count = found.lines[layer], row(own.size, layout.size) * layout.dtype.itemsize
+        is_fast = line.cost <= max(MOMENT_COST, own.size * product / FAST_GAIN)
+        verdict = "fast" if is_fast else "slow"
+        paths = [path if path == "generic" else f"{verdict}, {path}" for path in line.paths]
+        figures = f"{line.seeds:,}", format_bytes(count), _seconds(forecaster, line)
+        table.append((layer or "(root)", f"{own.size:,}", " + ".join(paths) or "unused", *figures))
+        total += count
+    figures = f"{found.seeds:,}", format_bytes(total), two_digits(seconds)
+    table.append(("total", f"{layout.size:,}", "", *figures))
+    # Where all of it takes a moment, the layers' times are only noise.
+    return table if found.cost > MOMENT_COST else [line[:-1] for line in table]
+
+
+def _seconds(forecaster: Forecaster, line: Line) -> str:
+    return two_digits(forecaster.seconds_for(line.cost))
+
+
+def _table(rows: list[tuple[str, ...]], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
         "  ".join(
-            f"{text:{side}{width}}" for text, side, width in zip(line, "<><>>", widths, strict=True)
+            f"{text:{side}{width}}" for text, side, width in zip(row, sides, widths, strict=False)
         )
-        for line in table
-    )
-    forecast = format_bytes(peak) if forecasts else "not estimated at this size"
-    return f"{lines}\npeak memory besides the result: {forecast}"
-
-
-class _SeedTally:
-    """Each layer's paths, in order of appearance, and its seeds. Layers may share seeds."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._offsets = layout.offsets
-        self._layers = {entry.number: entry.layer for entry in layout.entries}
-        self.paths: dict[str, dict[str, None]] = {layer: {} for layer in self._layers.values()}
-        self.seeds: Counter[str] = Counter()
-        self.total = 0
-
-    def add(self, tape: Tape) -> None:
-        peeled = peel(tape, self._offsets).tape
-        if samplewise := Samplewise.of(peeled, self._offsets):
-            for part in samplewise.parts.values():
-                layer, seeds = self._layers[part.parameter], part.size // part.shape[0]
-                self.paths[layer]["fast, per sample"] = None
-                self.seeds[layer] += seeds
-                self.total += seeds
-            return
-        for block_row in SeedPlan(peeled, self._offsets, _everything).block_rows:
-            self.total += block_row.seeds
-            for layer in {self._layers[part.parameter] for part in block_row.source.slices}:
-                self.paths[layer][_path(block_row)] = None
-                self.seeds[layer] += block_row.seeds
-
-
-def _everything(row: int, column: int) -> bool:
-    return True
-
-
-def _path(block_row: BlockRow) -> str:
-    if block_row.source.generic:
-        return "generic"
-    if block_row.samples is None:
-        return "fast, per parameter"
-    return "fast, per sample" if block_row.samples.number > 1 else "fast, per output"
+        for row in rows
+    ]

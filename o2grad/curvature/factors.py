@@ -19,6 +19,7 @@ from o2grad.memory import allocation, heap
 from o2grad.memory.budget import PREPARATION
 from o2grad.memory.sizes import format_bytes
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 # The core, its eigenvectors, and the workspace of LAPACK's divide and conquer.
@@ -47,7 +48,7 @@ def find_rank(operator: Operator) -> int:
     if not _keeps_whole(operator):
         with operator.tapes(PREPARATION) as tapes:
             for tape, _ in tapes:
-                subspace.count(tape, keep=False)
+                subspace.count(tape, keep=False, times=operator.repeats.get(tape, 1))
                 del tape
     return subspace.rank
 
@@ -137,7 +138,8 @@ def _from_products(operator: Operator, basis: Basis, probes: Tensor) -> tuple[Te
     result = operator.zeros(rank, rank + PROBES)
 
     def add(products: Products, weight: float) -> None:
-        for columns in spans(0, rank + PROBES, products.chunk):
+        progress.expect(products.total_cost(rank), result.dtype, result.device)
+        for columns in progress.track(spans(0, rank + PROBES, products.chunk)):
             units = operator.zeros(rank, length(columns))
             units.diagonal(-columns.start).fill_(1)
             if (extra := min(columns.stop - rank, length(columns))) > 0:
@@ -173,12 +175,18 @@ def eigh_bytes(rank: int, dtype: torch.dtype) -> int:
 
 def require_room(rank: int, dtype: torch.dtype, device: torch.device) -> None:
     """Raise an `O2Error` unless the eigensolver can take a matrix of this size."""
+    if reason := lack_of_room(rank, dtype, device):
+        raise O2Error(reason)
+
+
+def lack_of_room(rank: int, dtype: torch.dtype, device: torch.device) -> str:
+    """Why the eigensolver cannot take a matrix of this size, with the remedy; empty if it can."""
     if _fits(rank, dtype, device):
-        return
+        return ""
     limit = f"more than is free on {device}"
     if allocation.fits(eigh_bytes(rank, dtype), device):
         limit = f"and LAPACK takes at most {LARGEST_CORE:,} rows"
-    raise O2Error(
+    return (
         f"The exact spectrum needs the eigenvectors of a matrix with at least {rank:,} rows. That "
         f"takes {format_bytes(eigh_bytes(rank, dtype))} of memory, {limit}. Use "
         "h.top(k) or h.density(), restrict the Hessian to fewer layers, or take a smaller "

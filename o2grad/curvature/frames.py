@@ -1,6 +1,6 @@
 """Finding ``H = V S Vᵀ`` over all tapes of an operator, for one Hessian or for several layers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps
 from o2grad.blocks.sample_backward import Iterate
@@ -17,10 +18,12 @@ from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
 from o2grad.errors import require_finite
 from o2grad.linalg.frame import Frame
-from o2grad.linalg.outer_sums import OuterSums
+from o2grad.linalg.outer_sums import OuterSums, RowShape, gram_cost
 from o2grad.memory import allocation
 from o2grad.memory.budget import PREPARATION, DryRun
 from o2grad.memory.limits import Limits
+from o2grad.operations.operation import Operation
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 _WHAT = "The factor V of this Hessian, which has a gradient for each output of each sample,"
@@ -38,6 +41,13 @@ class FramePlan(NamedTuple):
     passes: int = 0
     cost: int = 0
     bytes: int = 0
+    shapes: Mapping[int, RowShape] = {}
+    """By parameter, the shape of one tape's rows of ``Vᵀ``."""
+
+    def gram_cost(self, layout: Layout) -> float:
+        """The cost of the Gram matrix for one of the `layouts`, if all tapes are alike."""
+        shapes = (self.shapes[number] for number in layout.offsets if number in self.shapes)
+        return sum(gram_cost([s._replace(samples=-(-self.rank // s.seeds))]) for s in shapes)
 
 
 class _TapeRows(NamedTuple):
@@ -46,6 +56,24 @@ class _TapeRows(NamedTuple):
     rows: dict[int, OuterSums]
     square_errors: dict[int, float]
     signs: Tensor
+
+
+class _Seeds(CurvatureSeeds):
+    """The seeds of a peeled tape, whose rows are by the parameters behind the computed weights."""
+
+    def __init__(
+        self, curved: CurvedSteps, chosen: Collection[Operation], slopes: Mapping[int, Tensor]
+    ) -> None:
+        super().__init__(curved, chosen)
+        self._slopes = slopes
+
+    def rows(self, seeds: Tensor, iterate: Iterate = iter) -> dict[int, OuterSums]:
+        found = super().rows(seeds, iterate)
+        return {p: replace(part, scale=self._slopes.get(p)) for p, part in found.items()}
+
+    def shapes(self) -> dict[int, RowShape]:
+        found = self.backward.shapes(self.passes)
+        return {p: shape._replace(is_scaled=p in self._slopes) for p, shape in found.items()}
 
 
 class Frames:
@@ -69,8 +97,16 @@ class Frames:
                 layouts, seeds = self._seeds(tape, plan.layouts)
                 if not layouts:
                     return FramePlan([])
-                sizes = (seeds.rank, seeds.passes, seeds.cost, seeds.bytes) if seeds else (0,) * 4
-                plan = FramePlan(layouts, *map(sum, zip(plan[1:], sizes, strict=True)))
+                plan = plan._replace(layouts=layouts)
+                if seeds:
+                    times = self._operator.repeats.get(tape, 1)
+                    plan = plan._replace(
+                        rank=plan.rank + times * seeds.rank,
+                        passes=plan.passes + times * seeds.passes,
+                        cost=plan.cost + times * seeds.cost,
+                        bytes=plan.bytes + times * seeds.bytes,
+                        shapes=plan.shapes or seeds.shapes(),
+                    )
                 del tape, seeds
         return plan
 
@@ -98,23 +134,24 @@ class Frames:
                 error += sum(each.square_errors[number] for number in own)
         return GramFactors(Frame(layout.size, bands), torch.cat(signs), error**0.5, limits)
 
-    def _seeds(
-        self, tape: Tape, layouts: Sequence[Layout]
-    ) -> tuple[list[Layout], CurvatureSeeds | None]:
+    def _seeds(self, tape: Tape, layouts: Sequence[Layout]) -> tuple[list[Layout], _Seeds | None]:
         """Those `layouts` that have a frame on this tape, and its seeds unless it is zero."""
-        curved = CurvedSteps(tape, _parameters(self._layouts))
+        parameters = _parameters(self._layouts)
+        if (peeled := peel(tape, parameters)).diagonals:  # A diagonal is not of low rank.
+            peeled = peel(tape, parameters - peeled.diagonals.keys())
+        curved = CurvedSteps(peeled.tape, parameters)
         # One cut must serve all, so the layers before a smooth activation are left to themselves.
         chosen = curved.all if len(self._layouts) == 1 else curved.of_the_loss
         flat = curved.are_flat([layout.offsets for layout in layouts], chosen)
         layouts = [layout for layout, is_flat in zip(layouts, flat, strict=True) if is_flat]
         if 0 < len(layouts) < len(self._layouts):
-            curved = CurvedSteps(tape, _parameters(layouts))
+            curved = CurvedSteps(peeled.tape, _parameters(layouts))
         if not (layouts and (chosen := chosen & curved.all)):
             return layouts, None
-        seeds = CurvatureSeeds(curved, chosen)
+        seeds = _Seeds(curved, chosen, peeled.slopes)
         return ([], None) if seeds.is_singular else (layouts, seeds)
 
-    def _prepared(self, tape: Tape) -> CurvatureSeeds | None:
+    def _prepared(self, tape: Tape) -> _Seeds | None:
         if seeds := self._seeds(tape, self.plan.layouts)[1]:
             seeds.prepare()
         return seeds
@@ -130,7 +167,7 @@ class Frames:
         if self._operator.budget.limit is not None:
             # A budget needs the true size beforehand, which is larger if samples interact.
             count = 0
-            with self._operator.tapes(dry_run) as tapes:
+            with progress.aside(), self._operator.tapes(dry_run) as tapes:
                 for tape, _ in tapes:
                     count += seeds.bytes if (seeds := self._prepared(tape)) else 0
                     del tape, seeds
@@ -139,6 +176,7 @@ class Frames:
             for tape, weight in tapes:
                 if seeds := self._prepared(tape):
                     allocation.require(seeds.bytes, layout.device, _WHAT, _REMEDY)
+                    progress.expect(seeds.cost, layout.dtype, layout.device)
                     found.append(_rows(seeds, weight, layout))
                 del tape, seeds
         return found, operator.budget.latest

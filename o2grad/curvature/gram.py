@@ -22,6 +22,7 @@ from o2grad.linalg.tiles import length
 from o2grad.memory.limits import Limits, applying
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 
 
 class GramFactors:
@@ -45,7 +46,7 @@ class GramFactors:
             sink.begin(overwritten=False)
             for band, columns in zip(self.frame.bands, self.frame.columns, strict=True):
                 rows = {numbers[start]: part for start, part in band.items()}
-                add_products(sink, rows, self.signs[columns])
+                add_products(sink, rows, self.signs[columns], untouched=not columns.start)
 
     def diagonal(self) -> Tensor:
         with exact_arithmetic(self.signs.device), applying(self._limits):
@@ -105,7 +106,9 @@ class GramFactors:
 
     @cached_property
     def _gram(self) -> Tensor:
-        gram = self.frame.gram(self.signs.device)
+        device = self.signs.device
+        with progress.before(eigen.cost(self.frame.rank, vectors=False), torch.float64, device):
+            gram = self.frame.gram(device)
         interrupts.deliver()
         return gram
 

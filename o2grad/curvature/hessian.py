@@ -38,6 +38,7 @@ from o2grad.curvature.operator import Operator, empty_block
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 
 
 class Hessian:
@@ -86,6 +87,7 @@ class Hessian:
         layout = self._layout
         return f"Hessian({layout.size} × {layout.size}, {len(self.layers)} layers, {layout.dtype})"
 
+    @progress.read(explain.FOR_MATRIX)
     def to_dense(self, out: Tensor | None = None, *, sharded: bool = False) -> Tensor:
         """The P × P matrix, which is symmetric to rounding.
 
@@ -110,6 +112,7 @@ class Hessian:
         self._exact.fill(sink)
         return sink.matrix
 
+    @progress.read(explain.FOR_MATRIX)
     def block(self, a: str, b: str | None = None) -> Tensor:
         """The dense block between two parts of the model, without the rest of the matrix.
 
@@ -158,6 +161,7 @@ class Hessian:
             for name, owned in layers.items()
         }
 
+    @progress.read(explain.FOR_DIAGONAL)
     def diagonal(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
         """The diagonal, a vector of P entries, computed without the matrix.
 
@@ -169,10 +173,9 @@ class Hessian:
         Raises:
             O2Error: If an argument is out of range.
         """
-        if probes is None:
-            return self._exact.diagonal()
-        return estimates.diagonal(self._operator, probes, seed)
+        return estimates.diagonal(self._operator, self._exact.diagonal, probes, seed)
 
+    @progress.read(explain.FOR_DIAGONAL)
     def trace(self, probes: int | None = None, *, seed: int = 0) -> Tensor:
         """The sum of the diagonal, as a scalar tensor.
 
@@ -183,8 +186,9 @@ class Hessian:
         Raises:
             O2Error: If an argument is out of range.
         """
-        return estimates.trace(self._operator, probes, seed)
+        return estimates.trace(self._operator, self._exact.diagonal, probes, seed)
 
+    @progress.read(explain.FOR_DIAGONAL)
     def traces(self, probes: int | None = None, *, seed: int = 0) -> dict[str, estimates.Trace]:
         """The trace of each layer's own block, all from one read.
 
@@ -200,13 +204,15 @@ class Hessian:
         Raises:
             O2Error: If an argument is out of range.
         """
-        return estimates.traces(self._operator, probes, seed)
+        return estimates.traces(self._operator, self._exact.diagonal, probes, seed)
 
     @property
+    @progress.read(name="gradient")
     def gradient(self) -> Tensor:
         """The loss's gradient as a flat vector, computed anew whatever is in ``.grad``."""
         return self._operator.gradient()
 
+    @progress.read(name="h @ v")
     def __matmul__(self, v: Tensor) -> Tensor:
         """The product ``H v``, computed without the matrix.
 
@@ -219,6 +225,7 @@ class Hessian:
         columns = as_columns(v, self._layout.size, "h @ v")
         return self._exact.times(columns).reshape(v.shape)
 
+    @progress.read(name="v @ h")
     def __rmatmul__(self, v: Tensor) -> Tensor:
         """The product ``v H``, computed without the matrix.
 
@@ -231,6 +238,7 @@ class Hessian:
         rows = as_rows(v, self._layout.size, "v @ h")
         return self._exact.times(rows.T).T.reshape(v.shape)
 
+    @progress.read(explain.FOR_SPECTRUM)
     def eigvalsh(self) -> Tensor:
         """All P eigenvalues, ascending. Those within `Spectrum.tolerance` of zero are exactly zero.
 
@@ -240,6 +248,7 @@ class Hessian:
         with exact_arithmetic(self._layout.device):
             return spectrum.padded(*self._exact.eigenvalues, self._layout.size)
 
+    @progress.read(explain.FOR_SPECTRUM)
     def eigh(self) -> Spectrum:
         """All eigenpairs, exactly, as a `Spectrum`, which holds the null space implicitly.
 
@@ -251,6 +260,7 @@ class Hessian:
         """
         return spectrum.without_noise(self._exact.eigenpairs)
 
+    @progress.read()
     def top(
         self,
         k: int,
@@ -292,6 +302,7 @@ class Hessian:
         """
         return iterative.top(self._operator, k, which, tol, start, max_steps, seed, exhaustive)
 
+    @progress.read()
     def density(self, steps: int = 80, probes: int = 10, *, seed: int = 0) -> iterative.Density:
         """An estimate of the distribution of the eigenvalues, by stochastic Lanczos quadrature.
 
@@ -308,6 +319,7 @@ class Hessian:
         """
         return iterative.density(self._operator, steps, probes, seed)
 
+    @progress.read(explain.FOR_SOLVE)
     def solve(
         self,
         b: Tensor,
@@ -344,6 +356,7 @@ class Hessian:
         max_steps = whole_number(max_steps, "max_steps")
         return self._exact.solve(columns, damping, method, tol, max_steps).reshape(b.shape)
 
+    @progress.read(explain.FOR_SPECTRUM)
     def slogdet(self, damping: float = 0) -> inverse.SignedLog:
         """The determinant of ``H + damping·I``, as from `torch.linalg.slogdet`.
 
@@ -389,6 +402,7 @@ class Hessian:
         """
         return Hessian(preconditioning.preconditioned(self._operator, by))
 
+    @progress.read()
     def output_block(self, a: str) -> Tensor:
         """The dense Hessian by one layer's output for the whole batch, flattened.
 
@@ -491,10 +505,24 @@ class Hessian:
         spans = self._layout.spans.items()
         return {entry.name: v[span].reshape(entry.shape + v.shape[1:]) for entry, span in spans}
 
-    def explain(self) -> str:
-        """A table of what `to_dense` would do, and its peak memory besides the result.
+    def explain(self, read: str = "to_dense") -> str:
+        """What a read would do, its estimated seconds, and its peak memory besides the result.
 
-        For each layer it gives the path (``fast`` or ``generic``), the number of seeds, which are
-        the directions that are sent through the net, and the bytes of its rows.
+        The table has a line for each layer, or for each stage of the read. It gives the path, and
+        the number of seeds, which are the directions that are sent through the net. A loader is
+        judged by its first batch.
+
+        Args:
+            read: The name of a method, which is taken with its default arguments: ``"to_dense"``,
+                ``"diagonal"``, ``"trace"``, ``"traces"``, ``"eigvalsh"``, ``"eigh"``,
+                ``"slogdet"``, ``"solve"``, ``"top"``, ``"density"``, ``"gradient"`` or ``"@"``.
+                ``"block"`` stands for each layer's own block, and ``"by_layer"`` for the
+                eigenvalues of each.
+
+        Raises:
+            O2Error: If `read` is none of these.
         """
-        return explain.describe(self._operator)
+        return explain.describe(self._operator, read)
+
+    def _shows_progress(self) -> bool | None:
+        return self._operator.shows_progress()

@@ -21,6 +21,7 @@ from o2grad.linalg.minres import Minres, Singular
 from o2grad.linalg.quadrature import gauss_rules
 from o2grad.linalg.tiles import length, spans
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 KEYS: dict[str, lanczos.Key] = {
@@ -99,12 +100,12 @@ def top(
         remedy = "Ask for fewer, or restrict the Hessian to fewer layers."
         return _by_rows(operator.reserving(count, f"The search for {k:,} eigenvectors", remedy))
 
-    with exact_arithmetic(operator.layout.device):
+    with exact_arithmetic(operator.layout.device), progress.aside():
         rows = operator.zeros(0, size)
         if start is not None:
             rows = as_columns(start, size, "top(start=...)").T.to(rows)
         width = min(_width(operator, goal), goal.k)
-        values, vectors = lanczos.extreme_pairs(provide, goal, rows, width, generator)
+        values, vectors = lanczos.extreme_pairs(provide, goal, rows, width, generator, _report)
     return values, vectors.T
 
 
@@ -125,7 +126,7 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
         return gauss_rules(_by_rows(operator), signs, steps)
 
     with exact_arithmetic(layout.device):
-        groups = [rules(length(group)) for group in spans(0, probes, together)]
+        groups = [rules(length(group)) for group in progress.track(spans(0, probes, together))]
         nodes, weights = map(torch.cat, zip(*groups, strict=True))
         return Density(nodes, weights / probes)
 
@@ -136,18 +137,22 @@ def solve(
     """MINRES on the columns of `b`, P × k. It raises if the damped matrix is singular."""
     count = VECTORS_IN_MINRES * (b.shape[1] + 1) * len(b) * operator.layout.dtype.itemsize
     times = _by_rows(operator.reserving(count, "This solve", "Pass fewer columns at a time."))
-    with exact_arithmetic(operator.layout.device):
+    with exact_arithmetic(operator.layout.device), progress.aside():
         # A `b` such as the gradient may lie in the range of a singular Hessian, and hide that it is
         # singular. A random right-hand side shows it.
         probe = operator.zeros(0 if damping else 1, len(b))
         rows = torch.cat([b.T.to(probe), probe.normal_(generator=_generator(operator, 0))])
-        solver = Minres(lambda v: times(v).add_(v, alpha=damping), rows, tol, max_steps)
+        solver = Minres(lambda v: times(v).add_(v, alpha=damping), rows, tol, max_steps, _report)
         try:
             return solver.solve()[: b.shape[1]].T
         except Singular:
             raise inverse.singular(
                 damping, "the solution grows past what rounding allows"
             ) from None
+
+
+def _report(residual: float) -> None:
+    progress.note("residual", f"{residual:.1e}")
 
 
 def _by_rows(operator: Operator) -> Times:

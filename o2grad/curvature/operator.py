@@ -1,7 +1,7 @@
 """A weighted sum of tapes, and the loop over them that every read makes."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
@@ -13,17 +13,17 @@ from o2grad.backprop.products import Products
 from o2grad.backprop.tape import Tape
 from o2grad.blocks import sinks
 from o2grad.curvature.dataset.ranks import AllReduce, Ranks
-from o2grad.curvature.entries import DenseSum, add_diagonal, dense_dry_run
+from o2grad.curvature.entries import DenseSum, add_diagonal, dense_dry_run, diagonal_dry_run
 from o2grad.curvature.layout import Layout
-from o2grad.curvature.progress import Progress, seed_bar
 from o2grad.errors import NotFiniteError
 from o2grad.memory import allocation, heap
-from o2grad.memory.budget import Budget, DryRun
+from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.limits import applying
 from o2grad.memory.pages import PagePool
 from o2grad.memory.shelf import Shelf
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 
 Tapes = Generator[tuple[Tape, float], None, None]
 """Pairs of a tape and its weight. Close it after use: it may hold a model in an earlier state."""
@@ -35,6 +35,9 @@ class TapeSource(Protocol):
     shelf: Shelf[Any]
     """Those that it keeps, which count in the budget of every operator that has this source."""
 
+    tape_count: int
+    """The number of tapes in its first pass."""
+
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """Each tape in turn, small enough for `dry_run` to fit the `budget` where that can be."""
 
@@ -43,7 +46,8 @@ class _DerivedSource:
     """The tapes of another source, with `change` applied to each."""
 
     def __init__(self, source: TapeSource, change: Callable[[Tape], Tape]) -> None:
-        self.source, self.change, self.shelf = source, change, source.shelf
+        self.source, self.change = source, change
+        self.shelf, self.tape_count = source.shelf, source.tape_count
         self._derived: WeakKeyDictionary[Tape, Tape] = WeakKeyDictionary()
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
@@ -75,6 +79,11 @@ class Term(NamedTuple):
     changes: tuple[str, ...] = ()
     """The names of the changes by which it was derived, which the ranks compare."""
 
+    @property
+    def tape_count(self) -> int:
+        """About how many tapes it has."""
+        return 1 if isinstance(self.source, Tape) else self.source.tape_count
+
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         if isinstance(self.source, Tape):
             yield self.source, self.scale
@@ -97,10 +106,12 @@ class Operator:
     terms: Sequence[Term]
     layout: Layout
     budget: Budget = field(default_factory=Budget)
-    progress: bool = False
-    """Whether a read of entries from kept tapes shows a bar. A loader shows its own."""
+    shows_progress: Callable[[], bool | None] = bool
+    """Gives the `shown` of `progress.reading`, for a read that starts now. By default, false."""
     ranks: Ranks = field(default_factory=Ranks)
     pages: PagePool = field(default_factory=PagePool)
+    repeats: Mapping[Tape, int] = field(default_factory=dict)
+    """In a forecast, the number of tapes that each of this operator's stands for."""
     _products: WeakKeyDictionary[Tape, Products] = field(
         default_factory=WeakKeyDictionary, init=False
     )
@@ -155,6 +166,7 @@ class Operator:
         dry_run = dry_run or DryRun("products", self._dry_run_products)
         with (
             exact_arithmetic(self.layout.device),
+            progress.part(0 if dry_run is PREPARATION else 1),
             closing(self._over_ranks(dry_run, all_reduce or AllReduce())) as tapes,
         ):
             try:
@@ -166,16 +178,19 @@ class Operator:
 
     def _over_ranks(self, dry_run: DryRun, all_reduce: AllReduce) -> Tapes:
         shared = [term for term in self.terms if term.shared]
-        with self.ranks.together():
+        share = sum(term.tape_count for term in shared) / max(
+            sum(t.tape_count for t in self.terms), 1
+        )
+        with self.ranks.together(), progress.part(share):
             yield from self._within_budget(shared, dry_run)
         if self.ranks.size > 1:
             terms = [(term.scale, *term.changes) for term in shared]
             numbers = hash(tuple(entry.number for entry in self.layout.entries))
             self.ranks.add_up(all_reduce._replace(topic=(all_reduce.topic, terms, numbers)))
-        yield from self._within_budget((term for term in self.terms if not term.shared), dry_run)
+        yield from self._within_budget([term for term in self.terms if not term.shared], dry_run)
 
-    def _within_budget(self, terms: Iterable[Term], dry_run: DryRun) -> Tapes:
-        for term in terms:
+    def _within_budget(self, terms: list[Term], dry_run: DryRun) -> Tapes:
+        for term in progress.track(terms, [term.tape_count for term in terms]):
             with closing(term.tapes(self.budget, dry_run)) as tapes:
                 for tape, weight in tapes:
                     interrupts.deliver()
@@ -225,17 +240,12 @@ class Operator:
         return sink.matrix
 
     def diagonal(self) -> Tensor:
-        size, offsets = self.layout.size, self.layout.offsets
-        sink = sinks.Diagonal(self.zeros(size), offsets)
-
-        def first_tiles(tape: Tape) -> None:
-            add_diagonal(tape, sinks.DryRunDiagonal(self.zeros(size), offsets), 1, Progress())
-
+        sink = sinks.Diagonal(self.zeros(self.layout.size), self.layout.offsets)
         heap.keep_temporaries_mapped()
-        dry_run = DryRun("diagonal", first_tiles)
-        with self._seed_bar() as bar, self.tapes(dry_run, AllReduce([sink.vector])) as tapes:
+        dry_run = diagonal_dry_run(self.layout)
+        with self.tapes(dry_run, AllReduce([sink.vector])) as tapes:
             for tape, weight in tapes:
-                add_diagonal(tape, sink, weight, bar)
+                add_diagonal(tape, sink, weight)
                 del tape
         return sink.vector
 
@@ -248,16 +258,13 @@ class Operator:
         total = DenseSum(sink, self.budget)
         all_reduce = total.all_reduce(*(product or ())[:1]) if self.ranks.size > 1 else None
         dry_run = dense_dry_run(sink.parameters, sink.wants)
-        with self._seed_bar() as bar, self.tapes(dry_run, all_reduce) as tapes:
+        with self.tapes(dry_run, all_reduce) as tapes:
             for tape, weight in tapes:
-                total.add(tape, weight, bar)
+                total.add(tape, weight)
                 if product:
                     self.products(tape).add_product(*product, weight)
                 del tape
             total.flush()
-
-    def _seed_bar(self) -> AbstractContextManager[Progress]:
-        return seed_bar(self.progress and not self.replays)
 
     def _dry_run_products(self, tape: Tape) -> None:
         products = self.products(tape)

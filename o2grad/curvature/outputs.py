@@ -15,6 +15,7 @@ from o2grad.memory import allocation
 from o2grad.memory.budget import DryRun
 from o2grad.operations.node_view import Slot
 from o2grad.operations.signatures import Signature
+from o2grad.timing import progress
 
 
 def output_block(operator: Operator, name: str) -> Tensor:
@@ -39,7 +40,7 @@ def output_block(operator: Operator, name: str) -> Tensor:
     # A call that several terms went through is one variable, and has its rows once.
     starts: dict[Hashable, int] = {}
     size = 0
-    with operator.tapes(dry_run) as tapes:
+    with progress.aside(), operator.tapes(dry_run) as tapes:
         for tape, _ in tapes:
             for slot, call in _calls(tape, signature).items():
                 if call not in starts:
@@ -68,7 +69,7 @@ def _calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
 
 def _add(result: Tensor, tape: Tape, weight: float, starts: dict[int, int]) -> None:
     """Add one tape's share. `starts` has the first row for the slot of each call's output."""
-    for source, start in starts.items():
+    for source, start in progress.track(starts.items()):
         for span, cotangents in output_rows(tape, starts, source):
             rows = result[start + span.start : start + span.stop]
             for target, column in starts.items():

@@ -14,9 +14,11 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error
 from o2grad.files import as_path, replacing
+from o2grad.linalg import eigen
 from o2grad.memory import allocation
 from o2grad.memory.limits import applying
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 
 
 def is_sparse(as_type: str) -> bool:
@@ -96,11 +98,14 @@ def as_eigenpairs(hessian: Hessian, diagonal_blocks: bool) -> tuple[Tensor, Tens
     with exact_arithmetic(layout.device):
         whole.begin(overwritten=False)
         if not diagonal_blocks:
-            raw = spectrum.decompose(hessian._exact.factors, complete=True)
+            cost = eigen.cost(hessian._exact.rank, vectors=True)
+            with progress.before(cost, layout.dtype, layout.device):
+                factors = hessian._exact.factors
+            raw = spectrum.decompose(factors, complete=True)
             spectrum.write_vectors(raw, whole.matrix)
             return spectrum.all_values(raw), whole.matrix
         layers = layout.by_layer().values()
-        parts = [part._exact.factors for part in hessian.by_layer().values()]
+        parts = [part._exact.factors for part in progress.track(hessian.by_layer().values())]
         spectra = [spectrum.decompose(part, complete=True) for part in parts]
         values, order = torch.cat([spectrum.all_values(raw) for raw in spectra]).sort(stable=True)
         places = order.argsort()

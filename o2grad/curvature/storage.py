@@ -62,8 +62,13 @@ def _describe_bands(frame: Frame, tensors: dict[str, Tensor]) -> list[list[dict[
     for index, band in enumerate(frame.bands):
         for start, part in band.items():
             tensors |= {f"left{index}_{start}": part.left, f"right{index}_{start}": part.right}
+            if part.scale is not None:
+                tensors[f"scale{index}_{start}"] = part.scale
     return [
-        [{"start": start, "transposed": part.transposed} for start, part in band.items()]
+        [
+            {"start": start, "transposed": part.transposed, "scaled": part.scale is not None}
+            for start, part in band.items()
+        ]
         for band in frame.bands
     ]
 
@@ -140,8 +145,10 @@ def _read_frame(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) ->
             start = fields["start"]
             left, right = tensor(f"left{index}_{start}", 4), tensor(f"right{index}_{start}", 3)
             fits = left.numel() and right.numel() and right.shape[:2] == left.shape[::3]
+            scale = tensor(f"scale{index}_{start}", 1) if fields["scaled"] else None
+            band[start] = part = OuterSums(left, right, bool(fields["transposed"]), scale)
+            fits = fits and (scale is None or len(scale) == part.size)
             _expect(bool(fits), "a part's sizes disagree")
-            band[start] = OuterSums(left, right, bool(fields["transposed"]))
         _expect(len({part.count for part in band.values()}) == 1, "a band's sizes disagree")
         bands.append(band)
     places = {(start, part.size) for band in bands for start, part in band.items()}

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import NotFiniteError, O2Error
+from o2grad.tuning import tuning
 
 # Enough rounds of scaling for the range of float64.
 EQUILIBRATIONS = 12
@@ -18,6 +19,11 @@ def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def eigvalsh(matrix: Tensor) -> Tensor:
     """`torch.linalg.eigvalsh`, with the checks of `eigh`."""
     return _carefully(matrix, vectors=False)[0]
+
+
+def cost(size: int, vectors: bool) -> int:
+    """The cost of `eigh` or, without `vectors`, of `eigvalsh`, in operations of the same dtype."""
+    return tuning.eigh_cost * size**3 // (3 if vectors else 8)
 
 
 def signed_root(matrices: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

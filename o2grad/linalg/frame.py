@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from o2grad.linalg.outer_sums import OuterSums, add_gram, stacked_entries
+from o2grad.linalg.outer_sums import OuterSums, add_gram, gram_cost, stacked_entries
 from o2grad.linalg.tiles import consecutive, length
+from o2grad.timing import progress
 
 Band = Mapping[int, OuterSums]
 """Some rows of ``Vᵀ``, as matrices side by side, each by its first entry. The rest is zero."""
@@ -61,7 +62,9 @@ class Frame:
     def gram(self, device: torch.device) -> Tensor:
         """``Vᵀ V`` in float64, since it has the squares of the singular values."""
         gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=device)
-        for _, parts in self._stacks():
+        stacks = [parts for _, parts in self._stacks()]
+        costs = [gram_cost([part.shape for part in parts]) for parts in stacks]
+        for parts in progress.track(stacks, costs):
             add_gram(gram, parts)
         return gram.tril_().add_(gram.tril(-1).T)
 

@@ -7,6 +7,7 @@ In shapes, `n` and `m` are samples, `c` and `d` seeds, `t` and `u` locations, `o
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +17,64 @@ from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
 from o2grad.tuning import tuning
 
+# A Gram matrix is summed in float64, in which a product takes this many times as long.
+WIDENING = 2
+
+
+class RowShape(NamedTuple):
+    """The sizes of an `OuterSums`, from which its costs follow, in the units of `tuning`."""
+
+    samples: int
+    seeds: int
+    channels: int
+    locations: int
+    columns: int
+    is_scaled: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.samples * self.seeds
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.columns
+
+    @property
+    def entries_cost(self) -> int:
+        """The cost of multiplying the factors out, and of one pass over the result."""
+        return self.rows * self.size * (2 * self.locations + 3 * tuning.memory_pass_cost)
+
+    @property
+    def squares_cost(self) -> int:
+        """The cost of `OuterSums.add_squares`."""
+        return 2 * self.samples * self.size if self.locations == 1 else self.entries_cost
+
 
 @dataclass(frozen=True)
 class OuterSums:
     """The matrix whose row ``(n, c)`` is ``Σ_t left[n, c, o, t] · right[n, t, k]``.
 
     A row runs over ``(o, k)``, or over ``(k, o)`` if the weight is stored `transposed`. The two
-    factors can be far smaller than the matrix.
+    factors can be far smaller than the matrix. Each row is also multiplied by `scale`, entry by
+    entry, as a mask or a preconditioner asks.
     """
 
     left: Tensor
     right: Tensor
     transposed: bool = False
+    scale: Tensor | None = None
 
     @classmethod
     def of_entries(cls, entries: Tensor) -> "OuterSums":
         """The matrix with the given `entries`, ``[n, c, entry]``."""
         return cls(entries.unsqueeze(3), entries.new_ones(len(entries), 1, 1))
+
+    @property
+    def shape(self) -> RowShape:
+        samples, seeds, channels, locations = self.left.shape
+        return RowShape(
+            samples, seeds, channels, locations, self.right.shape[2], self.scale is not None
+        )
 
     @property
     def count(self) -> int:
@@ -45,7 +87,9 @@ class OuterSums:
         return self.left.shape[2] * self.right.shape[2]
 
     def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "OuterSums":
-        return replace(self, left=self.left.to(device, dtype), right=self.right.to(device, dtype))
+        left, right = self.left.to(device, dtype), self.right.to(device, dtype)
+        scale = None if self.scale is None else self.scale.to(device, dtype)
+        return OuterSums(left, right, self.transposed, scale)
 
     def of_samples(self, span: slice) -> "OuterSums":
         return replace(self, left=self.left[span], right=self.right[span])
@@ -70,7 +114,8 @@ class OuterSums:
             left = self.left[:, :, lines].reshape(count, -1, locations)
             product = left * self.right if locations == 1 else torch.bmm(left, self.right)
         start = span.start - lines.start * width
-        return product.reshape(self.count, -1)[:, start : start + length(span)]
+        entries = product.reshape(self.count, -1)[:, start : start + length(span)]
+        return entries if self.scale is None else entries.mul_(self.scale[span])
 
     def times(self, vectors: Tensor) -> Tensor:
         """The product with `vectors`, which has a row for each entry of the weight."""
@@ -81,7 +126,7 @@ class OuterSums:
             return result
         for index, vector in enumerate(vectors.T):
             interrupts.deliver()
-            outputs = self._as_weight(vector) @ self.right.mT  # [n, o, t]
+            outputs = self._scaled(self._as_weight(vector)) @ self.right.mT  # [n, o, t]
             result[:, index] = torch.bmm(
                 self.left.flatten(2), outputs.flatten(1)[..., None]
             ).ravel()
@@ -97,7 +142,7 @@ class OuterSums:
             interrupts.deliver()
             mixed = self.mixed(each.reshape(len(self.left), 1, -1)).left[:, 0]
             product = mixed.transpose(0, 1).flatten(1) @ self.right.flatten(0, 1)
-            self._as_weight(vector).add_(product)
+            self._as_weight(vector).add_(self._scaled(product))
 
     def mixed(self, weights: Tensor) -> "OuterSums":
         """The matrix whose row ``(n, d)`` is ``Σ_c weights[n, d, c]`` times row ``(n, c)``."""
@@ -108,7 +153,7 @@ class OuterSums:
         """The sum of the squares of all entries, in float64."""
         channels, locations = self.left.shape[2:]
         total = self.left.new_zeros((), dtype=torch.float64)
-        if locations * (channels + self.right.shape[2]) < self.size:
+        if self.scale is None and locations * (channels + self.right.shape[2]) < self.size:
             left = torch.einsum("ncot,ncou->ntu", self.left, self.left)
             return total + (left * (self.right @ self.right.mT)).sum().abs()
         for span in self.tiles():
@@ -118,10 +163,10 @@ class OuterSums:
     def add_squares(self, out: Tensor, weights: Tensor) -> None:
         """Add each row's squared entries, times its number in `weights`, to the vector `out`."""
         if self.left.shape[3] == 1:
-            squares = replace(self, left=self.left.square()).mixed(
-                weights.view(len(self.left), 1, -1)
-            )
-            self._as_weight(out).add_(squares.left[:, 0, :, 0].T @ self.right[:, 0].square())
+            squares = replace(self, left=self.left.square())
+            sums = squares.mixed(weights.view(len(self.left), 1, -1)).left[:, 0, :, 0]
+            unscaled = sums.T @ self.right[:, 0].square()
+            self._as_weight(out).add_(self._scaled(self._scaled(unscaled)))
             return
         for span in self.tiles():
             out[span].addmv_(self.entries(span).square_().T, weights)
@@ -130,6 +175,10 @@ class OuterSums:
         """A view of a vector as ``[o, k]``."""
         channels = self.left.shape[2]
         return vector.view(-1, channels).T if self.transposed else vector.view(channels, -1)
+
+    def _scaled(self, weight: Tensor) -> Tensor:
+        """An ``[o, k]`` times `scale`."""
+        return weight if self.scale is None else weight * self._as_weight(self.scale)
 
     def _mixes_first(self, vectors: int) -> bool:
         """Whether a product with so many vectors is cheaper if it does not form the rows."""
@@ -150,7 +199,8 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
 
     They are taken in the dtype of `gram`. Its upper triangle is left undefined.
     """
-    if _gram_cost(parts, by_factors=True) < _gram_cost(parts, by_factors=False):
+    shapes, are_alike = [part.shape for part in parts], len({p.transposed for p in parts}) == 1
+    if are_alike and _cost_by_factors(shapes) < _cost_by_entries(shapes):
         return _add_gram_by_factors(gram, parts)
     for _, entries in stacked_entries(parts):
         entries = entries.to(gram)
@@ -158,25 +208,27 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
             gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
 
 
-def _gram_cost(parts: Sequence[OuterSums], by_factors: bool) -> float:
-    """The cost of `add_gram` by one of its two routes, in the units of `tuning`."""
-    first, count = parts[0], sum(part.count for part in parts)
-    widening = 8 // first.left.element_size()
-    if not by_factors:
-        forming = sum(part.count * part.left.shape[3] for part in parts) * 2
-        passes = 3 * count * tuning.memory_pass_cost
-        return first.size * (
-            forming + passes + widening * count * (count + min(count, _strip(count)))
-        )
-    channels, columns = first.left.shape[2], first.right.shape[2]
-    forms = {(part.right.shape[2], part.transposed) for part in parts}
-    if columns == 1 or len(forms) > 1:
+def gram_cost(shapes: Sequence[RowShape]) -> float:
+    """The cost of `add_gram` for parts of these shapes, by the cheaper of its two routes."""
+    return min(_cost_by_entries(shapes), _cost_by_factors(shapes))
+
+
+def _cost_by_entries(shapes: Sequence[RowShape]) -> int:
+    count = sum(shape.rows for shape in shapes)
+    products = WIDENING * shapes[0].size * count * (count + min(count, _strip(count)))
+    return products + sum(shape.entries_cost for shape in shapes)
+
+
+def _cost_by_factors(shapes: Sequence[RowShape]) -> float:
+    first, count = shapes[0], sum(shape.rows for shape in shapes)
+    if first.columns == 1 or any(s.is_scaled or s.columns != first.columns for s in shapes):
         return math.inf
-    patches = sum(len(part.right) * part.right.shape[1] for part in parts)
-    deltas = sum(part.count * part.left.shape[3] for part in parts) * channels
-    passes = 0 if patches == sum(len(part.left) for part in parts) else 2 * tuning.memory_pass_cost
-    moving = deltas * (patches + count + passes * sum(len(part.left) for part in parts))
-    return 1.5 * widening * (patches**2 * columns + moving)
+    samples = sum(shape.samples for shape in shapes)
+    patches = sum(shape.samples * shape.locations for shape in shapes)
+    deltas = sum(shape.rows * shape.locations for shape in shapes) * first.channels
+    passes = 0 if patches == samples else 2 * tuning.memory_pass_cost
+    moving = deltas * (patches + count + passes * samples)
+    return 1.5 * WIDENING * (patches**2 * first.columns + moving)
 
 
 def _strip(count: int) -> int:

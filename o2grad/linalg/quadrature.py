@@ -5,6 +5,7 @@ from torch import Tensor
 
 from o2grad.linalg import eigen
 from o2grad.linalg.krylov import Times, inverse, lanczos_step, norms
+from o2grad.timing import progress
 
 
 def gauss_rules(times: Times, probes: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -16,7 +17,7 @@ def gauss_rules(times: Times, probes: Tensor, steps: int) -> tuple[Tensor, Tenso
     vector = probes * inverse(norms(probes))
     previous, beta = torch.zeros_like(vector), vector.new_zeros(len(vector), 1)
     alphas, betas = [], []
-    for _ in range(steps):
+    for _ in progress.track(range(steps)):
         alpha, beta, following = lanczos_step(times, vector, previous, beta)
         previous, vector = vector, following
         alphas.append(alpha)

@@ -16,6 +16,7 @@ from o2grad.memory.limits import Limits, applying
 from o2grad.memory.meter import Meter, bytes_held
 from o2grad.memory.shelf import Shelf
 from o2grad.memory.sizes import format_bytes
+from o2grad.timing import progress
 
 # Values of `Limits.share`: the smallest, that of `memopt`, and the largest on a GPU.
 LEAST_SHARE = 1 / 64
@@ -203,7 +204,8 @@ class Budget:
         key = (dry_run.key, share, tuple(tape.sizes), tape.graph_bytes)
         if key not in self._peaks:
             held = tape.graph_bytes + bytes_held([tape])
-            with applying(self._largest._replace(share=share)), self.meter(held) as meter:
+            limits = self._largest._replace(share=share)
+            with applying(limits), self.meter(held) as meter, progress.aside():
                 dry_run.run(tape)
             self._peaks[key] = held + meter.peak
         return self._peaks[key]

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from o2grad.timing import progress
+
 # A second Ctrl-C after this many seconds does not wait, so that code which hangs can be stopped.
 _PATIENCE = 1
 
@@ -60,6 +62,10 @@ def deferred() -> Iterator[None]:
 
 
 def deliver() -> None:
-    """Pass a Ctrl-C that waits to the program's handler. Each long loop of a read calls this."""
+    """Pass a Ctrl-C that waits to the program's handler, and keep the bar's clock running.
+
+    Each long loop of a read calls this.
+    """
+    progress.refresh()
     if _current.gate is not None:
         _current.gate.deliver()

@@ -38,7 +38,7 @@ def test_within_the_block_of_a_single_chunk(samples, tune):
     (block_row,) = plan.block_rows
     assert block_row.seeds <= block_row.sweep.chunk()
     with pytest.raises(KeyboardInterrupt), interrupts.deferred():
-        assemble(plan, sink, 1, None, lambda seeds: None, is_first_tape=True)
+        assemble(plan, sink, 1, None, is_first_tape=True)
     assert sink.matrix.isnan().double().mean() > 0.9
 
 

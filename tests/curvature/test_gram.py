@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from benchmarks.real_size import resnet
 from benchmarks.workloads import Transformer, mlp
@@ -311,17 +311,40 @@ def test_a_frame_that_does_not_fit_names_the_budget():
         hessian.eigvalsh()
 
 
+@pytest.mark.parametrize("positions", [1, 2])
+def test_masks_and_preconditioners_keep_the_factors(positions):
+    net = nn.Sequential(nn.Conv1d(12, 9, 1), nn.ReLU(), nn.Flatten(), nn.Linear(9 * positions, 3))
+    net, x, y = pruned(net), torch.randn(2, 12, positions), torch.tensor([0, 2])
+    expected = batched_hessian(lambda: CE(net(x), y), net)
+    by = torch.rand(len(expected)) + 0.5
+    hessian = hessian_of(net, CE, x, y).preconditioned(by)
+    for name, own, block in own_blocks(hessian, expected / by.outer(by).sqrt()):
+        assert_spectrum_exact(own, block)
+        assert_exact(own.diagonal(), block.diagonal())
+        if name == "0":
+            assert max(rows.right.shape[2] for rows, _, _ in own.eigh()._basis.placed()) == 12
+
+
+def test_a_curved_parametrization_keeps_its_diagonal():
+    net, x, y = mlp(12, 9, 3), torch.randn(2, 12), torch.tensor([0, 2])
+    parametrize.register_parametrization(net[0], "weight", nn.Softplus())
+    expected = batched_hessian(lambda: CE(net(x), y), net)
+    for _, own, block in own_blocks(hessian_of(net, CE, x, y), expected):
+        assert_spectrum_exact(own, block)
+
+
 @pytest.mark.cpu
 def test_files(tmp_path):
     net, x = NETS["transformer"]()
     part = hessian_of(net, CE, x, torch.tensor([0, 2, 1, 2])).gauss_newton()
+    part = part.preconditioned(torch.rand(part.shape[0]) + 0.5)
     (part + 2 * part).eigh().save(path := tmp_path / "spectrum.npz")
     loaded = Spectrum.load(path)
     assert_exact(loaded.vectors * loaded.values @ loaded.vectors.T, 3 * part.to_dense())
 
     arrays = dict(np.load(path))
     assert json.loads(str(arrays["header"]))["version"] == 2
-    for name in ("left0_0", "right0_0", "left1_0"):
+    for name in ("left0_0", "right0_0", "left1_0", "scale0_0"):
         for axis in range(arrays[name].ndim):
             np.savez(path, **arrays | {name: arrays[name].repeat(2, axis)})
             with pytest.raises(O2Error, match="not a whole file"):

@@ -19,7 +19,6 @@ READS = {
     "gradient": lambda h: h.gradient,
     "product": lambda h: h @ torch.ones(h.shape[0]),
     "eigvalsh": lambda h: h.eigvalsh(),
-    "explain": lambda h: h.explain(),
     "output_block": lambda h: h.output_block("0"),
 }
 

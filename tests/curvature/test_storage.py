@@ -39,10 +39,11 @@ def test_round_trip(spectrum, tmp_path):
     assert_exact(dense(loaded), dense(spectrum), 1e-14)
 
 
-def test_a_file_of_version_1_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens(version):
     """It holds the spectrum of the matrix in the text file."""
-    expected = torch.from_numpy(np.loadtxt(STORED / "spectrum-v1.txt"))
-    loaded = Spectrum.load(STORED / "spectrum-v1.npz")
+    expected = torch.from_numpy(np.loadtxt(STORED / f"spectrum-v{version}.txt"))
+    loaded = Spectrum.load(STORED / f"spectrum-v{version}.npz")
     assert_exact(dense(loaded), expected + torch.eye(len(expected)))
 
 

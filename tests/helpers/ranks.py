@@ -70,6 +70,10 @@ def whole_set():
     assert_exact(h.gauss_newton().trace(), alone.gauss_newton().trace())
     assert_exact(nodes := h.density(6).nodes, alone.density(6).nodes, 1e-8)
     assert_all_agree(torch.cat([top, nodes.flatten()]))
+    by = torch.linspace(1, 2, 43)
+    assert_exact(h.preconditioned(by).to_dense(), expected / by.outer(by).sqrt())
+    assert_exact(h.by_layer()["0"].eigvalsh(), torch.linalg.eigvalsh(expected[:25, :25]))
+    assert "seconds" in h.explain("eigh")
     own = world.rank()
     assert_exact((own * alone + 2 * h).to_dense(), (2 + own) * expected)
     for part, rows in ((h, slice(43)), (h.restrict("2.bias"), slice(40, 43))):

@@ -167,16 +167,6 @@ def test_a_disabled_model_compiles_to_one_graph(case, data):
     assert torch.equal(compiled(data[0]), model.module(data[0]))
 
 
-def test_progress_bar(case, capsys):
-    model, _ = case
-    model.enable_progressbar()
-    model.get_hessian()
-    assert "100%" in capsys.readouterr().err
-    model.disable_progressbar()
-    model.get_hessian()
-    assert capsys.readouterr() == ("", "")
-
-
 @pytest.mark.parametrize(
     ("shape", "result"),
     [

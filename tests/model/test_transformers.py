@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from examples import distilgpt2
 from o2grad import O2Error, O2Model, check
-from o2grad.curvature import explain
 from o2grad.operations import normalise
 from tests.helpers.jacobians import batched_hessian
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, paths
@@ -83,9 +82,9 @@ def after_backward(net, batch):
     ("build", "attention"),
     [*((b, a) for b in (gpt2, bert, vit) for a in ("sdpa", "eager")), (resnet, None)],
 )
-def test_the_models_own_loss(build, attention, training, no_downcasts, monkeypatch):
+def test_the_models_own_loss(build, attention, training, no_downcasts, tune):
     if training or attention == "eager":  # The forecast of memory is slow, so once for each model.
-        monkeypatch.setattr(explain, "LARGEST_FORECAST", 0)
+        tune(forecast_dry_run_cost=0)
     net, batch = build(attn_implementation=attention)
     model, expected = after_backward(net.train(training), batch)
     assert_every_read_exact(model, expected)
@@ -198,7 +197,7 @@ def test_an_own_loss_that_cannot_be_weighted_is_refused():
 def test_explain_does_not_rehearse_a_read_that_nobody_could_store():
     net = nn.Embedding(400_000, 4)
     h = O2Model(net).hessian(net(torch.arange(3)).square().sum())
-    assert "fast" in h.explain() and h.explain().endswith("not estimated at this size")
+    assert "would not fit" in h.explain()
 
 
 def test_one_product_over_fewer_tokens_than_a_layer_is_wide(no_downcasts):

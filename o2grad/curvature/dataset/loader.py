@@ -3,8 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Generator, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -21,15 +21,15 @@ from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.dataset.weights import BatchWeights
 from o2grad.curvature.operator import Tapes
 from o2grad.curvature.own_pass import OwnPass, root_of
-from o2grad.curvature.progress import Progress, batch_bar
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.meter import bytes_held
 from o2grad.state import interrupts
 from o2grad.state.containers import find, replace
+from o2grad.timing import progress
 
-Pieces = Iterator[tuple[Hashable, Batch]]
+Pieces = Generator[tuple[Hashable, Batch], None, None]
 """The pieces of all batches, each after a key that is the same in every pass."""
 
 _CHANGED = (
@@ -89,14 +89,13 @@ class LoaderTapes:
         loader: Iterable[Any],
         own_pass: OwnPass,
         budget: Budget,
-        progress: bool | None,
         largest_piece: float | None = None,
         ranks: Ranks | None = None,
         keeps: bool = False,
     ) -> None:
         self._keeps, self._kept = keeps, KeptTapes()
         self.shelf = self._kept.shelf
-        self._loader, self._progress, self._largest_piece = loader, progress, largest_piece
+        self._loader, self._largest_piece = loader, largest_piece
         self._own_pass, self._parameters = own_pass, own_pass.parameters()
         self._metered = budget.limit is not None
         self._piece_sizes: dict[Hashable, float] = {}
@@ -107,6 +106,7 @@ class LoaderTapes:
             for _, piece in pieces:
                 self._add_loss(piece, self._first, budget)
                 del piece
+        self.tape_count = self._first.pieces
         self._total_weight = sum(ranks.gather("adding the weights", self._first.weight))
         if not self._total_weight:
             raise O2Error(
@@ -119,10 +119,10 @@ class LoaderTapes:
         if not self._kept.replace_a_pass(budget, dry_run):
             yield from self._tapes_of_a_pass(budget, dry_run)
             return
-        with batch_bar(self._progress, len(self.shelf)) as bar:
-            for pair in self._kept.tapes(dry_run):
+        count = len(self.shelf)
+        for index, pair in enumerate(self._kept.tapes(dry_run)):
+            with _batch_part(index, count):
                 yield pair
-                bar.advance(1)
 
     def _tapes_of_a_pass(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """One pass, during which the model holds its earlier state."""
@@ -195,22 +195,23 @@ class LoaderTapes:
     ) -> Iterator[Pieces]:
         """Go through the loader in the earlier state, and add each batch's data to `totals`."""
 
-        def pieces(bar: Progress) -> Pieces:
-            for batch in self._batches():
-                totals.add_data(batch)
-                size = self._piece_size(batch, budget, dry_run)
-                if is_first and totals.batches == 1 and size < splitting.count_samples(batch):
-                    self._require_additive(splitting.some_of(batch, int(size)), budget)
-                for number, piece in enumerate(splitting.pieces(batch, size)):
-                    budget.latest.trim_heap()
-                    totals.pieces += 1
-                    yield (id(self), totals.batches, number), piece
-                del batch, piece
-                bar.advance(1)
+        count = operator.length_hint(self._loader) if is_first else self._first.batches
 
-        length = operator.length_hint(self._loader) or None
-        with self._replaying(), batch_bar(self._progress, length) as bar:
-            yield pieces(bar)
+        def pieces() -> Pieces:
+            for batch in self._batches():
+                with _batch_part(totals.batches, count):
+                    totals.add_data(batch)
+                    size = self._piece_size(batch, budget, dry_run)
+                    if is_first and totals.batches == 1 and size < splitting.count_samples(batch):
+                        self._require_additive(splitting.some_of(batch, int(size)), budget)
+                    for number, piece in enumerate(progress.track(splitting.pieces(batch, size))):
+                        budget.latest.trim_heap()
+                        totals.pieces += 1
+                        yield (id(self), totals.batches, number), piece
+                del batch, piece
+
+        with self._replaying(), closing(pieces()) as each:
+            yield each
 
     def _require_additive(self, piece: Batch, budget: Budget) -> None:
         """Raise unless the loss of `piece` is that of its thirds together.
@@ -282,6 +283,13 @@ class LoaderTapes:
     def _replaying(self) -> AbstractContextManager[None]:
         vars(self).pop("_snapshot_bytes", None)  # A pass may add modules to the snapshot.
         return self._own_pass.isolated(self._snapshot)
+
+
+def _batch_part(index: int, count: int) -> AbstractContextManager[None]:
+    """The share of the bar for one of `count` batches. A `count` of zero is unknown."""
+    if count != 1:
+        progress.note("batch", f"{index + 1}/{count or '?'}")
+    return progress.part(1 / (count - index) if index < count else 0)
 
 
 def _detached(pair: Any, device: torch.device) -> Any:

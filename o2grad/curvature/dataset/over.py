@@ -19,6 +19,7 @@ from o2grad.curvature.own_pass import OwnPass
 from o2grad.errors import O2Error
 from o2grad.memory.budget import Budget
 from o2grad.state.rng import RandomState
+from o2grad.timing import progress
 
 # The most samples in a piece, if `per_batch` asks for pieces.
 PER_BATCH = 32
@@ -29,7 +30,6 @@ def term_over(
     own_pass: OwnPass,
     layout: Layout,
     budget: Budget,
-    progress: bool | None,
     per_batch: bool,
     ranks: Ranks,
 ) -> Term:
@@ -39,19 +39,20 @@ def term_over(
         warnings.warn(
             f"This DistributedSampler evens out the shards with {repeats} repeated samples, which "
             "count twice. Use uneven shards: Subset(data, range(rank, len(data), ranks)).",
-            stacklevel=4,
+            stacklevel=5,
         )
     largest = None
     if per_batch or budget.limit is not None:
-        largest = _largest_piece(loader, own_pass, layout, per_batch)
+        with progress.aside():
+            largest = _largest_piece(loader, own_pass, layout, per_batch)
     keeps = not (per_batch or budget.frugal)  # Both are asked for to save memory.
     try:
-        source = LoaderTapes(loader, own_pass, budget, progress, largest, ranks, keeps)
+        source = LoaderTapes(loader, own_pass, budget, largest, ranks, keeps)
     except Unsplittable:
         # The first few samples hid an interaction. A budget can still try whole batches.
         if largest != math.inf or ranks.size > 1:
             raise
-        source = LoaderTapes(loader, own_pass, budget, progress, None, ranks, keeps)
+        source = LoaderTapes(loader, own_pass, budget, None, ranks, keeps)
     return Term(1, source, shared=ranks.group is not None)
 
 
@@ -91,11 +92,11 @@ def _obstacle(few: Batch, own_pass: OwnPass, layout: Layout) -> str | None:
 
     halves = list(splitting.pieces(few, -(-splitting.count_samples(few) // 2)))
     try:
-        whole = LoaderTapes([few], own_pass, frugal, progress=False)
+        whole = LoaderTapes([few], own_pass, frugal)
         if whole.is_random():
             return "the model draws random numbers, as dropout does"
         expected = product(whole)
-        found = product(LoaderTapes(halves, own_pass, frugal, progress=False))
+        found = product(LoaderTapes(halves, own_pass, frugal))
     except FAILURES as error:
         return f"part of it fails with: {str(error).rstrip('.')}"
     if (found - expected).norm() > torch.finfo(found.dtype).eps ** 0.5 * expected.norm():

@@ -7,6 +7,7 @@ from o2grad.blocks import sinks
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error
 from o2grad.memory import allocation
+from o2grad.timing import progress
 
 
 def by_rows(operator: Operator) -> Tensor:
@@ -26,7 +27,7 @@ def by_rows(operator: Operator) -> Tensor:
     with ranks.together():
         allocation.require(2 * count, layout.device, "Twice a rank's rows", "Use more ranks.")
         operator = operator.reserving(count, "Another rank's rows", "Use more ranks.")
-    for owner in range(ranks.size):
+    for owner in progress.track(range(ranks.size)):
         start = min(owner * height, size)
         band = operator.zeros(min(height, size - start), size)
         operator.fill(sinks.Band(band, start, layout.offsets))

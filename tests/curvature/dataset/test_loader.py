@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from benchmarks.workloads import mlp
 from o2grad import O2Error, O2Model
@@ -284,17 +284,6 @@ def test_no_batch_waits_for_the_garbage_collector(name, monkeypatch):
     finally:
         gc.enable()
     assert meter.live <= 8 < meter.peak / 100
-
-
-def test_progress_bar(capsys, tune):
-    model = O2Model(zoo.mlp(), MSE)
-    loader = DataLoader(TensorDataset(torch.randn(7, 3), torch.randn(7, 2)), 3)
-    tune(progress_delay=0)
-    for switch, shown in ((None, True), ("disable", False), ("enable", True)):
-        if switch:
-            getattr(model, f"{switch}_progressbar")()
-        model.hessian_over(loader).trace()
-        assert ("/3" in capsys.readouterr().err) == shown
 
 
 def test_a_failed_read_puts_the_model_back():

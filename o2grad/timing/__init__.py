@@ -1,0 +1,1 @@
+"""How long a read takes: turning costs into seconds, and showing its progress."""
