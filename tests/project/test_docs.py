@@ -48,4 +48,6 @@ def test_demo(tmp_path, monkeypatch, capsys):
     errors = [float(error) for error in re.findall(r"against autograd: (\S+)", printed)]
     assert len(errors) == 2
     assert max(errors) < 1e-5
-    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert re.search(r"eigenvalues of 31 layers took [\d.]+ s\n$", printed)
+    for each in (picture, tmp_path / "hessian-spectra.png"):
+        assert each.read_bytes().startswith(b"\x89PNG")
