@@ -25,6 +25,10 @@ distilgpt2: .venv/installed
 	$(BIN)/python examples/distilgpt2.py
 
 bench: .venv/installed
+	$(BIN)/python -m benchmarks.layers
+	$(BIN)/python -m benchmarks.traces
+	$(BIN)/python -m benchmarks.products
+	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overhead

@@ -94,7 +94,9 @@ class Forecaster:
         for term, each in self._building:
             are_kept = 2 * self._held * term.tape_count <= room
             total += each * term.tape_count * (1 if are_kept else forecast.passes)
-        return total + self.seconds_for(forecast.cost)
+        # Each pass also does Python's work for each tape, which decides the time of a small read.
+        steps = sum(n * (len(t.instructions) + 8) for t, n in self.operator.repeats.items())
+        return total + self.seconds_for(forecast.cost + 2 * forecast.passes * steps * tuning.call_cost)
 
     def seconds_for(self, cost: float) -> float:
         return pace.seconds(cost, self.layout.dtype, self.layout.device)
