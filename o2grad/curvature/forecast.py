@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -96,7 +97,9 @@ class Forecaster:
             total += each * term.tape_count * (1 if are_kept else forecast.passes)
         # Each pass also does Python's work for each tape, which decides the time of a small read.
         steps = sum(n * (len(t.instructions) + 8) for t, n in self.operator.repeats.items())
-        return total + self.seconds_for(forecast.cost + 2 * forecast.passes * steps * tuning.call_cost)
+        return total + self.seconds_for(
+            forecast.cost + 2 * forecast.passes * steps * tuning.call_cost
+        )
 
     def seconds_for(self, cost: float) -> float:
         return pace.seconds(cost, self.layout.dtype, self.layout.device)
@@ -160,12 +163,11 @@ class Forecaster:
     ) -> Forecast:
         """`steps` products with `width` vectors, for each of which `held` vectors are kept."""
         tapes, size = self.operator.repeats, self.layout.size
-        sweeps = max((self.operator.products(tape).bytes(width) for tape in tapes), default=0)
-        cost = self.product_cost(width) + tuning.memory_pass_cost * width * (held + 2) * size
+        cost = self._timed_product(width) + tuning.memory_pass_cost * width * (held + 2) * size
         name = "one product" if steps * width == 1 else f"{steps * width:,} products"
         name += ", or as many as the spectrum takes" if is_guess else ""
         seeds = steps * width * sum(tapes.values())
-        peak = self._held + sweeps + held * width * size * self.layout.dtype.itemsize
+        peak = self._product_peak(width) + held * width * size * self.layout.dtype.itemsize
         return Forecast({name: Line({}, seeds, steps * cost)}, seeds, self._capped(peak), steps)
 
     def gradient(self) -> Forecast:
@@ -181,7 +183,7 @@ class Forecaster:
             plan, dtype = frames.plan, torch.float64
             name, matrix = f"the {plan.rank:,} columns of V", "Gram matrix"
             line = Line({AT_THE_CURVATURE: None}, plan.passes, plan.cost)
-            peak = self._held + plan.bytes + self.products(1).peak
+            peak = plan.bytes + self._product_peak(1)
         else:
             name, matrix, dtype = "the core K", "core", layout.dtype
             finishing *= max(1 - self._idle_rows(layout) / max(size, 1), 0) ** 3
@@ -192,7 +194,7 @@ class Forecaster:
                 peak += layout.size**2 * dtype.itemsize * (size < layout.size)
             else:
                 line = Line({"products": None}, size * tapes, self.product_cost(size, layout))
-                peak = self.products(1, size).peak
+                peak = self._product_peak(size)
         lines = {
             name: line,
             f"the spectrum of a {size:,} × {size:,} {matrix}": Line(cost=finishing),
@@ -200,6 +202,24 @@ class Forecaster:
         peak = self._capped(peak + factors.eigh_bytes(size, dtype))
         refusal = factors.lack_of_room(size, dtype, layout.device)
         return Forecast(lines, line.seeds, peak, 1 + PLANNING_PASSES, refusal)
+
+    def _product_peak(self, width: int) -> int:
+        sweeps = (self.operator.products(tape).bytes(width) for tape in self.operator.repeats)
+        return self._held + max(sweeps, default=0)
+
+    def _timed_product(self, width: int) -> float:
+        """`product_cost`, by the clock if that is quick: in small kernels, shapes tell little."""
+        cost = 0.0
+        for tape, count in self.operator.repeats.items():
+            alone = self.operator.replace([Term(1, tape)])
+            own: float = alone.products(tape).total_cost(width)
+            if 30 * own <= tuning.forecast_dry_run_cost:
+                vectors = alone.zeros(width, self.layout.size).add_(1).T
+                own = pace.measured_cost(
+                    partial(alone.times, vectors), vectors.dtype, vectors.device
+                )
+            cost += count * own
+        return cost
 
     def _idle_rows(self, layout: Layout) -> int:
         """About how many rows `NullSpaceDeflation` drops: a first layer's inactive units."""

@@ -1,6 +1,7 @@
 """Turning the costs of `tuning` into seconds, at the speed of this machine."""
 
-import time
+import timeit
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -20,6 +21,11 @@ def seconds(cost: float, dtype: torch.dtype, device: torch.device) -> float:
     return cost / _rate(dtype, device, torch.get_num_threads())
 
 
+def measured_cost(job: Callable[[], object], dtype: torch.dtype, device: torch.device) -> float:
+    """The cost of work that takes as long as `job`, which must wait for its own result."""
+    return _fastest(job, 2) * _rate(dtype, device, torch.get_num_threads())
+
+
 @cache
 def _rate(dtype: torch.dtype, device: torch.device, threads: int) -> float:
     """The cost per second of products and passes over memory, in about a sweep's proportion.
@@ -28,12 +34,15 @@ def _rate(dtype: torch.dtype, device: torch.device, threads: int) -> float:
     """
     side, passes = (512 if device.type == "cpu" else 4096), 2
     matrix = torch.ones(side, side, dtype=dtype, device=device)
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
+
+    def job() -> None:
         result = matrix @ matrix
         for _ in range(passes):
             result = result.T.contiguous()
         result[0, 0].item()  # Waits for an accelerator.
-        times.append(time.perf_counter() - start)
-    return side**2 * (2 * side + 2 * passes * tuning.memory_pass_cost) / sorted(times)[1]
+
+    return side**2 * (2 * side + 2 * passes * tuning.memory_pass_cost) / _fastest(job, 12)
+
+
+def _fastest(job: Callable[[], object], runs: int) -> float:
+    return min(timeit.repeat(job, repeat=runs, number=1))
