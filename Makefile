@@ -30,6 +30,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.poisson
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.spectrum
