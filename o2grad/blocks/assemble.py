@@ -8,7 +8,7 @@ from torch import Tensor
 from o2grad.blocks.block_assembly import BlockAssembly
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow, SeedPlan
-from o2grad.blocks.responses import Response, chunk_size, responses
+from o2grad.blocks.responses import Responder, Response, chunk_size
 from o2grad.blocks.sinks import Diagonal, Sink
 from o2grad.blocks.sites import Region, Site, own_channel
 from o2grad.errors import require_finite
@@ -35,13 +35,14 @@ def assemble(
     untouched = plan.whole if is_first_tape else set()
     checksums = []
     costs = row_costs(plan, sink)
+    responder = Responder(list(costs), scale)
     for block_row in progress.track(costs, list(costs.values())):
         assembly: BlockAssembly | DiagonalAssembly
         if isinstance(sink, Diagonal) and _has_no_other_use(block_row, plan):
             assembly = DiagonalAssembly(block_row, sink)
         else:
             assembly = BlockAssembly(block_row, sink, untouched, deferred)
-        for chunk, found in sink.iterate(responses(block_row, scale)):
+        for chunk, found in sink.iterate(responder.chunks(block_row)):
             assembly.add(chunk, found)
             found.clear()  # Or the responses would stay alive during the next sweep.
         checksums.append(assembly.checksum)

@@ -24,7 +24,7 @@ from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.columns import Columns, TargetSlice, join, share
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
-from o2grad.blocks.responses import Response
+from o2grad.blocks.responses import Response, Responses
 from o2grad.blocks.sinks import Sink
 from o2grad.blocks.sites import Region, Site
 from o2grad.linalg import fused, kernels, seed_minor
@@ -35,8 +35,6 @@ from o2grad.linalg.twin import twin_squares, twin_squares_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
 from o2grad.tuning import tuning
-
-Responses = dict[Site, Response]
 
 
 class BlockAssembly:

@@ -20,6 +20,7 @@ from o2grad.linalg import kernels
 from o2grad.linalg.outer_sums import OuterSums
 from o2grad.linalg.tiles import length, regions, spans
 from o2grad.memory.limits import budgeted_limit, trim_heap
+from o2grad.operations.layer import Layer
 from o2grad.operations.operation import Operation
 from o2grad.state import interrupts
 from o2grad.timing import progress
@@ -81,9 +82,11 @@ def plan_read(tape: Tape, sink: Sink) -> tuple[LowRankPart | None, SeedPlan]:
     whole = SeedPlan(tape, parameters, sink.either)
     best: tuple[LowRankPart | None, SeedPlan] = None, whole
     cost = sum(row_costs(whole, sink).values())
-    # Looking for other seeds takes a few plans, and some calls for each instruction.
-    search = tuning.dense_planning_cost + 3 * tuning.call_cost * len(tape.instructions)
-    if is_forced is False or not (is_forced or cost > 10 * search):
+    # Looking for other seeds takes a few plans, and each curved step makes it less likely to pay.
+    operations = (instruction.operation for instruction in tape.instructions)
+    curved_steps = sum(each.curved and not isinstance(each, Layer) for each in operations)
+    worth_a_search = cost > (8 + 2 * curved_steps) * tuning.dense_planning_cost
+    if is_forced is False or not (is_forced or worth_a_search):
         return best
     # The estimates are rough, so a split must promise a clear gain.
     limit = float("inf") if is_forced else 0.75 * cost

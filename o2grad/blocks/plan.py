@@ -38,7 +38,7 @@ class BlockRow:
         self, tape: Tape, steps: list[ActiveInstruction], sites: list[Site], wants: Wants
     ) -> None:
         self.source = source = sites[0]
-        reach = Reach(steps, [source.output])
+        self._reach = reach = Reach(steps, [source.output])
         self.targets = [
             site
             for site in sites
@@ -90,6 +90,10 @@ class BlockRow:
         # With one location the sweep is light, and assembly is faster with the seeds outside.
         several_locations = self.samples is None or self.source.locations(self.samples) > 1
         return several_locations and self.sweep.gains_from_seed_minor(self.seeds)
+
+    def covers(self, other: "BlockRow") -> bool:
+        """Whether this row's sweep would also give the responses to another's seeds."""
+        return other.source.output in self._reach.tangents and {*other.targets} <= {*self.targets}
 
     def finish(self) -> None:
         """Free the source's patches, which no later block row needs."""

@@ -12,6 +12,7 @@ from o2grad.backprop.tape import LayerCall, ParameterSlice, Tape
 from o2grad.linalg.contract import BatchLayout, total
 from o2grad.linalg.tiles import length, regions
 from o2grad.operations.layer import INPUT, Layer
+from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation, Shape
 from o2grad.operations.scale import Scale
@@ -152,6 +153,11 @@ class Site:
     def output_seeds(self, region: Region, samples: BatchLayout, seeds_innermost: bool) -> Tensor:
         """A one at the same output entry of each sample. Seeds run over ``(location, g, o)``."""
         groups, channels, locations = region
+        if isinstance(self.layer, Linear) and self.layer.is_plain and self.locations(samples) == 1:
+            # The same in far fewer calls.
+            units = self.layer.delta.new_zeros(samples.number, length(channels), self.channels)
+            units.diagonal(channels.start, 1, 2).fill_(1)
+            return units.transpose(0, 1)
         counts = length(locations), length(groups), length(channels)
         seeds = self.layer.zero_grid(math.prod(counts), seeds_innermost)
         own = own_channel(seeds.unflatten(0, counts).movedim(0, 2), groups, channels)

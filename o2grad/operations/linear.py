@@ -40,18 +40,18 @@ class Linear(Layer):
             delta=delta,
         )
         self.flipped = flipped
-        self._plain = not (batch or flipped)
+        self.is_plain = not (batch or flipped)
         """Whether it is ``[item, fan_in] @ [fan_in, channel]``, which takes far fewer calls."""
-        self.independent_parts = items if self._plain else 1
+        self.independent_parts = items if self.is_plain else 1
         self.extra_flops = 2 * items * self.grid.groups * channels * fan_in
 
     def forward(self, input: Tensor, weight: Tensor) -> Tensor:
-        if self._plain and input.shape[0] > 1:
+        if self.is_plain and input.shape[0] > 1:
             return _times_matrix(input, weight[0])
         return self._restore(seeded_product(self._matrices(input), self._matrices(weight)))
 
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
-        if self._plain and cotangent.shape[0] > 1:
+        if self.is_plain and cotangent.shape[0] > 1:
             return _times_matrix(cotangent, weight[0].T)
         return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
 
@@ -70,7 +70,7 @@ class Linear(Layer):
         return self._restore(reduce(Tensor.add_, terms)) if terms else None
 
     def to_grid(self, seeded: Tensor) -> Tensor:
-        if self._plain:
+        if self.is_plain:
             return seeded[:, :, None, None]
         return self._matrices(seeded).transpose(1, 2).unsqueeze(2)
 

@@ -6,6 +6,7 @@ axis with one entry per seed. `None` stands for zero. Operations never write to 
 may return views of them.
 """
 
+import cmath
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -93,7 +94,7 @@ class LinearMap(Operation):
 
 def undefined_entries(curvature: Tensor) -> Tensor | None:
     """The mask of the entries that are not finite, or `None` if all are finite."""
-    return None if curvature.sum().isfinite() else ~curvature.isfinite()
+    return None if cmath.isfinite(curvature.sum().item()) else ~curvature.isfinite()
 
 
 def require_zero_at(tangent: Tensor | None, undefined: Tensor | None) -> None:

@@ -1,13 +1,14 @@
 """Operations that treat each entry on its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from o2grad import internals
 from o2grad.graph.engine import backpropagate, backward_through
-from o2grad.graph.walk import edge_of
+from o2grad.graph.walk import edge_of, kind
 from o2grad.operations.channels import in_order_of
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import (
@@ -19,6 +20,12 @@ from o2grad.operations.operation import (
     unbroadcast,
     undefined_entries,
 )
+
+# ``f'`` and ``f'' / f'`` from the result, for the functions of which a recurrent net has many.
+_BY_RESULT: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "TanhBackward0": lambda y: (1 - y * y, -2 * y),
+    "SigmoidBackward0": lambda y: (y * (1 - y), 1 - 2 * y),
+}
 
 
 class Factor:
@@ -77,13 +84,10 @@ class Pointwise(Operation):
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
-        delta, edges = deltas[0][0], self._node.next_functions
-        with torch.set_grad_enabled(not self._piecewise_linear):
-            slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
-        assert slope is not None
-        self._slope = Factor(in_order_of(delta, slope.detach()))
-        starts = [(edge_of(slope), in_order_of(slope, delta))] if slope.requires_grad else []
-        if (curvature := backpropagate(starts, edges).get(edges[self._index])) is not None:
+        delta = deltas[0][0]
+        slope, curvature = self._derivatives(delta)
+        self._slope = Factor(in_order_of(delta, slope))
+        if curvature is not None:
             curvature = in_order_of(delta, curvature)
             self._undefined = undefined_entries(curvature)
             self.curved, self.singular = True, self._undefined is not None
@@ -92,6 +96,19 @@ class Pointwise(Operation):
             )
         del self._node
         return [(delta * self._slope.value)[None]]
+
+    def _derivatives(self, delta: Tensor) -> tuple[Tensor, Tensor | None]:
+        """``f'``, and ``δ f''`` unless that is zero."""
+        if formulas := _BY_RESULT.get(kind(self._node)):
+            result = internals.saved(self._node, "result").detach()
+            first, ratio = formulas(in_order_of(delta, result))
+            return first, ratio.mul_(first).mul_(delta)
+        with torch.set_grad_enabled(not self._piecewise_linear):
+            slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
+        assert slope is not None
+        edges = self._node.next_functions
+        starts = [(edge_of(slope), in_order_of(slope, delta))] if slope.requires_grad else []
+        return slope.detach(), backpropagate(starts, edges).get(edges[self._index])
 
     def push(self, tangents: Seeded) -> Seeded:
         return [self._slope.add_product(None, tangents[0])]
