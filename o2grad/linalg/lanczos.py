@@ -61,17 +61,16 @@ def extreme_pairs(
     search = _Search(provide, goal, start, width, generator)
     values, vectors = search.run(report)
     # Each vector of a block finds one copy of a repeated eigenvalue, so there may be more.
-    if width >= goal.k:
-        return values, vectors
     if goal.exhaustive:
         equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
-        may_be_more = bool(((equal.sum(1) >= width) & ~equal[-1]).any())
+        wider = goal.k if ((equal.sum(1) >= width) & ~equal[-1]).any() else width
     else:
-        may_be_more = len(start) > width and search.has_left_out(start, values, vectors)
-    if not may_be_more:
+        has_sums = len(start) > width
+        wider = len(start) if has_sums and search.has_left_out(start, values, vectors) else width
+    if wider <= width:
         return values, vectors
     del search, vectors
-    return extreme_pairs(provide, goal, start, goal.k, generator, report)
+    return extreme_pairs(provide, goal, start, wider, generator, report)
 
 
 class _Search:
@@ -93,9 +92,8 @@ class _Search:
             else 0
         )
         capacity = min(max(least, usual, roomy), size + width)
-        entries = (capacity + goal.k + 2 * width) * size + 6 * goal.k * min(
-            size, tuning.krylov_sum_terms
-        )
+        scratch = 6 * max(goal.k, width) * min(size, tuning.krylov_sum_terms)
+        entries = (capacity + goal.k + 2 * width) * size + scratch
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
@@ -226,19 +224,20 @@ class _Search:
         known = self._basis[: self._end]
         factor = torch.eye(len(rows), dtype=torch.float64, device=rows.device)
         parts = rows.split(tuning.krylov_sum_terms, dim=1)
+        unit = scale or 1  # In this unit, no square overflows or vanishes.
         while len(rows):
             # Orthonormalise by the Gram matrix, which is far faster than a QR of such long rows. It
             # resolves only half the digits, so nearly dependent rows take another round.
-            wide = (part[: len(rows)].double() for part in parts)
-            squares, axes = torch.linalg.eigh(reduce(Tensor.add_, (each @ each.T for each in wide)))
+            wide = (part[: len(rows)].to(torch.float64, copy=True).div_(unit) for part in parts)
+            squares, axes = eigen.eigh(reduce(Tensor.add_, (each @ each.T for each in wide)))
             least, most = squares[[0, -1]].tolist()
-            lengths = squares.clamp_(min=most * torch.finfo(torch.float64).eps).sqrt_()
+            lengths = squares.clamp_(min=most * torch.finfo(torch.float64).eps).sqrt_() * unit
             left, sizes, right = torch.linalg.svd(factor @ axes * lengths, full_matrices=False)
             rank = min(int((sizes > 2 * self._eps * scale).sum()), rows.shape[1] - self._end)
             factor, mix = (left * sizes)[:, :rank], right[:rank] / lengths @ axes.T
             for part in parts:
                 part[:rank] = mix @ part[: len(rows)].double()
-            rows = rows[:rank]
+            rows, unit = rows[:rank], 1
             if most <= WELL_CONDITIONED * least:
                 overlaps = _inner(rows, known)
                 rows.addmm_(overlaps, known, alpha=-1)
@@ -256,7 +255,8 @@ class _Search:
         self.norm = max(self.norm, values.abs().max().item())
         order = self._goal.key(values).argsort(descending=True, stable=True)
         values, vectors = values[order], vectors[:, order]
-        return values, vectors, (self._matrix[done : self._end, :done] @ vectors).norm(dim=0)
+        unit, couplings = self.norm or 1, self._matrix[done : self._end, :done]
+        return values, vectors, (couplings @ vectors / unit).norm(dim=0) * unit
 
     def _restart(self, values: Tensor, vectors: Tensor) -> None:
         """Shrink the basis to the most wanted Ritz vectors and the next block."""

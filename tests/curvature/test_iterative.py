@@ -72,6 +72,12 @@ def test_awkward_spectra(values, which, any_basis):
     assert_top(hessian, vectors * values.double() @ vectors.T, 6, which)
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_no_square_overflows_or_vanishes(scale):
+    values = torch.linspace(-1, 2, 60)
+    assert_exact((scale * quadratic(values)[0]).top(3)[0] / scale, values.topk(3).values)
+
+
 def test_zero_hessian():
     values, vectors = quadratic(torch.zeros(20))[0].top(3)
     assert not values.any()
@@ -123,6 +129,9 @@ def test_every_copy_in_the_start_is_found(exhaustive, any_basis):
     for error in (0, 1e-2):
         start = vectors[:, :4] + error * torch.randn(len(values), 4)
         assert_top(hessian, vectors * values @ vectors.T, 4, start=start, exhaustive=exhaustive)
+    # With more start vectors than results, the two copies would share a sum.
+    start = vectors[:, [0, 3, 1]]
+    assert_top(hessian, vectors * values @ vectors.T, 2, start=start, exhaustive=exhaustive)
 
 
 @pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-5), (torch.float64, 1e-10)])
