@@ -205,12 +205,16 @@ class Sweep:
 
     def gains_from_seed_minor(self, seeds: int) -> bool:
         """Whether the seed-minor order repays its overhead, over this many seeds in all."""
-        overhead = 0
-        for step, cost in zip(self.steps, self._costs, strict=True):
-            overhead += step.operation.seed_minor_overhead()
-            if not step.operation.suits_seed_minor:
-                overhead += seeds * tuning.seed_minor_exit_factor * cost
-        return overhead <= seeds * self.cost
+        fixed, for_each_seed = self._seed_minor_overhead
+        return fixed + seeds * for_each_seed <= seeds * self.cost
+
+    @cached_property
+    def _seed_minor_overhead(self) -> tuple[int, int]:
+        operations = [step.operation for step in self.steps]
+        pairs = zip(operations, self._costs, strict=True)
+        unsuited = sum(cost for operation, cost in pairs if not operation.suits_seed_minor)
+        fixed = sum(operation.seed_minor_overhead() for operation in operations)
+        return fixed, tuning.seed_minor_exit_factor * unsuited
 
     def run(
         self,

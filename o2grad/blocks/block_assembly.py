@@ -319,9 +319,13 @@ def _narrow(response: Response, chunk: Region, g: slice, o: slice) -> Response:
     groups, channels, locations = map(length, chunk)
     if (length(g), length(o)) == (groups, channels):
         return response
-    return response.map(
-        lambda seeded: seeded.unflatten(0, (locations, groups, channels))[:, g, o].flatten(0, 2)
-    )
+
+    def narrowed(seeded: Tensor) -> Tensor:
+        part = seeded.unflatten(0, (locations, groups, channels))[:, g, o]
+        # Where `flatten` would copy, it would also lose the memory order.
+        return (part.clone() if locations > 1 else part).flatten(0, 2)
+
+    return response.map(narrowed)
 
 
 def _view(

@@ -58,12 +58,21 @@ class CurvedSteps:
         before = _leading_to(self.steps, slots)
         return self.after_a_layer & {s.operation for s in self.steps if before.isdisjoint(s.writes)}
 
+    def share_left(self, chosen: Collection[Operation]) -> float:
+        """The share of the layers that still lie before curvature, without that of the `chosen`."""
+        layers = {site.output for site in self.sites}
+        layers.update(*(step.writes for step in self.steps if isinstance(step.operation, Layer)))
+        return len(layers & self._before_others(chosen)) / max(len(layers), 1)
+
+    def _before_others(self, chosen: Collection[Operation]) -> set[Slot]:
+        others = [s for s in self.steps if s.curved and s.operation not in chosen]
+        return _leading_to(self.steps, [slot for step in others for slot in step.reads])
+
     def are_flat(
         self, groups: Sequence[Collection[int]], chosen: Collection[Operation]
     ) -> list[bool]:
         """For each group of parameters, whether its own block has only the `chosen` terms."""
-        others = [s for s in self.steps if s.curved and s.operation not in chosen]
-        bent = _leading_to(self.steps, [slot for step in others for slot in step.reads])
+        bent = self._before_others(chosen)
         sites: dict[int, list[Site]] = {}
         for site in self.sites:
             for part in site.slices:

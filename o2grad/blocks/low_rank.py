@@ -92,6 +92,8 @@ def plan_read(tape: Tape, sink: Sink) -> tuple[LowRankPart | None, SeedPlan]:
     limit = float("inf") if is_forced else 0.75 * cost
     curved = CurvedSteps(tape, parameters)
     for chosen in filter(None, dict.fromkeys([curved.of_the_loss, curved.after_a_layer])):
+        if not is_forced and curved.share_left(chosen) > 0.8:
+            continue  # The remainder would need much the same sweeps as the whole.
         part = LowRankPart(seeds := CurvatureSeeds(curved, chosen), sink)
         if seeds.is_singular or part.cost >= limit:
             continue
