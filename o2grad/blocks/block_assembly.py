@@ -206,7 +206,8 @@ class BlockAssembly:
         `output` is the source's own response ``δ̇``. The block is `twin_squares` of that and the
         patches, by the first of four routes that applies.
         """
-        weight, tile_entries = columns.part, self._tile_entries
+        # These tiles need hardly any operands, so they may be larger.
+        weight, tile_entries = columns.part, 2 * self._tile_entries
         if output is None or not self._sink.wants(weight.parameter, weight.parameter):
             return
         source, count = self._source, len(self._patches)
@@ -227,9 +228,8 @@ class BlockAssembly:
 
         # With few samples, computing both triangles beats mirroring one.
         halved = count >= tuning.mirror_terms
-        if block is not None and untouched and is_matrix and _alike(block, right):
-            first, limit = chunk[1].start, 2 * tile_entries
-            twin_squares_into(_by_channel(block), first, curvature, right, limit, halved)
+        if block is not None and not halved and untouched and is_matrix and _alike(block, right):
+            twin_squares_into(_by_channel(block)[chunk[1]], curvature, right, tile_entries)
             return
 
         left = right.T.contiguous()  # [k, n]

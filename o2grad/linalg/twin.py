@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
-from o2grad.linalg.kernels import bmm
+from o2grad.linalg.kernels import bmm, multiplier
 from o2grad.linalg.tiles import spans
 from o2grad.state import interrupts
 
@@ -55,23 +55,18 @@ def twin_squares(curvature: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return product.view(*weighted.shape[:3], -1)
 
 
-def twin_squares_into(
-    block: Tensor, first: int, curvature: Tensor, patches: Tensor, limit: int, halved: bool
-) -> None:
-    """`twin_squares` of the channels `i` from `first` on, written to ``block[i, j, k, l]``.
+def twin_squares_into(out: Tensor, curvature: Tensor, patches: Tensor, limit: int) -> None:
+    """`twin_squares` of some `patches` with themselves, written to `out` in bands of rows.
 
-    It goes through the rows in order, in bands of about `limit` entries, so that fresh pages are
-    filled while they are in the cache. If `halved`, the squares with earlier channels are copied
-    from their mirror images, which `block` must hold for the channels before `first`.
-
-    Each band flushes the CPU's cache, which slows the interpreter. So the loops do little else.
+    A band has about `limit` entries. It flushes the CPU's cache, which slows the interpreter, so
+    the loops do little else.
     """
-    (count, fan_in), channels = patches.shape, block.shape[2]
-    left, out = patches.T.contiguous(), block[first : first + len(curvature)]
-    rows = limit // (channels * max(count, fan_in))
+    (count, fan_in), channels = patches.shape, out.shape[2]
+    left, rows = patches.T.contiguous(), limit // (channels * max(count, fan_in))
     groups, cuts = spans(0, len(out), rows // fan_in), spans(0, fan_in, rows)
-    if not halved and count <= fan_in and block.stride()[2:] == (fan_in, 1):
-        # Whole rows are a matrix, into which the product writes without a temporary.
+    # oneDNN is faster than BLAS where it serves, but only BLAS writes without a temporary.
+    by_blas = multiplier(left[:1].expand(rows * channels, -1), patches) is torch.mm
+    if by_blas and count <= fan_in and out.stride()[2:] == (fan_in, 1):
         weights, out = curvature.mT.contiguous().unsqueeze(3), out.flatten(2)
         for i in groups:
             right = (weights[i] * patches.unsqueeze(1)).flatten(2)
@@ -81,6 +76,4 @@ def twin_squares_into(
         return
     for i, j in itertools.product(groups, cuts):
         interrupts.deliver()
-        band, known = out[i, j], first + i.start if halved else 0
-        band[:, :, :known] = block[:known, j, known : known + len(band)].transpose(0, 2)
-        band[:, :, known:] = twin_squares(curvature[i, known:], left[j], patches)
+        out[i, j] = twin_squares(curvature[i], left[j], patches)
