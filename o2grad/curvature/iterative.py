@@ -104,7 +104,7 @@ def top(
         rows = operator.zeros(0, size)
         if start is not None:
             rows = as_columns(start, size, "top(start=...)").T.to(rows)
-        width = min(_width(operator, goal), goal.k)
+        width = min(_width(operator, goal.k, goal.exhaustive and not len(rows)), goal.k)
         values, vectors = lanczos.extreme_pairs(provide, goal, rows, width, generator, _report)
     return values, vectors.T
 
@@ -160,13 +160,13 @@ def _by_rows(operator: Operator) -> Times:
     return lambda rows: operator.times(rows.T).T
 
 
-def _width(operator: Operator, goal: lanczos.Goal) -> int:
+def _width(operator: Operator, k: int, finds_copies: bool) -> int:
     """How many vectors a Lanczos step takes: more where a product is cheap beside the step."""
     # One vector takes the fewest products, but cannot tell that an eigenvalue is repeated.
-    least = 2 if goal.exhaustive else 1
+    least = 2 if finds_copies else 1
     if operator.replays:
         # The same whether or not the tapes are kept, so that the result is.
-        return min(max(least, goal.k // 2), WIDEST // 2)
+        return min(max(least, k // 2), WIDEST // 2)
     sweeps = [
         operator.products(term.source) for term in operator.terms if isinstance(term.source, Tape)
     ]

@@ -1,12 +1,13 @@
 """Extreme eigenpairs from products: block Lanczos with thick restarts (Wu and Simon, 2000).
 
 Unlike the textbook method, it does not stop at small residuals alone. It also rules out, up to a
-small `RISK`, a more extreme eigenvalue that the basis has not yet found.
+small `RISK`, a more extreme eigenvalue that the basis has not yet found. A random first block does
+that as the search goes. A search from given vectors is checked afterwards, with new random ones.
 """
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -24,10 +25,6 @@ Provide = Callable[[int], Times]
 
 # The search ends once the chance that it has passed over an eigenvalue is about this small.
 RISK = 1e-4
-# An exhaustive search adds noise to its start vectors. Its least likely overlap with an eigenvector
-# is this many times `tol`, unless its norm would then exceed `MOST_NOISE` times theirs.
-NOISE_PER_TOL = 20
-MOST_NOISE = 2
 # Rows whose Gram matrix has at most this condition number are made orthonormal in one round.
 WELL_CONDITIONED = 16
 
@@ -60,17 +57,22 @@ def extreme_pairs(
     """
     search = _Search(provide, goal, start, width, generator)
     values, vectors = search.run(report)
-    # Each vector of a block finds one copy of a repeated eigenvalue, so there may be more.
-    if goal.exhaustive:
+    if len(start) and goal.exhaustive:
+        if search.rules_out_others(width):
+            return values, vectors
+        start, width = start[:0], goal.k
+    elif goal.exhaustive:
+        # Each vector of a block finds one copy of a repeated eigenvalue, so there may be more.
         equal = (values[:, None] - values).abs() <= 2 * goal.tol * search.norm
-        wider = goal.k if ((equal.sum(1) >= width) & ~equal[-1]).any() else width
+        if width >= goal.k or not ((equal.sum(1) >= width) & ~equal[-1]).any():
+            return values, vectors
+        width = goal.k
+    elif len(start) > width and search.has_left_out(start, values, vectors):
+        width = len(start)
     else:
-        has_sums = len(start) > width
-        wider = len(start) if has_sums and search.has_left_out(start, values, vectors) else width
-    if wider <= width:
         return values, vectors
     del search, vectors
-    return extreme_pairs(provide, goal, start, wider, generator, report)
+    return extreme_pairs(provide, goal, start, width, generator, report)
 
 
 class _Search:
@@ -93,7 +95,7 @@ class _Search:
         )
         capacity = min(max(least, usual, roomy), size + width)
         scratch = 6 * max(goal.k, width) * min(size, tuning.krylov_sum_terms)
-        entries = (capacity + goal.k + 2 * width) * size + scratch
+        entries = (capacity + goal.k + (4 if len(start) else 2) * width) * size + scratch
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
         self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
@@ -102,9 +104,10 @@ class _Search:
         self._eps = torch.finfo(start.dtype).eps
         self.norm = 0.0
         """A lower bound on the matrix's norm, to which the tolerance is relative."""
-        self._least_overlap = (RISK * math.gamma(width / 2 + 1)) ** (1 / width) * (2 / size) ** 0.5
-        """The chance that the whole first block overlaps an eigenvector by less is about `RISK`."""
-        coordinates = self._append(self._first_block(start, width), scale=16)
+        first = _sums(start, width) if len(start) else self._random(width)
+        coordinates = self._append(first, scale=16)
+        self._is_witnessed = goal.exhaustive and not len(start)
+        """Whether the first block is random, and must rule out other eigenvalues."""
         self._ends = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
         """The ends of the spectrum that are wanted: 1 for the top, and -1 for the bottom."""
         self._witnesses = self._matrix.new_zeros(len(self._ends), capacity, width)
@@ -112,34 +115,18 @@ class _Search:
         overlap an eigenvector which the search has missed as the first block does."""
         self._witnesses[:, : self._end] = coordinates.T
 
-    def _first_block(self, start: Tensor, width: int) -> Tensor:
-        """Sums of the rows of `start`, with noise if the search is exhaustive, or else noise alone.
-
-        The Krylov space of a sum of vectors near different eigenvectors soon separates them. So
-        they all converge together, with the products that one of them would take.
-        """
-        rows = start.new_zeros(width, start.shape[1])
-        for index, (row, scale) in enumerate(zip(start, inverse(norms(start)), strict=True)):
-            rows[index % width].addcmul_(row, scale)
-        is_warm = bool(rows.any())
-        if is_warm and not self._goal.exhaustive:
-            return rows
-        # More noise slows the convergence, and less slows ruling out a missed eigenvalue.
-        balanced = NOISE_PER_TOL * max(self._goal.tol, self._eps) / self._least_overlap
-        noise = min(balanced, MOST_NOISE) if is_warm else 1
-        self._least_overlap *= noise
-        return rows.add_(self._random(width), alpha=noise)
-
     def run(self, report: Report | None) -> tuple[Tensor, Tensor]:
-        k, _, tol, max_steps, _, exhaustive = self._goal
+        k, _, tol, max_steps, *_ = self._goal
         steps = due = 0
         size, width = self._basis.shape[1], self._witnesses.shape[2]
+        least_overlap = _least_overlap(width, size)
         while True:
+            if self._end == self._done:  # The start vectors are zero, or lack enough directions.
+                self._append(self._random(width), scale=16)
             self._step()
             steps += 1
             block, last = self._end - self._done, steps >= max_steps
             if not block and self._done < k and not last:
-                self._append(self._random(min(k - self._done, width)), scale=16)
                 continue
             full = self._end + block > len(self._basis)
             if self._done < max(due, k) and block and not (full or last):
@@ -151,8 +138,8 @@ class _Search:
                 report(worst / (self.norm or 1))
             small = len(wanted) == k and worst <= tol * self.norm
             if small and (
-                not exhaustive
-                or (self._leak(values, vectors, k).norm(dim=(1, 2)) <= self._least_overlap).all()
+                not self._is_witnessed
+                or (self._leak(values, vectors, k).norm(dim=(1, 2)) <= least_overlap).all()
             ):
                 rows = vectors[:, :k].T.to(self._basis) @ self._basis[: self._done]
                 return values[:k].to(rows), rows
@@ -167,6 +154,33 @@ class _Search:
                 self._restart(values, vectors)
             if self._done**2 > size:  # The Ritz pairs now cost more than orthogonalising a block.
                 due = self._done + self._done // 12
+
+    def rules_out_others(self, count: int) -> bool:
+        """Whether `count` random vectors show that no eigenvalue beats those that `run` found.
+
+        That holds if ``threshold - H`` is positive definite beside the found vectors, or equally
+        its Schur complement beside the whole basis. Conjugate gradients cannot shrink a residual's
+        part along a negative direction without meeting one, so a tiny residual rules them out.
+        """
+        done, end, k, unit = self._done, self._end, self._goal.k, self.norm or 1
+        known, block = self._basis[:done], self._basis[done:end]
+        values, vectors, _ = self._ritz_pairs()
+        couplings = self._matrix[done:end, :done] @ vectors[:, k:]
+        threshold = self._threshold(values).item()
+
+        def beside(rows: Tensor) -> Tensor:
+            return rows.addmm_(_inner(rows, known), known, alpha=-1)
+
+        def times(sign: int, rows: Tensor) -> Tensor:
+            correction = (couplings / (sign * threshold - values[k:]) @ couplings.T).to(rows)
+            images = self._times(rows).addmm_(_inner(rows, block) @ correction, block)
+            return beside(images.div_(-sign * unit).add_(rows, alpha=threshold / unit))
+
+        goal, steps = _least_overlap(count, known.shape[1]), self._goal.max_steps
+        return all(
+            _is_positive(partial(times, sign), beside(self._random(count)), goal, steps)
+            for sign in self._ends
+        )
 
     def has_left_out(self, start: Tensor, values: Tensor, vectors: Tensor) -> bool:
         """Whether a row of `start` has a large part beside the found pairs that would beat one."""
@@ -274,6 +288,40 @@ class _Search:
         self._matrix.zero_().diagonal()[:keep] = values[:keep]
         self._matrix[keep : keep + block, :keep] = couplings
         self._recent, self._done, self._end = 0, keep, keep + block
+
+
+def _sums(start: Tensor, count: int) -> Tensor:
+    """The rows of `start`, normalised and added up in `count` groups.
+
+    The Krylov space of a sum of vectors near different eigenvectors soon separates them. So they
+    all converge together, with little more than the products that one of them would take.
+    """
+    rows = start.new_zeros(count, start.shape[1])
+    for index, (row, scale) in enumerate(zip(start, inverse(norms(start)), strict=True)):
+        rows[index % count].addcmul_(row, scale)
+    return rows
+
+
+def _least_overlap(count: int, size: int) -> float:
+    """The overlap with any one direction that `count` random unit vectors miss with `RISK`."""
+    return math.pow(RISK * math.gamma(count / 2 + 1), 1 / count) * math.sqrt(2 / size)
+
+
+def _is_positive(times: Times, residuals: Tensor, goal: float, max_steps: int) -> bool:
+    """Whether conjugate gradients bring `residuals` to the norm `goal` in positive curvature."""
+    directions, squares = residuals.clone(), norms(residuals).square()
+    for _ in range(max_steps):
+        if squares.sum() <= goal**2:
+            return True
+        images = times(directions)
+        curvatures = (images * directions).sum(1, keepdim=True)
+        if ((curvatures <= 0) & (squares > 0)).any():
+            return False
+        residuals.addcmul_(images, squares * inverse(curvatures), value=-1)
+        del images
+        before, squares = squares, norms(residuals).square()
+        directions.mul_(squares * inverse(before)).add_(residuals)
+    return False
 
 
 def _inner(left: Tensor, right: Tensor) -> Tensor:

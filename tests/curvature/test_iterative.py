@@ -149,6 +149,17 @@ def test_an_exact_start_hides_no_eigenvalue(width, dtype, tol):
         assert_exact(found, values.topk(width).values, 2 * tol)
 
 
+@pytest.mark.parametrize("which", iterative.KEYS)
+def test_a_start_hides_no_close_eigenvalue_in_a_large_matrix(which):
+    values = torch.cat([torch.tensor([1.0005, 1]), torch.linspace(-0.1, 0.1, 100_000)]).float()
+    values *= 1 if which == "largest" else -1
+    start = torch.zeros_like(values)[None].index_fill_(1, torch.tensor(1), 1)
+    goal = lanczos.Goal(1, iterative.KEYS[which], 1e-5, 1000, False)
+    generator = torch.Generator(values.device).manual_seed(0)
+    found, _ = lanczos.extreme_pairs(lambda _: values.mul, goal, start, 1, generator)
+    assert_exact(found, values[:1], 2e-5)
+
+
 def test_start_vectors_share_their_products(tune):
     tune(lanczos_step_cost=0)
     values = torch.cat([torch.tensor([9.0, 8, 7, 6]), torch.linspace(4, -4, 300)])
