@@ -26,7 +26,7 @@ from o2grad.repairs import frozen, table
 from o2grad.repairs.repair import Repair
 from o2grad.state import interrupts
 from o2grad.state.containers import alive
-from o2grad.state.modes import exact_arithmetic, readable_attention
+from o2grad.state.modes import exact_arithmetic
 from o2grad.state.rng import RandomState
 from o2grad.state.snapshot import Snapshot, preserved
 
@@ -51,7 +51,6 @@ def readable_graph(
     with (
         exact_arithmetic(device),
         internals.plain_tensors(),
-        readable_attention(device),
         saved.reading(),
         ExitStack() as state,
     ):

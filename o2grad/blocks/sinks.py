@@ -237,7 +237,7 @@ def first_two(loop: Iterable[T]) -> Iterable[T]:
 
 def indices(part: ParameterSlice, offsets: Offsets, device: torch.device) -> Tensor:
     """The indices of a slice's entries in a flat result."""
-    found = torch.tensor(offsets[part.parameter] + part.offset, device=device)
+    found = torch.full((), offsets[part.parameter] + part.offset, device=device)
     for size, stride in zip(part.shape, part.strides, strict=True):
         found = found.unsqueeze(-1) + torch.arange(size, device=device) * stride
     return found.flatten()

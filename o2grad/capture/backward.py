@@ -14,7 +14,7 @@ from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import SpentLosses
 from o2grad.errors import not_scalar
 from o2grad.graph.walk import Root
-from o2grad.state.modes import full_precision, readable_attention
+from o2grad.state.precision import full_convolutions
 
 
 def backward(
@@ -45,14 +45,13 @@ def backward(
     with GraphListeners(survey) as listeners, ExitStack() as stack:
         if (device := losses[0].device).type != "cpu":
             # Values that a checkpoint recomputes must be those of the forward pass.
-            stack.enter_context(full_precision(device))
+            stack.enter_context(full_convolutions(device))
         for follower in listeners.followers():
             stack.enter_context(follower.around(roots, survey, seal))
         if opaque:
             for module in (module for watcher in watchers for module in watcher.module.modules()):
                 opaque.snapshot.add_module(module)
             stack.enter_context(opaque.observing())
-            stack.enter_context(readable_attention(device))
         if seal and inputs is not None:
             seal.forget_use()
         # A sealed graph is retained, so that a read can run its nodes. `Seal.spend` then frees it

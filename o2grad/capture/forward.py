@@ -15,7 +15,7 @@ from o2grad.graph import marks
 from o2grad.repairs import live, spectral
 from o2grad.repairs.unfused import Unfused
 from o2grad.state.containers import find, is_data, tensors_in
-from o2grad.state.modes import full_precision, plain_recurrences, readable_attention
+from o2grad.state.kernels import readable_on
 
 
 def run_readably(
@@ -34,11 +34,7 @@ def run_readably(
     contents = inventory()
     calls = ModuleCalls(contents.followed)
     with ExitStack() as stack:
-        if torch.accelerator.is_available():
-            for device in {p.device.type: p.device for p in net.parameters()}.values():
-                stack.enter_context(readable_attention(device))
-                stack.enter_context(full_precision(device))
-                stack.enter_context(plain_recurrences(net, device))
+        stack.enter_context(readable_on(contents.parameters.values() or net.parameters()))
         if custom_layers:
             stack.enter_context(marking_calls(net, custom_layers))
         if mode := Unfused.if_transformed():

@@ -16,6 +16,7 @@ from o2grad.capture.record import Watcher
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.state.containers import tensors_in
+from o2grad.state.kernels import readable_on
 
 
 class WatchedLoss(Tensor):
@@ -160,7 +161,9 @@ class O2Loss(nn.Module):
             return function(*args, **kwargs)
         with internals.plain_tensors():
             call = CriterionCall((args, kwargs))
-        result = function(*args, **kwargs)
+            kernels = readable_on(tensors_in(args))
+        with kernels:
+            result = function(*args, **kwargs)
         with internals.plain_tensors():
             call.mark(result)
             if isinstance(result, Tensor):

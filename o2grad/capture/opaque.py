@@ -25,6 +25,7 @@ from o2grad.graph.saved import may_run_modules
 from o2grad.graph.walk import MODULE_HOOK, children, kind, placeholder
 from o2grad.internals import Node
 from o2grad.state.containers import alive, find
+from o2grad.state.precision import training_epsilon
 from o2grad.state.snapshot import Snapshot, before_module_calls
 
 # The nodes of in-place operations on views, and of TorchScript and C++ extensions.
@@ -78,17 +79,20 @@ class GradientFingerprint:
 
     def __init__(self) -> None:
         self.sketches: tuple[Gradients, Gradients] | None = None
+        self._epsilon = 0.0
 
     def observe(self, leaving: Gradients, entering: Gradients) -> None:
         """Keep the sketches of one backward. It is registered as a hook on the node."""
         self.sketches = [*map(_sketch, entering)], [*map(_sketch, leaving)]
+        for sketch in (sketch for sketch in self.sketches[0] if sketch is not None):
+            self._epsilon = max(self._epsilon, training_epsilon(sketch.dtype, sketch.device))
 
     def verify(self, node: Node, entering: Gradients) -> None:
         """Run the node on a read's gradients, and raise unless it does what it did in training."""
         if self.sketches is None or not (pairs := _pairs(self.sketches[0], entering)):
             return
         then, now = (torch.cat(sketches) for sketches in zip(*pairs, strict=True))
-        precision = torch.finfo(now.dtype).eps ** 0.5
+        precision = self._epsilon**0.5
         factor = (then @ now) / (then @ then)
         # The user's hooks, or another loss, may have sent a gradient that is no multiple of ours.
         if not (now - factor * then).norm() <= 0.1 * precision * now.norm():

@@ -19,6 +19,7 @@ from o2grad.curvature.own_loss import own_loss, split_own_loss
 from o2grad.graph.walk import Root
 from o2grad.repairs import spectral
 from o2grad.state.containers import find, replace
+from o2grad.state.kernels import readable_on
 from o2grad.state.modes import exact_arithmetic
 from o2grad.state.snapshot import Snapshot, is_uninitialised, preserved, trainable
 
@@ -84,6 +85,7 @@ class OwnPass:
             stack.enter_context(exact_arithmetic(device))
             for other in {p.device.type for p in self.net.parameters()} - {device.type}:
                 stack.enter_context(torch.autocast(other, enabled=False))
+            stack.enter_context(readable_on(self.net.parameters()))
             stack.enter_context(internals.uncompiled())
             if any(map(internals.is_compiled, self._model.modules())):
                 # PyTorch warns that a global hook fires twice, which `preserved` tolerates.

@@ -19,6 +19,7 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
+from o2grad.state.precision import training_epsilon
 
 # A few earlier values of each .grad are kept, for loops that put a gradient aside and back again.
 _REMEMBERED = 3
@@ -32,16 +33,40 @@ _NO_SUM = (
 )
 
 
+class _Moment(NamedTuple):
+    """Autograd's sequence numbers at one time. It counts its nodes in each thread.
+
+    A backward with `create_graph` on a GPU makes its nodes in a thread of that device.
+    """
+
+    here: int
+    on_devices: dict[torch.device, int]
+
+    @staticmethod
+    def now(players: Players) -> "_Moment":
+        devices = {p.device for p in players.parameters if not p.is_cpu}
+        count = internals.sequence_number
+        return _Moment(count(), {d: internals.in_own_backward(count, d) for d in devices})
+
+    def follows_any(self, numbers: list[int], players: Players) -> bool:
+        """Whether a node with one of these sequence numbers was made before this moment."""
+        if not (earlier := [number for number in numbers if number < self.here]):
+            return False
+        now = _Moment.now(players).on_devices
+        since = [range(then, now.get(device, then)) for device, then in self.on_devices.items()]
+        return not all(any(number in made for made in since) for number in earlier)
+
+
 class WatchedBackward:
     """One watched backward, whose Hessian stays readable for as long as this object lives."""
 
     def __init__(
-        self, players: Players, roots: list[Root], seal: Seal | None, last_steps: Mapping[int, int]
+        self, players: Players, roots: list[Root], seal: Seal | None, last_steps: Mapping[int, _Moment]
     ) -> None:
         self._players, self._roots, self._seal = players, roots, seal
         self.dependencies = players.dependencies_of(roots)
-        first_use = self.dependencies.first_use
-        self.stale = [n for n, sequence in first_use.items() if sequence < last_steps.get(n, 0)]
+        uses = self.dependencies.uses
+        self.stale = [n for n in uses if n in last_steps and last_steps[n].follows_any(uses[n], players)]
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
         """The steps that other players have taken since."""
@@ -89,9 +114,10 @@ class Ledger:
     def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
         self._players, self._optimized = players, optimized
         self._pasts = [deque[_PastGradient](maxlen=_REMEMBERED) for _ in players.parameters]
-        self._last_steps: dict[int, int] = {}
-        """For each parameter, autograd's sequence number at its last step."""
-        self._epsilon = max(torch.finfo(p.dtype).eps for p in players.parameters)
+        self._last_steps: dict[int, _Moment] = {}
+        """When each parameter was last stepped."""
+        self._epsilon = 0.0
+        """The coarsest rounding of any backward so far."""
         self._rounding = 0.0
         """The error in a gradient that rounding alone has been found to explain."""
 
@@ -103,6 +129,8 @@ class Ledger:
         if not (reached := reached and list(set(reached).intersection(self._optimized()))):
             yield
             return
+        epsilons = (training_epsilon(*kind) for kind in {(p.dtype, p.device) for p in parameters})
+        self._epsilon = max(self._epsilon, *epsilons)
         backward = WatchedBackward(self._players, roots, seal, self._last_steps)
         # Holding the old tensor keeps its id from going to a new one.
         before = [
@@ -191,10 +219,11 @@ class Ledger:
 
     def spend(self, numbers: list[int]) -> None:
         """Forget the gradients of these parameters, whose optimizer has just stepped."""
+        now = _Moment.now(self._players)
         for number in numbers:
             self._pasts[number].clear()
             if self._players.parameters[number].grad is not None:
-                self._last_steps[number] = internals.sequence_number()
+                self._last_steps[number] = now
         for backward in self.pending():
             backward.age += 1
         for pasts in self._pasts:

@@ -30,8 +30,8 @@ _REMEDY = (
 class GraphDependencies(NamedTuple):
     """The parameters and players that a loss's graph reaches, by their numbers."""
 
-    first_use: dict[int, int]
-    """For each parameter in the graph, the sequence number of the first node that reads it."""
+    uses: dict[int, list[int]]
+    """For each parameter in the graph, the sequence numbers of the nodes that read it."""
     players: set[int]
     """The players that own any parameter in the graph."""
     hidden: str | None
@@ -102,7 +102,7 @@ class Players:
 
     def dependencies_of(self, roots: Iterable[Root]) -> GraphDependencies:
         """What the graph of a loss reaches, and what the marks on it say that it hides."""
-        first_use: dict[int, int] = {}
+        uses: dict[int, list[int]] = {}
         frozen: list[Tensor] = [p for p in self.parameters if not p.requires_grad]
         detached: list[nn.Module | None] = []
 
@@ -111,8 +111,7 @@ class Players:
             children = [child for child, _ in edges if child is not None]
             for leaf in (child for child in children if kind(child) == LEAF):
                 if (number := self.numbers.get(id(leaf.variable))) is not None:
-                    sequence = internals.sequence_number(node)
-                    first_use[number] = min(sequence, first_use.get(number, sequence))
+                    uses.setdefault(number, []).append(internals.sequence_number(node))
             if notes := node.metadata:
                 frozen.extend(p for call in notes.get(marks.EXPOSED, ()) for p in call.frozen)
                 detached.extend(maker() for maker in notes.get(marks.DETACHED, ()))
@@ -128,7 +127,7 @@ class Players:
             if self._has(p)
         ]
         return GraphDependencies(
-            first_use, {self.owners[n] for n in first_use}, hidden[0] if hidden else None
+            uses, {self.owners[n] for n in uses}, hidden[0] if hidden else None
         )
 
     def _has(self, parameter: Tensor) -> bool:

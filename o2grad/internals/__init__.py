@@ -1,5 +1,6 @@
 """Every private PyTorch name that o2grad uses. `tests/internals` pins each one."""
 
+from o2grad.internals.backends import recompute_within, recurrent_kernels, tf32_getters
 from o2grad.internals.engine import BackwardListener
 from o2grad.internals.modes import (
     all_keywords,
@@ -114,7 +115,10 @@ __all__ = [
     "pre_hooks",
     "pytree_items",
     "pytree_with_items",
+    "recompute_within",
+    "recurrent_kernels",
     "run_node",
+    "tf32_getters",
     "running_data_parallel",
     "running_node",
     "saved",

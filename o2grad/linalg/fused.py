@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from o2grad import internals
 from o2grad.linalg.twin import twin_squares
 from o2grad.tuning import tuning
 
@@ -23,7 +24,8 @@ def kernel_for(like: Tensor) -> Kernel | None:
     """The kernel for a tensor's device and dtype, or `None` to use PyTorch's products."""
     if not like.is_cuda:
         return None
-    with torch.cuda.device(like.device):
+    # The trial is no part of the read, so a memory budget must not count it.
+    with torch.cuda.device(like.device), internals.unobserved():
         return _chosen(like.device, like.dtype)
 
 
@@ -38,7 +40,10 @@ def _chosen(device: torch.device, dtype: torch.dtype) -> Kernel | None:
         from o2grad.linalg.triton_squares import write_squares
     except ImportError:
         return None
-    if not passes_trial(write_squares, device, dtype):
+    try:
+        if not passes_trial(write_squares, device, dtype):
+            return None
+    except torch.OutOfMemoryError:
         return None
 
     def on_its_device(

@@ -13,8 +13,9 @@ from o2grad.tuning import tuning
 
 
 def is_seed_minor(seeded: Tensor) -> bool:
-    """Whether the seeds lie innermost, and are enough to gain from that."""
-    return seeded.stride(0) == 1 and seeded.shape[0] >= tuning.seed_minor_least_seeds
+    """Whether the seeds lie innermost, and are enough to gain from that. Only a CPU does."""
+    is_innermost = seeded.stride(0) == 1 and seeded.shape[0] >= tuning.seed_minor_least_seeds
+    return is_innermost and seeded.is_cpu
 
 
 def seeds_last(seeded: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Softmax, and the standardisation in layer, group and batch normalisation."""
+"""Softmax, and the standardisation in layer, group, batch and RMS normalisation."""
 
 import math
 from collections.abc import Sequence
@@ -138,6 +138,28 @@ class Standardise(Mixing):
         return result.addcmul_(self.gradient, self._mean(tangent * self.y), value=-1).mul_(self.r)
 
 
+class RootMeanSquare(Mixing):
+    """``y = x r`` along the last axis of `y`, where ``r = 1 / √(mean(x²) + eps)``.
+
+    Its derivatives are those of `Standardise`, with ``P v = r (v - y mean(v y))``.
+    """
+
+    def __init__(self, shape: Shape, y: Tensor, r: Tensor) -> None:
+        super().__init__(shape, tuple(y.shape), (y.ndim - 1,))
+        self._y, self._r = y, r
+
+    def _mean_with(self, tangent: Tensor, other: Tensor) -> Tensor:
+        return self.sum(tangent * other).div_(self._width)
+
+    def forward(self, tangent: Tensor) -> Tensor:
+        return tangent.addcmul(self._y, self._mean_with(tangent, self._y), value=-1).mul_(self._r)
+
+    def hvp(self, tangent: Tensor) -> Tensor:
+        result = self.forward(tangent).mul_(self._mean_with(self.delta, self._y))
+        result.addcmul_(self.gradient, self._mean_with(tangent, self._y))
+        return result.addcmul_(self._y, self._mean_with(tangent, self.gradient)).mul_(-self._r)
+
+
 def softmax_rule(node: NodeView, *, logarithmic: bool = False) -> list[Instruction]:
     if not node.shape:
         raise Unsuited
@@ -151,7 +173,7 @@ def _affine(
     """The instructions for `first`, with the output `y`, and the gain and shift after it."""
     if any(slot is not None for slot in node.outputs[1:]):
         raise Unsuited  # The loss also depends on the statistics.
-    source, weight, bias = node.inputs
+    source, weight, bias = (*node.inputs, None)[:3]
     has_gain = node.option("weight") is not None
     if not has_gain and bias is None:
         return [Instruction(first, (source,), node.outputs[:1])]
@@ -178,6 +200,14 @@ def layer_norm_rule(node: NodeView) -> list[Instruction]:
     start = len(node.shape) - len(node.option("normalized_shape"))
     view = (*node.shape[:start], math.prod(node.shape[start:]))
     return _within_samples(node, view, start, len(node.shape))
+
+
+def rms_norm_rule(node: NodeView) -> list[Instruction]:
+    """The fused RMSNorm of CUDA. The CPU builds it from simpler operators."""
+    start = len(node.shape) - len(node.option("normalized_shape"))
+    r = node.tensor("result1").reshape(*node.shape[:start], 1)
+    y = node.tensor("input").reshape(*node.shape[:start], -1).mul_(r)
+    return _affine(node, RootMeanSquare(node.shape, y, r), y, start, len(node.shape))
 
 
 def group_norm_rule(node: NodeView) -> list[Instruction]:

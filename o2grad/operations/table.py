@@ -60,6 +60,8 @@ RULES: dict[str, Rule] = {
     "MulBackward0": scale.multiply_rule,
     "AddBackward0": scale.add_rule,
     "MkldnnRnnLayerBackward0": recurrent.lstm_rule,
+    "ThnnFusedLstmCellBackward0": recurrent.lstm_cell_rule,
+    "ThnnFusedGruCellBackward0": recurrent.gru_cell_rule,
     # Softmax and normalisation
     "SoftmaxBackward0": normalise.softmax_rule,
     "SafeSoftmaxBackward0": normalise.softmax_rule,
@@ -68,6 +70,8 @@ RULES: dict[str, Rule] = {
     "NativeGroupNormBackward0": normalise.group_norm_rule,
     "NativeBatchNormBackward0": normalise.batch_norm_rule,
     "CudnnBatchNormBackward0": partial(normalise.batch_norm_rule, epsilon_name="epsilon"),
+    "MiopenBatchNormBackward0": partial(normalise.batch_norm_rule, epsilon_name="epsilon"),
+    "FusedRmsNormBackward0": normalise.rms_norm_rule,
     # Entry by entry
     **dict.fromkeys(
         _PIECEWISE_LINEAR.split(), partial(pointwise.pointwise_rule, piecewise_linear=True)

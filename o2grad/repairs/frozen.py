@@ -14,6 +14,7 @@ _RECIPROCALS = {
     "NativeLayerNormBackward0": (0, "result2"),
     "NativeBatchNormBackward0": (0, "result2"),
     "CudnnBatchNormBackward0": (0, "result2"),
+    "MiopenBatchNormBackward0": (0, "result2"),
     "NativeLayerNormBackwardBackward0": (1, "rstd"),
     "NativeBatchNormBackwardBackward0": (1, "save_invstd"),
 }

@@ -21,7 +21,8 @@ def attention(mask_name: str, node: Node) -> Repair:
     if saved(node, "dropout_p"):
         raise O2Error(
             "A fused attention kernel drew a dropout mask that cannot be recovered. Run that "
-            "module inside an O2Model, or under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+            "module under torch.nn.attention.sdpa_kernel(SDPBackend.MATH), or call it as "
+            "F.scaled_dot_product_attention inside an O2Model and outside torch.autocast."
         )
     causal, scale = saved(node, "is_causal"), saved(node, "scale")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from o2grad.graph.walk import COMPILED, kind
 from o2grad.internals import Node
-from o2grad.repairs import distances, elementary, layers, losses, normalisation, spectral
+from o2grad.repairs import apple, distances, elementary, layers, losses, normalisation, spectral
 from o2grad.repairs.repair import Repair, RepairMaker
 
 
@@ -45,16 +45,19 @@ REPAIRS: dict[str, Uses] = {
     "ScaledDotProductFlashAttentionForCpuBackward0": _always(
         partial(layers.attention, "attn_mask")
     ),
-    "ScaledDotProductEfficientAttentionBackward0": Uses(partial(layers.attention, "attn_bias")),
+    "ScaledDotProductEfficientAttentionBackward0": _always(partial(layers.attention, "attn_bias")),
     "ConvolutionBackwardBackward0": Uses(layers.convolution_backward),
     "EmbeddingBagBackward0": Uses(layers.embedding_bag),
     "MaxUnpool2DBackward0": Uses(partial(layers.max_unpool, 2)),
     "MaxUnpool3DBackward0": Uses(partial(layers.max_unpool, 3)),
+    "LinearBackward0": Uses(apple.linear),
+    "MaxPool2DBackward0": _always(apple.max_pool),
     # Normalisations, whose derivatives take saved statistics for constants. A read has rules of its
-    # own for the first three.
+    # own for the first four.
     "NativeLayerNormBackward0": Uses(live=normalisation.layer_norm),
     "NativeBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "eps")),
     "CudnnBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "epsilon")),
+    "MiopenBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "epsilon")),
     "NativeLayerNormBackwardBackward0": Uses(normalisation.layer_norm_backward),
     "NativeBatchNormBackwardBackward0": Uses(normalisation.batch_norm_backward),
     normalisation.WEIGHT_NORM: _always(normalisation.weight_norm),
@@ -76,6 +79,14 @@ _THIRD_ORDER = (
     "The loss differentiates the network through this form of BatchNorm, whose third derivative "
     "is wrong. Run nn.BatchNorm inside an O2Model, or write it out with mean() and var()."
 )
+_FUSED_RNN = (
+    "An RNN ran in cuDNN or MIOpen, which have no second derivative. Run that module inside an "
+    "O2Model and outside torch.autocast, or under torch.backends.cudnn.flags(enabled=False)."
+)
+_FUSED_CTC = (
+    "With int32 targets, ctc_loss runs in cuDNN or MIOpen, which keep nothing but its gradient. "
+    "Pass targets.long()."
+)
 REENTRANT = "CheckpointFunctionBackward"
 REFUSED = {
     REENTRANT: (
@@ -87,10 +98,12 @@ REFUSED = {
         "hessian_over(), which run it eagerly, or run the steps that you read under "
         "torch.compiler.set_stance('force_eager')."
     ),
-    "CudnnRnnBackward0": (
-        "An RNN ran in cuDNN, which has no second derivative. Run that module inside an O2Model, "
-        "or under torch.backends.cudnn.flags(enabled=False)."
+    **dict.fromkeys(("CudnnRnnBackward0", "MiopenRnnBackward0"), _FUSED_RNN),
+    "LstmMpsBackward0": (
+        "The LSTM of Apple's MPS has no second derivative. Move the model and the batch to the "
+        "CPU with .cpu(), or write the loop over time with nn.LSTMCell."
     ),
+    **{f"{name}CtcLossBackward{n}": _FUSED_CTC for name in ("Cudnn", "Miopen") for n in (0, 1)},
     **{f"{name}BatchNormBackwardBackward0": _THIRD_ORDER for name in ("", "Cudnn", "Miopen")},
     "AsStridedScatterBackward0": (
         "PyTorch's gradient of as_strided_scatter is wrong. Use slice_scatter or index_put."

@@ -1,49 +1,12 @@
-"""PyTorch's modes that would make a Hessian inexact or unreadable, switched off for a block."""
+"""PyTorch's modes that would make a Hessian inexact, switched off for a read."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 import torch
-from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from o2grad.state import interrupts
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch TF32 off for convolutions and RNNs, unless the user has enabled it for matmul."""
-    backends: Any = torch.backends
-    if device.type != "cuda" or backends.cuda.matmul.fp32_precision == "tf32":
-        yield
-        return
-    families = backends.cudnn.conv, backends.cudnn.rnn
-    before = [family.fp32_precision for family in families]
-    try:
-        for family in families:
-            family.fp32_precision = "ieee"
-        yield
-    finally:
-        for family, precision in zip(families, before, strict=True):
-            family.fp32_precision = precision
-
-
-@contextmanager
-def plain_recurrences(net: nn.Module, device: torch.device) -> Iterator[None]:
-    """Switch cuDNN off while an RNN of `net` runs, since its kernel has no second derivative."""
-    was_enabled = torch.backends.cudnn.enabled
-
-    def switch(enabled: bool) -> None:
-        torch.backends.cudnn.enabled = enabled
-
-    with ExitStack() as stack:
-        if device.type == "cuda" and was_enabled:
-            stack.callback(switch, True)
-            for layer in (module for module in net.modules() if isinstance(module, nn.RNNBase)):
-                stack.enter_context(layer.register_forward_pre_hook(lambda *_: switch(False)))
-                stack.enter_context(layer.register_forward_hook(lambda *_: switch(True)))
-        yield
+from o2grad.state.precision import full_precision
 
 
 @contextmanager
@@ -57,8 +20,3 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
         full_precision(device),
     ):
         yield
-
-
-def readable_attention(device: torch.device) -> AbstractContextManager[Any]:
-    """Avoid attention kernels whose dropout mask no read can recover. The CPU has none."""
-    return nullcontext() if device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)

@@ -9,7 +9,6 @@ from torch import nn
 from benchmarks.workloads import WORKLOADS, mlp
 from o2grad import CGD, Lyapunov, O2Model, Spectrum, dynamics, game_jacobian, internals, recompute
 from o2grad.memory import budget
-from o2grad.state.modes import full_precision, plain_recurrences
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
 from tests.helpers.zoo import SOUND, after_backward
@@ -111,33 +110,6 @@ def test_the_loops_over_seeds_and_tiles_never_wait(name, tune):
             hessian.to_dense(), hessian @ torch.eye(hessian.shape[0])
         counts.append(waits.count)
     assert 0 < counts[0] == counts[1] < 6
-
-
-def test_tf32_is_off_unless_asked_for():
-    convolutions, products = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-    assert convolutions.fp32_precision == "tf32"
-    with pytest.raises(KeyError), full_precision(CUDA):
-        assert convolutions.fp32_precision == "ieee"
-        raise KeyError
-    assert convolutions.fp32_precision == "tf32" and torch.backends.cudnn.allow_tf32
-    before, products.fp32_precision = products.fp32_precision, "tf32"
-    try:
-        with full_precision(CUDA):
-            assert convolutions.fp32_precision == "tf32"
-    finally:
-        products.fp32_precision = before
-
-
-def test_cudnn_is_off_only_while_an_rnn_runs(monkeypatch):
-    net, _, inputs, _ = zoo.CASES["lstm_sequence_first"]()
-    seen = []
-    for layer in (net.lstm, net.head):
-        spy = lambda x, run=layer.forward: seen.append(torch.backends.cudnn.enabled) or run(x)  # noqa: E731
-        monkeypatch.setattr(layer, "forward", spy)
-    with plain_recurrences(net, CUDA):
-        net(*inputs)
-    net(*inputs)
-    assert seen == [False, True, True, True]
 
 
 @pytest.mark.parametrize(("free", "share"), [(80e9, 32), (3e9, 4), (1e8, 1 / 8), (0, 1 / 64)])
