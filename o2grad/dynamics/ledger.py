@@ -61,12 +61,18 @@ class WatchedBackward:
     """One watched backward, whose Hessian stays readable for as long as this object lives."""
 
     def __init__(
-        self, players: Players, roots: list[Root], seal: Seal | None, last_steps: Mapping[int, _Moment]
+        self,
+        players: Players,
+        roots: list[Root],
+        seal: Seal | None,
+        last_steps: Mapping[int, _Moment],
     ) -> None:
         self._players, self._roots, self._seal = players, roots, seal
         self.dependencies = players.dependencies_of(roots)
         uses = self.dependencies.uses
-        self.stale = [n for n in uses if n in last_steps and last_steps[n].follows_any(uses[n], players)]
+        self.stale = [
+            n for n in uses if n in last_steps and last_steps[n].follows_any(uses[n], players)
+        ]
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
         """The steps that other players have taken since."""

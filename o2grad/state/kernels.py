@@ -94,7 +94,7 @@ def _install(undo: ExitStack) -> None:
         assign(undo, owner, name, _made[kernel])
 
 
-def _always(*_: object) -> bool:
+def _always(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return True
 
 

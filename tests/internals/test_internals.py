@@ -290,3 +290,23 @@ def test_structure():
     assert before.is_current()
     net[0].bias = torch.nn.Parameter(net[0].bias.data)
     assert not before.is_current()
+
+
+def test_the_places_of_the_backends_switches():
+    assert len(internals.recurrent_kernels()) == 4
+    assert [getattr(*place)() for place in internals.tf32_getters()] == [True, True]
+
+
+def test_recompute_within(x):
+    entered = []
+
+    def function(x):
+        internals.recompute_within(lambda: entered.append(1) or torch.enable_grad())
+        with save_on_cpu():
+            internals.recompute_within(pytest.fail)
+        return x.exp()
+
+    y = checkpoint(function, x, use_reentrant=False)
+    assert not entered
+    y.sum().backward()
+    assert entered == [1]
