@@ -20,7 +20,8 @@ from o2grad.capture.inventory import Inventory
 from o2grad.capture.loss import bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
 from o2grad.curvature import explain, results
-from o2grad.curvature.batch import Batch, check_loader
+from o2grad.curvature.batch import Batch
+from o2grad.curvature.dataset.items import check_loader
 from o2grad.curvature.dataset.over import term_over
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.hessian import Hessian
@@ -188,8 +189,9 @@ class O2Model(nn.Module):
         the weighted sum over the batches.
 
         Args:
-            batches: A loader or a list, of pairs ``(inputs, target)`` or of mappings. Several
-                inputs go in a tuple. A mapping holds the net's keywords, and the ``"labels"``.
+            batches: A loader or a list, of pairs ``(inputs, target)``, longer tuples or mappings.
+                The criterion gets a tuple's last entry or a mapping's ``"labels"``, ``"label"``,
+                ``"target"`` or ``"y"``, and the net the rest. An epoch in progress goes on as is.
             group: A process group. Each rank passes its shard, and all get the Hessian of the
                 whole. They must then make the same reads, in the same order.
 
@@ -417,7 +419,7 @@ class O2Model(nn.Module):
         own_pass, budget = self._own_pass(), self._budget()
         own_pass.initialise_lazy_layers(batches)
         layout = Layout.of(self.module, own_pass.parameters())
-        term = term_over(batches, own_pass, layout, budget, per_batch, ranks)
+        term = term_over(batches, own_pass, budget, per_batch, ranks)
         return self._hessian_of(term, layout, budget, ranks)
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:

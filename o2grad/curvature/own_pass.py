@@ -14,17 +14,21 @@ from torch.nn.utils.rnn import PackedSequence
 from o2grad import internals
 from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
-from o2grad.curvature.batch import Batch, Criterion, Pair
+from o2grad.curvature.batch import Batch, Criterion, Pair, Targets
+from o2grad.curvature.dataset.items import ItemReader
 from o2grad.curvature.own_loss import own_loss, split_own_loss
 from o2grad.graph.walk import Root
 from o2grad.repairs import spectral
+from o2grad.state.autocast import autocast_ignored
 from o2grad.state.containers import find, replace
 from o2grad.state.kernels import readable_on
+from o2grad.state.loaders import LoaderState
 from o2grad.state.modes import exact_arithmetic
 from o2grad.state.snapshot import Snapshot, is_uninitialised, preserved, trainable
 
 # A packed sequence moves as a whole, because its batch sizes must stay on the CPU.
 _MOVABLE: tuple[type, ...] = (Tensor, PackedSequence)
+_HALF = (torch.float16, torch.bfloat16)
 
 _running: ContextVar[nn.Module | None] = ContextVar("running", default=None)
 
@@ -86,6 +90,9 @@ class OwnPass:
             for other in {p.device.type for p in self.net.parameters()} - {device.type}:
                 stack.enter_context(torch.autocast(other, enabled=False))
             stack.enter_context(readable_on(self.net.parameters()))
+            # A frozen part in half precision cannot run without the net's own autocast.
+            if not any(parameter.dtype in _HALF for parameter in self.net.parameters()):
+                stack.enter_context(autocast_ignored())
             stack.enter_context(internals.uncompiled())
             if any(map(internals.is_compiled, self._model.modules())):
                 # PyTorch warns that a global hook fires twice, which `preserved` tolerates.
@@ -113,7 +120,8 @@ class OwnPass:
         output = self._model(*args, **kwargs)
         # The last layer may sit on another device than the first.
         last = next((tensor.device for tensor in find(Tensor, output)), first) if move else None
-        return output, copier.target(batch.target, last)
+        target = copier.target(batch.target, last)
+        return (output, *target) if isinstance(target, Targets) else (output, target)
 
     def loss(self, pair: Pair) -> Tensor:
         """The criterion's result, with its arguments marked as the net's predictions."""
@@ -131,9 +139,9 @@ class OwnPass:
             return
         with exact_arithmetic(self.device), ExitStack() as afterwards:
             afterwards.callback(_reset_statistics, lazy)
-            with self.isolated(self.snapshot(loader)):
-                for item in loader:
-                    self.predict(Batch.of_item(item, self.net))
+            with self.isolated(self.snapshot(loader)), LoaderState(loader).rewound():
+                for batch in map(ItemReader(self.net, self.criterion), loader):
+                    self.predict(batch)
                     if not any(map(is_uninitialised, lazy)):
                         break
 

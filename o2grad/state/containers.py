@@ -93,20 +93,28 @@ def replace(
     function: Callable[[T], Any],
     value: Any,
     depth: int = _DEPTH,
+    *,
+    objects: Callable[[Any], bool] | None = None,
 ) -> Any:
     """`value` with `function` applied to each instance of `kind`, in the order of `find`.
 
     The containers that change are copied, and the others are shared. One that cannot be rebuilt
-    stays as it is.
+    stays as it is. An object for which `objects` is true counts as a container of its attributes.
 
     >>> replace(str, str.upper, [1, {"key": ("a", 2)}])
     [1, {'key': ('A', 2)}]
     """
     if isinstance(value, kind):
         return function(value)
-    if not depth or type(value) in _ATOMS or not (items := _items(value)):
+    if not depth or type(value) in _ATOMS:
         return value
-    replaced = [replace(kind, function, item, depth - 1) for item in items]
+    if (items := _items(value)) is None and objects and objects(value):
+        own = getattr(value, "__dict__", None)
+        if (changed := replace(kind, function, own, depth - 1, objects=objects)) is not own:
+            vars(value := copy.copy(value)).update(changed)
+    if not items:
+        return value
+    replaced = [replace(kind, function, item, depth - 1, objects=objects) for item in items]
     if all(new is old for new, old in zip(replaced, items, strict=True)):
         return value
     try:

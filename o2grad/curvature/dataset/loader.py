@@ -3,8 +3,9 @@
 import itertools
 import math
 import operator
+import warnings
 from collections.abc import Generator, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,65 +14,32 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, check_root
-from o2grad.curvature.batch import Batch
+from o2grad.backprop.products import Products
+from o2grad.curvature.batch import Batch, Pair
 from o2grad.curvature.dataset import splitting
+from o2grad.curvature.dataset.items import AS_PAIRS, ItemReader
 from o2grad.curvature.dataset.kept import Fingerprint, KeptTapes
-from o2grad.curvature.dataset.probes import Unsplittable
+from o2grad.curvature.dataset.probes import FAILURES, Unsplittable, map_tensors
 from o2grad.curvature.dataset.ranks import Ranks
-from o2grad.curvature.dataset.weights import BatchWeights
+from o2grad.curvature.dataset.totals import USED_UP, PassTotals
+from o2grad.curvature.dataset.weights import BatchWeights, OwnLossWeights
 from o2grad.curvature.operator import Tapes
+from o2grad.curvature.own_loss import own_loss
 from o2grad.curvature.own_pass import OwnPass, root_of
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
+from o2grad.memory.limits import applying
 from o2grad.memory.meter import bytes_held
 from o2grad.state import interrupts
-from o2grad.state.containers import find, replace
+from o2grad.state.loaders import LoaderState
 from o2grad.timing import progress
 
 Pieces = Generator[tuple[Hashable, Batch], None, None]
 """The pieces of all batches, each after a key that is the same in every pass."""
 
-_CHANGED = (
-    "This pass over the batches gave other data or another loss than the first ({:.7g} from {:,} "
-    "batches, then {:.7g} from {:,}), so they are not one fixed dataset. The loader may be used up "
-    "or have randomness of its own, or the data or the model's code changed. Pass list(batches)."
-)
-
-
-class PassTotals:
-    """Checksums of one pass over a loader, which each later pass must repeat.
-
-    They do not depend on how independent samples are ordered or batched.
-    """
-
-    def __init__(self) -> None:
-        self.batches = self.pieces = 0
-        self.weight = self._loss = self._rounding = self._data = 0.0
-
-    @property
-    def mean(self) -> float:
-        return self._loss / self.weight if self.weight else math.nan
-
-    def add_data(self, batch: Batch) -> None:
-        """Count a batch and sum its data, since a last layer of zeros hides those from the loss."""
-        self.batches += 1
-        for tensor in find(Tensor, batch):
-            if tensor.is_floating_point() and tensor.layout == torch.strided:
-                self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
-
-    def add_loss(self, loss: Tensor, weight: float) -> None:
-        self.weight += weight
-        self._loss += weight * loss.item()
-        self._rounding += 32 * torch.finfo(loss.dtype).eps * weight * abs(loss.item())
-
-    def has_loss_of(self, other: "PassTotals") -> bool:
-        return abs(self._loss - other._loss) <= self._rounding
-
-    def require_same(self, other: "PassTotals") -> None:
-        same = self.batches == other.batches and math.isclose(self._data, other._data, rel_tol=1e-6)
-        if not (same and self.has_loss_of(other)):
-            raise O2Error(_CHANGED.format(self.mean, self.batches, other.mean, other.batches))
+# The most bytes of outputs and targets on which a criterion is tried at once.
+_JOINED_BYTES = 2**25
 
 
 class LoaderTapes:
@@ -79,6 +47,7 @@ class LoaderTapes:
 
     Making it takes one pass, which finds the batches' total weight. If `largest_piece` is a number,
     even an infinite one, batches are split to that many samples and to what fits a read's budget.
+    Each split is tried first. A batch that fails stays whole, or is refused under a finite number.
 
     If it `keeps` tapes, a read that finds them all makes no pass. Any other read runs the model on
     every batch, since the generators and buffers that a batch meets depend on those before it.
@@ -98,14 +67,23 @@ class LoaderTapes:
         self._loader, self._largest_piece = loader, largest_piece
         self._own_pass, self._parameters = own_pass, own_pass.parameters()
         self._metered = budget.limit is not None
-        self._piece_sizes: dict[Hashable, float] = {}
-        self._snapshot = own_pass.snapshot(loader)
-        self._weights = self._calibrate(ranks := ranks or Ranks())
-        self._first = PassTotals()
-        with self._pass(self._first, budget, PREPARATION, is_first=True) as pieces:
-            for _, piece in pieces:
-                self._add_loss(piece, self._first, budget)
-                del piece
+        self._must_split = largest_piece is not None and largest_piece < math.inf
+        self._piece_sizes: dict[Hashable, tuple[int, int]] = {}
+        self._obstacles: dict[tuple[int, int], str | None] = {}
+        """Why a batch cannot be cut into pieces of a size, by its number and that size."""
+        self._snapshot, self._loader_state = own_pass.snapshot(loader), LoaderState(loader)
+        self._reader = ItemReader(own_pass.net, own_pass.criterion)
+        self._latest = 0, 0
+        """The number of the batch that the loader yielded last, and how many samples it has."""
+        with self._explaining_failures():
+            self._weights = self._calibrate(budget, ranks := ranks or Ranks())
+            if largest_piece is not None and (obstacle := self._first_obstacle(budget)):
+                if self._must_split:
+                    raise Unsplittable(obstacle)
+                self._largest_piece = None
+            self._first_pass(budget, observes=True)
+            if self._weights and self._weights.finish(ranks):
+                self._first_pass(budget, observes=False)
         self.tape_count = self._first.pieces
         self._total_weight = sum(ranks.gather("adding the weights", self._first.weight))
         if not self._total_weight:
@@ -150,31 +128,46 @@ class LoaderTapes:
         self._first.require_same(totals)
         kept.end_pass(index, is_split=totals.pieces > totals.batches)
 
-    def is_random(self) -> bool:
-        """Whether a pass draws random numbers."""
-        with self._replaying():
-            for batch in self._batches():
-                self._own_pass.criterion(*self._own_pass.predict(batch))
-            return self._snapshot.random.has_advanced()
+    def _first_pass(self, budget: Budget, observes: bool) -> None:
+        """Find the totals that each read's pass must repeat. The weights may observe the data."""
+        self._first = totals = PassTotals()
+        with self._pass(totals, budget, PREPARATION, is_first=True) as pieces:
+            for _, piece in pieces:
+                self._add_loss(piece, totals, budget, observes)
+                del piece
+        if totals.batches < self._first_count:
+            raise O2Error(f"A second pass over the batches ended early. {USED_UP}")
+        if observes and totals.batches < (length := operator.length_hint(self._loader)):
+            warnings.warn(
+                f"The loader has a length of {length:,}, but gave {totals.batches:,} batches, so "
+                "this Hessian is of those alone. If it resumes an epoch, pass a new loader.",
+                stacklevel=2,
+            )
 
-    def _calibrate(self, ranks: Ranks) -> BatchWeights | None:
+    def _calibrate(self, budget: Budget, ranks: Ranks) -> BatchWeights | OwnLossWeights | None:
         """How to weight batches; `None` for a single one, which any criterion may reduce."""
-        splits = self._largest_piece is not None
+        criterion, splits = self._own_pass.criterion, self._largest_piece is not None
         with self._replaying():
             own = 0
             for _ in itertools.islice(self._loader, 2):
                 interrupts.deliver()
                 own += 1
+        self._first_count = own
         count = sum(ranks.gather("counting batches", 2 * own if splits else own))
         if not count:
             raise O2Error("hessian_over() got no batches. Check the loader, and its drop_last.")
         if count == 1:
             return None
-        weights = BatchWeights(self._own_pass.criterion, self._parameters.values())
-        size = splitting.SMALLEST if splits else math.inf
+        room = min(_JOINED_BYTES / (16 if budget.frugal else 1), budget.spare / 64)
+        weights: BatchWeights | OwnLossWeights = OwnLossWeights()
+        if criterion is not own_loss:
+            weights = BatchWeights(criterion, self._parameters.values(), room)
         with self._replaying():
-            pieces = (piece for b in self._batches() for piece in splitting.pieces(b, size))
-            reference = next(filter(weights.calibrate, map(self._own_pass.predict, pieces)), None)
+            usable = (found for found in self._predictions() if weights.calibrate(found[1]))
+            piece, reference = next(usable, (None, None))
+            if piece:
+                rows = [0] * (3 if splitting.count_samples(piece) == 2 else 2)
+                weights.check_on(lambda: self._own_pass.predict(splitting.take(piece, rows)))
             found = ranks.gather("calibrating", reference is not None)
             if not any(found):
                 raise O2Error(
@@ -186,8 +179,25 @@ class LoaderTapes:
                 first = found.index(True)
                 offer = _detached(reference, torch.device("cpu")) if ranks.rank == first else None
                 shared = ranks.gather("sharing a batch", offer)[first]
-                weights.calibrate(_detached(shared, list(self._parameters.values())[-1].device))
+                shared = _detached(shared, list(self._parameters.values())[-1].device)
+                weights.calibrate(shared)
+                if isinstance(weights, BatchWeights) and ranks.rank != first:
+                    weights.observe(*weights.weigh(shared))  # So the shards are compared too.
         return weights
+
+    def _predictions(self) -> Iterator[tuple[Batch, Pair]]:
+        """Each batch with the criterion's arguments; in small pieces, if a whole may not fit."""
+        size = math.inf if self._largest_piece is None else splitting.SMALLEST
+        for batch in self._batches():
+            try:
+                for piece in splitting.pieces(batch, size):
+                    yield piece, self._own_pass.predict(piece)
+            except FAILURES as error:
+                if splitting.count_samples(batch) <= size:
+                    raise
+                if self._must_split:
+                    raise Unsplittable(_failure(error)) from error
+                yield batch, self._own_pass.predict(batch)
 
     @contextmanager
     def _pass(
@@ -201,9 +211,7 @@ class LoaderTapes:
             for batch in self._batches():
                 with _batch_part(totals.batches, count):
                     totals.add_data(batch)
-                    size = self._piece_size(batch, budget, dry_run)
-                    if is_first and totals.batches == 1 and size < splitting.count_samples(batch):
-                        self._require_additive(splitting.some_of(batch, int(size)), budget)
+                    size = self._piece_size(batch, totals.batches, budget, dry_run)
                     for number, piece in enumerate(progress.track(splitting.pieces(batch, size))):
                         budget.latest.trim_heap()
                         totals.pieces += 1
@@ -213,24 +221,63 @@ class LoaderTapes:
         with self._replaying(), closing(pieces()) as each:
             yield each
 
-    def _require_additive(self, piece: Batch, budget: Budget) -> None:
-        """Raise unless the loss of `piece` is that of its thirds together.
+    def _first_obstacle(self, budget: Budget) -> str | None:
+        """Why no batch can be split, judged by a few samples of the first."""
+        with self._replaying():
+            if (batch := next(self._batches(), None)) is None:
+                return None
+            if splitting.count_samples(batch) <= 1:
+                return "its first batch has one sample"
+            few, random = splitting.some_of(batch, splitting.SMALLEST), self._snapshot.random.now()
+            obstacle = self._obstacle([splitting.halved(few)], budget)
+            if random.has_advanced():
+                return "the model draws random numbers, as dropout does"
+            for trial in () if obstacle else splitting.with_equal_rows(few):
+                with suppress(*FAILURES):  # Such a batch may be one that the net need not take.
+                    if not self._adds_up(trial, budget):
+                        return "samples interact if they agree in an input or a target"
+            return obstacle
 
-        Samples may interact only in larger numbers, as at the capacity of an expert.
+    def _obstacle(self, trials: Iterable[splitting.Trial], budget: Budget) -> str | None:
+        """Why the first of the `trials` that fails does so."""
+        try:
+            if all(self._adds_up(trial, budget) for trial in trials):
+                return None
+        except FAILURES as error:
+            return _failure(error)
+        return "the Hessian of some samples is not the weighted sum over their parts"
+
+    def _adds_up(self, trial: splitting.Trial, budget: Budget) -> bool:
+        """Compare the trial's whole with its parts by a Hessian product.
+
+        The losses would not do: a layer of zeros hides an interaction from those.
         """
-        whole, parts = PassTotals(), PassTotals()
-        self._add_loss(piece, whole, budget)
-        size = max(splitting.count_samples(piece) // 3, splitting.SMALLEST)
-        for part in splitting.pieces(piece, size):
-            self._add_loss(part, parts, budget)
-        if not whole.has_loss_of(parts):
-            raise Unsplittable(
-                "This batch cannot be split: the loss of a piece is not that of its parts, so its "
-                "samples interact. Leave per_batch out, or raise the memory_budget."
-            )
+        sizes = [parameter.numel() for parameter in self._parameters.values()]
+        offsets = dict(enumerate(itertools.accumulate(sizes[:-1], initial=0)))
+        like = max(self._parameters.values(), key=Tensor.element_size)
+        vector = like.new_empty(sum(sizes), 1)
+        vector.normal_(generator=torch.Generator(like.device).manual_seed(0))
+        gap = torch.zeros_like(vector)
+
+        def add(piece: Batch, sign: int) -> None:
+            root, weight, graph_bytes = self._add_loss(piece, PassTotals(), budget)
+            if root is not None:
+                budget.make_room(2 * graph_bytes)
+                with torch.no_grad(), applying(Budget(frugal=True).latest), progress.aside():
+                    tape = build_tape([root], self._parameters, None, graph_bytes)
+                    del root
+                    Products(tape, offsets).add_product(gap, vector, sign * weight)
+
+        add(trial.whole, 1)
+        # An epsilon in a mean's denominator is allowed for.
+        tolerance = max(torch.finfo(p.dtype).eps for p in self._parameters.values()) ** 0.5
+        tolerance = max(tolerance, 1e-7) * float(gap.norm())
+        for part in trial.parts:
+            add(part, -1)
+        return float(gap.norm()) <= tolerance
 
     def _add_loss(
-        self, piece: Batch, totals: PassTotals, budget: Budget
+        self, piece: Batch, totals: PassTotals, budget: Budget, observes: bool = False
     ) -> tuple[Root | None, float, int]:
         """Run `piece`, and add its loss to `totals`.
 
@@ -238,8 +285,11 @@ class LoaderTapes:
         """
         root, own_pass = None, self._own_pass
         with budget.meter() if self._metered else nullcontext() as meter:
-            pair = own_pass.predict(piece)
-            if weight := self._weights(pair) if self._weights else 1:
+            given = own_pass.predict(piece)
+            pair, weight = self._weights.weigh(given) if self._weights else (given, 1)
+            if observes and self._weights:
+                self._weights.observe(given, weight)
+            if weight:
                 root = root_of(own_pass.loss(pair), own_pass.module, self._parameters)
                 with internals.plain_tensors():
                     check_root(root, self._parameters)
@@ -252,12 +302,35 @@ class LoaderTapes:
         """The size of the snapshot, and of the present values that it displaces."""
         return 2 * bytes_held([self._snapshot])
 
-    def _piece_size(self, batch: Batch, budget: Budget, dry_run: DryRun) -> float:
-        """The most samples of `batch` to take at once. It raises if too few fit the budget."""
+    def _piece_size(self, batch: Batch, number: int, budget: Budget, dry_run: DryRun) -> float:
+        """The most samples of the batch `number` to take at once, after trying the cuts."""
         if self._largest_piece is None or not dry_run.may_split:
             return math.inf
-        if not self._metered:
-            return self._largest_piece
+        count = splitting.count_samples(batch)
+        size, least, obstacle = int(min(max(count, 1), self._largest_piece)), 0, None
+        try:
+            if self._metered:
+                size, least = self._fitting_size(batch, size, budget, dry_run)
+        except FAILURES as error:
+            obstacle = _failure(error)
+        if size < count and not obstacle:
+            if (number, size) not in self._obstacles:
+                is_new_size = all(size != tried for _, tried in self._obstacles)
+                large = [splitting.in_thirds(batch, size)] if is_new_size else []
+                trials = itertools.chain(large, splitting.across_cuts(batch, size))
+                self._obstacles[number, size] = self._obstacle(trials, budget)
+            obstacle = self._obstacles[number, size]
+        if obstacle and self._must_split:
+            raise Unsplittable(obstacle)
+        if obstacle:
+            return math.inf  # If it does not fit, the read names the budget that would do.
+        budget.require(least, dry_run)
+        return size
+
+    def _fitting_size(
+        self, batch: Batch, most: int, budget: Budget, dry_run: DryRun
+    ) -> tuple[int, int]:
+        """The number of samples, up to `most`, that suits the budget, and the bytes they need."""
 
         def need(size: int) -> int:
             piece = splitting.some_of(batch, size)
@@ -269,20 +342,51 @@ class LoaderTapes:
                 tape = build_tape([root], self._parameters, None, graph_bytes)
                 return budget.least(tape, dry_run)
 
-        most = int(min(max(splitting.count_samples(batch), 1), self._largest_piece))
         key = dry_run.key, budget.spare, most, splitting.sample_bytes(batch)
         if key not in self._piece_sizes:
-            size, least = splitting.largest_piece(need, most, budget.spare)
-            budget.require(least, dry_run)
-            self._piece_sizes[key] = size
+            self._piece_sizes[key] = splitting.largest_piece(need, most, budget.spare)
         return self._piece_sizes[key]
 
     def _batches(self) -> Iterator[Batch]:
-        return map(Batch.of_item, self._loader, itertools.repeat(self._own_pass.net))
+        for number, item in enumerate(self._loader, 1):
+            batch = self._reader(item)
+            self._latest = number, splitting.count_samples(batch)
+            yield batch
+            del item, batch
 
-    def _replaying(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
         vars(self).pop("_snapshot_bytes", None)  # A pass may add modules to the snapshot.
-        return self._own_pass.isolated(self._snapshot)
+        with self._own_pass.isolated(self._snapshot), self._loader_state.rewound():
+            yield
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """Add the likely cause to an error of the user's code, where the batch suggests one."""
+        try:
+            yield
+        except O2Error:
+            raise
+        except (*FAILURES, TypeError, AttributeError, KeyError) as error:
+            (number, samples), cause = self._latest, str(error).rstrip(".")
+            if number > 1 and samples == 1:
+                raise O2Error(
+                    f"Batch {number:,} has a single sample, and fails with: {cause}. Leave it out "
+                    "with drop_last=True, or choose another batch size. BatchNorm takes a single "
+                    "sample after net.eval(), and squeeze(-1) keeps the axis that squeeze() drops."
+                ) from error
+            if reading := self._reader.reading:
+                raise O2Error(
+                    f"Batch {number:,} fails with: {cause}. It was read with {reading}. If that "
+                    f"is not what it holds, say so by its form. {AS_PAIRS}"
+                ) from error
+            raise
+
+
+def _failure(error: Exception) -> str:
+    if isinstance(error, Unsplittable):
+        return error.reason
+    return f"part of it fails with: {str(error).rstrip('.')}"
 
 
 def _batch_part(index: int, count: int) -> AbstractContextManager[None]:
@@ -301,4 +405,4 @@ def _detached(pair: Any, device: torch.device) -> Any:
             return torch.nn.Parameter(copy, tensor.requires_grad)
         return copy.requires_grad_(tensor.requires_grad)
 
-    return replace(Tensor, detach, pair)
+    return map_tensors(detach, pair)

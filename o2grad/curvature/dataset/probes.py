@@ -1,25 +1,31 @@
-"""Trying a criterion on two batches, apart and joined, to see how it combines them."""
+"""Trying a criterion on batches, apart and joined, to see how it combines them."""
 
+import copy
 import math
-from collections.abc import Iterable
-from itertools import compress
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution, Transform
 
 from o2grad.capture.loss import check_loss
 from o2grad.curvature.batch import Criterion, Pair
 from o2grad.errors import O2Error
 from o2grad.graph.walk import LEAF, forward_order, kind
-from o2grad.state.containers import find, replace
+from o2grad.state.containers import is_data, replace
 
 FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 """What a model or a criterion raises on a batch of a shape that it does not take."""
 
 
 class Unsplittable(O2Error):
-    """The losses of parts do not add up to that of the whole."""
+    """The losses of parts do not add up to that of the whole. The `reason` is a clause."""
+
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message
 
 
 def unsplittable(finding: str) -> Unsplittable:
@@ -27,54 +33,72 @@ def unsplittable(finding: str) -> Unsplittable:
         "hessian_over() needs a criterion that is a sum or a mean over the samples, which lie "
         f"along the first axis of the output and the target. {finding} Add a penalty on its own, "
         "as in h + model.hessian(penalty). For any other loss, take model.hessian(loss) of each "
-        "batch, and add those with weights of your own."
+        "batch, and add those with weights of your own.",
+        "the criterion is not a sum or a mean over the samples",
     )
 
 
 class CriterionProbe:
     """The criterion's value, and its gradient by the output, at a detached copy of a `pair`.
 
-    `per_sample` says, for each tensor in the pair, whether its first axis counts the samples. The
-    whole batch shares the others.
+    `shapes` has, for each tensor in the pair, its shape with the samples on the first axis, or
+    `None` if the whole batch shares it.
     """
 
-    def __init__(self, criterion: Criterion, pair: Pair, per_sample: list[bool]) -> None:
-        self._criterion, self._pair, self._per_sample = criterion, pair, per_sample
-        self._tensors = find(Tensor, pair)
-        varying = [t for t in compress(self._tensors, per_sample) if t.requires_grad]
+    def __init__(self, criterion: Criterion, pair: Pair, shapes: list[torch.Size | None]) -> None:
+        self._criterion, self._pair, self._shapes = criterion, pair, shapes
+        self._tensors = _tensors_of(pair)
+        own = [(t, s) for t, s in zip(self._tensors, shapes, strict=True) if s and t.requires_grad]
+        varying = [tensor for tensor, _ in own]
         # The criterion may overwrite its arguments.
-        check_loss(loss := criterion(*replace(Tensor, Tensor.clone, pair)))
+        check_loss(loss := criterion(*map_tensors(Tensor.clone, pair)))
         nodes = forward_order([loss.grad_fn])
         read = {id(node.variable) for node in nodes if kind(node) == LEAF}
         self._other_leaves = read - set(map(id, varying))
         self._value = float(loss.item())
-        self._gradients = torch.autograd.grad(loss, varying, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, varying, materialize_grads=True)
+        self._gradients = [g.reshape(shape) for g, (_, shape) in zip(gradients, own, strict=True)]
         self._eps = max(torch.finfo(tensor.dtype).eps for tensor in (loss, *varying))
 
     @staticmethod
-    def of(criterion: Criterion, pair: Pair, shrink: float) -> "CriterionProbe | None":
+    def of(
+        criterion: Criterion, pair: Pair, shrink: float, like: "CriterionProbe | None" = None
+    ) -> "CriterionProbe | None":
         """The probe at `shrink` times the output; `None` if the criterion fails there.
 
-        Shrinking keeps a probability in range, and gives a perfect fit a gradient.
+        Shrinking keeps a probability in range, and gives a perfect fit a gradient. The probe `like`
+        of another batch shows where the samples lie, since a batch of one may have lost that axis.
         """
-        tensors = find(Tensor, pair)
-        sized = [tensor for tensor in tensors if tensor.ndim]
-        # The lengths of the first output and of the last target, which may have been flattened.
-        counts = {len(tensor) for tensor in sized[:1] + sized[-1:]}
-        per_sample = [
-            t.ndim > 0 and len(t) in counts and not isinstance(t, torch.nn.Parameter)
-            for t in tensors
-        ]
+        tensors = _tensors_of(pair)
+        shapes = _sample_shapes(tensors)
+        if like and len(like._shapes) == len(tensors):
+            shapes = [
+                theirs and (torch.Size([1, *t.shape]) if t.shape == theirs[1:] else own)
+                for t, own, theirs in zip(tensors, shapes, like._shapes, strict=True)
+            ]
         copies = []
-        for tensor, has_samples in zip(tensors, per_sample, strict=True):
-            copy = tensor.detach().clone()
-            if has_samples and tensor.requires_grad:
-                copy *= shrink
-            copies.append(copy.requires_grad_(tensor.requires_grad))
+        for tensor, shape in zip(tensors, shapes, strict=True):
+            own = tensor.detach().clone()
+            if shape and tensor.requires_grad and shrink != 1:
+                own *= shrink
+            copies.append(own.requires_grad_(tensor.requires_grad))
         try:
-            return CriterionProbe(criterion, _with_tensors(pair, copies), per_sample)
+            return CriterionProbe(criterion, _with_tensors(pair, copies), shapes)
         except FAILURES:
             return None
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What batches must have in common to be joined: their shapes beyond the samples."""
+        return tuple(shape and shape[1:] for shape in self._shapes)
+
+    @property
+    def samples(self) -> int:
+        return min(shape[0] for shape in self._shapes if shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.numel() * t.element_size() for t in (*self._tensors, *self._gradients))
 
     def reads(self, parameters: Iterable[Tensor]) -> bool:
         """Whether the loss uses one of `parameters`, or a shared output, besides the samples."""
@@ -85,19 +109,37 @@ class CriterionProbe:
         """Whether the loss is finite, and has a finite gradient that is not zero."""
         return math.isfinite(self._value) and 0 < _dot(self._gradients, self._gradients) < math.inf
 
-    def joined(self, other: "CriterionProbe", axis: int = 0) -> "CriterionProbe | None":
-        """The two batches as one; `None` if their shapes or the criterion do not allow it."""
-        if self._per_sample != other._per_sample:
+    def joined(self, *others: "CriterionProbe", axis: int = 0) -> "CriterionProbe | None":
+        """The batches as one; `None` if their shapes or the criterion do not allow it."""
+        if any(other.form != self.form for other in others):
             return None
         try:
-            tensors = [
-                torch.cat([a, b], axis).detach().requires_grad_(a.requires_grad) if joins else a
-                for a, b, joins in zip(self._tensors, other._tensors, self._per_sample, strict=True)
-            ]
+            tensors, shapes = list(self._tensors), list(self._shapes)
+            for index in (index for index, shape in enumerate(shapes) if shape):
+                parts = [probe._by_sample(index) for probe in (self, *others)]
+                whole = torch.cat(parts, axis).requires_grad_(tensors[index].requires_grad)
+                tensors[index], shapes[index] = whole, whole.shape
             pair = _with_tensors(self._pair, tensors)
-            return CriterionProbe(self._criterion, pair, self._per_sample)
+            return CriterionProbe(self._criterion, pair, shapes)
         except FAILURES:
             return None
+
+    def _by_sample(self, index: int) -> Tensor:
+        return self._tensors[index].detach().reshape(self._shapes[index] or ())
+
+    def is_sum_of(self, parts: Sequence["CriterionProbe"], factors: Sequence[float]) -> bool:
+        """Whether each of the `parts` that this probe joins has its gradient, times its factor."""
+        starts = [0] * len(self._gradients)
+        for part, factor in zip(parts, factors, strict=True):
+            found, gaps = [], []
+            for index, own in enumerate(part._gradients):
+                found.append(self._gradients[index].narrow(0, starts[index], len(own)))
+                gaps.append(found[-1] - factor * own if factor else found[-1])
+                starts[index] += len(own)
+            # What is not finite passes here, and is refused with the loss.
+            if _dot(gaps, gaps) > max(self._eps, 1e-12) * _dot(found, found):
+                return False
+        return True
 
     def halves(self, single: "CriterionProbe") -> bool:
         """Whether `single`, which this probe holds twice, counts half as much here as alone."""
@@ -136,11 +178,60 @@ class CriterionProbe:
         return share
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to its tensors, also within objects such as distributions."""
+
+    def visit(found: Any) -> Any:
+        if isinstance(found, Tensor):
+            return function(found)
+        twin, shape = copy.copy(found), list(found.batch_shape)
+
+        def apply(old: Tensor) -> Tensor:
+            new = function(old)
+            # The distribution has noted the shape of its batch, which grows with its parameters.
+            if old.shape[: len(shape)] == found.batch_shape:
+                shape[:] = map(max, shape, new.shape)
+            return new
+
+        vars(twin).update(map_tensors(apply, vars(found)))
+        Distribution.__init__(twin, torch.Size(shape), found.event_shape, validate_args=False)
+        return twin
+
+    return replace((Tensor, Distribution), visit, value, objects=_may_hold_tensors)
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    return isinstance(value, Transform) or (is_data(value) and not isinstance(value, ModuleType))
+
+
+def _tensors_of(value: Any) -> list[Tensor]:
+    """The tensors that `map_tensors` visits, in order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
 def _with_tensors(pair: Pair, tensors: list[Tensor]) -> Pair:
     """`pair` with these in place of its tensors, in order."""
     remaining = iter(tensors)
-    rebuilt: Pair = replace(Tensor, lambda _: next(remaining), pair)
+    rebuilt: Pair = map_tensors(lambda _: next(remaining), pair)
     return rebuilt
+
+
+def _sample_shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
+    """The shape of each tensor that has the samples on its first axis, and else `None`."""
+    sized = [tensor for tensor in tensors if tensor.ndim]
+    # The lengths of the first output and of the last target, which may have been flattened.
+    counts = {len(tensor) for tensor in sized[:1] + sized[-1:]}
+    return [
+        t.shape if t.ndim and len(t) in counts and not isinstance(t, torch.nn.Parameter) else None
+        for t in tensors
+    ]
 
 
 def _dot(left: Any, right: Any) -> float:

@@ -304,11 +304,20 @@ class OnceOnly:
         return self.batches
 
 
+class UsedUp:
+    def __init__(self, batches):
+        self.start = lambda: batches
+
+    def __iter__(self):
+        return self.start()
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (iter, "runs only once"),
         (OnceOnly, "used up"),
+        (lambda batches: UsedUp(iter(batches)), "used up"),
         (lambda batches: [], "no batches"),
         (lambda batches: batches[0], "must be a pair"),
         (lambda batches: batches[0][0], "not a Tensor"),

@@ -78,3 +78,68 @@ def test_what_four_samples_may_not_show(name):
     assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
     with pytest.raises(O2Error, match=r"split|sum or a mean"):
         O2Model(net, criterion).get_hessian_from_input(x, y, per_batch=True)
+
+
+def in_groups(m, x, group):
+    """Each row sees the mean of its group, as the nodes of a graph or the tokens of a text do."""
+    h, same = m.first(x).tanh(), (group[:, None] == group).to(x)
+    return m.last(h + m.gate * (same @ h) / same.sum(1, keepdim=True)).tanh()
+
+
+def grouped(run=in_groups, gate=1.0):
+    gate = nn.Parameter(torch.tensor(gate))
+    return zoo.Net(run, first=nn.Linear(3, 2), last=nn.Linear(2, 2), gate=gate)
+
+
+GROUPS = {
+    "neighbours": torch.arange(99) // 5,
+    "far apart": torch.arange(99) % 50,
+    "one pair": torch.arange(99).clamp(max=97).roll(1),
+}
+
+
+@pytest.mark.parametrize("gate", [1.0, 0.0], ids=["open", "hidden from the loss"])
+@pytest.mark.parametrize("name", GROUPS)
+def test_samples_that_interact_within_groups(name, gate):
+    x, y = (torch.randn(99, 3), GROUPS[name]), torch.randn(99, 2)
+    with pytest.raises(O2Error, match="per_batch=True cannot split"):
+        O2Model(grouped(gate=gate), MSE).get_hessian_from_input(x, y, per_batch=True)
+
+
+def after_a_link(m, x, linked):
+    """A row sees the one before it if only it is marked, so rows that are all alike see nothing."""
+    h = m.first(x).tanh()
+    sees = (linked > linked.roll(1)) & (torch.arange(len(x)) > 0)
+    return m.last(h + m.gate * sees[:, None] * h.roll(1, 0)).tanh()
+
+
+def test_an_interaction_at_a_single_cut():
+    net, x, y = grouped(after_a_link), torch.randn(128, 3), torch.randn(128, 2)
+    model, rows = O2Model(net, MSE), torch.arange(128)
+    with pytest.raises(O2Error, match="per_batch=True cannot split"):
+        model.get_hessian_from_input((x, rows == 96), y, per_batch=True)
+    expected = loop_hessian(lambda: MSE(net(x, rows == 81), y), net)
+    assert_exact(model.get_hessian_from_input((x, rows == 81), y, per_batch=True), expected)
+
+
+def along_edges(m, x, edges):
+    h = m.first(x).tanh()
+    return m.last(h.index_add(0, edges[0], m.gate * h[edges[1]])).tanh()
+
+
+def test_a_budget_keeps_whole_the_batches_that_need_it_and_names_enough():
+    net, x, y = grouped(along_edges), torch.randn(2, 3000, 3), torch.randn(2, 3000, 2)
+    graphs = torch.zeros(2, 0, dtype=torch.long), torch.randint(3000, (2, 500))
+    batches = [((x[n], graphs[n]), y[n]) for n in range(2)]
+    with pytest.raises(O2Error, match="memory_budget of at least") as refusal:
+        O2Model(net, MSE, memory_budget="500kB").hessian_over(batches).to_dense()
+    enough = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    found = O2Model(net, MSE, memory_budget=enough).hessian_over(batches).to_dense()
+    assert_exact(found, loop_hessian(lambda: sum(MSE(net(*a), b) for a, b in batches) / 2, net))
+
+
+def test_an_interaction_that_no_trial_finds_is_not_blamed_on_the_data():
+    net = zoo.mlp(zoo.Net(lambda _, h: h * (1 + (len(h) == 3000))), nn.Tanh())
+    x, y = torch.randn(3000, 3), torch.randn(3000, 2)
+    with pytest.raises(O2Error, match="other pieces to fit the memory_budget"):
+        O2Model(net, MSE, memory_budget="6MB").get_hessian_from_input(x, y)

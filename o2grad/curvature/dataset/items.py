@@ -1,0 +1,197 @@
+"""Reading what a loader yields as a `Batch`: tuples of any length, mappings and records."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Mapping
+from inspect import Parameter, Signature
+from typing import Any
+
+from torch import Tensor, nn
+
+from o2grad import internals
+from o2grad.checkpointing.seam import plain_module
+from o2grad.curvature.batch import TARGET, Batch, Criterion, Targets
+from o2grad.curvature.own_loss import own_loss
+from o2grad.errors import O2Error
+from o2grad.state.loaders import is_stream
+
+_TARGETS = (TARGET, "label", "targets", "target", "y")
+_INDICES = ("index", "indices", "idx", "id", "ids")
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+AS_PAIRS = (
+    "Give pairs (inputs, target), from a collate_fn or in a list such as "
+    "[(x, y) for x, y, _ in loader]. Several inputs go in a tuple, and so do several targets, as "
+    "in (x, (y, weight))."
+)
+
+
+def check_loader(loader: Any) -> None:
+    if is_stream(loader):
+        raise O2Error(
+            "hessian_over() goes through the batches again for each read, but an iterator or a "
+            "generator runs only once. Pass the DataLoader itself, or list(batches)."
+        )
+    if isinstance(loader, Tensor | str | Mapping) or not isinstance(loader, Iterable):
+        raise O2Error(
+            f"hessian_over() needs batches of (inputs, target), not a {type(loader).__name__}. "
+            "Pass a DataLoader, or a list of such pairs."
+        )
+
+
+class ItemReader:
+    """Deals out a loader's item to a net and its criterion, by what their signatures take.
+
+    Nothing is left out but indices and strings under keys of their own, since a tensor that nothing
+    takes may be a weight or a mask.
+    """
+
+    def __init__(self, net: nn.Module, criterion: Criterion) -> None:
+        self._net, self._has_own_loss = net, criterion is own_loss
+        self._forward, self._criterion = _signature(net), _signature(criterion)
+        self._more_targets = _required(self._criterion)[2:]
+        self.reading: str | None = None
+        """How the latest item was dealt out, unless its form left no choice."""
+
+    def __call__(self, item: Any) -> Batch:
+        self.reading = None
+        if isinstance(item, Batch):
+            return item
+        if (fields := _fields(item)) is not None:
+            return self._by_name(fields)
+        if isinstance(item, Tensor | tuple | list):
+            return self._by_position([item] if isinstance(item, Tensor) else list(item))
+        raise O2Error(
+            f"Each batch must be a pair (inputs, target) or a mapping, not a "
+            f"{type(item).__name__}. {AS_PAIRS}"
+        )
+
+    def _by_position(self, entries: list[Any]) -> Batch:
+        """The criterion gets the last entries, as many as it needs, and the net the others."""
+        wanted = len(self._more_targets) + 1
+        if _binds(self._criterion, None) and not (
+            len(entries) > 1 and _binds(self._criterion, None, None)
+        ):
+            wanted = 0
+        if (count := len(entries) - wanted) < 1:
+            raise O2Error(
+                "Each batch must be a pair (inputs, target) or a mapping, but this one lacks a "
+                "target that the criterion takes. Give (x, x) for an autoencoder and (x, None) if "
+                "the criterion ignores its target. Pass a single batch as [(inputs, target)]."
+            )
+        inputs, targets = entries[:count], entries[count:]
+        target = targets[0] if wanted == 1 else Targets(targets)
+        if count == 1:
+            return self._of_input(inputs[0], target)
+        if self._has_own_loss or not self._takes(count):
+            raise O2Error(
+                f"This batch has {len(entries)} entries, but the net does not clearly take "
+                f"{count} inputs, so it is not known what each is for. {AS_PAIRS}"
+            )
+        self.reading = f"its first {count} entries as the net's inputs, and the rest as the target"
+        return Batch(tuple(inputs), {}, target)
+
+    def _takes(self, count: int) -> bool:
+        """Whether the net takes `count` inputs, of which no optional one is a flag or a target."""
+        filled = list(self._forward.parameters.values())[:count]
+        optional = [p for p in filled if p.kind in _POSITIONAL and p.default is not p.empty]
+        plain = all(p.default is None and p.name not in _TARGETS for p in optional)
+        return plain and _binds(self._forward, *[None] * count)
+
+    def _by_name(self, fields: dict[Any, Any]) -> Batch:
+        """The criterion gets the fields that are named as targets, and the net the others."""
+        if self._has_own_loss:
+            return Batch((), {k: v for k, v in fields.items() if k != TARGET}, fields.get(TARGET))
+        unclear = O2Error(
+            f"This batch has the keys {', '.join(map(repr, fields))}, and the net takes "
+            f"({', '.join(self._forward.parameters)}), so it is not known what each is for. Name "
+            f"the inputs as the net does and the target {TARGET!r}, with no other tensors. Or give "
+            "pairs (inputs, target), from a collate_fn or in a list."
+        )
+        if any(name not in fields for name in self._more_targets):
+            raise unclear
+        more = [fields.pop(name) for name in self._more_targets]
+        if len(keys := self._target_keys(fields)) > 1:
+            raise unclear
+        target = fields.pop(keys[0]) if keys else None
+        if more:
+            target = Targets([target, *more])
+        elif not keys and not _binds(self._criterion, None, None):
+            target = Targets()
+        if not _binds(self._forward, **fields):
+            fields = self._without_notes(fields)
+        if keys != [TARGET]:
+            self.reading = f"{keys[0]!r} as its target" if keys else "no target"
+        if _binds(self._forward, **fields):
+            return Batch((), fields, target)
+        if len(fields) != 1 or not (keys or target is not None):
+            raise unclear
+        ((key, value),) = fields.items()
+        self.reading = f"{key!r} as the net's input, and {self.reading or 'its labels'}"
+        return self._of_input(value, target)
+
+    def _target_keys(self, fields: dict[Any, Any]) -> list[Any]:
+        """The keys that may be the target's: by their names, or else the one that is left over."""
+        if TARGET in fields:
+            return [TARGET]
+        spare = [key for key in fields if key not in self._forward.parameters]
+        if named := [key for key in spare if key in _TARGETS]:
+            return named
+        if _binds(self._forward, **fields) or not _binds(self._criterion, None, None):
+            return []
+        left = [key for key in self._without_notes(fields) if key in spare]
+        return left if len(spare) < len(fields) else []
+
+    def _without_notes(self, fields: dict[Any, Any]) -> dict[Any, Any]:
+        """The fields without the indices and strings that the net does not name, if any remain."""
+        kept = {
+            key: value
+            for key, value in fields.items()
+            if key in self._forward.parameters or not (key in _INDICES or _is_text(value))
+        }
+        return kept or fields
+
+    def _of_input(self, inputs: Any, target: Any) -> Batch:
+        # A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell.
+        if type(inputs) is list and not _binds(self._forward, None):
+            inputs = tuple(inputs)
+        return Batch.of_input(inputs, target, self._net)
+
+
+def _fields(item: Any) -> dict[Any, Any] | None:
+    """The entries of an item by name; `None` if it has no names, or its order says as much."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    names: tuple[str, ...] = getattr(item, "_fields", ()) if isinstance(item, tuple) else ()
+    if any(name in _TARGETS for name in names[:-1]) and names[-1] not in _TARGETS:
+        return dict(zip(names, item, strict=True))
+    return None
+
+
+def _is_text(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, str) for item in items)
+
+
+def _signature(function: Any) -> Signature:
+    if isinstance(function, nn.Module):
+        function = plain_module(internals.before_compiling(function)).forward
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # A traced module or a built-in function has none.
+        return inspect.signature(lambda first, second=None, /, *others: None)
+
+
+def _required(signature: Signature) -> list[str]:
+    parameters = signature.parameters.values()
+    return [p.name for p in parameters if p.kind in _POSITIONAL and p.default is p.empty]
+
+
+def _binds(signature: Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,135 @@
+"""The forms in which loaders yield their batches."""
+
+from collections import namedtuple
+from dataclasses import make_dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from o2grad import O2Error, O2Model
+from tests.helpers import zoo
+from tests.helpers.oracle import assert_exact, loop_hessian
+
+MSE = nn.MSELoss()
+
+
+class One(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Two(One):
+    def forward(self, x, mask):
+        return super().forward(x * mask)
+
+
+class Masked(One):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask)
+
+
+class Conditional(One):
+    def forward(self, x, y=None):
+        return super().forward(x if y is None else x + y)
+
+
+def weighted(out, y, weight):
+    return (weight * (out - y).square()).sum() / weight.sum()
+
+
+def alone(out):
+    return out.pow(4).mean()
+
+
+def loader(form):
+    """Seven samples in batches of three. All tensors have one shape, so a mix-up would run."""
+    x, y, w = torch.rand(3, 7, 3)
+    return DataLoader([form(x[n], y[n], w[n], n) for n in range(7)], 3), x, y, w
+
+
+Reversed = namedtuple("Reversed", "label image")
+Indexed = namedtuple("Indexed", "image target index")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y, w, n: {"image": x, "label": y},
+        lambda x, y, w, n: {"labels": y, "pixels": x},
+        lambda x, y, w, n: {"x": x, "y": y},
+        lambda x, y, w, n: {"answer": y, "x": x},
+        lambda x, y, w, n: {"idx": n, "target": y, "image": x, "path": f"{n}.png"},
+        lambda x, y, w, n: Reversed(y, x),
+        lambda x, y, w, n: Indexed(x, y, n),
+    ],
+)
+def test_named_entries(form):
+    net, (batches, x, y, _) = One(3, 3), loader(form)
+    expected = loop_hessian(lambda: MSE(net(x), y), net)
+    assert_exact(O2Model(net, MSE).hessian_over(batches).to_dense(), expected)
+
+
+def test_a_dataclass():
+    record, net, (x, y) = make_dataclass("Record", ["y", "x"]), One(3, 3), torch.rand(2, 5, 3)
+    found = O2Model(net, MSE).hessian_over([record(y[:2], x[:2]), record(y[2:], x[2:])]).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x), y), net))
+
+
+@pytest.mark.parametrize("kind", [Two, Masked])
+@pytest.mark.parametrize(
+    "form", [lambda x, y, w, n: (x, w, y), lambda x, y, w, n: {"label": y, "mask": w, "x": x}]
+)
+def test_two_inputs_and_a_target(kind, form):
+    net, (batches, x, y, w) = kind(3, 3), loader(form)
+    expected = loop_hessian(lambda: MSE(net(x, w), y), net)
+    assert_exact(O2Model(net, MSE).hessian_over(batches).to_dense(), expected)
+
+
+@pytest.mark.parametrize(
+    ("form", "criterion"),
+    [
+        (lambda x, y, w, n: (x, y, w), weighted),
+        (lambda x, y, w, n: {"weight": w, "image": x, "label": y}, weighted),
+        (lambda x, y, w, n: (x, (y, w)), lambda out, both: weighted(out, *both)),
+    ],
+)
+def test_a_criterion_that_takes_weights(form, criterion):
+    net, (batches, x, y, w) = Masked(3, 3), loader(form)
+    expected = loop_hessian(lambda: weighted(net(x), y, w), net)
+    assert_exact(O2Model(net, criterion).hessian_over(batches).to_dense(), expected)
+
+
+@pytest.mark.parametrize("form", [lambda x, *_: x, lambda x, *_: (x,), lambda x, *_: {"x": x}])
+def test_a_criterion_that_takes_no_target(form):
+    net, (batches, x, *_) = One(3, 3), loader(form)
+    expected = loop_hessian(lambda: alone(net(x)), net)
+    assert_exact(O2Model(net, alone).hessian_over(batches).to_dense(), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [
+        (One, lambda x, y, w, n: x),
+        (One, lambda x, y, w, n: (x, y, n)),
+        (One, lambda x, y, w, n: (x, y, w)),
+        (Conditional, lambda x, y, w, n: (x, y, w)),
+        (One, lambda x, y, w, n: {"image": x, "mask": y}),
+        (One, lambda x, y, w, n: {"x": x, "label": y, "weight": w}),
+        (One, lambda x, y, w, n: {"x": x, "label": y, "target": w}),
+        (Masked, lambda x, y, w, n: {"x": x, "padding": w, "labels": y}),
+    ],
+)
+def test_an_unclear_form_is_refused(kind, form):
+    with pytest.raises(O2Error, match=r"pairs? \(inputs, target\)"):
+        O2Model(kind(3, 3), MSE).hessian_over(loader(form)[0])
+
+
+def test_a_failure_says_how_the_batch_was_read_and_the_remedy_works():
+    net, (x, y) = zoo.Net(lambda m, x: m.body(x), body=One(3, 3)), torch.rand(2, 7, 3)
+    batches, model = DataLoader(TensorDataset(x, y, torch.arange(7)), 3), O2Model(net, MSE)
+    with pytest.raises(O2Error, match=r"first 2 entries as the net's inputs.*x, y, _ in loader"):
+        model.hessian_over(batches)
+    found = model.hessian_over([(x, y) for x, y, _ in batches]).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x), y), net))
