@@ -7,13 +7,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from experiments import data
-from experiments.gan import gan
-from experiments.pruning import FIGURE_2A_STEPS, figure2a, pruning
-from experiments.runner import Run, Settings
-from experiments.training import ACTIVATIONS, MODELS
-from experiments.twins import twins
 from o2grad import O2Error
+
+_NOT_INSTALLED = 'error: {}. The experiments need it: run pip install ".[demo]" in the clone.'
+
+try:
+    from experiments import data
+    from experiments.gan import gan
+    from experiments.pruning import FIGURE_2A_STEPS, figure2a, pruning
+    from experiments.runner import Run, Settings
+    from experiments.training import ACTIVATIONS, MODELS
+    from experiments.twins import twins
+except ModuleNotFoundError as missing:
+    sys.exit(_NOT_INSTALLED.format(missing))
 
 
 class Experiment(NamedTuple):
@@ -103,6 +109,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         function(Run(folder.expanduser(), Settings(given.name, given.seed, **chosen)), *loaded)
     except O2Error as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as missing:  # Only some data sets need scikit-learn.
+        print(_NOT_INSTALLED.format(missing), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes from the last checkpoint.", file=sys.stderr)

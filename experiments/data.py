@@ -11,6 +11,7 @@ from torch.nn import functional
 from experiments import files, formats
 from experiments.files import Remote
 from experiments.formats import SIDE, LabelledImages
+from o2grad import O2Error
 
 NAMES = ("digits", "usps", "fashion-mnist")
 URLS = {
@@ -29,6 +30,10 @@ REMOTES = {
         Remote("t10k-labels-idx1-ubyte.gz", "bb300cfdad3c16e7a12a480ee83cd310"),
     ],
 }
+# MNIST and its other relatives have the same names, format and sizes. So a split of that size must
+# start with Fashion-MNIST's labels, and no split with MNIST's.
+_FASHION_STARTS = {60_000: [9, 0, 0, 3, 0, 2, 7, 2, 5, 5], 10_000: [9, 2, 1, 1, 6, 1, 4, 6, 5, 7]}
+_MNIST_STARTS = ([5, 0, 4, 1, 9, 2, 1, 3, 1, 4], [7, 2, 1, 0, 4, 1, 4, 9, 5, 9])
 
 
 class Split(NamedTuple):
@@ -44,7 +49,7 @@ class Data(NamedTuple):
 
 
 def load(name: str, folder: Path, mirror: str | None = None) -> Data:
-    """The data set `name`, from the files in `folder` or in its subfolder of that name.
+    """The data set `name`, from the files in `folder` or in its subfolder for that data set.
 
     Absent files are downloaded from `mirror`, or else from the data set's own site.
     """
@@ -57,6 +62,8 @@ def load(name: str, folder: Path, mirror: str | None = None) -> Data:
 def _stored(name: str, folder: Path, url: str) -> list[LabelledImages]:
     """The training and the test split of a data set that comes in files."""
     folders = [folder / name, folder]
+    if name == "fashion-mnist":  # As torchvision stores it, seen from its root or from below that.
+        folders = [folder / name, folder / "FashionMNIST" / "raw", folder, folder / "raw"]
     found = {remote: files.find(folders, remote) for remote in REMOTES[name]}
     if name == "usps" and not all(found.values()):
         for archive in (place / "usps.npz" for place in folders):
@@ -65,7 +72,18 @@ def _stored(name: str, folder: Path, url: str) -> list[LabelledImages]:
     paths = [path or files.download(url, remote, folder) for remote, path in found.items()]
     if name == "usps":
         return [formats.libsvm(path) for path in paths]
-    return [formats.idx_pair(*paths[:2]), formats.idx_pair(*paths[2:])]
+    return [_fashion(*paths[:2]), _fashion(*paths[2:])]
+
+
+def _fashion(images: Path, labels: Path) -> LabelledImages:
+    pixels, classes = formats.idx_pair(images, labels)
+    start = classes[:10].tolist()
+    if start in _MNIST_STARTS or start != _FASHION_STARTS.get(len(classes), start):
+        raise O2Error(
+            f"{labels} does not have Fashion-MNIST's labels. It may be from MNIST, whose files "
+            "have the same names. Pass another --data-dir; an empty one is filled by a download."
+        )
+    return pixels, classes
 
 
 def _digits() -> list[LabelledImages]:

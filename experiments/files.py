@@ -63,13 +63,12 @@ def download(base: str, remote: Remote, folder: Path) -> Path:
     data = bytearray()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with (
-            urllib.request.urlopen(url, timeout=TIMEOUT) as response,
-            tqdm(desc=remote.name, total=response.length, unit="B", unit_scale=True) as bar,
-        ):
-            while received := response.read(2**16):
-                data += received
-                bar.update(len(received))
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as response:
+            size = int(response.headers.get("Content-Length", 0)) or None
+            with tqdm(desc=remote.name, total=size, unit="B", unit_scale=True) as bar:
+                while received := response.read(2**16):
+                    data += received
+                    bar.update(len(received))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise O2Error(f"Cannot download {url}: {error}. {remedy}") from error
     if (md5 := hashlib.md5(data, usedforsecurity=False).hexdigest()) != remote.md5:

@@ -142,6 +142,37 @@ def test_downloads_once_and_only_with_the_right_checksum(tmp_path, name, mirror,
     assert_loaded(data.load(name, tmp_path), name)
 
 
+def test_a_mirror_that_is_a_folder(tmp_path, mirror, monkeypatch):
+    served = write(mirror, "usps")
+    remotes = [Remote(path.name, hashlib.md5(path.read_bytes()).hexdigest()) for path in served]
+    monkeypatch.setitem(data.REMOTES, "usps", remotes)
+    with pytest.raises(O2Error, match="Cannot download"):
+        data.load("usps", tmp_path, (mirror / "absent").as_uri())
+    assert_loaded(data.load("usps", tmp_path, mirror.as_uri()), "usps")
+
+
+@pytest.mark.parametrize("given", ["", "FashionMNIST", "FashionMNIST/raw"])
+def test_torchvisions_layout(tmp_path, given):
+    (tmp_path / "FashionMNIST").mkdir()
+    write(tmp_path / "FashionMNIST" / "raw", "fashion-mnist")
+    assert_loaded(data.load("fashion-mnist", tmp_path / given), "fashion-mnist")
+
+
+@pytest.mark.parametrize(
+    ("start", "count", "is_fashion"),
+    [("9211614657", 10_000, True), ("7210414959", 12, False), ("0123456789", 10_000, False)],
+)
+def test_relatives_with_the_same_file_names_are_refused(tmp_path, start, count, is_fashion):
+    *_, images, labels = write(tmp_path, "fashion-mnist")
+    images.write_bytes(idx(np.zeros((count, 2, 2), np.uint8)))
+    labels.write_bytes(idx(np.resize(np.array([*map(int, start)], np.uint8), count)))
+    if is_fashion:
+        assert len(data.load("fashion-mnist", tmp_path).test.labels) == count
+    else:
+        with pytest.raises(O2Error, match="may be from MNIST"):
+            data.load("fashion-mnist", tmp_path)
+
+
 def test_digits_need_no_files(tmp_path):
     train, test = data.load("digits", tmp_path / "absent")
     assert train.images.shape == (1438, 1, 16, 16) and len(test.labels) == 359

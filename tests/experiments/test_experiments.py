@@ -2,6 +2,9 @@
 
 import csv
 import json
+import re
+import runpy
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -97,3 +100,15 @@ def test_notebook(name):
             exec(compile("".join(cell["source"]), f"{name}, cell {number}", "exec"), namespace)
     assert pyplot.get_fignums()
     pyplot.close("all")
+
+
+@pytest.mark.parametrize("package", ["matplotlib", "sklearn"])
+def test_a_missing_package_is_named(package, monkeypatch, capsys):
+    for name in [name for name in sys.modules if name.startswith(("experiments", package))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(sys, "argv", ["experiments", "pruning", "--quick"])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module("experiments", run_name="__main__")
+    assert ended.value.code
+    assert re.search(rf"{package}.*\[demo\]", f"{ended.value.code}{capsys.readouterr().err}")
