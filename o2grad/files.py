@@ -33,13 +33,17 @@ def replacing(path: Any) -> Iterator[Path]:
             if target.exists() and not target.is_file():
                 raise OSError(0, "it is not a regular file")
             draft.touch(exist_ok=False)
+            if target.exists():
+                _replace(target, target)  # It changes nothing, but fails before the work is done.
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
             interrupts.deliver()
-            os.replace(draft, target)
+            _replace(draft, target)
+        except FileError:
+            raise
         except OSError as error:
             raise FileError(
                 f"Cannot write {str(path)!r}: {error.strerror or error}. Any earlier file there is "
@@ -48,3 +52,14 @@ def replacing(path: Any) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def _replace(source: Path, target: Path) -> None:
+    try:
+        os.replace(source, target)
+    except PermissionError as error:
+        raise FileError(
+            f"Cannot replace {str(target)!r}, which is in use or read-only: {error.strerror}. On "
+            "Windows, the result of an earlier as_file read keeps its file in use. Delete that "
+            "tensor and its views first, or pass another path. The file is unchanged."
+        ) from error

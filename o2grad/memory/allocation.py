@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -15,11 +16,11 @@ from o2grad.memory.sizes import format_bytes
 # Smaller blocks come from the heap, where they are cheap and always fit.
 _SMALL = 30 * 2**20
 READ_LESS = (
-    "Take h = model.hessian() and read less of it: h.block(name), h.restrict(*names), "
-    "h.diagonal(), h.trace(), h.eigh() or h @ v. get_hessian_as_dict(diagonal_blocks=True) stores "
-    "only each layer's own block, and get_hessian(as_file=path) writes to disk."
+    "Take h = model.hessian() and read less of it: h @ v, h.diagonal() and h.trace() form no "
+    "matrix. For a layer or parameter with few enough entries, take h.block(name). If the disk has "
+    "room for the matrix, get_hessian(as_file=path) writes it there."
 )
-# For each version of cgroups: its folder, the files of a container's limit and usage, and the line
+# For each version of cgroups: its folder, the files of a group's limit and usage, and the line
 # of memory.stat that counts what the kernel can reclaim.
 _CGROUPS = [
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -30,6 +31,7 @@ _CGROUPS = [
         "total_inactive_file",
     ),
 ]
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def free_bytes(device: torch.device) -> float:
@@ -39,7 +41,8 @@ def free_bytes(device: torch.device) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type != "cpu":
         return math.inf
-    return min(_system_free(), *(_cgroup_free(*names) for names in _CGROUPS))
+    limits = (_cgroup_free(own, *names) for root, *names in _CGROUPS for own in _cgroups(root))
+    return min(_system_free(), *limits)
 
 
 def fits(count: int, device: torch.device) -> bool:
@@ -93,8 +96,19 @@ def _system_free() -> float:
             return math.inf
 
 
-def _cgroup_free(root: str, limit: str, usage: str, reclaimable: str) -> float:
-    folder = Path(root)
+def _cgroups(root: str) -> list[Path]:
+    """The folders of this process's cgroup and its ancestors, where a job's limit may be set."""
+    controller = "memory" if root.endswith("/memory") else ""  # Version 2 names none.
+    with suppress(OSError, ValueError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                return [root / folder for folder in (own, *own.parents)]
+    return [Path(root)]
+
+
+def _cgroup_free(folder: Path, limit: str, usage: str, reclaimable: str) -> float:
     try:
         unused = int((folder / limit).read_text()) - int((folder / usage).read_text())
         return unused + _field(folder / "memory.stat", reclaimable)

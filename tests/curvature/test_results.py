@@ -1,6 +1,7 @@
 """A Hessian that is streamed to a file."""
 
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -41,6 +42,28 @@ def test_file_from_pieces_by_every_strategy(tmp_path, every_strategy):
                 x, y, "dense", tmp_path / "h.npy", False, per_batch
             )
             assert_exact(found, expected)
+
+
+def test_a_mapped_file_that_cannot_be_replaced_as_on_windows(tmp_path, monkeypatch):
+    def load(*arguments, load=np.load, **options):
+        mapped.append(weakref.ref(array := load(*arguments, **options)))
+        return array
+
+    def replace(source, target, replace=os.replace):
+        if any(array() is not None for array in mapped):
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    model, path, mapped = after_backward("inplace_relu")[0], tmp_path / "hessian.npy", []
+    monkeypatch.setattr(np, "load", load)
+    monkeypatch.setattr(os, "replace", replace)
+    earlier = model.get_hessian(as_file=path)
+    with monkeypatch.context() as patch, pytest.raises(O2Error, match="Delete that tensor"):
+        patch.delattr(file_sink.FileMatrix, "finish")  # The refusal comes before the read.
+        model.get_hessian(as_file=path)
+    assert os.listdir(tmp_path) == [path.name]
+    del earlier
+    assert_exact(model.get_hessian(as_file=path), zoo.reference("inplace_relu"))
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])

@@ -1,5 +1,6 @@
 """Large results: their pages, and their refusal where they cannot fit."""
 
+import re
 import weakref
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 from o2grad import O2Error, O2Model
 from o2grad.memory import allocation, pages
-from tests.helpers.oracle import assert_exact
+from tests.helpers.oracle import assert_exact, watched
 
 
 def test_a_result_that_cannot_fit_is_refused_and_the_alternatives_work():
@@ -31,6 +32,35 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     assert allocation.free_bytes(torch.device("cpu")) == 350
     (tmp_path / "max").write_text("max\n")
     assert allocation.free_bytes(torch.device("cpu")) > 1000
+
+
+@pytest.mark.parametrize("version", ["", "memory"])
+def test_the_limit_of_a_job_counts(version, tmp_path, monkeypatch):
+    root = tmp_path / version
+    for group, limit in [("jobs/7/step", "max"), ("jobs/7", "1000"), ("jobs", "5000"), ("x", "1")]:
+        (root / group).mkdir(parents=True, exist_ok=True)
+        for name, text in [("max", limit), ("now", "700"), ("memory.stat", "cache 50")]:
+            (root / group / name).write_text(text)
+    (tmp_path / "own").write_text(f"3:cpu,cpuacct:/x\n0:{version}:/jobs/7/step\n")
+    monkeypatch.setattr(allocation, "_CGROUPS", [(str(root), "max", "now", "cache")])
+    monkeypatch.setattr(allocation, "_OWN_CGROUPS", tmp_path / "own")
+    assert allocation.free_bytes(torch.device("cpu")) == 350
+
+
+def test_each_read_that_a_refusal_suggests_fits(tmp_path, monkeypatch):
+    net = nn.Sequential(nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 12))
+    model, expected = watched(net, nn.MSELoss(), torch.randn(40, 12), torch.randn(40, 12))
+    monkeypatch.setattr(allocation, "_SMALL", 0)
+    monkeypatch.setattr(allocation, "free_bytes", lambda device: expected.nbytes // 2)
+    h, v = model.hessian(), torch.randn(len(expected))
+    with pytest.raises(O2Error) as refusal:
+        h.to_dense()
+    assert re.findall(r"\bh\.(\w+)", str(refusal.value)) == ["diagonal", "trace", "block"]
+    assert_exact(h @ v, expected @ v)
+    assert_exact(h.diagonal(), expected.diagonal())
+    assert_exact(h.trace(), expected.trace())
+    assert_exact(h.block("0"), expected[:156, :156])
+    assert_exact(model.get_hessian(as_file=tmp_path / "h.npy").to(v), expected)
 
 
 def test_a_large_result_never_shares_memory_with_one_still_held():
