@@ -57,6 +57,7 @@ def main():
     print_hardware()
     problem = Poisson()
     model = O2Model(problem.net)
+    model.disable_progressbar()
 
     def read():
         model.clear_cache()

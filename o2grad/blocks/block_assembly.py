@@ -21,7 +21,7 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from o2grad.backprop.tape import ParameterSlice
-from o2grad.blocks.columns import Columns, TargetSlice, join, share
+from o2grad.blocks.columns import Columns, OuterColumns, TargetSlice, join, share
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.responses import Response, Responses
@@ -119,7 +119,11 @@ class BlockAssembly:
                 and copies * part.size <= budgeted_limit(tuning.joined_entries)
             )
 
-        return [*shared, *join(members, self._sink, may_join, self._tile_entries // copies)]
+        runs = join(members, self._sink, may_join, self._tile_entries // copies)
+        if self._one_location and source.grid.groups == 1:
+            layouts = block_row.layouts
+            runs = [OuterColumns(r.members) if OuterColumns.suits(r, layouts) else r for r in runs]
+        return [*shared, *runs]
 
     def _from_parameter_seeds(self, region: Region, columns: Columns, responses: Responses) -> None:
         """Write the tile of the parameters in `region`, each of which had a seed of its own."""
@@ -186,17 +190,19 @@ class BlockAssembly:
         `place` holds the spans of `g` and `o`, and `span` that of `O`.
         """
         source, shape = self._source, right.shape[3:]
-        right = right.reshape(len(left), left.shape[2], -1).to(left)  # [g, n·t, o·G·O·K]
+        right = right.reshape(len(left), left.shape[2], shape[0], -1).to(left)  # [g, n·t, o, G·O·K]
         is_own = self._is_own(columns)
         bias = not is_own or columns.part is not source.weight
-        limit = self._tile_entries // (len(left) * right.shape[2])
+        limit = self._tile_entries // (len(left) * math.prod(shape))
         for _, _, k in self._sink.iterate(source.parameter_regions(1, 1, limit, bias)):
-            product = kernels.bmm_by_parts(left[:, k], right, shape[0])  # [g, o, k, G·O·K]
+            product = kernels.bmm_by_parts(left[:, k], right)  # [g, o, k, G·O·K]
             if k.start == 0:
                 # Any NaN in `right` shows in every row of the product, so one row is enough.
                 self.checksum += product[:, :, 0].sum()
             values = flipped = product.unflatten(3, shape[1:])
-            if len(product) == 1 and (halved or not is_own):
+            if len(product) == 1 and product.stride(3) > product.stride(1):
+                values = kernels.columns_innermost(product[0]).unflatten(2, shape[1:])[None]
+            elif len(product) == 1 and (halved or not is_own):
                 flipped = kernels.rows_innermost(product[0]).unflatten(2, shape[1:])[None]
             self._emit((*place, k), columns, span, values, flipped, halved)
 

@@ -61,6 +61,52 @@ class Columns:
         return joined[:, None, :, None]
 
 
+class OuterColumns(Columns):
+    """Several slices of `Linear` calls with one item for each sample, as in a narrow MLP.
+
+    Their terms are outer products with few columns, which are formed fastest along the samples. So
+    the samples lie innermost in memory, the seeds next, and each member fills its rows in place.
+    """
+
+    @staticmethod
+    def suits(columns: Columns, layouts: Mapping[Site, BatchLayout]) -> bool:
+        """Whether joined `columns` are of this kind, with more samples than inputs."""
+        dtype = columns.sites[0].layer.delta.dtype
+        return len(columns.members) > 1 and all(
+            isinstance(site.layer, Linear)
+            and site.layer.is_plain
+            and site.layer.delta.dtype == dtype
+            and site.locations(layouts[site]) == 1
+            and site.grid.items >= site.fan_in
+            for site in columns.sites
+        )
+
+    def cotangent(
+        self,
+        responses: Mapping[Site, Response],
+        layouts: Mapping[Site, BatchLayout],
+        channels: slice,
+    ) -> Tensor:
+        given = {site: responses[site].map(_samples_innermost) for site in self.sites}
+        like = next(seeded for seeded in given[self.sites[0]] if seeded is not None)
+        joined = like.new_empty(self.part.size, *like.shape[1:])
+        rows = joined.split_with_sizes([part.size for _, part in self.members])
+        for (site, part), own in zip(self.members, rows, strict=True):
+            output, input = given[site]
+            if part is site.weight:
+                assert isinstance(site.layer, Linear)
+                site.layer.write_outer_products(output, input, own)
+            else:
+                assert output is not None
+                own.copy_(output)
+        return joined.permute(2, 1, 0)[:, None, :, None]
+
+
+def _samples_innermost(seeded: Tensor) -> Tensor:
+    """``[channel, seed, sample]``, from the grid form of a call with one item for each sample."""
+    return seeded.flatten(2).permute(2, 0, 1).contiguous()
+
+
 class SharedColumns(Columns):
     """The entries of a weight matrix that several targets share, some perhaps transposed.
 

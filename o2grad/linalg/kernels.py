@@ -56,15 +56,20 @@ def bmm(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left, right)
 
 
-def bmm_by_parts(left: Tensor, right: Tensor, parts: int) -> Tensor:
-    """`bmm`, with the columns cut into equal `parts`: ``[batch, part, row, column]``."""
-    batch, rows, _ = left.shape
-    is_flat = tuning.flat_product_ratio * rows * parts <= right.shape[2]
-    if batch == 1 and parts > 1 and is_flat and left.is_cpu and multiplier(left, right) is torch.mm:
+def bmm_by_parts(left: Tensor, right: Tensor) -> Tensor:
+    """`bmm` with ``right[batch, inner, part, column]``, as ``[batch, part, row, column]``."""
+    (batch, rows, inner), (parts, columns) = left.shape, right.shape[2:]
+    tall = right[0].permute(2, 1, 0)
+    if batch == 1 and tall.is_contiguous() and not right.is_contiguous():
+        # The transposed product takes `right` as it lies.
+        return mm(tall.view(-1, inner), left[0].T).view(1, columns, parts, rows).permute(0, 2, 3, 1)
+    wide = right.flatten(2)
+    is_flat = batch == 1 and parts > 1 and tuning.flat_product_ratio * rows <= columns
+    if is_flat and left.is_cpu and multiplier(left, wide) is torch.mm:
         # MKL shares a batch between threads far better than one product of a few long rows.
-        each = right[0].unflatten(1, (parts, -1)).transpose(0, 1)
+        each = wide.view(inner, parts, columns).transpose(0, 1)
         return torch.bmm(left.expand(parts, -1, -1), each)[None]
-    return bmm(left, right).unflatten(2, (parts, -1)).transpose(1, 2)
+    return bmm(left, wide).unflatten(2, (parts, -1)).transpose(1, 2)
 
 
 def _onednn(left: Tensor, right: Tensor) -> Tensor:
@@ -93,6 +98,11 @@ def rows_innermost(parts: Tensor) -> Tensor:
     if (wide := parts.transpose(0, 1)).is_contiguous():
         return transposed(wide.view(rows, -1)).view(count, columns, rows).mT
     return parts
+
+
+def columns_innermost(parts: Tensor) -> Tensor:
+    """``[part, row, column]`` made contiguous, from the order with the columns outermost."""
+    return transposed(parts.permute(2, 0, 1).flatten(1)).view(parts.shape)
 
 
 def transposed(matrices: Tensor) -> Tensor:

@@ -98,6 +98,24 @@ class Linear(Layer):
         delta, patches = self.to_grid(self.delta), self.to_grid(self.input[None])
         return delta.permute(1, 3, 0, 4, 2), patches.permute(1, 3, 0, 2, 4)
 
+    def write_outer_products(
+        self, output: Tensor | None, input: Tensor | None, out: Tensor
+    ) -> None:
+        """``δ̇ aᵀ + δ ȧᵀ`` for each item of a plain call. All three are ``[·, seed, item]``."""
+        delta, patches = self._transposed_factors
+        out = out.view(delta.shape[0], -1, *out.shape[1:])
+        if output is None:
+            out.zero_()
+        else:
+            torch.mul(output.unsqueeze(1), patches, out=out)
+        if input is not None:
+            out.addcmul_(delta, input)
+
+    @cached_property
+    def _transposed_factors(self) -> tuple[Tensor, Tensor]:
+        """``δ`` as ``[channel, 1, 1, item]``, and `a` as ``[k, 1, item]``."""
+        return self.delta[0].T.contiguous()[:, None, None], self.input.T.contiguous()[:, None]
+
     def _matrices(self, seeded: Tensor) -> Tensor:
         """An operand as ``[seed, group, ·, ·]``, oriented so that the weight is on the right."""
         if len(self.output_shape) == 2:
