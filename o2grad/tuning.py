@@ -60,6 +60,10 @@ class Tuning:
     """Up to this size, neighbouring parameters' cotangents are joined and multiplied at once."""
     mirror_terms: int = 24
     """A tile that sums fewer terms is computed faster than its mirror image is copied."""
+    triangle_terms: int = 128
+    """From this many terms on, half of each square in a weight's own block is mirrored too."""
+    triangle_rows: int = 64
+    """The rows of such a square that are computed at once."""
     file_tile_entries: int = 2**22
     """The size of the square of a file that is mirrored at one time."""
     sample_gradient_entries: int = 2**22

@@ -31,7 +31,7 @@ from o2grad.linalg import fused, kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, mix_seeds
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_last
 from o2grad.linalg.tiles import length, regions, spans
-from o2grad.linalg.twin import twin_squares, twin_squares_into
+from o2grad.linalg.twin import twin_squares, twin_squares_into, twin_triangles_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
 from o2grad.tuning import tuning
@@ -210,7 +210,7 @@ class BlockAssembly:
         """Write a weight's own block where each sample has one location, as in a plain `Linear`.
 
         `output` is the source's own response ``δ̇``. The block is `twin_squares` of that and the
-        patches, by the first of four routes that applies.
+        patches, by the first of five routes that applies.
         """
         # These tiles need hardly any operands, so they may be larger.
         weight, tile_entries = columns.part, 2 * self._tile_entries
@@ -232,14 +232,20 @@ class BlockAssembly:
         if self._deferred and self._deferred.defer(weight, curvature, right):
             return
 
-        # With few samples, computing both triangles beats mirroring one.
-        halved = count >= tuning.mirror_terms
-        if block is not None and not halved and untouched and is_matrix and _alike(block, right):
-            twin_squares_into(_by_channel(block)[chunk[1]], curvature, right, tile_entries)
-            return
+        halved, rows = count >= tuning.mirror_terms, tuning.triangle_rows
+        limit = tile_entries // (max(count, source.fan_in) * columns.channels)
+        if block is not None and untouched and is_matrix and _alike(block, right):
+            # With few samples, computing both triangles beats mirroring one.
+            if not halved:
+                twin_squares_into(_by_channel(block)[chunk[1]], curvature, right, tile_entries)
+                return
+            # With many, even the symmetry within each square is worth a copy.
+            is_wide = 3 * rows <= source.fan_in and rows <= limit
+            if count >= tuning.triangle_terms and is_wide and right.is_cpu:
+                twin_triangles_into(_by_channel(block), chunk[1].start, curvature, right, rows)
+                return
 
         left = right.T.contiguous()  # [k, n]
-        limit = tile_entries // (max(count, source.fan_in) * columns.channels)
         parts = source.parameter_regions(1, length(chunk[1]), limit, bias=False)
         for _, o, k in self._sink.iterate(parts):
             channels = _shift(o, chunk[1])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
-from o2grad.linalg.kernels import bmm, multiplier
+from o2grad.linalg.kernels import bmm, multiplier, transposed
 from o2grad.linalg.tiles import spans
 from o2grad.state import interrupts
 
@@ -77,3 +77,26 @@ def twin_squares_into(out: Tensor, curvature: Tensor, patches: Tensor, limit: in
     for i, j in itertools.product(groups, cuts):
         interrupts.deliver()
         out[i, j] = twin_squares(curvature[i], left[j], patches)
+
+
+def twin_triangles_into(
+    block: Tensor, first: int, curvature: Tensor, patches: Tensor, rows: int
+) -> None:
+    """`twin_squares` of the channels from `first` on with all later ones, and the mirror images.
+
+    They are written to ``block[i, j, k, l]``. Each square is symmetric, so a band of its `rows` is
+    computed only from the diagonal on. That pays where an entry sums many samples.
+    """
+    left, fan_in = patches.T.contiguous(), patches.shape[1]
+    bands = [(j, patches[:, j.start :].contiguous()) for j in spans(0, fan_in, rows)]
+    for i, weights in enumerate(curvature, first):
+        across, down = block[i, :, i:].transpose(0, 1), block[i + 1 :, :, i]  # [k, j, l]
+        for j, right in bands:
+            interrupts.deliver()
+            band = twin_squares(weights[None, i:], left[j], right)[0]  # [j, k, l]
+            parts = [(j, slice(j.start, None), band.transpose(0, 1))]
+            if j.stop < fan_in:
+                flipped = transposed(band.flatten(1)).unflatten(0, band.shape[1:])
+                parts.append((slice(j.stop, None), j, flipped[:, len(band) :]))
+            for own, other, values in parts:
+                across[:, own, other], down[:, own, other] = values, values[1:]
