@@ -37,6 +37,10 @@ NO_PARAMETER = (
     "The loss reaches no trainable parameter of this model. Compute it from the model's output, "
     "outside torch.no_grad() and without detach(), and check that the parameters require grad."
 )
+SYNCHRONISED_NORM = (
+    "In training mode, SyncBatchNorm mixes the samples of several ranks, and has no second "
+    "derivative. Call eval() on those layers for the steps that you read, or use nn.BatchNorm."
+)
 
 
 def require_finite(checksum: Tensor) -> None:

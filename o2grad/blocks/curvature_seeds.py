@@ -25,6 +25,7 @@ from o2grad.linalg import eigen
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.outer_sums import OuterSums
 from o2grad.linalg.tiles import length, spans
+from o2grad.linalg.wide import widened, widest_dtype
 from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Operation
@@ -154,7 +155,7 @@ class CurvatureSeeds:
         """`B` as ``[sample, seed, entry of the sample's cut]``, and `S` as ``[sample, seed]``."""
         count, size = self.backward.count, self.passes
         _, dtype, device = self._tape.types[self._cut[0]]
-        curvature = torch.zeros(count, size, size, dtype=torch.float64, device=device)
+        curvature = torch.zeros(count, size, size, dtype=widest_dtype(device), device=device)
         for span in iterate(spans(0, size, self._head_sweep.chunk())):
             units = torch.zeros(length(span), size, dtype=dtype, device=device)
             units.diagonal(span.start).fill_(1)
@@ -164,7 +165,8 @@ class CurvatureSeeds:
                     split = response.reshape(length(span), *self._layouts[slot])
                     curvature[:, span, entries] = split.permute(2, 0, 1, 3).flatten(2)
         epsilon = max(torch.finfo(self._tape.types[slot].dtype).eps for slot in self._cut)
-        return eigen.signed_root(curvature, epsilon)
+        rows, signs = eigen.signed_root(widened(curvature), epsilon)
+        return rows.to(curvature), signs.to(curvature)
 
     def rows(self, seeds: Tensor, iterate: Iterate = iter) -> dict[int, OuterSums]:
         """The rows of ``Vᵀ`` for some `seeds` from `root`, by parameter."""

@@ -22,6 +22,7 @@ from o2grad.blocks.injections import Injection, entrywise_injection, loss_inject
 from o2grad.blocks.sites import Site, covered_once, find_sites
 from o2grad.blocks.tallies import LookupProducts, SampleProducts, TraceTally
 from o2grad.linalg.contract import BatchLayout
+from o2grad.linalg.wide import widest_dtype
 from o2grad.operations.embedding import Embedding
 from o2grad.operations.layer import INPUT, WEIGHT, Layer
 from o2grad.operations.node_view import Slot
@@ -92,7 +93,8 @@ class EstimatePlan:
         if second is None or (third := self.parts(self.propagated)[2]) is None:
             return set()
         rows = {parameter: row for row, parameter in enumerate(self._leaves)}
-        table = torch.zeros(len(rows), TRIAL_PROBES, dtype=torch.float64, device=generator.device)
+        device = generator.device
+        table = torch.zeros(len(rows), TRIAL_PROBES, dtype=widest_dtype(device), device=device)
         traces, squares = TraceTally(table, rows), _SquaresTally(table[:, :1].clone(), rows)
         second.add(traces, TRIAL_PROBES, generator)
         third.add(squares, 1, generator)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep
 from o2grad.backprop.tape import Tape
+from o2grad.linalg import eigen
 from o2grad.linalg.tiles import spans
 from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
@@ -140,7 +141,7 @@ def _chain_injection(tape: Tape, chain: list[ActiveInstruction]) -> Injection | 
         return None
     if (blocks := _fibre_blocks(tape, sweep, slot, width)) is None:
         return None
-    values, bases = torch.linalg.eigh(blocks)
+    values, bases = eigen.eigh(blocks)
     # A zero that was rounded to a negative number would cost a second backward pass.
     tolerance = ROUNDING * torch.finfo(dtype).eps * values.abs().amax(1, keepdim=True)
     return Injection(operations, slot, _signed_root(values * (values.abs() > tolerance)), bases)

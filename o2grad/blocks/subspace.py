@@ -12,6 +12,7 @@ from torch import Tensor
 from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.sites import Site, find_sites
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole, kronecker_rank
+from o2grad.linalg.wide import wide_device
 from o2grad.state import interrupts
 
 
@@ -52,13 +53,15 @@ class _WeightSubspace:
 
     def block(self, start: int, dtype: torch.dtype, device: torch.device) -> KroneckerBlock:
         # Nothing is truncated: a threshold here could drop a small input's real curvature.
-        patches = torch.cat([vectors.to(device, dtype) for vectors in self._inputs])
+        solver = wide_device(device)  # A device without float64 may lack QR too.
+        patches = torch.cat([vectors.to(solver, dtype) for vectors in self._inputs])
         inputs = torch.linalg.qr(patches.T, mode="complete" if self.mixed else "reduced").Q
         outputs = inputs.new_empty(self.channels, 0)
         if self.mixed:
             deltas = torch.cat([vectors.to(inputs) for vectors in self._outputs])
             outputs = torch.linalg.qr(deltas.T).Q
         _, _, shape, strides = self.part
+        inputs, outputs = inputs.to(device), outputs.to(device)
         return KroneckerBlock(start, shape[1:], strides[1:], self.spanned, inputs, outputs)
 
 

@@ -15,6 +15,7 @@ from o2grad.curvature.operator import Operator, empty_block
 from o2grad.errors import O2Error, require_finite
 from o2grad.linalg.basis import Basis, KroneckerBlock, Whole
 from o2grad.linalg.tiles import length, spans
+from o2grad.linalg.wide import wide_norm
 from o2grad.memory import allocation, heap
 from o2grad.memory.budget import PREPARATION
 from o2grad.memory.sizes import format_bytes
@@ -81,7 +82,7 @@ def factorise(operator: Operator) -> Factors:
         probes = operator.zeros(rest.rank, PROBES).normal_(generator=generator)
         route = _from_matrix if _suits_dense(operator, rest) else _from_products
         core, images = route(operator, rest, probes)
-        gap = torch.linalg.vector_norm(images - core @ probes, dtype=torch.float64)
+        gap = wide_norm(images - core @ probes)
         require_finite(gap)
         return Factors(basis, core, gap.item() / PROBES**0.5)
 

@@ -19,6 +19,7 @@ from o2grad.linalg import eigen
 from o2grad.linalg.basis import Basis, Whole
 from o2grad.linalg.frame import Frame
 from o2grad.linalg.tiles import length
+from o2grad.linalg.wide import wide_device, wide_norm, widened
 from o2grad.memory.limits import Limits, applying
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
@@ -66,8 +67,8 @@ class GramFactors:
                 for start, part in band.items():
                     rows[:, start : start + part.size] = part.entries(slice(0, part.size))
                 core.addmm_(rows.T * self.signs[columns], rows)
-                total += torch.linalg.vector_norm(rows, dtype=torch.float64).item() ** 2
-            norm = torch.linalg.vector_norm(core, dtype=torch.float64).item()
+                total += wide_norm(rows).item() ** 2
+            norm = wide_norm(core).item()
         noise = self._noise * ((norm if self._is_semidefinite else total) ** 0.5 + self._noise)
         return Factors(Basis(size, [Whole(0, size)]), core, noise)
 
@@ -76,10 +77,10 @@ class GramFactors:
         with exact_arithmetic(self.signs.device), applying(self._limits):
             if self._is_semidefinite:
                 squares = eigen.eigvalsh(self._gram)
-                values, norm = (squares * self.signs).sort().values, _largest(squares)
+                values, norm = (squares * self._wide_signs).sort().values, _largest(squares)
             else:
                 root, norm = self._root
-                values = eigen.eigvalsh(root * self.signs @ root.T)
+                values = eigen.eigvalsh(root * self._wide_signs @ root.T)
             return self._rounded(values), self._tolerance(norm)
 
     def decompose(self) -> Spectrum:
@@ -87,18 +88,21 @@ class GramFactors:
         with exact_arithmetic(self.signs.device), applying(self._limits):
             if self._is_semidefinite:
                 squares, vectors = eigen.eigh(self._gram)
-                values, norm = squares.clamp(min=0) * self.signs, _largest(squares)
+                values, norm = squares.clamp(min=0) * self._wide_signs, _largest(squares)
                 coordinates = vectors.div_(squares.sqrt())
             else:
                 root, norm = self._root
-                values, vectors = eigen.eigh(root * self.signs @ root.T)
-                coordinates = (root * self.signs).T @ vectors.div_(values)
+                values, vectors = eigen.eigh(root * self._wide_signs @ root.T)
+                coordinates = (root * self._wide_signs).T @ vectors.div_(values)
             order = values.argsort()
-            kept = order[
-                self._rounded(values[order]).abs() > torch.finfo(self.signs.dtype).eps * norm
-            ]
+            sizes = eigen.narrowed(values[order], self.signs.dtype).abs()
+            kept = order[sizes > torch.finfo(self.signs.dtype).eps * norm]
             values, coordinates = self._rounded(values[kept]), self._rounded(coordinates[:, kept])
             return Spectrum(self.frame, values, coordinates, self._tolerance(norm))
+
+    @cached_property
+    def _wide_signs(self) -> Tensor:
+        return widened(self.signs)
 
     @cached_property
     def _is_semidefinite(self) -> bool:
@@ -106,7 +110,7 @@ class GramFactors:
 
     @cached_property
     def _gram(self) -> Tensor:
-        device = self.signs.device
+        device = wide_device(self.signs.device)
         with progress.before(eigen.cost(self.frame.rank, vectors=False), torch.float64, device):
             gram = self.frame.gram(device)
         interrupts.deliver()
@@ -129,7 +133,7 @@ class GramFactors:
         return max(rounding(self.frame.rank, self.signs.dtype) * norm, 2 * measured)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
-        return eigen.narrowed(tensor, self.signs.dtype)
+        return eigen.narrowed(tensor, self.signs.dtype).to(self.signs.device)
 
 
 def _largest(squares: Tensor) -> float:

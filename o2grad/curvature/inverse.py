@@ -9,6 +9,7 @@ from torch import Tensor
 
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
+from o2grad.linalg.wide import widened
 from o2grad.state.modes import exact_arithmetic
 
 # Each step gains a digit at least, since a damping below the tolerance is refused.
@@ -69,10 +70,10 @@ def slogdet(values: Tensor, nullity: int, tolerance: float, damping: float) -> S
                 "which would decide the determinant. Use a larger damping, or float64."
             )
         return SignedLog(values.new_zeros(()), values.new_full((), -math.inf))
-    shifted = values.to(torch.float64) + damping
+    shifted = widened(values) + damping
     negative = int((shifted < 0).sum()) + nullity * (damping < 0)
     total = shifted.abs().log().sum() + (nullity * math.log(abs(damping)) if nullity else 0)
-    return SignedLog(values.new_full((), (-1) ** negative), total.to(values.dtype))
+    return SignedLog(values.new_full((), (-1) ** negative), total.to(values))
 
 
 def _vanishing(values: Tensor, nullity: int, tolerance: float, damping: float) -> int:

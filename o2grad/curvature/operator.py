@@ -21,6 +21,7 @@ from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.limits import applying
 from o2grad.memory.pages import PagePool
 from o2grad.memory.shelf import Shelf
+from o2grad.operations.operation import checked_at_the_end
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
 from o2grad.timing import progress
@@ -195,7 +196,7 @@ class Operator:
                 for tape, weight in tapes:
                     interrupts.deliver()
                     try:
-                        with applying(self.budget.limits(tape, dry_run)):
+                        with applying(self.budget.limits(tape, dry_run)), checked_at_the_end():
                             yield tape, weight
                     except NotFiniteError:
                         raise NotFiniteError(tape.singularities) from None

@@ -16,6 +16,7 @@ from o2grad.capture.loss import check_loss
 from o2grad.capture.predictions import CriterionCall
 from o2grad.curvature.batch import Batch, Criterion, Pair, Targets
 from o2grad.curvature.dataset.items import ItemReader
+from o2grad.curvature.dataset.ranks import check_local
 from o2grad.curvature.own_loss import own_loss, split_own_loss
 from o2grad.graph.walk import Root
 from o2grad.repairs import spectral
@@ -109,6 +110,7 @@ class OwnPass:
         The copies keep their graphs. With `move`, the inputs go to the model's device, and the
         target to the output's.
         """
+        check_local(self.net)
         inputs, first = (batch.args, batch.kwargs), self.device
         # Inputs that are partly on the model's device have been placed on purpose.
         placed = not move or any(tensor.device == first for tensor in find(Tensor, inputs))

@@ -15,6 +15,7 @@ from o2grad.curvature.arguments import describe
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error
+from o2grad.linalg.wide import wide_device, widened
 from o2grad.state.modes import exact_arithmetic
 
 Denominator = Callable[[Mapping[str, Any], Mapping[str, Any]], Tensor]
@@ -26,7 +27,7 @@ def preconditioned(operator: Operator, by: Tensor | Optimizer) -> Operator:
     layout = operator.layout
     with exact_arithmetic(layout.device), torch.inference_mode(False):
         diagonal = _of_optimizer(by, layout) if isinstance(by, Optimizer) else _given(by, layout)
-        factor = diagonal.rsqrt().to(layout.dtype)
+        factor = diagonal.rsqrt().to(layout.device, layout.dtype)
         factors = {entry.number: factor[span] for entry, span in layout.spans.items()}
         for entry in layout.entries:
             if not (factors[entry.number].isfinite() & (factors[entry.number] > 0)).all():
@@ -34,7 +35,7 @@ def preconditioned(operator: Operator, by: Tensor | Optimizer) -> Operator:
                     f"preconditioned() needs a positive, finite diagonal, but that of "
                     f"{entry.name!r} has other entries. Add an epsilon, and check for NaN."
                 )
-        wave = torch.arange(layout.size, dtype=torch.float64, device=layout.device).sin_()
+        wave = torch.arange(layout.size, dtype=torch.float64, device=diagonal.device).sin_()
         checksum = (diagonal.log() @ wave).item()
 
     def change(tape: Tape) -> Tape:
@@ -52,7 +53,7 @@ def _given(by: Any, layout: Layout) -> Tensor:
             f"({layout.size},), not {describe(by)}. h.flatten() makes one from a tensor per "
             "parameter."
         )
-    return by.detach().to_dense().to(layout.device, torch.float64)
+    return by.detach().to_dense().to(wide_device(layout.device)).double()
 
 
 def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
@@ -71,8 +72,8 @@ def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
                 f"The optimizer has made no step for {entry.name!r}, so it has no denominator. "
                 "Call step() first, or restrict() the Hessian to the parameters that get gradients."
             )
-        parts.append(denominator(groups[id(parameter)], state).flatten().to(layout.device))
-    return torch.cat(parts)
+        parts.append(denominator(groups[id(parameter)], state).flatten())
+    return torch.cat([part.to(wide_device(layout.device)) for part in parts])
 
 
 def _denominator_of(optimizer: Optimizer) -> Denominator:
@@ -90,11 +91,11 @@ def _denominator_of(optimizer: Optimizer) -> Denominator:
 def _adam(group: Mapping[str, Any], state: Mapping[str, Any]) -> Tensor:
     square: Tensor = state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"].detach()
     correction = math.sqrt(1 - float(group["betas"][1]) ** float(state["step"]))
-    return square.double().sqrt() / correction + float(group["eps"])
+    return widened(square).sqrt() / correction + float(group["eps"])
 
 
 def _rmsprop(group: Mapping[str, Any], state: Mapping[str, Any]) -> Tensor:
     square: Tensor = state["square_avg"].detach()
     if group["centered"]:  # In the state's own dtype, since the step's difference was rounded so.
         square = square.addcmul(state["grad_avg"], state["grad_avg"], value=-1)
-    return square.double().sqrt() + float(group["eps"])
+    return widened(square).sqrt() + float(group["eps"])

@@ -20,6 +20,7 @@ from o2grad.linalg.basis import Basis
 from o2grad.linalg.deflation import NullSpaceDeflation
 from o2grad.linalg.frame import Frame
 from o2grad.linalg.tiles import spans
+from o2grad.linalg.wide import widened
 from o2grad.memory import allocation
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
@@ -263,11 +264,11 @@ def _orthonormalised(vectors: Tensor, values: Tensor) -> Tensor:
         len(vectors),
         min(tuning.krylov_sum_terms, tuning.eigenvector_entries // max(len(values), 1)),
     )
-    gram = vectors.new_zeros(len(values), len(values), dtype=torch.float64)
+    gram = widened(vectors.new_zeros(len(values), len(values)))
     for rows in cuts:
         interrupts.deliver()
-        gram += vectors[rows].T @ vectors[rows]
-    order = values.abs().argsort(descending=True)
+        gram += widened(vectors[rows].T @ vectors[rows])
+    order = values.abs().argsort(descending=True).to(gram.device)
     factor = torch.linalg.cholesky(gram[order][:, order], upper=True)
     back = order.argsort()
     correction = torch.linalg.inv(factor)[back][:, back].to(vectors)

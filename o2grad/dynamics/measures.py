@@ -13,6 +13,7 @@ from o2grad.dynamics.graded import orthonormal
 from o2grad.errors import O2Error
 from o2grad.linalg.basis import Basis, Whole
 from o2grad.linalg.eigen import all_finite
+from o2grad.linalg.wide import widened
 
 
 def local_exponents(hessian: Hessian | Spectrum | Tensor, lr: float) -> Tensor:
@@ -33,7 +34,7 @@ def local_exponents(hessian: Hessian | Spectrum | Tensor, lr: float) -> Tensor:
         [1.5, 1.0, 0.5]
     """
     rate, spectrum = finite(lr, "lr", 0), spectrum_of(hessian)
-    change = -rate * spectrum.values.double()
+    change = -rate * widened(spectrum.values)
     logs = torch.where(change > -1, change, -2 - change).log1p()
     return torch.cat([logs, logs.new_zeros(spectrum.nullity)]).sort(descending=True).values
 
@@ -67,7 +68,7 @@ def orthonormal_columns(vectors: Any, name: str, size: int | None = None) -> Ten
     """The argument `name`, a vector or `size` × k, orthonormalised in order and in float64."""
     if not isinstance(vectors, Tensor) or vectors.ndim not in (1, 2):
         raise O2Error(f"{name} must be a vector or a P × k tensor, not {describe(vectors)}.")
-    columns = as_columns(vectors, len(vectors) if size is None else size, name).double()
+    columns = widened(as_columns(vectors, len(vectors) if size is None else size, name))
     rows, count = columns.shape
     if not count:
         return columns

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg import kernels
+from o2grad.linalg.wide import wide_device
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,8 @@ def kronecker_rank(channels: int, mixed: int, fan_in: int, spanned: int) -> int:
 
 def complement(columns: Tensor) -> Tensor:
     """Orthonormal columns that complete the given ones to a square matrix."""
-    return torch.linalg.qr(columns, mode="complete").Q[:, columns.shape[1] :]
+    square: Tensor = torch.linalg.qr(columns.to(wide_device(columns.device)), mode="complete").Q
+    return square[:, columns.shape[1] :].to(columns.device)
 
 
 def _each(matrix: Tensor, batch: Tensor) -> Tensor:

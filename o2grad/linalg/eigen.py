@@ -1,4 +1,4 @@
-"""Dense symmetric eigensolvers that refuse a NaN, and try again in float64 before they give up."""
+"""Dense symmetric eigensolvers that refuse a NaN, and try again on the CPU in float64."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from o2grad.tuning import tuning
 
 # Enough rounds of scaling for the range of float64.
 EQUILIBRATIONS = 12
+# cuSOLVER is reported to fail from about 25,000 rows. Larger matrices than this go to the CPU.
+MOST_ROWS_ON_GPU = 23_000
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,15 +69,20 @@ def _carefully(matrix: Tensor, vectors: bool) -> list[Tensor]:
     if not all_finite(matrix):
         raise NotFiniteError
     # The second try reads the other triangle, so that it differs even for a float64 matrix.
-    for dtype, triangle in ((matrix.dtype, "L"), (torch.float64, "U")):
+    cpu = torch.device("cpu")
+    first = matrix.device if matrix.shape[-1] <= MOST_ROWS_ON_GPU else cpu
+    for device, dtype, triangle in ((first, matrix.dtype, "L"), (cpu, torch.float64, "U")):
         try:
             if vectors:
-                results = list(torch.linalg.eigh(matrix.to(dtype), triangle))
+                results = list(torch.linalg.eigh(matrix.to(device).to(dtype), triangle))
             else:
-                results = [torch.linalg.eigvalsh(matrix.to(dtype), triangle)]
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+                results = [torch.linalg.eigvalsh(matrix.to(device).to(dtype), triangle)]
+        except RuntimeError as error:
+            # A GPU's solver may also be missing, or refuse the size.
+            if device == cpu and not isinstance(error, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                raise
             continue
-        results = [result.to(matrix.dtype) for result in results]
+        results = [result.to(matrix.dtype).to(matrix.device) for result in results]
         if all(map(all_finite, results)):
             return results
     raise O2Error(

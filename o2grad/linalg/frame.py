@@ -7,6 +7,7 @@ from torch import Tensor
 
 from o2grad.linalg.outer_sums import OuterSums, add_gram, gram_cost, stacked_entries
 from o2grad.linalg.tiles import consecutive, length
+from o2grad.linalg.wide import wide_device
 from o2grad.timing import progress
 
 Band = Mapping[int, OuterSums]
@@ -61,7 +62,7 @@ class Frame:
 
     def gram(self, device: torch.device) -> Tensor:
         """``Vᵀ V`` in float64, since it has the squares of the singular values."""
-        gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=device)
+        gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=wide_device(device))
         stacks = [parts for _, parts in self._stacks()]
         costs = [gram_cost([part.shape for part in parts]) for parts in stacks]
         for parts in progress.track(stacks, costs):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from o2grad.linalg.tiles import consecutive, length, spans
+from o2grad.linalg.wide import widest_dtype
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
 from o2grad.tuning import tuning
@@ -87,8 +88,9 @@ class OuterSums:
         return self.left.shape[2] * self.right.shape[2]
 
     def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "OuterSums":
-        left, right = self.left.to(device, dtype), self.right.to(device, dtype)
-        scale = None if self.scale is None else self.scale.to(device, dtype)
+        # In two steps, since the device that they leave may not have the dtype.
+        left, right = self.left.to(device).to(dtype), self.right.to(device).to(dtype)
+        scale = None if self.scale is None else self.scale.to(device).to(dtype)
         return OuterSums(left, right, self.transposed, scale)
 
     def of_samples(self, span: slice) -> "OuterSums":
@@ -150,9 +152,9 @@ class OuterSums:
         return replace(self, left=left.unflatten(2, self.left.shape[2:]))
 
     def square_norm(self) -> Tensor:
-        """The sum of the squares of all entries, in float64."""
+        """The sum of the squares of all entries, in the device's widest dtype."""
         channels, locations = self.left.shape[2:]
-        total = self.left.new_zeros((), dtype=torch.float64)
+        total = self.left.new_zeros((), dtype=widest_dtype(self.left.device))
         if self.scale is None and locations * (channels + self.right.shape[2]) < self.size:
             left = torch.einsum("ncot,ncou->ntu", self.left, self.left)
             return total + (left * (self.right @ self.right.mT)).sum().abs()
@@ -203,7 +205,7 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
     if are_alike and _cost_by_factors(shapes) < _cost_by_entries(shapes):
         return _add_gram_by_factors(gram, parts)
     for _, entries in stacked_entries(parts):
-        entries = entries.to(gram)
+        entries = entries.to(gram.device).to(gram.dtype)
         for rows in spans(0, len(gram), _strip(len(gram))):
             gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from o2grad.linalg import eigen
 from o2grad.linalg.krylov import Times, inverse, lanczos_step, norms
+from o2grad.linalg.wide import widened
 from o2grad.timing import progress
 
 
@@ -22,6 +23,6 @@ def gauss_rules(times: Times, probes: Tensor, steps: int) -> tuple[Tensor, Tenso
         previous, vector = vector, following
         alphas.append(alpha)
         betas.append(beta)
-    beside = torch.cat(betas, 1)[:, :-1].double().diag_embed(1)
-    nodes, vectors = eigen.eigh(torch.cat(alphas, 1).double().diag_embed() + beside + beside.mT)
-    return nodes.to(probes.dtype), vectors[:, 0].square().to(probes.dtype)
+    beside = widened(torch.cat(betas, 1)[:, :-1]).diag_embed(1)
+    nodes, vectors = eigen.eigh(widened(torch.cat(alphas, 1)).diag_embed() + beside + beside.mT)
+    return nodes.to(probes), vectors[:, 0].square().to(probes)

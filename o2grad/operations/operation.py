@@ -9,8 +9,11 @@ may return views of them.
 import cmath
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 
 from o2grad.errors import NotFiniteError
@@ -19,6 +22,8 @@ from o2grad.operations.channels import in_order_of, is_channels_last
 Seeded = Sequence[Tensor | None]
 """A tangent or cotangent for each input or output of an operation."""
 Shape = tuple[int, ...]
+
+_moved: ContextVar[dict[torch.device, Tensor] | None] = ContextVar("moved", default=None)
 
 
 class Operation(ABC):
@@ -102,7 +107,26 @@ def require_zero_at(tangent: Tensor | None, undefined: Tensor | None) -> None:
 
     Such curvature is harmless where nothing moves, as behind a dead ReLU.
     """
-    if tangent is not None and undefined is not None and tangent[:, undefined].any():
+    if tangent is None or undefined is None:
+        return
+    if tangent.is_cpu or (moved := _moved.get()) is None:
+        if tangent[:, undefined].any():
+            raise NotFiniteError
+    else:
+        moved[tangent.device] = tangent.any(0).logical_and_(undefined).any() | moved.get(
+            tangent.device, False
+        )
+
+
+@contextmanager
+def checked_at_the_end() -> Iterator[None]:
+    """On a GPU, `require_zero_at` raises only when this block ends, so that no sweep waits."""
+    token = _moved.set(moved := dict[torch.device, Tensor]())
+    try:
+        yield
+    finally:
+        _moved.reset(token)
+    if any(moved.values()):
         raise NotFiniteError
 
 

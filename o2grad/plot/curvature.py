@@ -15,6 +15,7 @@ from o2grad.curvature.iterative import Density
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.linalg.eigen import all_finite
+from o2grad.linalg.wide import widened
 from o2grad.plot.axes import axes_or_new, literal
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
     _expect(estimate, Density, "h.density()")
     ax = axes_or_new(ax)
     nodes, weights = (
-        t.flatten().double().cpu().numpy() for t in (estimate.nodes, estimate.weights)
+        widened(t.flatten()).cpu().numpy() for t in (estimate.nodes, estimate.weights)
     )
     nodes, weights = nodes[weights > 0], weights[weights > 0]
     width = 0.01 * (np.ptp(nodes) or abs(nodes).max() or 1)

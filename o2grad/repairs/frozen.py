@@ -17,6 +17,8 @@ _RECIPROCALS = {
     "MiopenBatchNormBackward0": (0, "result2"),
     "NativeLayerNormBackwardBackward0": (1, "rstd"),
     "NativeBatchNormBackwardBackward0": (1, "save_invstd"),
+    "CudnnBatchNormBackwardBackward0": (0, "save_var"),
+    "MiopenBatchNormBackwardBackward0": (0, "save_var"),
 }
 """Which of a node's edges is the layer's input, and where it saves one over the deviation."""
 

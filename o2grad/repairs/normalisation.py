@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from o2grad.graph.walk import Edge
 from o2grad.internals import Node, saved
 from o2grad.repairs.repair import Repair, blank, of_saved
 
@@ -93,13 +94,24 @@ def batch_norm_backward(node: Node) -> Repair | None:
     if not saved(node, "train"):
         return None
     values = [saved(node, name) for name in ("grad_out", "input", "weight")]
-    normaliser = Normaliser.per_channel(values[1], saved(node, "eps"))
+    return _batch_norm_backward(values, saved(node, "eps"), node.next_functions)
+
+
+def cudnn_batch_norm_backward(node: Node) -> Repair:
+    """`batch_norm_backward` for cuDNN and MIOpen, whose kernels take the input first."""
+    values = [saved(node, name) for name in ("grad_output", "input", "weight")]
+    x, delta, weight, *_ = node.next_functions
+    return _batch_norm_backward(values, saved(node, "epsilon"), [delta, x, weight])
+
+
+def _batch_norm_backward(values: list[Tensor], epsilon: float, edges: Sequence[Edge]) -> Repair:
+    normaliser = Normaliser.per_channel(values[1], epsilon)
 
     def backward(delta: Tensor, x: Tensor, weight: Tensor | None) -> list[Tensor]:
         by_input, by_gain, by_shift = normaliser.backward(delta, x, weight)
         return [by_input, by_gain.flatten(), by_shift.flatten()]
 
-    return Repair(backward, values, node.next_functions)
+    return Repair(backward, values, edges)
 
 
 def plain_weight_norm(direction: Tensor, length: Tensor) -> Tensor:

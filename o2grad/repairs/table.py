@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
+from o2grad.errors import SYNCHRONISED_NORM
 from o2grad.graph.walk import COMPILED, kind
 from o2grad.internals import Node
 from o2grad.repairs import apple, distances, elementary, layers, losses, normalisation, spectral
@@ -60,6 +61,8 @@ REPAIRS: dict[str, Uses] = {
     "MiopenBatchNormBackward0": Uses(live=partial(normalisation.batch_norm, "epsilon")),
     "NativeLayerNormBackwardBackward0": Uses(normalisation.layer_norm_backward),
     "NativeBatchNormBackwardBackward0": Uses(normalisation.batch_norm_backward),
+    "CudnnBatchNormBackwardBackward0": Uses(normalisation.cudnn_batch_norm_backward),
+    "MiopenBatchNormBackwardBackward0": Uses(normalisation.cudnn_batch_norm_backward),
     normalisation.WEIGHT_NORM: _always(normalisation.weight_norm),
     # Losses with no second derivative
     "MultiMarginLossBackward0": Uses(losses.multi_margin),
@@ -99,12 +102,13 @@ REFUSED = {
         "torch.compiler.set_stance('force_eager')."
     ),
     **dict.fromkeys(("CudnnRnnBackward0", "MiopenRnnBackward0"), _FUSED_RNN),
+    "SyncBatchNormBackward": SYNCHRONISED_NORM,
     "LstmMpsBackward0": (
         "The LSTM of Apple's MPS has no second derivative. Move the model and the batch to the "
         "CPU with .cpu(), or write the loop over time with nn.LSTMCell."
     ),
     **{f"{name}CtcLossBackward{n}": _FUSED_CTC for name in ("Cudnn", "Miopen") for n in (0, 1)},
-    **{f"{name}BatchNormBackwardBackward0": _THIRD_ORDER for name in ("", "Cudnn", "Miopen")},
+    "BatchNormBackwardBackward0": _THIRD_ORDER,
     "AsStridedScatterBackward0": (
         "PyTorch's gradient of as_strided_scatter is wrong. Use slice_scatter or index_put."
     ),

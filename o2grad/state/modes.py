@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from o2grad.errors import O2Error
 from o2grad.state import interrupts
-from o2grad.state.precision import full_precision
+from o2grad.state.precision import full_precision, has_float64
 
 
 @contextmanager
@@ -19,4 +20,14 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
         full_precision(device),
     ):
-        yield
+        try:
+            yield
+        except (TypeError, NotImplementedError) as error:
+            is_lack = isinstance(error, NotImplementedError) or "float64" in str(error)
+            if has_float64(device) or not is_lack:
+                raise
+            raise O2Error(
+                f"This needs float64 or an operator that the device {device} lacks. Move the model "
+                "and the batch to the CPU with .cpu(), and repeat the forward pass. The cause: "
+                f"{error}"
+            ) from error

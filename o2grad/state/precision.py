@@ -1,4 +1,4 @@
-"""Keeping float32 arithmetic in float32, where PyTorch would round its factors to TF32."""
+"""The precision of a device's arithmetic, and keeping float32 from being rounded to TF32."""
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
@@ -30,6 +30,16 @@ def training_epsilon(dtype: torch.dtype, device: torch.device) -> float:
     backend = _backends.cuda if device.type == "cuda" else _backends.mkldnn
     is_single = dtype == torch.float32
     return _COARSE.get(backend.matmul.fp32_precision, epsilon) if is_single else epsilon
+
+
+def has_float64(device: torch.device) -> bool:
+    """Whether `device` can hold float64. Apple's MPS cannot."""
+    try:
+        return (
+            device.type == "cpu" or not torch.empty(0, dtype=torch.float64, device=device).numel()
+        )
+    except TypeError:
+        return False
 
 
 def _set_ieee(undo: ExitStack, setting: Any) -> None:

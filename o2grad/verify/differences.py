@@ -6,6 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from o2grad.linalg.wide import wide_norm
+
 K = TypeVar("K", bound=Hashable)
 
 # An error counts if it is this many times the uncertainty of the differences themselves.
@@ -77,4 +79,4 @@ def judge(
 
 
 def _norm(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
+    return float(wide_norm(values))

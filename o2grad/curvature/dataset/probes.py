@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
+from o2grad.linalg.wide import widened
 from o2grad.capture.loss import check_loss
 from o2grad.curvature.batch import Criterion, Pair
 from o2grad.errors import O2Error
@@ -235,4 +236,4 @@ def _sample_shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
 
 
 def _dot(left: Any, right: Any) -> float:
-    return sum(float((a.double() * b).sum()) for a, b in zip(left, right, strict=True))
+    return sum(float((widened(a) * widened(b)).sum()) for a, b in zip(left, right, strict=True))

@@ -5,6 +5,7 @@ that exchange instead, so that the others raise too and none waits for it.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import filterfalse
@@ -14,14 +15,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from o2grad.errors import O2Error
+from o2grad.errors import SYNCHRONISED_NORM, O2Error
 from o2grad.linalg.tiles import spans
+from o2grad.linalg.wide import wide_device
 
 T = TypeVar("T")
 
 # The entries in one message of an all-reduce.
 MESSAGE = 2**24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# How the backends report a rank that is gone. They raise no exception class of its own.
+_LOST = re.compile(r"connection|peer|remote process|timed? ?out|abort|broken pipe", re.IGNORECASE)
 
 
 class _SharedError(O2Error):
@@ -127,16 +131,31 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
+            if not _LOST.search(str(error)):
+                raise _SharedError(
+                    f"Rank {self.rank} could not exchange its result. Check that it has free "
+                    "memory, and that the group's backend suits the model's device: gloo for the "
+                    f"CPU, or nccl after torch.cuda.set_device. The cause: {error}"
+                ) from error
             raise _SharedError(
                 "Another rank has died, or did not answer within the process group's timeout. See "
                 f"its log, or raise the timeout in init_process_group(). The cause: {error}"
             ) from error
 
 
+def check_local(net: nn.Module) -> None:
+    """Raise if a forward pass of `net` would wait for other ranks, which may never join it."""
+    if dist.is_available() and dist.is_initialized():
+        layers = (m for m in net.modules() if isinstance(m, nn.SyncBatchNorm) and m.training)
+        if any(dist.get_world_size(layer.process_group) > 1 for layer in layers):
+            raise O2Error(SYNCHRONISED_NORM)
+
+
 def _sketch(vectors: Tensor | None) -> tuple[float, float]:
     """Two numbers by which ranks compare vectors: the norm, and a projection about as large."""
     if vectors is None:
         return 0, 0
+    vectors = vectors.to(wide_device(vectors.device))
     sums = vectors.sum(1, dtype=torch.float64)
     indices = torch.arange(len(sums), dtype=sums.dtype, device=sums.device)
     # As good as random, and the same on every rank and device.

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from o2grad.linalg.wide import widest_dtype
 from o2grad.curvature.batch import Batch
 from o2grad.errors import O2Error
 from o2grad.state.containers import find
@@ -31,7 +32,8 @@ class PassTotals:
         self.batches += 1
         for tensor in find(Tensor, batch):
             if tensor.is_floating_point() and tensor.layout == torch.strided:
-                self._data += tensor.detach().tanh().abs_().nansum(dtype=torch.float64).item()
+                sizes = tensor.detach().tanh().abs_()
+                self._data += sizes.nansum(dtype=widest_dtype(sizes.device)).item()
 
     def add_loss(self, loss: Tensor, weight: float) -> None:
         self.weight += weight
