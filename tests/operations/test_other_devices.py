@@ -140,7 +140,9 @@ def test_a_penalty_on_the_gradient_through_the_batch_norm_of_rocm():
         return (h - h.mean(0)) * (h.var(0, correction=0) + 0.1).rsqrt() * gain + shift
 
     with on_the_cpu(miopen_batch_norm=aten.native_batch_norm, miopen_batch_norm_backward=backward):
-        loss = penalty(lambda h: aten.miopen_batch_norm(h, gain, shift, None, None, True, 0, 0.1)[0])
+        loss = penalty(
+            lambda h: aten.miopen_batch_norm(h, gain, shift, None, None, True, 0, 0.1)[0]
+        )
     assert_exact(O2Model(net).hessian(loss).to_dense(), loop_hessian(lambda: penalty(plain), net))
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
-from o2grad.linalg.wide import widened
 from o2grad.capture.loss import check_loss
 from o2grad.curvature.batch import Criterion, Pair
 from o2grad.errors import O2Error
 from o2grad.graph.walk import LEAF, forward_order, kind
+from o2grad.linalg.wide import widened
 from o2grad.state.containers import is_data, replace
 
 FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from o2grad.linalg.wide import widest_dtype
 from o2grad.curvature.batch import Batch
 from o2grad.errors import O2Error
+from o2grad.linalg.wide import widest_dtype
 from o2grad.state.containers import find
 
 USED_UP = "The loader may be used up, or have randomness of its own. Pass list(batches)."
