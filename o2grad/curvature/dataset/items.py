@@ -16,7 +16,7 @@ from o2grad.errors import O2Error
 from o2grad.state.loaders import is_stream
 
 _TARGETS = (TARGET, "label", "targets", "target", "y")
-_INDICES = ("index", "indices", "idx", "id", "ids")
+_INDICES = ("index", "idx", "id")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 AS_PAIRS = (
@@ -49,7 +49,12 @@ class ItemReader:
     def __init__(self, net: nn.Module, criterion: Criterion) -> None:
         self._net, self._has_own_loss = net, criterion is own_loss
         self._forward, self._criterion = _signature(net), _signature(criterion)
+        by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        self._keywords = {p.name for p in self._forward.parameters.values() if p.kind in by_name}
         self._more_targets = _required(self._criterion)[2:]
+        named = [p for p in self._criterion.parameters.values() if p.kind in _POSITIONAL]
+        is_built_in = str(getattr(criterion, "__module__", "")).startswith("torch.")
+        self._criterion_has_options = len(named) > 2 + len(self._more_targets) and not is_built_in
         self.reading: str | None = None
         """How the latest item was dealt out, unless its form left no choice."""
 
@@ -96,7 +101,9 @@ class ItemReader:
         filled = list(self._forward.parameters.values())[:count]
         optional = [p for p in filled if p.kind in _POSITIONAL and p.default is not p.empty]
         plain = all(p.default is None and p.name not in _TARGETS for p in optional)
-        return plain and _binds(self._forward, *[None] * count)
+        # An entry that the net can do without may as well be for an option of the criterion.
+        is_contested = count > len(_required(self._forward)) and self._criterion_has_options
+        return plain and not is_contested and _binds(self._forward, *[None] * count)
 
     def _by_name(self, fields: dict[Any, Any]) -> Batch:
         """The criterion gets the fields that are named as targets, and the net the others."""
@@ -127,6 +134,8 @@ class ItemReader:
         if len(fields) != 1 or not (keys or target is not None):
             raise unclear
         ((key, value),) = fields.items()
+        if key in self._keywords:
+            raise unclear
         self.reading = f"{key!r} as the net's input, and {self.reading or 'its labels'}"
         return self._of_input(value, target)
 
@@ -134,7 +143,7 @@ class ItemReader:
         """The keys that may be the target's: by their names, or else the one that is left over."""
         if TARGET in fields:
             return [TARGET]
-        spare = [key for key in fields if key not in self._forward.parameters]
+        spare = [key for key in fields if key not in self._keywords]
         if named := [key for key in spare if key in _TARGETS]:
             return named
         if _binds(self._forward, **fields) or not _binds(self._criterion, None, None):
@@ -147,7 +156,7 @@ class ItemReader:
         kept = {
             key: value
             for key, value in fields.items()
-            if key in self._forward.parameters or not (key in _INDICES or _is_text(value))
+            if key in self._keywords or not (key in _INDICES or _is_text(value))
         }
         return kept or fields
 

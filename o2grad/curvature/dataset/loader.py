@@ -5,7 +5,7 @@ import math
 import operator
 import warnings
 from collections.abc import Generator, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, check_root
-from o2grad.backprop.products import Products
+from o2grad.backprop.tape import Tape
 from o2grad.curvature.batch import Batch, Pair
-from o2grad.curvature.dataset import splitting
+from o2grad.curvature.dataset import splitting, trials
 from o2grad.curvature.dataset.items import AS_PAIRS, ItemReader
 from o2grad.curvature.dataset.kept import Fingerprint, KeptTapes
 from o2grad.curvature.dataset.probes import FAILURES, Unsplittable, map_tensors
@@ -29,7 +29,6 @@ from o2grad.curvature.own_pass import OwnPass, root_of
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
-from o2grad.memory.limits import applying
 from o2grad.memory.meter import bytes_held
 from o2grad.state import interrupts
 from o2grad.state.loaders import LoaderState
@@ -141,7 +140,7 @@ class LoaderTapes:
             warnings.warn(
                 f"The loader has a length of {length:,}, but gave {totals.batches:,} batches, so "
                 "this Hessian is of those alone. If it resumes an epoch, pass a new loader.",
-                stacklevel=2,
+                stacklevel=7,
             )
 
     def _calibrate(self, budget: Budget, ranks: Ranks) -> BatchWeights | OwnLossWeights | None:
@@ -196,7 +195,7 @@ class LoaderTapes:
                 if splitting.count_samples(batch) <= size:
                     raise
                 if self._must_split:
-                    raise Unsplittable(_failure(error)) from error
+                    raise Unsplittable(trials.failure(error)) from error
                 yield batch, self._own_pass.predict(batch)
 
     @contextmanager
@@ -228,53 +227,22 @@ class LoaderTapes:
                 return None
             if splitting.count_samples(batch) <= 1:
                 return "its first batch has one sample"
-            few, random = splitting.some_of(batch, splitting.SMALLEST), self._snapshot.random.now()
-            obstacle = self._obstacle([splitting.halved(few)], budget)
-            if random.has_advanced():
-                return "the model draws random numbers, as dropout does"
-            for trial in () if obstacle else splitting.with_equal_rows(few):
-                with suppress(*FAILURES):  # Such a batch may be one that the net need not take.
-                    if not self._adds_up(trial, budget):
-                        return "samples interact if they agree in an input or a target"
-            return obstacle
+            random = self._snapshot.random.now()
+            obstacle = self._tester(budget).in_the_net(batch)
+            is_random = random.has_advanced()
+        return "the model draws random numbers, as dropout does" if is_random else obstacle
 
-    def _obstacle(self, trials: Iterable[splitting.Trial], budget: Budget) -> str | None:
-        """Why the first of the `trials` that fails does so."""
-        try:
-            if all(self._adds_up(trial, budget) for trial in trials):
-                return None
-        except FAILURES as error:
-            return _failure(error)
-        return "the Hessian of some samples is not the weighted sum over their parts"
+    def _tester(self, budget: Budget) -> trials.SplitTester:
+        return trials.SplitTester(lambda b: self._tape(b, budget)[:2], [*self._parameters.values()])
 
-    def _adds_up(self, trial: splitting.Trial, budget: Budget) -> bool:
-        """Compare the trial's whole with its parts by a Hessian product.
-
-        The losses would not do: a layer of zeros hides an interaction from those.
-        """
-        sizes = [parameter.numel() for parameter in self._parameters.values()]
-        offsets = dict(enumerate(itertools.accumulate(sizes[:-1], initial=0)))
-        like = max(self._parameters.values(), key=Tensor.element_size)
-        vector = like.new_empty(sum(sizes), 1)
-        vector.normal_(generator=torch.Generator(like.device).manual_seed(0))
-        gap = torch.zeros_like(vector)
-
-        def add(piece: Batch, sign: int) -> None:
-            root, weight, graph_bytes = self._add_loss(piece, PassTotals(), budget)
-            if root is not None:
-                budget.make_room(2 * graph_bytes)
-                with torch.no_grad(), applying(Budget(frugal=True).latest), progress.aside():
-                    tape = build_tape([root], self._parameters, None, graph_bytes)
-                    del root
-                    Products(tape, offsets).add_product(gap, vector, sign * weight)
-
-        add(trial.whole, 1)
-        # An epsilon in a mean's denominator is allowed for.
-        tolerance = max(torch.finfo(p.dtype).eps for p in self._parameters.values()) ** 0.5
-        tolerance = max(tolerance, 1e-7) * float(gap.norm())
-        for part in trial.parts:
-            add(part, -1)
-        return float(gap.norm()) <= tolerance
+    def _tape(self, piece: Batch, budget: Budget) -> tuple[Tape | None, float, int]:
+        """The results of `_add_loss`, with a tape for the loss, of a piece that is only tried."""
+        root, weight, graph_bytes = self._add_loss(piece, PassTotals(), budget)
+        if root is None:
+            return None, weight, graph_bytes
+        budget.make_room(2 * graph_bytes)
+        with torch.no_grad():
+            return build_tape([root], self._parameters, None, graph_bytes), weight, graph_bytes
 
     def _add_loss(
         self, piece: Batch, totals: PassTotals, budget: Budget, observes: bool = False
@@ -312,13 +280,12 @@ class LoaderTapes:
             if self._metered:
                 size, least = self._fitting_size(batch, size, budget, dry_run)
         except FAILURES as error:
-            obstacle = _failure(error)
+            obstacle = trials.failure(error)
         if size < count and not obstacle:
             if (number, size) not in self._obstacles:
                 is_new_size = all(size != tried for _, tried in self._obstacles)
-                large = [splitting.in_thirds(batch, size)] if is_new_size else []
-                trials = itertools.chain(large, splitting.across_cuts(batch, size))
-                self._obstacles[number, size] = self._obstacle(trials, budget)
+                found = self._tester(budget).at_the_cuts(batch, size, whole_piece=is_new_size)
+                self._obstacles[number, size] = found
             obstacle = self._obstacles[number, size]
         if obstacle and self._must_split:
             raise Unsplittable(obstacle)
@@ -333,13 +300,10 @@ class LoaderTapes:
         """The number of samples, up to `most`, that suits the budget, and the bytes they need."""
 
         def need(size: int) -> int:
-            piece = splitting.some_of(batch, size)
-            root, _, graph_bytes = self._add_loss(piece, PassTotals(), budget)
-            if root is None:  # These samples are ignored, so there is no tape to measure.
+            tape, _, graph_bytes = self._tape(splitting.some_of(batch, size), budget)
+            if tape is None:  # These samples are ignored, so there is no tape to measure.
                 return 4 * graph_bytes
-            budget.make_room(2 * graph_bytes)
             with torch.no_grad():
-                tape = build_tape([root], self._parameters, None, graph_bytes)
                 return budget.least(tape, dry_run)
 
         key = dry_run.key, budget.spare, most, splitting.sample_bytes(batch)
@@ -381,12 +345,6 @@ class LoaderTapes:
                     f"is not what it holds, say so by its form. {AS_PAIRS}"
                 ) from error
             raise
-
-
-def _failure(error: Exception) -> str:
-    if isinstance(error, Unsplittable):
-        return error.reason
-    return f"part of it fails with: {str(error).rstrip('.')}"
 
 
 def _batch_part(index: int, count: int) -> AbstractContextManager[None]:

@@ -1,8 +1,7 @@
-"""Cutting a batch into pieces along the first axis, what to try them on, and their size."""
+"""Cutting a batch into pieces along the first axis, and choosing their size for a budget."""
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,13 +12,6 @@ from o2grad.state.containers import find
 SMALLEST = 4
 # The share of the budget that a piece may need with the smallest chunks. The rest lets them grow.
 PIECE_SHARE = 0.3
-
-
-class Trial(NamedTuple):
-    """Some samples, and the same in parts. Splitting is exact only if both have one Hessian."""
-
-    whole: Batch
-    parts: list[Batch]
 
 
 def count_samples(batch: Batch) -> int:
@@ -46,46 +38,14 @@ def pieces(batch: Batch, size: float) -> Iterator[Batch]:
     if (count := count_samples(batch)) <= size:
         yield batch
         return
-    for start, stop in itertools.pairwise(_bounds(count, size)):
+    for start, stop in itertools.pairwise(bounds(count, size)):
         yield take(batch, slice(start, stop))
 
 
-def _bounds(count: int, size: float) -> list[int]:
+def bounds(count: int, size: float) -> list[int]:
+    """Where each of the `pieces` of `count` samples starts, and where the last one ends."""
     number = -(-count // int(size))
     return [count * index // number for index in range(number + 1)]
-
-
-def halved(batch: Batch) -> Trial:
-    return Trial(batch, list(pieces(batch, -(-count_samples(batch) // 2))))
-
-
-def with_equal_rows(few: Batch) -> Iterator[Trial]:
-    """For each tensor of the samples, a trial in which they all agree in it.
-
-    Samples may interact only if they have the same graph, document or class, or lie close together.
-    These trials find such a net even if those samples are far apart in the batch.
-    """
-    rows = (count_samples(few),)
-    for chosen in {id(t): t for t in find(Tensor, few) if t.shape[:1] == rows}.values():
-        yield halved(few.map(lambda t: t[[0] * len(t)] if t is chosen else t))  # noqa: B023
-
-
-def in_thirds(batch: Batch, size: int) -> Trial:
-    """A trial as large as a piece: samples may interact only in numbers, as at a full expert."""
-    whole = some_of(batch, size)
-    return Trial(whole, list(pieces(whole, max(size // 3, SMALLEST))))
-
-
-def across_cuts(batch: Batch, size: int) -> Iterator[Trial]:
-    """The samples on both sides of each cut that `pieces` makes, at most `size` in a trial."""
-    bounds, reach = _bounds(count_samples(batch), size), min(size, SMALLEST) // 2
-    cuts, at_once = bounds[1:-1], size // max(2 * reach, 1)
-    for first in range(0, len(cuts) if reach else 0, at_once):
-        some = cuts[first : first + at_once]
-        before = {n for cut in some for n in range(max(cut - reach, 0), cut)}
-        after = {n for cut in some for n in range(cut, min(cut + reach, bounds[-1]))} - before
-        whole, *parts = (take(batch, sorted(rows)) for rows in (before | after, before, after))
-        yield Trial(whole, parts)
 
 
 def some_of(batch: Batch, size: int) -> Batch:

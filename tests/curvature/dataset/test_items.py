@@ -71,6 +71,14 @@ def test_named_entries(form):
     assert_exact(O2Model(net, MSE).hessian_over(batches).to_dense(), expected)
 
 
+def test_the_name_of_variable_arguments_is_no_keyword():
+    net = zoo.Net(lambda m, x: m.body(x), body=One(3, 3))
+    net.forward = lambda *inputs: net.body(*inputs)
+    batches, x, y, _ = loader(lambda x, y, w, n: {"inputs": x, "targets": y})
+    found = O2Model(net, MSE).hessian_over(batches).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x), y), net))
+
+
 def test_a_dataclass():
     record, net, (x, y) = make_dataclass("Record", ["y", "x"]), One(3, 3), torch.rand(2, 5, 3)
     found = O2Model(net, MSE).hessian_over([record(y[:2], x[:2]), record(y[2:], x[2:])]).to_dense()
@@ -119,11 +127,18 @@ def test_a_criterion_that_takes_no_target(form):
         (One, lambda x, y, w, n: {"x": x, "label": y, "weight": w}),
         (One, lambda x, y, w, n: {"x": x, "label": y, "target": w}),
         (Masked, lambda x, y, w, n: {"x": x, "padding": w, "labels": y}),
+        (Masked, lambda x, y, w, n: {"idx": x, "mask": w, "labels": y}),
     ],
 )
 def test_an_unclear_form_is_refused(kind, form):
     with pytest.raises(O2Error, match=r"pairs? \(inputs, target\)"):
         O2Model(kind(3, 3), MSE).hessian_over(loader(form)[0])
+
+
+def test_an_entry_that_the_net_and_the_criterion_could_both_take_is_refused():
+    model = O2Model(Masked(3, 3), lambda out, y, weight=1: (weight * (out - y).square()).mean())
+    with pytest.raises(O2Error, match="not known what each is for"):
+        model.hessian_over(loader(lambda x, y, w, n: (x, y, w))[0])
 
 
 def test_a_failure_says_how_the_batch_was_read_and_the_remedy_works():

@@ -106,6 +106,16 @@ def test_samples_that_interact_within_groups(name, gate):
         O2Model(grouped(gate=gate), MSE).get_hessian_from_input(x, y, per_batch=True)
 
 
+@pytest.mark.parametrize(
+    "criterion", [nn.CrossEntropyLoss(), lambda o, y: ((y >= 0) * o.T.square()).sum()]
+)
+def test_groups_in_which_few_samples_count(criterion):
+    x, y = (torch.randn(99, 3), torch.arange(99) // 11), torch.full((99,), -100)
+    y[28] = 1
+    with pytest.raises(O2Error, match="per_batch=True cannot split"):
+        O2Model(grouped(), criterion).get_hessian_from_input(x, y, per_batch=True)
+
+
 def after_a_link(m, x, linked):
     """A row sees the one before it if only it is marked, so rows that are all alike see nothing."""
     h = m.first(x).tanh()
@@ -128,8 +138,8 @@ def along_edges(m, x, edges):
 
 
 def test_a_budget_keeps_whole_the_batches_that_need_it_and_names_enough():
-    net, x, y = grouped(along_edges), torch.randn(2, 3000, 3), torch.randn(2, 3000, 2)
-    graphs = torch.zeros(2, 0, dtype=torch.long), torch.randint(3000, (2, 500))
+    net, x, y = grouped(along_edges), torch.randn(2, 1000, 3), torch.randn(2, 1000, 2)
+    graphs = torch.zeros(2, 0, dtype=torch.long), torch.randint(1000, (2, 500))
     batches = [((x[n], graphs[n]), y[n]) for n in range(2)]
     with pytest.raises(O2Error, match="memory_budget of at least") as refusal:
         O2Model(net, MSE, memory_budget="500kB").hessian_over(batches).to_dense()
