@@ -139,10 +139,11 @@ class OwnPass:
         """Run as many batches as it takes to give the lazy layers their sizes."""
         if not (lazy := list(filter(is_uninitialised, self.net.modules()))):
             return
+        state = LoaderState(loader)
         with exact_arithmetic(self.device), ExitStack() as afterwards:
             afterwards.callback(_reset_statistics, lazy)
-            with self.isolated(self.snapshot(loader)), LoaderState(loader).rewound():
-                for batch in map(ItemReader(self.net, self.criterion), loader):
+            with self.isolated(self.snapshot(loader)), state.rewound():
+                for batch in map(ItemReader(self.net, self.criterion), state.loader):
                     self.predict(batch)
                     if not any(map(is_uninitialised, lazy)):
                         break

@@ -36,6 +36,12 @@ class LoaderState:
     """
 
     def __init__(self, loader: Iterable[Any]) -> None:
+        if isinstance(loader, DataLoader) and not hasattr(loader, "__del__"):
+            # Accelerate's loaders enter themselves in a global list, and leave it after any pass.
+            original, loader = loader, object.__new__(type(loader))
+            vars(loader).update(vars(original))
+        self.loader = loader
+        """What a pass should go through."""
         found: dict[int, Any] = {}
         _collect(loader, found)
         self._parts = list(found.values())

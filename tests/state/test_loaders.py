@@ -89,6 +89,16 @@ def test_a_read_within_an_epoch(name):
     assert_exact(dense, loop_hessian(lambda: MSE(net(x), y), net))
 
 
+def test_accelerate_still_sees_the_end_of_its_epoch():
+    accelerate = pytest.importorskip("accelerate")
+    data, ends = TensorDataset(torch.randn(6, 3), torch.randn(6, 2)), []
+    loader = accelerate.data_loader.DataLoaderShard(data, batch_size=2)
+    for _ in loader:
+        O2Model(zoo.mlp(), MSE).hessian_over(loader).trace()
+        ends.append(loader.gradient_state.end_of_dataloader)
+    assert ends == [False, False, True]
+
+
 def test_later_epochs_do_not_change_the_batches_of_a_read():
     net, data = zoo.mlp(nn.BatchNorm1d(4)), TensorDataset(torch.randn(8, 3), torch.randn(8, 2))
     loader = DataLoader(data, 4, sampler=ByEpoch(list(range(8))))

@@ -63,14 +63,15 @@ class LoaderTapes:
     ) -> None:
         self._keeps, self._kept = keeps, KeptTapes()
         self.shelf = self._kept.shelf
-        self._loader, self._largest_piece = loader, largest_piece
+        self._loader_state, self._largest_piece = LoaderState(loader), largest_piece
+        self._loader = self._loader_state.loader
         self._own_pass, self._parameters = own_pass, own_pass.parameters()
         self._metered = budget.limit is not None
         self._must_split = largest_piece is not None and largest_piece < math.inf
         self._piece_sizes: dict[Hashable, tuple[int, int]] = {}
         self._obstacles: dict[tuple[int, int], str | None] = {}
         """Why a batch cannot be cut into pieces of a size, by its number and that size."""
-        self._snapshot, self._loader_state = own_pass.snapshot(loader), LoaderState(loader)
+        self._snapshot = own_pass.snapshot(loader)
         self._reader = ItemReader(own_pass.net, own_pass.criterion)
         self._latest = 0, 0
         """The number of the batch that the loader yielded last, and how many samples it has."""

@@ -229,10 +229,13 @@ def _sample_shapes(tensors: list[Tensor]) -> list[torch.Size | None]:
     sized = [tensor for tensor in tensors if tensor.ndim]
     # The lengths of the first output and of the last target, which may have been flattened.
     counts = {len(tensor) for tensor in sized[:1] + sized[-1:]}
-    return [
+    shapes = [
         t.shape if t.ndim and len(t) in counts and not isinstance(t, torch.nn.Parameter) else None
         for t in tensors
     ]
+    if counts == {1} and not tensors[0].ndim:  # The output of a single sample, after `squeeze`.
+        shapes[0] = torch.Size([1])
+    return shapes
 
 
 def _dot(left: Any, right: Any) -> float:

@@ -115,6 +115,16 @@ def test_a_last_batch_of_one_that_is_squeezed(criterion, shape):
     assert_exact(O2Model(net, criterion).hessian_over(split(x, y)).to_dense(), expected)
 
 
+def test_batches_of_one_with_scalar_outputs():
+    def criterion(o, y):
+        return (o - y).pow(4).mean()
+
+    net = zoo.Net(lambda m, x: m.body(x).squeeze(), body=zoo.mlp(out=1))
+    x, y = torch.randn(3, 3), torch.randn(3)
+    expected = loop_hessian(lambda: criterion(net(x), y), net)
+    assert_exact(O2Model(net, criterion).hessian_over(split(x, y, 1)).to_dense(), expected)
+
+
 def test_a_last_batch_of_one_that_fails_is_named():
     net, x, y = zoo.mlp(nn.BatchNorm1d(4), nn.Tanh()), torch.randn(9, 3), torch.randn(9, 2)
     with pytest.raises(O2Error, match=r"Batch 3 has a single sample.*drop_last.*eval"):
