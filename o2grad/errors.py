@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -11,6 +12,16 @@ class O2Error(RuntimeError):
 
     The message gives the cause and a remedy.
     """
+
+
+class MissingNameError(O2Error, AttributeError):
+    """This release of PyTorch lacks a private name. Code that can do without it catches this."""
+
+    def __str__(self) -> str:
+        return (
+            f"PyTorch {torch.__version__} has no {self.args[0]}, which o2grad needs here. Upgrade "
+            "o2grad, or install a release of PyTorch that it supports."
+        )
 
 
 class NotFiniteError(O2Error):
@@ -47,6 +58,12 @@ def require_finite(checksum: Tensor) -> None:
     """Raise if a sum over a read's results shows a NaN or an infinity among them."""
     if not math.isfinite(checksum.item()):
         raise NotFiniteError
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether an allocation failed. Only CUDA's allocator has a class of error for that."""
+    phrases = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in phrases)
 
 
 def not_scalar(shape: Sequence[int]) -> O2Error:

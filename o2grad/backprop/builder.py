@@ -18,8 +18,9 @@ from o2grad.backprop.calls import ParameterViews
 from o2grad.backprop.chosen import not_in_graph
 from o2grad.backprop.entrywise import entrywise_source
 from o2grad.backprop.readable import ReadableGraph, readable_graph
+from o2grad.backprop.steep import first_singularity
 from o2grad.backprop.tape import Tape
-from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
+from o2grad.errors import NO_PARAMETER, NotFiniteError, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
@@ -121,6 +122,8 @@ class _TapeBuilder:
                 weight = torch.ones_like(value) if root.weight is None else root.weight.to(value)
                 root_deltas[slot] = weight.reshape(1, *value.shape) + root_deltas.get(slot, 0)
         singularities = self._bind(root_deltas)
+        if (index := first_singularity(self._instructions)) is not None:
+            raise NotFiniteError([graph.place(self._nodes[index])])
         numbers = {
             outputs[0]: internals.sequence_number(node)
             for (operation, _, outputs), node in zip(self._instructions, self._nodes, strict=True)

@@ -16,13 +16,13 @@ from o2grad.backprop.chosen import StandIn, lies_between
 from o2grad.capture.predictions import predictions
 from o2grad.capture.spent import behind
 from o2grad.checkpointing import seam
-from o2grad.errors import O2Error
+from o2grad.errors import O2Error, is_out_of_memory
 from o2grad.graph import marks, saved
-from o2grad.graph.engine import ONCE_DIFFERENTIABLE
+from o2grad.graph.engine import OnceDifferentiableError, once_differentiable, refusal_of
 from o2grad.graph.saved import GraphFreedError
 from o2grad.graph.walk import LEAF, Edge, Root, forward_order, kind
 from o2grad.internals import Node
-from o2grad.repairs import frozen, table
+from o2grad.repairs import forward_mode, frozen, table
 from o2grad.repairs.repair import Repair
 from o2grad.state import interrupts
 from o2grad.state.containers import alive
@@ -35,6 +35,14 @@ _FROZEN_STATISTICS = (
     "constant, which is wrong from there on. Call the O2Model itself instead of the module inside "
     "it. Where you do, as with a checkpoint, TorchScript or torch.func within forward(), write the "
     "normalisation out in simpler operations."
+)
+_SPARSE = (
+    "o2grad does not support this operation on a sparse tensor that depends on the parameters. "
+    "Call to_dense() on that tensor first, and use the dense operation."
+)
+_FAILED = (
+    "Differentiating its backward failed: {}. Write that operation in simpler ones, or freeze the "
+    "parameters before it."
 )
 _OVERWRITTEN = (
     "A tensor of this loss's graph has been overwritten since the forward pass, perhaps by an "
@@ -157,6 +165,8 @@ class ReadableGraph:
         except GraphFreedError:
             raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise self._explain(node, error) from error
 
     def place(self, node: Node) -> str:
@@ -195,8 +205,7 @@ class ReadableGraph:
             if any(edges) or kind(node) == table.REENTRANT or self.parameter(node) is not None:
                 self.nodes[node] = edges
             elif node.next_functions and (kind(node) == "Error" or marks.ONCE in node.metadata):
-                name = node.metadata.get(marks.ONCE, "a custom Function").removesuffix("Backward")
-                raise O2Error(f"The loss contains a derivative of {name}. {ONCE_DIFFERENTIABLE}")
+                raise _undifferentiable_gradient(node)
         self._original = self._original or self.nodes
 
     def _refuse_faults(self, nodes: list[Node]) -> None:
@@ -207,6 +216,10 @@ class ReadableGraph:
             with self.working_on(node):
                 if frozen.holds_statistic(node, suspects):
                     raise O2Error(_FROZEN_STATISTICS)
+        for node, solves in forward_mode.suspects(nodes):
+            with self.working_on(node):
+                if not solves or forward_mode.shares_factors(node, solves):
+                    raise O2Error(forward_mode.FAULT)
 
     def _refuse_frozen_parameters(self, nodes: set[Node]) -> None:
         """Raise if a parameter was frozen in the forward pass, since it would look unused."""
@@ -230,6 +243,8 @@ class ReadableGraph:
 
     def _explain(self, node: Node, error: RuntimeError) -> O2Error:
         reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, OnceDifferentiableError):
+            reason = once_differentiable(internals.function_class(node))
         if isinstance(error, O2Error):
             return self.refusal(node, reason)
         # Where a node hides its own tensors, the others still show what has happened to the graph.
@@ -238,10 +253,23 @@ class ReadableGraph:
             return GraphFreedError()
         if "overwritten" in lost:
             return O2Error(_OVERWRITTEN)
+        if "sparse" in f"{kind(node)} {reason}".lower():
+            return self.refusal(node, _SPARSE)
+        if not isinstance(error, NotImplementedError) and not internals.is_python(node):
+            return self.refusal(node, _FAILED.format(reason.rstrip(".")))
         return O2Error(
             f"PyTorch cannot differentiate twice at {self.place(node)}: {reason.rstrip('.')}. "
             "Write that operation in simpler ones, or freeze the parameters before it."
         )
+
+
+def _undifferentiable_gradient(node: Node) -> O2Error:
+    """The refusal of a gradient in the loss that autograd has cut off from the parameters."""
+    if function := node.metadata.get(marks.ONCE):
+        name, reason = function.__name__, once_differentiable(function)
+    else:
+        name, reason = "an operation that has no further one", str(refusal_of(node))
+    return O2Error(f"The loss contains a derivative of {name}. {reason}")
 
 
 def _may_be_redirected(node: Node) -> bool:

@@ -4,7 +4,9 @@ That engine would fire the user's hooks, and would go on from one wanted edge to
 """
 
 import heapq
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -15,10 +17,40 @@ from o2grad.internals import Node
 
 Gradients = Sequence[Tensor | None]
 
-ONCE_DIFFERENTIABLE = (
-    "Its backward is marked once_differentiable, so its curvature is unknown. Write the backward "
-    "in differentiable PyTorch operations and remove that decorator."
-)
+
+class OnceDifferentiableError(O2Error):
+    """Raised on reaching the gradient of a `Function` that has that decorator."""
+
+
+def refusal_of(node: Node) -> RuntimeError:
+    """What an ``Error`` node stands for. PyTorch leaves one where a derivative is missing."""
+    try:
+        node(*[None] * internals.output_count(node))
+    except RuntimeError as error:
+        if "once_differentiable" not in str(error):
+            return NotImplementedError(str(error))
+    return OnceDifferentiableError(once_differentiable())
+
+
+def once_differentiable(function: type | None = None) -> str:
+    """The cause and the remedy for a `Function` with that decorator."""
+    cause = "Its backward is marked once_differentiable, so its curvature is unknown."
+    if function is None or not _is_installed(function):
+        return (
+            f"{cause} Write the backward in differentiable PyTorch operations and remove that "
+            "decorator."
+        )
+    package = function.__module__.partition(".")[0]
+    return (
+        f"{cause} It belongs to {package}. For the steps that you read, use a form that autograd "
+        "can follow, such as odeint in place of odeint_adjoint, or freeze the parameters before it."
+    )
+
+
+def _is_installed(function: type) -> bool:
+    """Whether a class comes from an installed package, which the user cannot edit."""
+    path = getattr(sys.modules.get(function.__module__), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 def backward_through(
@@ -29,7 +61,7 @@ def backward_through(
     Sparse ones are made dense if `dense`.
     """
     if kind(node) == "Error":
-        raise O2Error(ONCE_DIFFERENTIABLE)
+        raise refusal_of(node)
     results = zip(node.next_functions, internals.run_node(node, gradients), strict=True)
     return [
         None

@@ -45,7 +45,7 @@ ALIVE = "o2grad.alive"
 LIVE = "o2grad.live"
 """On a node that has been given its live repair, or has been found to need none."""
 ONCE = "o2grad.once"
-"""On a gradient that a `once_differentiable` function gave: the kind of that function's node."""
+"""On a gradient that a `once_differentiable` function gave: that function's class."""
 LISTENERS = "o2grad.listeners"
 """On a parameter's accumulator: its `Listeners`."""
 

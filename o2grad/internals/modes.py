@@ -57,9 +57,12 @@ def pack_hook() -> Any:
 
 def has_function_transform() -> bool:
     """Whether `torch.func` or forward-mode differentiation is applied to this code."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+    return torch._C._are_functorch_transforms_active() or in_forward_mode()
+
+
+def in_forward_mode() -> bool:
+    """Whether `jvp`, `jacfwd` or a `dual_level` is applied to this code."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_traced() -> bool:

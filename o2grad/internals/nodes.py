@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from o2grad.errors import MissingNameError
+
 Node = Any
 """A `torch.autograd.graph.Node`, whose attributes differ from one operator to the next."""
 
@@ -26,7 +28,10 @@ def output_types(node: Node) -> list[ValueType]:
 
 def saved(node: Node, name: str) -> Any:
     """An argument or result that the forward operation stored for its backward."""
-    return _signed(getattr(node, "_saved_" + name))
+    try:
+        return _signed(getattr(node, "_saved_" + name))
+    except AttributeError:
+        raise MissingNameError(f"{type(node).__name__}._saved_{name}") from None
 
 
 def _signed(value: Any) -> Any:
@@ -118,6 +123,11 @@ def sequence_number(node: Node | None = None) -> int:
 def is_python(node: Node) -> bool:
     """Whether `node` belongs to a custom `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def function_class(node: Node) -> Any:
+    """The custom `Function` that `node` belongs to, or `None`."""
+    return node._forward_cls if is_python(node) else None
 
 
 def is_once_differentiable(node: Node) -> bool:

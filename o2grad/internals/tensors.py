@@ -15,6 +15,11 @@ view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 """The tensor that a view is of, or `None`."""
 
 
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """The indices of a COO tensor as they are stored, whether it is coalesced or not."""
+    return tensor._indices()
+
+
 def set_version(tensor: Tensor, number: int) -> None:
     """Set the counter by which autograd notices changes in place."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))

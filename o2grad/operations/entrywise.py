@@ -22,6 +22,7 @@ class Entrywise(Operation):
     """
 
     independent_parts = 0
+    linear_unless_curved = False
 
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn

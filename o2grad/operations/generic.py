@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.errors import O2Error
+from o2grad.errors import O2Error, is_out_of_memory
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import LEAF, Edge, edge_of, forward_order, kind
 from o2grad.operations.node_view import NodeView
 from o2grad.operations.operation import Operation, Seeded, require_zero_at, undefined_entries
 from o2grad.state import interrupts
+
+# What the nodes of a linear map multiply or divide by.
+_COEFFICIENTS = {"MulBackward0": ("self", "other"), "DivBackward0": ("other",)}
 
 
 class Generic(Operation):
@@ -28,7 +31,7 @@ class Generic(Operation):
     that is done to the user's graph afterwards can reach them.
     """
 
-    suits_seed_minor = False
+    suits_seed_minor = linear_unless_curved = False
 
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn
@@ -55,10 +58,37 @@ class Generic(Operation):
                 g if v else None for g, v in zip(gradients, self._varies, strict=True)
             ]
             self._differentiate()
-        if self._involves_python():
+        results = [None if g is None else g.detach()[None] for g in self._gradients]
+        steep = [None if g is None else undefined_entries(g) for g in results]
+        if any(entries is not None for entries in (*steep, *self._undefined)):
+            results = self._set_aside(results, steep)
+        if any(map(internals.is_python, self._recorded([self._node], self._gradients))):
             self._check_transposes()
         del self._node
-        return [None if g is None else g.detach()[None] for g in self._gradients]
+        return results
+
+    def _set_aside(self, gradients: list[Tensor | None], steep: Seeded) -> list[Tensor | None]:
+        """Take all derivatives that are not finite as zero, and note the entries that have them.
+
+        No tangent touches those, but zero times such a coefficient would spoil the other entries.
+        """
+        owned = {copy.data_ptr() for copy in self._copies}
+        for node in self._recorded([], [*self._gradients, *self._images, *self._hvps]):
+            for name in _COEFFICIENTS.get(kind(node), ()):
+                value = internals.saved(node, name)
+                if value is not None and value.data_ptr() in owned:
+                    _drop(value.data, divides=kind(node) == "DivBackward0")
+        marks: list[Tensor | None] = [None] * len(steep)
+        for index, (gradient, entries) in enumerate(zip(gradients, steep, strict=True)):
+            if gradient is not None and entries is not None:
+                gradients[index] = gradient.masked_fill(entries, 0)
+                marks[index] = entries.to(gradient.dtype)
+                self.steep = marks
+                if (undefined := self._undefined[index]) is not None:
+                    undefined = undefined & ~entries[0]
+                    self._undefined[index] = undefined if undefined.any() else None
+        self.singular = any(entries is not None for entries in self._undefined)
+        return gradients
 
     def _differentiate(self) -> None:
         """Record ``f' u`` and ``(δ · f'') u``, for a random `u`."""
@@ -76,20 +106,17 @@ class Generic(Operation):
             self._hvps.append(hvp if varies and hvp is not None and hvp.any() else None)
         self.curved = any(hvp is not None for hvp in self._hvps)
         self._undefined = [None if hvp is None else undefined_entries(hvp) for hvp in self._hvps]
-        # A first derivative can be infinite too, as that of a square root at zero.
-        steep = (undefined_entries(g.detach()) for g in self._gradients if g is not None)
-        self.singular = any(entries is not None for entries in (*self._undefined, *steep))
         self.strays = [edge for edge, hvp in found.items() if hvp.any()]
 
-    def _involves_python(self) -> bool:
-        """Whether the node or its backward has a custom `Function`, which may be faulty."""
+    def _recorded(self, nodes: list[internals.Node], values: Seeded) -> list[internals.Node]:
+        """These `nodes`, and those behind some recorded `values`, back to this node's inputs."""
         ends = {child for child, _ in self._node.next_functions}
 
         def inner(node: internals.Node) -> list[internals.Node]:
             return [c for c, _ in node.next_functions if c and c not in ends and kind(c) != LEAF]
 
-        roots = [g.grad_fn for g in self._gradients if g is not None and g.grad_fn is not None]
-        return any(map(internals.is_python, forward_order([self._node, *roots], inner)))
+        roots = [g.grad_fn for g in values if g is not None and g.grad_fn is not None]
+        return forward_order([*nodes, *roots], inner)
 
     def _check_transposes(self) -> None:
         """Raise an `O2Error` unless ``<A x, y> = <x, Aᵀ y>`` holds for the recorded maps.
@@ -146,7 +173,9 @@ class Generic(Operation):
                     warnings.filterwarnings("ignore", "There is a performance drop")
                     # Strided views of a batch need the seeds to be outermost in memory.
                     stacked = torch.vmap(one_seed)(*(batch.contiguous() for batch in batches))
-            except (RuntimeError, ValueError):
+            except (RuntimeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
                 self._vectorises = False
         if stacked is None:
             looped = []
@@ -156,6 +185,13 @@ class Generic(Operation):
             stacked = [torch.stack(results) for results in zip(*looped, strict=True)]
         results = iter(stacked)
         return [next(results) if hit else None for hit in reached]
+
+
+def _drop(coefficient: Tensor, divides: bool) -> None:
+    """Change a factor or a divisor in place, so that it gives zero instead of infinity or NaN."""
+    if coefficient.is_floating_point():
+        factor = coefficient.reciprocal() if divides else coefficient
+        coefficient.masked_fill_(~factor.isfinite(), torch.inf if divides else 0)
 
 
 def _keep(saved: list[Tensor], tensor: Tensor) -> Tensor:

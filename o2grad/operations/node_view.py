@@ -1,5 +1,6 @@
 """What a rule sees of one autograd node, and the instructions that it returns."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -74,12 +75,17 @@ class NodeView:
         return int(self.option(name)) % ndim + 1
 
     def tensor(self, name: str) -> Tensor:
-        """A private copy of a saved tensor, with the output's device and floating-point type."""
+        """A private copy of a saved tensor, with the output's device and floating-point type.
+
+        A NaN becomes zero. The loss is finite, so it has discarded whatever that entry reached, as
+        it does the softmax of a row that is all padding.
+        """
         value: Tensor = self.option(name).detach()
         if value.layout != torch.strided:
             raise Unsuited
-        dtype = self.type.dtype if value.is_floating_point() else value.dtype
-        return value.to(self.type.device, dtype, copy=True)
+        if not value.is_floating_point():
+            return value.to(self.type.device, copy=True)
+        return value.to(self.type.device, self.type.dtype).nan_to_num(0, math.inf, -math.inf)
 
     def temporary(self, shape: Shape) -> Slot:
         """A new slot, for a value between the operations that the node becomes."""

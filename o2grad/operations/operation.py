@@ -45,7 +45,12 @@ class Operation(ABC):
     keeps_channels = False
     """Whether it mixes nothing along the batch and channel axes, provided both keep their sizes."""
     singular = False
-    """Whether a derivative is not finite at some entries, which no tangent may then touch."""
+    """Whether the curvature is not finite at some entries, which no tangent may then touch."""
+    steep: Seeded = ()
+    """For each input, one seed that is one where the slope is not finite and was taken as zero. It
+    is empty if there is no such entry. The builder makes sure that no parameter moves them."""
+    linear_unless_curved = True
+    """Whether it is linear around its input if it is not `curved`. ``x³`` at zero is not."""
     rearranges = False
     """Whether `push` only moves entries, so that it maps a view of a parameter to another."""
     extra_flops = 0
@@ -56,7 +61,7 @@ class Operation(ABC):
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         """Take ``δ``, and return the loss's gradient by the `wanted` inputs. All have one seed.
 
-        The builder calls this once, before any `pull`. It may set `curved` and `singular`.
+        The builder calls this once, before any `pull`. It may set `curved`, `singular` and `steep`.
         """
         return self.pull(deltas, [None] * len(wanted), wanted)
 

@@ -1,6 +1,7 @@
 """Operations that treat each entry on its own."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import edge_of, kind
+from o2grad.internals import Node
 from o2grad.operations.channels import in_order_of
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import (
@@ -26,6 +28,32 @@ _BY_RESULT: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
     "TanhBackward0": lambda y: (1 - y * y, -2 * y),
     "SigmoidBackward0": lambda y: (y * (1 - y), 1 - 2 * y),
 }
+
+
+def _softplus(node: Node, x: Tensor) -> tuple[Tensor, Tensor]:
+    beta = internals.saved(node, "beta")
+    x = x * beta
+    x.masked_fill_(x > internals.saved(node, "threshold"), torch.inf)
+    return (slope := x.sigmoid()), x.neg_().sigmoid_().mul_(slope).mul_(beta)
+
+
+def _log_sigmoid(_: Node, x: Tensor) -> tuple[Tensor, Tensor]:
+    return (slope := x.neg().sigmoid_()), x.sigmoid().mul_(slope).neg_()
+
+
+def _silu(_: Node, x: Tensor) -> tuple[Tensor, Tensor]:
+    on, off = x.sigmoid(), x.neg().sigmoid_()
+    return (x * off).add_(1).mul_(on), (off - on).mul_(x).add_(2).mul_(on).mul_(off)
+
+
+# ``f'`` and ``f''`` from the input, where PyTorch's ``1 - sigmoid(x)`` loses a tail.
+_BY_INPUT = {
+    "SoftplusBackward0": _softplus,
+    "LogSigmoidBackward0": _log_sigmoid,
+    "SiluBackward0": _silu,
+}
+_DIVISIONS = ("DivBackward0", "DivBackward1")
+_EXPONENTIALS = ("CoshBackward0", "ExpBackward0", "Expm1Backward0", "SinhBackward0")
 
 
 class Factor:
@@ -81,28 +109,60 @@ class Pointwise(Operation):
 
     def __init__(self, node: NodeView, index: int, piecewise_linear: bool) -> None:
         self._node, self._index, self._piecewise_linear = node.grad_fn, index, piecewise_linear
+        # The zeros of `abs` lie on its kink, and so do those of a ReLU right after it.
+        kinds = map(kind, (node.grad_fn, node.grad_fn.next_functions[index][0]))
+        self.linear_unless_curved = piecewise_linear and "AbsBackward0" not in kinds
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
         delta = deltas[0][0]
         slope, curvature = self._derivatives(delta)
+        self._undefined = None if curvature is None else undefined_entries(curvature)
+        if curvature is not None and self._undefined is not None:
+            curvature = curvature.masked_fill(self._undefined, 0)
+        # Where a slope is not finite, neither is the curvature, unless this is a division.
+        if self._undefined is not None or kind(self._node) in _DIVISIONS:
+            self._pass_over_infinite_inputs()
+            slope = self._without_steep_entries(slope, delta)
         self._slope = Factor(in_order_of(delta, slope))
         if curvature is not None:
-            curvature = in_order_of(delta, curvature)
-            self._undefined = undefined_entries(curvature)
+            self._curvature = Factor(in_order_of(delta, curvature))
             self.curved, self.singular = True, self._undefined is not None
-            self._curvature = Factor(
-                curvature if self._undefined is None else curvature.masked_fill(self._undefined, 0)
-            )
         del self._node
         return [(delta * self._slope.value)[None]]
 
+    def _pass_over_infinite_inputs(self) -> None:
+        """An infinite input stays so when it moves, and meets no curvature."""
+        with suppress(AttributeError):  # The node has not saved its input.
+            if self._undefined is not None and self._index == 0:
+                self._define(internals.saved(self._node, "self").isinf())
+
+    def _define(self, entries: Tensor) -> None:
+        if self._undefined is not None:
+            undefined = self._undefined & ~entries
+            self._undefined = undefined if undefined.any() else None
+
+    def _without_steep_entries(self, slope: Tensor, delta: Tensor) -> Tensor:
+        """The slope with zeros where it is not finite. Those entries are no longer undefined."""
+        if (entries := undefined_entries(slope)) is None:
+            return slope
+        # Outside the domain, or past an overflow, an unused entry stays unused when it moves.
+        unused = (delta == 0) & (slope.isnan() | (kind(self._node) in _EXPONENTIALS))
+        self.steep = [(entries & ~unused).to(slope.dtype)[None]]
+        self._define(entries)
+        return slope.masked_fill(entries, 0)
+
     def _derivatives(self, delta: Tensor) -> tuple[Tensor, Tensor | None]:
         """``f'``, and ``δ f''`` unless that is zero."""
-        if formulas := _BY_RESULT.get(kind(self._node)):
-            result = internals.saved(self._node, "result").detach()
-            first, ratio = formulas(in_order_of(delta, result))
-            return first, ratio.mul_(first).mul_(delta)
+        with suppress(AttributeError):  # The node's own backward needs no private name.
+            if formulas := _BY_RESULT.get(kind(self._node)):
+                result = internals.saved(self._node, "result").detach()
+                first, ratio = formulas(in_order_of(delta, result))
+                return first, ratio.mul_(first).mul_(delta)
+            if closed_form := _BY_INPUT.get(kind(self._node)):
+                x = internals.saved(self._node, "self").detach()
+                first, second = closed_form(self._node, in_order_of(delta, x))
+                return first, second.mul_(delta)
         with torch.set_grad_enabled(not self._piecewise_linear):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
@@ -217,6 +277,9 @@ def weighted_sum(node: NodeView, weights: list[float]) -> list[Instruction]:
 def product(node: NodeView) -> list[Instruction]:
     """The node as a `Multiply` of its inputs."""
     names = zip(node.inputs, ("other", "self"), strict=True)
-    partners = [None if slot is None else node.tensor(name) for slot, name in names]
+    # A product with an infinite factor stays infinite, so it has no slope by the other.
+    partners = [
+        None if slot is None else node.tensor(name).nan_to_num_(0, 0, 0) for slot, name in names
+    ]
     shapes = [() if slot is None else node.shape_of(slot) for slot in node.inputs]
     return node.just(Multiply(partners, shapes, node.shape))

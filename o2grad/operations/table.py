@@ -1,7 +1,8 @@
 """The table of rules, by the name of the autograd node that each one translates.
 
 A *rule* turns one node into instructions. Rules only add speed: a node that has none, or whose rule
-raises `Unsuited`, becomes a `Generic` operation, which is just as exact.
+raises `Unsuited`, becomes a `Generic` operation, which is just as exact. So does one whose saved
+values have other names in this release of PyTorch.
 """
 
 from contextlib import suppress
@@ -113,6 +114,6 @@ RULES: dict[str, Rule] = {
 def translate(node: NodeView) -> list[Instruction]:
     """The instructions that stand for one autograd node."""
     if (rule := RULES.get(kind(node.grad_fn))) and node.uniform:
-        with suppress(Unsuited):
+        with suppress(Unsuited, AttributeError):
             return rule(node)
     return node.just(Generic(node))

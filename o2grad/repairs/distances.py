@@ -12,6 +12,7 @@ from o2grad import internals
 from o2grad.graph import marks
 from o2grad.graph.walk import before_reshapes, kind
 from o2grad.internals import Node, saved
+from o2grad.repairs.expansion import undefined_at
 from o2grad.repairs.repair import Repair, of_saved
 
 Measure = Callable[[Tensor], Tensor]
@@ -27,16 +28,25 @@ def _length(p: float, vectors: Tensor) -> Tensor:
     if not (1 < p < math.inf and is_zero.any()):
         return torch.linalg.vector_norm(vectors, p, -1)
     smooth = torch.linalg.vector_norm(vectors.masked_fill(is_zero, 1), p, -1)
-    # Zero, with no slope and infinite curvature: a read raises if any seed moves it.
-    guard = vectors.masked_fill(~is_zero, 1).pow(1.5).sum(-1).real
-    return torch.where(is_zero[..., 0], guard, smooth)
+    parts = (
+        torch.view_as_real(vectors.resolve_conj()).flatten(-2) if vectors.is_complex() else vectors
+    )
+    return torch.where(is_zero[..., 0], undefined_at(is_zero, parts).sum(-1), smooth)
+
+
+def _power_of_length(p: float, exponent: float, vectors: Tensor) -> Tensor:
+    """A power of the p-norm above the second, which has no curvature at zero."""
+    is_zero = (vectors == 0).all(-1, keepdim=True)
+    lengths = torch.linalg.vector_norm(vectors.masked_fill(is_zero, 1), p, -1)
+    return lengths.pow(exponent).masked_fill(is_zero[..., 0], 0)
 
 
 def _squares(vectors: Tensor) -> Tensor:
     return (vectors * vectors.conj()).real.sum(-1)
 
 
-def _along(axes: Sequence[int], measure: Measure, x: Tensor) -> Tensor:
+def along(axes: Sequence[int], measure: Measure, x: Tensor) -> Tensor:
+    """`measure` over some axes of `x`, or over all if none is given."""
     x = torch.atleast_1d(x)
     axes = tuple(axes) or tuple(range(x.ndim))
     return measure(x.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes)))
@@ -91,7 +101,19 @@ def _cdist(node: Node) -> _Norm:
 
 
 def _dist(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
-    return _along((), measure, a - b)
+    return along((), measure, a - b)
+
+
+def _deviation(node: Node) -> _Norm:
+    correction = 1 if (given := saved(node, "correction")) is None else given
+
+    def of_rows(measure: Measure, rows: Tensor) -> Tensor:
+        # Equal entries become exact zeros, which their rounded mean would not make them.
+        rows = rows - rows[..., :1]
+        return measure((rows - rows.mean(-1, keepdim=True)) / (rows.shape[-1] - correction) ** 0.5)
+
+    axes = saved(node, "dim") or ()
+    return _Norm(2, lambda measure, x: along(axes, partial(of_rows, measure), x))
 
 
 _DISTANCES: dict[str, Callable[[Node], _Norm]] = {
@@ -101,11 +123,12 @@ _DISTANCES: dict[str, Callable[[Node], _Norm]] = {
 }
 _NORMS: dict[str, Callable[[Node], _Norm]] = {
     "LinalgVectorNormBackward0": lambda node: _Norm(
-        saved(node, "ord"), partial(_along, saved(node, "dim") or ())
+        saved(node, "ord"), partial(along, saved(node, "dim") or ())
     ),
-    "NormBackward0": lambda node: _Norm(_order(node), partial(_along, ())),
-    "NormBackward1": lambda node: _Norm(_order(node), partial(_along, saved(node, "dim"))),
+    "NormBackward0": lambda node: _Norm(_order(node), partial(along, ())),
+    "NormBackward1": lambda node: _Norm(_order(node), partial(along, saved(node, "dim"))),
     "DistBackward0": lambda node: _Norm(_order(node), _dist, ("self", "other")),
+    "StdBackward0": _deviation,
 }
 _SQUARED: dict[str, Callable[[Node], _Norm]] = {
     **_DISTANCES,
@@ -124,27 +147,53 @@ def distance(node: Node) -> Repair | None:
     return norm.repair(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
 
 
+def deviation_and_mean(node: Node) -> Repair | None:
+    """`std_mean`, if a deviation is zero."""
+    if saved(node, "result0").all():
+        return None
+    norm, shape = _deviation(node), internals.output_type(node, 0).shape
+
+    def both(x: Tensor) -> list[Tensor]:
+        means = along(saved(node, "dim") or (), partial(torch.mean, dim=-1), x)
+        return [norm.apply(partial(_length, 2), x).reshape(shape), means.reshape(shape)]
+
+    return of_saved(node, both, "self")
+
+
+def modulus(node: Node) -> Repair | None:
+    """`abs` of a complex zero, which is the tip of a cone and not a kink between flat sides."""
+    if not internals.output_type(*node.next_functions[0]).dtype.is_complex:
+        return None
+    if saved(node, "self").all():
+        return None
+    return of_saved(node, lambda x: _length(2, x[..., None]), "self")
+
+
 def distance_unless_zero(node: Node) -> Repair | None:
     """`distance` for training, whose gradients the infinite curvature at zero would make NaN."""
     return distance(node) if _order(node) == 1 or saved(node, "result").all() else None
 
 
 def squared_distance(node: Node) -> Repair | None:
-    """``norm(x) ** 2`` is smooth also at zero, and so is ``(norm(x) / width) ** 2``."""
+    """``norm(x) ** 2`` is smooth also at zero, as are ``(norm(x) / width) ** 2`` and ``** 3``."""
     edges = node.next_functions
     base = before_reshapes(edges[0])[0]
     sides = {"DivBackward0": 1, "MulBackward0": 2}.get(kind(base), 0)
     inner = [before_reshapes(edge)[0] for edge in base.next_functions[:sides]] if sides else [base]
     if (source := next((n for n in inner if kind(n) in _SQUARED), None)) is None:
         return None
-    is_square = edges[0] == edges[1] if len(edges) == 2 else saved(node, "exponent") == 2
-    if not is_square or any(marks.PREDICTIONS in n.metadata for n in (base, source)):
+    exponent = 2 * (edges[0] == edges[1]) if len(edges) == 2 else saved(node, "exponent")
+    if exponent.real < 2 or any(marks.PREDICTIONS in n.metadata for n in (base, source)):
         return None
-    norm = _SQUARED[kind(source)](source)
+    norm, shape = _SQUARED[kind(source)](source), internals.output_type(node, 0).shape
+    if exponent != 2:
+        if exponent.imag or kind(base) not in _NORMS | _DISTANCES or saved(node, "self").all():
+            return None
+        return norm.repair(source, partial(_power_of_length, norm.p, exponent), shape)
     if norm.p != 2 or (kind(base) not in _DISTANCES and saved(node, "self").all()):
         return None
     if not sides:
-        return norm.repair(source, _squares, internals.output_type(node, 0).shape)
+        return norm.repair(source, _squares, shape)
     return _scaled_square(node, base, inner.index(source), norm)
 
 

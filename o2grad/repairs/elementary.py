@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.internals import Node, output_type, saved
+from o2grad.repairs.distances import along
 from o2grad.repairs.repair import Repair, of_saved
 
 
@@ -35,6 +36,19 @@ def logcumsumexp(node: Node) -> Repair:
         return sums.movedim(0, axis).reshape(x.shape)
 
     return of_saved(node, scan, "self")
+
+
+def logsumexp(node: Node) -> Repair | None:
+    """The largest entry less its `log_softmax`, whose rule keeps the digits of a confident net."""
+    if (value := saved(node, "self")).is_complex() or not value.numel():
+        return None
+    axes, shape = saved(node, "dim"), output_type(node, 0).shape
+
+    def of_rows(rows: Tensor) -> Tensor:
+        largest = torch.zeros_like(rows).scatter_(-1, rows.argmax(-1, keepdim=True), 1)
+        return ((rows - rows.log_softmax(-1)) * largest).sum(-1)
+
+    return of_saved(node, lambda x: along(axes, of_rows, x).reshape(shape), "self")
 
 
 def mish(node: Node) -> Repair | None:

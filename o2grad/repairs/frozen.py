@@ -37,12 +37,14 @@ def with_frozen_statistics(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]
         return [n for n in by_kind.get(name, ()) if None in (c for c, _ in n.next_functions)]
 
     found = [(node, with_constant("DivBackward0")) for node in by_kind.get(WEIGHT_NORM, ())]
-    if centred := {_source(node.next_functions[0]) for node in with_constant("SubBackward0")}:
+    if centred := {
+        before_rearrangements(node.next_functions[0]) for node in with_constant("SubBackward0")
+    }:
         found += [
             (node, with_constant("MulBackward0"))
             for name, (index, _) in _RECIPROCALS.items()
             for node in by_kind.get(name, ())
-            if _source(node.next_functions[index]) in centred
+            if before_rearrangements(node.next_functions[index]) in centred
         ]
     return [(node, suspects) for node, suspects in found if suspects]
 
@@ -66,7 +68,8 @@ def holds_statistic(node: Node, suspects: Sequence[Node]) -> bool:
     )
 
 
-def _source(edge: Edge) -> Edge:
+def before_rearrangements(edge: Edge) -> Edge:
+    """`edge`, followed back through the nodes that only move or repeat entries."""
     while kind((edge := before_reshapes(edge))[0]).startswith(_REARRANGEMENTS):
         edge = edge[0].next_functions[0]
     return edge

@@ -41,8 +41,21 @@ def attention(mask_name: str, node: Node) -> Repair:
     return of_saved(node, attend, "query", "key", "value", mask_name)
 
 
+def refuse_scaling_by_frequency(node: Node) -> None:
+    """Raise if an embedding's backward divides the gradient of a row by the count of its uses."""
+    if saved(node, "scale_grad_by_freq"):
+        indices = saved(node, "indices")
+        used = indices[indices != saved(node, "padding_idx")]
+        if len(used.unique()) < len(used):
+            raise O2Error(
+                "With scale_grad_by_freq=True, the gradient of a repeated index is not that of any "
+                "loss. Set the layer's scale_grad_by_freq to False for the steps that you read."
+            )
+
+
 def embedding_bag(node: Node) -> Repair:
     """A plain embedding of the bags, padded to one length, which keeps the fast path."""
+    refuse_scaling_by_frequency(node)
     bags, width = internals.output_type(node, 0).shape
     indices, offsets = saved(node, "indices").long(), saved(node, "offsets").long()
     starts, stops = (

@@ -63,7 +63,9 @@ def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:
     ]
     for result in results:
         if result is not None and result.grad_fn is not None:
-            marks.on(result.grad_fn)[marks.ONCE] = kind(internals.running_node())
+            marks.on(result.grad_fn)[marks.ONCE] = internals.function_class(
+                internals.running_node()
+            )
     return tuple(results)
 
 
@@ -77,7 +79,11 @@ def _differentiate(make: RepairMaker, leaving: Gradients, entering: Gradients) -
     hooked = (saved.data for saved, value in internals.saved_tensors(node) if value is None)
     if not all(isinstance(packed, SavedTensorBox) for packed in hooked):
         return None
-    if (repair := make(node)) is None:
+    try:
+        repair = make(node)
+    except AttributeError:  # PyTorch has renamed something. A read says so, but training goes on.
+        return None
+    if repair is None:
         return None
     # Aliases, because one value may itself depend on another.
     values = [value if value is None else value.view_as(value) for value in repair.values]

@@ -1,4 +1,6 @@
-"""Repairs of the losses of `torch.nn` that have no second derivative."""
+"""Repairs of the losses of `torch.nn` whose second derivative is missing, or loses its digits."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -6,10 +8,13 @@ from torch import Tensor
 
 from o2grad import internals
 from o2grad.internals import Node, saved
+from o2grad.repairs.expansion import quadratic, undefined_at
 from o2grad.repairs.repair import Repair, of_saved
 
 # The log-probability of what cannot happen. It is finite, so that no derivative is NaN.
 IMPOSSIBLE = -1e30
+# Where `binary_cross_entropy` clamps its logarithms.
+_LEAST_LOGARITHM = -100
 # reduction="mean", as a node saves it.
 _MEAN = 1
 
@@ -18,6 +23,69 @@ def _reduced(node: Node, losses: Tensor) -> Tensor:
     if reduction := saved(node, "reduction"):
         losses = losses.mean() if reduction == _MEAN else losses.sum()
     return losses.reshape(internals.output_type(node, 0).shape)
+
+
+def binary_cross_entropy(node: Node) -> Repair:
+    """PyTorch's formulas add 1e-12 to ``p (1 - p)``, and cancel where a prediction is confident."""
+    p, target = _prediction_and_target(node)
+    sides = torch.stack([p, 1 - p])
+    # The loss clamps the logarithm of zero, so it is level there.
+    rates = sides.reciprocal().masked_fill_(sides < torch.finfo(p.dtype).tiny, 0)
+    shares = torch.stack([target, 1 - target])
+    slope = shares[1] * rates[1] - shares[0] * rates[0]
+    unit = torch.hypot(*shares.sqrt() * rates)
+
+    def by_target() -> tuple[Tensor, Tensor]:
+        logarithms = torch.stack([p.log(), (-p).log1p()]).clamp_min(_LEAST_LOGARITHM)
+        return logarithms[1] - logarithms[0], -rates.sum(0)
+
+    return _expanded_loss(node, [slope, torch.ones_like(p), unit], by_target)
+
+
+def binary_cross_entropy_with_logits(node: Node) -> Repair:
+    """PyTorch's formulas have ``1 - sigmoid(x)``, which is zero in float32 from ``x = 17`` on."""
+    x, target = _prediction_and_target(node)
+    gain = 1 if (given := saved(node, "pos_weight")) is None else given.to(x)
+    yes, no = x.sigmoid(), (-x).sigmoid()
+    slope = (1 - target) * yes - gain * target * no
+    curvature = (1 - target + gain * target) * yes * no
+
+    def by_target() -> tuple[Tensor, Tensor]:
+        return F.logsigmoid(-x) - gain * F.logsigmoid(x), -yes - gain * no
+
+    return _expanded_loss(node, [slope, curvature], by_target)
+
+
+def _prediction_and_target(node: Node) -> tuple[Tensor, Tensor]:
+    _, dtype, device = internals.output_type(node, 0)
+    prediction, target = (
+        saved(node, name).detach().to(device, dtype) for name in ("self", "target")
+    )
+    return prediction, target
+
+
+def _expanded_loss(
+    node: Node, derivatives: list[Tensor], by_target: Callable[[], tuple[Tensor, Tensor]]
+) -> Repair:
+    """A weighted, entrywise loss that is linear in its target.
+
+    `derivatives` are the `quadratic`'s, by the prediction. `by_target` gives the slope by the
+    target, and the mixed derivative.
+    """
+    weight, is_learned = saved(node, "weight"), node.next_functions[1][0] is not None
+
+    def loss(change: Tensor, target_change: Tensor) -> Tensor:
+        change, target_change = change.to(derivatives[0]), target_change.to(derivatives[0])
+        losses = quadratic(change, *derivatives)
+        if is_learned:
+            slope, mixed = by_target()
+            losses = losses + target_change * (slope + change * mixed)
+            if (steep := slope.isinf()).any():
+                losses = losses + undefined_at(steep, target_change)
+        return _reduced(node, losses if weight is None else losses * weight.to(losses))
+
+    zeros = [torch.zeros_like(saved(node, name)) for name in ("self", "target")]
+    return Repair(loss, zeros, node.next_functions)
 
 
 def multi_margin(node: Node) -> Repair:

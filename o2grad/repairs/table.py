@@ -5,10 +5,24 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from o2grad.errors import SYNCHRONISED_NORM
 from o2grad.graph.walk import COMPILED, kind
 from o2grad.internals import Node
-from o2grad.repairs import apple, distances, elementary, layers, losses, normalisation, spectral
+from o2grad.repairs import (
+    apple,
+    distances,
+    elementary,
+    layers,
+    losses,
+    matrices,
+    normalisation,
+    sparse,
+    special,
+    spectral,
+    zeros,
+)
 from o2grad.repairs.repair import Repair, RepairMaker
 
 
@@ -34,9 +48,42 @@ REPAIRS: dict[str, Uses] = {
     "NormBackward0": Uses(distances.distance),
     "NormBackward1": Uses(distances.distance),
     "DistBackward0": Uses(distances.distance),
+    "StdBackward0": Uses(distances.distance),
+    "StdMeanBackward0": Uses(distances.deviation_and_mean),
+    "AbsBackward0": Uses(distances.modulus),
     "PowBackward0": Uses(distances.squared_distance),
     "MulBackward0": Uses(distances.squared_distance),
-    # Smooth functions, whose second derivative overflows or is missing
+    # Other operators at zero
+    "PowBackward1": Uses(zeros.power, live=zeros.power_unless_zero),
+    **dict.fromkeys(
+        ("XlogyBackward0", "XlogyBackward1"), Uses(partial(zeros.times_logarithm, torch.xlogy, 0))
+    ),
+    **dict.fromkeys(
+        ("SpecialXlog1PyBackward0", "SpecialXlog1PyBackward1"),
+        Uses(partial(zeros.times_logarithm, torch.special.xlog1py, -1)),
+    ),
+    "LogitBackward0": Uses(zeros.logit),
+    "PolarBackward0": Uses(zeros.polar),
+    "RenormBackward0": Uses(zeros.renorm),
+    "ScatterReduceBackward0": _always(partial(zeros.scattered_product, "src")),
+    "IndexReduceBackward0": _always(partial(zeros.scattered_product, "source")),
+    # Linear algebra
+    "LinalgDetBackward0": Uses(matrices.determinant),
+    "LinalgEigBackward0": Uses(partial(matrices.eigenvectors, False)),
+    "LinalgEighBackward0": Uses(partial(matrices.eigenvectors, True)),
+    # Sparse tensors
+    **dict.fromkeys(
+        ("ToSparseBackward0", "ToSparseBackward1", "ToSparseCsrBackward0", "ToSparseCscBackward0"),
+        Uses(sparse.change_of_layout),
+    ),
+    "ToDenseBackward0": Uses(sparse.to_dense),
+    "SparseCooTensorWithDimsAndTensorsBackward0": Uses(sparse.from_values),
+    "SparseCompressedTensorBackward0": Uses(sparse.from_values),
+    "ValuesBackward0": Uses(sparse.values),
+    "SparseAddmmBackward0": Uses(sparse.product),
+    # Smooth functions, whose second derivative overflows, cancels or is missing
+    **{name: Uses(each.in_read, each.live) for name, each in special.PATCHED.items()},
+    "LogsumexpBackward0": Uses(elementary.logsumexp),
     "LogaddexpBackward0": _always(partial(elementary.logaddexp, 1)),
     "Logaddexp2Backward0": _always(partial(elementary.logaddexp, math.log(2))),
     "LogcumsumexpBackward0": _always(elementary.logcumsumexp),
@@ -48,6 +95,7 @@ REPAIRS: dict[str, Uses] = {
     ),
     "ScaledDotProductEfficientAttentionBackward0": _always(partial(layers.attention, "attn_bias")),
     "ConvolutionBackwardBackward0": Uses(layers.convolution_backward),
+    "EmbeddingBackward0": Uses(layers.refuse_scaling_by_frequency),
     "EmbeddingBagBackward0": Uses(layers.embedding_bag),
     "MaxUnpool2DBackward0": Uses(partial(layers.max_unpool, 2)),
     "MaxUnpool3DBackward0": Uses(partial(layers.max_unpool, 3)),
@@ -64,7 +112,9 @@ REPAIRS: dict[str, Uses] = {
     "CudnnBatchNormBackwardBackward0": Uses(normalisation.cudnn_batch_norm_backward),
     "MiopenBatchNormBackwardBackward0": Uses(normalisation.cudnn_batch_norm_backward),
     normalisation.WEIGHT_NORM: _always(normalisation.weight_norm),
-    # Losses with no second derivative
+    # Losses, whose second derivative cancels or is missing
+    "BinaryCrossEntropyBackward0": Uses(losses.binary_cross_entropy),
+    "BinaryCrossEntropyWithLogitsBackward0": Uses(losses.binary_cross_entropy_with_logits),
     "MultiMarginLossBackward0": Uses(losses.multi_margin),
     "MultilabelMarginLossBackward0": Uses(losses.multilabel_margin),
     "CtcLossBackward0": Uses(losses.ctc),
@@ -109,6 +159,14 @@ REFUSED = {
     ),
     **{f"{name}CtcLossBackward{n}": _FUSED_CTC for name in ("Cudnn", "Miopen") for n in (0, 1)},
     "BatchNormBackwardBackward0": _THIRD_ORDER,
+    "StandardGammaBackward0": (
+        "PyTorch has no second derivative of rsample() of a Gamma, Chi2 or StudentT distribution "
+        "by its shape parameter. Detach that parameter or call sample() to hold the draw fixed."
+    ),
+    "_DirichletBackward": (
+        "PyTorch has no second derivative of rsample() of a Beta or Dirichlet distribution. Call "
+        "sample() to hold the draw constant, or draw by an inverse CDF, as Kumaraswamy does."
+    ),
     "AsStridedScatterBackward0": (
         "PyTorch's gradient of as_strided_scatter is wrong. Use slice_scatter or index_put."
     ),

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from o2grad import internals
+from o2grad.repairs import forward_mode, special
 from o2grad.repairs.elementary import plain_hardsigmoid
 from o2grad.repairs.normalisation import Normaliser, plain_weight_norm
 
-LAYERS = (nn.LayerNorm, nn.Hardsigmoid, internals.ChannelNorm, internals.WeightNorm)
+LAYERS = (nn.LayerNorm, nn.GroupNorm, nn.Hardsigmoid, internals.ChannelNorm, internals.WeightNorm)
 """PyTorch's modules that call a function which `Unfused` replaces."""
 
 
 class Unfused(TorchFunctionMode):
-    """Runs the normalisations and `hardsigmoid` in simple operations.
+    """Runs the normalisations, and other operators with faulty formulas, in simple operations.
 
     Any function mode changes the route that a few of PyTorch's layers take, so keep it brief.
     """
@@ -28,7 +29,10 @@ class Unfused(TorchFunctionMode):
         return Unfused() if internals.has_function_transform() else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _UNFUSED.get(func, func)(*args, **internals.all_keywords(func, kwargs))
+        keywords = internals.all_keywords(func, kwargs)
+        if func in _IN_FORWARD_MODE and internals.in_forward_mode() and "out" not in keywords:
+            return _IN_FORWARD_MODE[func](*args, **keywords)
+        return _UNFUSED.get(func, func)(*args, **keywords)
 
 
 def _layer_norm(
@@ -53,6 +57,20 @@ def _per_channel(fused: Callable[..., Tensor], flag: str, pooled: bool) -> Calla
     return normalise
 
 
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    groups = input.unflatten(1, (num_groups, -1)).flatten(2)
+    y = _layer_norm(groups, groups.shape[2:], eps=eps).reshape(input.shape)
+    shape = (-1, *[1] * (input.ndim - 2))
+    y = y if weight is None else y * weight.view(shape)
+    return y if bias is None else y + bias.view(shape)
+
+
 def _hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
     return x.copy_(plain_hardsigmoid(x.clone())) if inplace else plain_hardsigmoid(x)
 
@@ -63,5 +81,8 @@ _UNFUSED: dict[object, Callable[..., Tensor]] = {
     F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
     F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
     F.hardsigmoid: _hardsigmoid,
+    **{patched.function: patched for patched in special.PATCHED.values()},
+    **dict.fromkeys((Tensor.sinc, torch.special.sinc), special.PATCHED["SincBackward0"]),
     internals.fused_weight_norm: lambda direction, length, _: plain_weight_norm(direction, length),
 }
+_IN_FORWARD_MODE = forward_mode.RESTATED | {F.group_norm: _group_norm}

@@ -106,15 +106,6 @@ def test_tokens_and_shared_positions_are_seeded_per_sample(every_strategy):
         assert_every_read_exact(model, expected)
 
 
-def test_embedding_scaled_by_frequency_gives_the_hessian_of_the_loss():
-    net = nn.Sequential(nn.Embedding(4, 2), nn.Tanh(), nn.Linear(2, 2))
-    tokens = torch.tensor([0, 0, 0, 1, 3])
-    model, expected = watched(net, bumpy, tokens, None)
-    net[0].scale_grad_by_freq = True
-    model.criterion(model(tokens), None).backward()
-    assert_every_read_exact(model, expected)
-
-
 def wide_mlp(middle):
     return nn.Sequential(
         nn.Linear(30, 4), nn.Tanh(), middle, nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 3)

@@ -53,7 +53,10 @@ MISTAKES = {
     "a number": (lambda m, x: m.watch(m(x).sum().item()), r"not a float.*\.item"),
     "NaN": (lambda m, x: after(m, m.watch(m(x * torch.nan).sum())), "nan.*not finite.*Check"),
     "infinity": (lambda m, x: after(m, m.watch(m(x).sum() + torch.inf)), "inf.*not finite"),
-    "infinite slope": (lambda m, x: after(m, m.watch((0 * m(x)).sqrt().sum())), "derivatives"),
+    "infinite slope": (
+        lambda m, x: after(m, m.watch(((h := m(x)) - h.detach()).sqrt().sum())),
+        "derivatives",
+    ),
     "detached": (lambda m, x: m.watch(m(x).sum().detach()), "no trainable parameter.*detach"),
     "another graph": (
         lambda m, x: after(m, m.watch(x.clone().requires_grad_().sum())),

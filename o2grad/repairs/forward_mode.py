@@ -1,0 +1,146 @@
+"""Operators whose forward-mode formulas give a right tangent with a wrong graph.
+
+Those of `det` and `solve` use an LU factorisation as if it were a constant. `RESTATED` replaces
+them within a wrapped pass, and a read refuses what `suspects` finds of the others.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from o2grad.graph.walk import kind
+from o2grad.internals import Node, saved
+from o2grad.repairs.frozen import before_rearrangements
+
+_SOLVE, _LU_SOLVE = "LinalgSolveExBackward0", "LinalgLuSolveBackward0"
+_DIAGONAL = "DiagonalBackward0"
+_ALIASES = ("AliasBackward0", "CppFunction")
+_RESULTS: Any = torch.return_types  # Its stubs lack the types of `torch.linalg`.
+FAULT = (
+    "Forward mode went through det, logdet, slogdet, solve or householder_product, and PyTorch's "
+    "formulas for those cannot be differentiated again. Apply the operator inside the O2Model, and "
+    "jvp or jacfwd around that model; or take the derivative with torch.autograd.grad or jacrev."
+)
+
+
+def suspects(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]]]:
+    """Nodes that those formulas may have left, each with the solves whose LU it must have.
+
+    Where no solve is listed, the pattern of the nodes is proof enough.
+    """
+    by_kind: dict[str, list[Node]] = {}
+    for node in nodes:
+        by_kind.setdefault(kind(node), []).append(node)
+    traced = {before_rearrangements(n.next_functions[0])[0] for n in by_kind.get(_DIAGONAL, ())}
+    solves = [n for n in by_kind.get(_SOLVE, ()) if _first_input(n) is not None]
+    found = [
+        (node, [] if node in traced else solves)
+        for node in by_kind.get(_LU_SOLVE, ())
+        if _first_input(node) is None and (solves or node in traced)
+    ]
+    return found + [(node, []) for node in _reflections(by_kind)]
+
+
+def shares_factors(node: Node, solves: Sequence[Node]) -> bool:
+    """Whether the constant LU of `node` is that of a varying matrix in one of the `solves`."""
+
+    def extremes(node: Node) -> Tensor:  # `vmap` repeats the entries, but these stay.
+        return torch.stack(saved(node, "LU").detach().abs().aminmax())
+
+    own = extremes(node)
+    return any(own.equal(extremes(solve).to(own)) for solve in solves)
+
+
+def _reflections(by_kind: dict[str, list[Node]]) -> list[Node]:
+    """The divisions of the forward-mode formula of `householder_product`."""
+    filled = [_first_input(node) for node in by_kind.get("CopySlices", ())]
+    if not (triangles := [node for node in filled if kind(node) == "TrilBackward0"]):
+        return []
+    divisions = [*filter(_inverts_reflection, by_kind.get("DivBackward0", ()))]
+    # Its backward has them too. That uses the operator's result, and no alias of its inputs.
+    inputs = {kind(_first_input(node)) for node in (*triangles, *divisions)}
+    in_reverse = "LinalgHouseholderProductBackward0" in by_kind and inputs.isdisjoint(_ALIASES)
+    return [] if in_reverse else divisions
+
+
+def _first_input(node: Node) -> Node:
+    return node.next_functions[0][0]
+
+
+def _inverts_reflection(node: Node) -> bool:
+    """Whether a division is ``τ / (τ s - 1)``, as in the formula of `householder_product`."""
+    numerator, (denominator, _) = node.next_functions
+    if kind(denominator) != "SubBackward1":
+        return False
+    product, _ = denominator.next_functions[0]
+    return kind(product) == "MulBackward0" and numerator in product.next_functions
+
+
+def _pivots(matrix: Tensor) -> Tensor:
+    """Numbers whose product is the determinant."""
+    factors, swaps, _ = torch.linalg.lu_factor_ex(matrix)
+    in_place = swaps == torch.arange(1, matrix.shape[-1] + 1, device=matrix.device)
+    diagonal = factors.diagonal(0, -2, -1)
+    return torch.where(in_place, diagonal, -diagonal)
+
+
+def _det(A: Tensor | None = None, input: Tensor | None = None) -> Tensor:
+    matrix = input if A is None else A
+    assert matrix is not None
+    return _pivots(matrix).prod(-1)
+
+
+def _slogdet(A: Tensor | None = None, input: Tensor | None = None) -> Any:
+    matrix = input if A is None else A
+    assert matrix is not None
+    pivots = _pivots(matrix)
+    return _RESULTS.linalg_slogdet((pivots.sgn().prod(-1), pivots.abs().log().sum(-1)))
+
+
+def _logdet(input: Tensor) -> Tensor:
+    sign, size = _slogdet(input)
+    return size + (sign if sign.is_complex() else sign.detach()).log()
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    return _times_inverse(torch.linalg.inv(A), B, left)
+
+
+def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    inverse, info = torch.linalg.inv_ex(A, check_errors=check_errors)
+    return _RESULTS.linalg_solve_ex((_times_inverse(inverse, B, left), info))
+
+
+def _times_inverse(inverse: Tensor, other: Tensor, left: bool) -> Tensor:
+    if left and other.shape == inverse.shape[:-1]:  # A batch of vectors
+        return (inverse @ other[..., None])[..., 0]
+    return inverse @ other if left else other @ inverse
+
+
+def _tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+    moved = A.movedim(tuple(dims), tuple(range(-len(dims), 0))) if dims else A
+    return _solve(moved.reshape(B.numel(), -1), B.flatten()).reshape(moved.shape[B.ndim :])
+
+
+def _householder_product(input: Tensor, tau: Tensor) -> Tensor:
+    identity = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    vectors, result = input.tril(-1) + identity, identity.expand_as(input)
+    for k in reversed(range(tau.shape[-1])):
+        vector = vectors[..., k, None]
+        result = result - tau[..., k, None, None] * vector * (vector.mH @ result)
+    return result
+
+
+RESTATED: dict[object, Callable[..., Any]] = {
+    **dict.fromkeys((torch.det, Tensor.det, torch.linalg.det), _det),
+    **dict.fromkeys((torch.slogdet, Tensor.slogdet, torch.linalg.slogdet), _slogdet),
+    **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
+    torch.linalg.solve: _solve,
+    torch.linalg.solve_ex: _solve_ex,
+    torch.linalg.tensorsolve: _tensorsolve,
+    **dict.fromkeys(
+        (torch.linalg.householder_product, torch.orgqr, Tensor.orgqr), _householder_product
+    ),
+}

@@ -1,0 +1,130 @@
+"""Repairs of operators whose derivative formulas mask a zero, or divide by it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from o2grad.internals import Node, output_type, saved
+from o2grad.repairs.expansion import undefined_at
+from o2grad.repairs.repair import Repair, of_saved
+
+# What `renorm` adds to a norm before it divides by it.
+_RENORM_EPSILON = 1e-7
+
+
+def _varies(node: Node, index: int) -> bool:
+    return node.next_functions[index][0] is not None
+
+
+def power(node: Node) -> Repair | None:
+    """``x ** p`` for a tensor `p`, where `x` or `p` is zero."""
+    dtype, is_learned = output_type(node, 0).dtype, _varies(node, 1)
+    if dtype.is_complex:
+        return None
+    base, exponent = torch.broadcast_tensors(saved(node, "self"), saved(node, "exponent"))
+    special = exponent == 0
+    if is_learned:
+        special = (special & (base >= 0)) | ((base == 0) & (exponent > 0))
+    else:
+        special = special | ((base == 0) & (exponent == 1))
+    if not special.any():
+        return None
+
+    def restated(x: Tensor, p: Tensor) -> Tensor:
+        x, p = torch.broadcast_tensors(x.to(dtype), p.to(dtype))
+        result = x.masked_fill(special, 1) ** p.masked_fill(special, 1)
+        if not is_learned:
+            return torch.where(special & (p == 1), x, result)
+        level, vanishes = special & (x > 0), special & (p > 0)
+        result = torch.where(level, (p * x.masked_fill(~level, 1).log()).exp(), result)
+        if level.equal(special):
+            return result
+        # At x = 0 it is zero for each p > 0. Its slope by x jumps at p = 1, and its value at p = 0.
+        at_zero = x.masked_fill(~vanishes, 1) ** p.detach().masked_fill(~vanishes, 1)
+        jumps = undefined_at((x == 0) & (p == 1), x) + undefined_at((x == 0) & (p == 0), p)
+        return torch.where(vanishes, at_zero, result) + jumps
+
+    return of_saved(node, restated, "self", "exponent")
+
+
+def power_unless_zero(node: Node) -> Repair | None:
+    """`power` for training, whose gradients an infinite curvature at zero would make NaN."""
+    return None if _varies(node, 1) and not saved(node, "self").all() else power(node)
+
+
+def times_logarithm(function: Callable[..., Tensor], pole: float, node: Node) -> Repair | None:
+    """`xlogy` or `xlog1py`, which is zero even at the logarithm's `pole` if `x` is a fixed zero."""
+    *by_x, by_y = node.next_functions  # A number has no edge.
+    if any(child for child, _ in by_x):
+        return None
+    x = torch.as_tensor(saved(node, "self"), device=output_type(node, 0).device)
+    if not (unused := (x == 0) & (saved(node, "other") == pole)).any():
+        return None
+    return Repair(lambda y: function(x, torch.where(unused, 1, y)), [saved(node, "other")], [by_y])
+
+
+def logit(node: Node) -> Repair | None:
+    """`logit` with `eps`, whose derivatives are NaN at the 0 and 1 that it clamps."""
+    if (epsilon := saved(node, "eps")) is None or epsilon < 0:
+        return None
+    return of_saved(node, lambda x: x.clamp(epsilon, 1 - epsilon).logit(), "self")
+
+
+def polar(node: Node) -> Repair | None:
+    """`polar` keeps no angle where the length is zero, so a read raises if that length moves."""
+    result = saved(node, "result").detach()
+    if not (is_zero := result == 0).any():
+        return None
+
+    def restated(length: Tensor, angle: Tensor) -> Tensor:
+        length = length + undefined_at(is_zero, length)
+        return torch.complex(length * angle.cos(), length * angle.sin())
+
+    return Repair(restated, [result.abs(), result.angle()], node.next_functions)
+
+
+def renorm(node: Node) -> Repair | None:
+    """`renorm`, if a slice is zero. It leaves short slices as they are."""
+    p, axis, limit = (saved(node, name) for name in ("p", "dim", "maxnorm"))
+
+    def norms(x: Tensor) -> Tensor:
+        others = [other for other in range(x.ndim) if other != axis % x.ndim]
+        return torch.linalg.vector_norm(x, p, others, keepdim=True)
+
+    if (lengths := norms(saved(node, "self").detach())).all():
+        return None
+    is_short = lengths <= limit
+
+    def restated(x: Tensor) -> Tensor:
+        factors = limit / (norms(x.masked_fill(is_short, 1)) + _RENORM_EPSILON)
+        return x * factors.masked_fill(is_short, 1)
+
+    return of_saved(node, restated, "self")
+
+
+def scattered_product(source_name: str, node: Node) -> Repair | None:
+    """`scatter_reduce` or `index_reduce` by products, if a factor is zero."""
+    if saved(node, "reduce") != "prod":
+        return None
+    source, index, axis = (saved(node, name) for name in (source_name, "index", "dim"))
+    if not source.ndim or (source.all() and saved(node, "self").all()):
+        return None
+    if index.ndim < source.ndim:
+        index = index.long().view(-1, *[1] * (source.ndim - 1 - axis % source.ndim))
+        index = index.expand_as(source)
+    include_self = saved(node, "include_self")
+
+    def restated(*factors: Tensor) -> Tensor:
+        def reduced(how: str, of: Callable[[Tensor], Tensor]) -> Tensor:
+            start, others = map(of, factors)
+            return start.scatter_reduce(axis, index, others, how, include_self=include_self)
+
+        count = reduced("sum", lambda x: (x == 0).to(x.dtype)).real
+        total = reduced("sum", lambda x: x * (x == 0))
+        squares = reduced("sum", lambda x: x * x * (x == 0))
+        # The product of the zeros alone. With three or more, it has no second derivative but zero.
+        zeros = (count == 0) + (count == 1) * total + (count == 2) * (total * total - squares) / 2
+        return zeros * reduced("prod", lambda x: x.masked_fill(x == 0, 1))
+
+    return of_saved(node, restated, "self", source_name)

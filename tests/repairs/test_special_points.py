@@ -1,0 +1,333 @@
+"""Operators at zero, at infinity and in their tails, against references without autograd."""
+
+import itertools
+import math
+
+import mpmath
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, special
+
+from o2grad import O2Error, O2Model
+from tests.helpers.oracle import (
+    assert_every_read_exact,
+    assert_exact,
+    assert_matches_differences,
+    loop_hessian,
+    paths,
+)
+from tests.helpers.zoo import Net
+
+
+def hessian(loss, point, dtype=torch.float64):
+    net = nn.ParameterList([torch.tensor(point, dtype=dtype)])
+    return O2Model(net).hessian(loss(net[0])).to_dense()
+
+
+def second_differences(loss, point, step=1e-4):
+    point = torch.tensor(point, dtype=torch.float64)
+    shifts = step * torch.eye(len(point))
+    signs = [*itertools.product((1, -1), repeat=2)]
+    rows = [
+        [sum(s * t * loss(point + s * a + t * b).item() for s, t in signs) for b in shifts]
+        for a in shifts
+    ]
+    return torch.tensor(rows) / (4 * step**2)
+
+
+def softplus(x):
+    return mpmath.log1p(mpmath.exp(x))
+
+
+def with_zero(x):
+    return F.pad(x, (0, 1))
+
+
+def against(loss, target, **options):
+    return lambda x: loss(x, torch.full_like(x, target), **options)
+
+
+TAILS = [0, 1, -1, 18, -18, 60, -60]
+NEAR_ZERO = [1e-9, -1e-5, 1e-3, 0.24, 0.26, -1]
+CURVES = {
+    "softplus": (lambda x: F.softplus(x, 0.5, 40), lambda x: 2 * softplus(x / 2), TAILS),
+    "logsigmoid": (F.logsigmoid, lambda x: -softplus(-x), TAILS),
+    "silu": (F.silu, lambda x: x / (1 + mpmath.exp(-x)), TAILS),
+    "logsumexp": (lambda x: with_zero(x).logsumexp(0), softplus, TAILS),
+    "logaddexp": (lambda x: x.logaddexp(0 * x.detach()), softplus, TAILS),
+    "log_softmax": (lambda x: with_zero(x).log_softmax(0)[1], lambda x: -softplus(x), TAILS),
+    "soft margin": (against(F.soft_margin_loss, 1), lambda x: softplus(-x), TAILS[:5]),
+    "logits of a yes": (
+        against(F.binary_cross_entropy_with_logits, 1),
+        lambda x: softplus(-x),
+        TAILS,
+    ),
+    "logits of a no": (against(F.binary_cross_entropy_with_logits, 0), softplus, TAILS),
+    "probability of a yes": (
+        against(F.binary_cross_entropy, 1),
+        lambda x: -mpmath.log(x),
+        [1e-15, 1e-8, 0.3, 1 - 1e-6, 1],
+    ),
+    "probability of a no": (
+        against(F.binary_cross_entropy, 0),
+        lambda x: -mpmath.log1p(-x),
+        [0, 1e-30, 1e-8, 0.3, 1 - 1e-6],
+    ),
+    "sinc": (torch.sinc, mpmath.sincpi, [0, *NEAR_ZERO]),
+    "i1": (special.i1, lambda x: mpmath.besseli(1, x), NEAR_ZERO),
+    "i1e": (special.i1e, lambda x: mpmath.besseli(1, x) * mpmath.exp(-abs(x)), NEAR_ZERO),
+    "log_ndtr": (
+        special.log_ndtr,
+        lambda x: mpmath.log(mpmath.ncdf(x)),
+        [8, 0, -2.9, -3.1, -40, -1e5],
+    ),
+    "erfcx": (special.erfcx, lambda x: mpmath.erfc(x) * mpmath.exp(x * x), [0, 3.1, 40, 1e5]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-11)])
+@pytest.mark.parametrize("name", CURVES)
+def test_curvature_keeps_its_digits(name, dtype, tolerance):
+    function, reference, points = CURVES[name]
+    for point in torch.tensor(points, dtype=dtype).tolist():
+        with mpmath.workdps(80):
+            expected = float(mpmath.diff(reference, point, 2))
+        found = hessian(lambda x: function(x).sum(), [point], dtype).item()
+        assert math.isclose(found, expected, rel_tol=tolerance), point
+
+
+def test_a_confidently_wrong_probability_does_not_overflow():
+    def loss(x):
+        return against(F.binary_cross_entropy, 1)(x[:1].sigmoid()) + x.prod()
+
+    assert_exact(hessian(loss, [-60, 1], torch.float32), 1 - torch.eye(2), 1e-6)
+
+
+def kept(x):
+    return torch.arange(len(x)) < 2
+
+
+def padded(x):
+    return x.masked_fill(~kept(x), -torch.inf)
+
+
+def products(x, **options):
+    return x[2:].scatter_reduce(0, torch.tensor([0, 0, 0, 1]), x, "prod", **options)
+
+
+def halves(function):
+    return lambda x: function(*x.chunk(2))
+
+
+def rows(function):
+    return lambda x: function(x.view(2, 2))
+
+
+def after_relu(function):
+    return lambda x: function(x.relu()) + x.sum()
+
+
+POSITIVE, DEAD = [0.3, 0.8, 0.6, 0.45], [0.3, 0.8, -1, -2]
+ZEROS = [[0] * count + POSITIVE[count:] for count in range(1, 5)]
+SMOOTH = {
+    "exponent zero": (halves(torch.pow), [[2, 1, 0, 0], [0.4, 2, 0, 1]]),
+    "polynomial features": (lambda x: x[:, None] ** torch.arange(4), ZEROS[1:2]),
+    "learned power of dead units": (
+        lambda x: x[1:].relu() ** x[0],
+        [[p, 0.8, -1] for p in (0.5, 1, 3)],
+    ),
+    "root of dead units": (after_relu(torch.sqrt), [DEAD]),
+    "root of a mask": (lambda x: (x * kept(x)).sqrt(), [POSITIVE]),
+    "root of a clamp": (lambda x: x.clamp(min=0) ** (1 / 3), [DEAD]),
+    "unused root": (lambda x: torch.where(x > 0, x.sqrt() * x.log(), x), [DEAD]),
+    "unused overflow": (lambda x: 1 / (1 + (1000 * (x < 0) - x).exp()), [DEAD]),
+    "mean of no entries": (
+        lambda x: ((x * kept(x)).view(2, 2).sum(1) / kept(x).view(2, 2).sum(1)).nan_to_num(),
+        [POSITIVE],
+    ),
+    "lp_pool": (after_relu(lambda x: F.lp_pool1d(x[None], 3, 2)), [DEAD]),
+    "hypot": (after_relu(lambda x: x[::2].hypot(x[1::2])), [DEAD]),
+    "entropy": (after_relu(special.entr), [DEAD]),
+    "xlogx": (after_relu(lambda x: x.xlogy(x)), [DEAD]),
+    "zero times a logarithm": (
+        lambda x: torch.xlogy(1.0 * ~kept(x), x) + torch.xlogy(0, x),
+        ZEROS[:2],
+    ),
+    "xlog1py": (lambda x: special.xlog1py(1.0 * kept(x), x), [DEAD]),
+    "logit": (lambda x: x.logit(0.01), [[0, 1, 0.3]]),
+    "polar": (after_relu(lambda x: torch.polar(x, x[0].expand(4)).imag), [DEAD]),
+    "modulus": (after_relu(lambda x: torch.complex(x[::2], x[1::2]).abs()), [DEAD]),
+    "std": (after_relu(rows(lambda x: x.std(1))), [DEAD]),
+    "std_mean": (after_relu(rows(lambda x: sum(torch.std_mean(x, 1, correction=0)))), [DEAD]),
+    "squared std": (lambda x: x.std() ** 2, [[0, 0, 0], [0.1, 0.1, 0.1]]),
+    "powers of norms": (rows(lambda x: x.norm(dim=1) ** 4 + x.norm(3, 1) ** 4.5), ZEROS[1:2]),
+    "renorm": (rows(lambda x: x.renorm(2, 0, 0.7)), ZEROS),
+    "prod": (lambda x: x.cumprod(0) + x.prod(), ZEROS),
+    "scattered product": (products, ZEROS),
+    "scattered product without self": (lambda x: products(x, include_self=False), ZEROS),
+    "index_reduce": (
+        rows(lambda x: (x + 1).index_reduce(1, torch.tensor([0, 0]), x, "prod")),
+        ZEROS,
+    ),
+    "det": (rows(torch.det), [*ZEROS, [1, 1, 1, 1]]),
+    "det of rank one": (lambda x: x.view(3, 3).det(), [[1, 2, 3, 2, 4, 6, -1, -2, -3]]),
+    "softmax": (lambda x: padded(x).view(2, 2).softmax(1).nan_to_num(), [POSITIVE]),
+    "log_softmax": (lambda x: padded(x).view(2, 2).log_softmax(1)[0], [POSITIVE]),
+    "logsumexp": (lambda x: padded(x).view(2, 2).logsumexp(1).exp(), [POSITIVE]),
+    "logcumsumexp": (lambda x: padded(x).flip(0).logcumsumexp(0).exp(), [POSITIVE]),
+    "masked entropy": (lambda x: (padded(x).softmax(0) * padded(x).log_softmax(0))[:2], [POSITIVE]),
+    "minus infinity": (
+        lambda x: sum(f(x + padded(0 * x.detach())) for f in (torch.erf, torch.atan, F.softplus)),
+        [POSITIVE],
+    ),
+    "learned target": (
+        halves(lambda x, y: F.binary_cross_entropy(x, y, torch.tensor([2.0, 3]), reduction="none")),
+        [POSITIVE],
+    ),
+    "learned target of logits": (
+        halves(
+            lambda x, y: F.binary_cross_entropy_with_logits(
+                x, y, torch.tensor([2.0, 3]), pos_weight=torch.tensor([0.5, 4])
+            )
+        ),
+        [POSITIVE],
+    ),
+}
+
+
+def bent(function):
+    return lambda x: (function(x) + 0.4).sin().sum()
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_smooth_loss_has_its_hessian(name):
+    function, points = SMOOTH[name]
+    for point in points:
+        expected = second_differences(bent(function), point)
+        torch.testing.assert_close(hessian(bent(function), point), expected, rtol=1e-5, atol=1e-5)
+
+
+SINGULAR = {
+    "root": (torch.sqrt, [0, 1]),
+    "root with a level input": (lambda x: x.square().sum().sqrt(), [0, 0]),
+    "root of a product": (lambda x: (x * x * x * x).sqrt(), [0, 1]),
+    "root of a kink": (lambda x: x.abs().sqrt(), [0, 1]),
+    "root with no gradient": (halves(lambda a, b: (a * b.sqrt()).cos()), [1, 0]),
+    "edge of a mask": (lambda x: torch.where(x > 0, x.sqrt(), 0), [0, 1]),
+    "filled hole": (lambda x: torch.where(x == 0, 1, x.sin() / x), [0, 1]),
+    "lp_pool": (lambda x: F.lp_pool1d(x[None], 2, 2), [0, 0]),
+    "hypot": (halves(torch.hypot), [0, 0]),
+    "std": (torch.std, [1, 1]),
+    "std_mean": (lambda x: torch.std_mean(x)[0], [1, 1]),
+    "modulus": (halves(lambda a, b: torch.complex(a, b).abs()), [0, 0]),
+    "polar": (halves(lambda a, b: torch.polar(a, b).imag), [0, 1]),
+    "xlogx": (lambda x: x.xlogy(x), [0, 1]),
+    **{f"zero to the {p}": (halves(torch.pow), [0, p]) for p in (0, 0.5, 1, 1.5)},
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR)
+def test_a_singularity_is_refused(name):
+    function, point = SINGULAR[name]
+    with pytest.raises(O2Error, match=r"derivatives are not, at .*epsilon"):
+        hessian(bent(function), point)
+
+
+def test_the_singular_operation_is_named_among_harmless_ones():
+    with pytest.raises(O2Error, match=r"not, at pow \(PowBackward0\), [^;]*$"):
+        hessian(lambda x: x[0].relu().sqrt() + x[1] ** 0.5, [-1, 0])
+
+
+def flat_at_zero(function):
+    """The same function of a ReLU's output, in a form that double backward can take."""
+    return lambda h: torch.where(h > 0, function(h.masked_fill(h <= 0, 1)), 0)
+
+
+BEHIND_DEAD_UNITS = {
+    "root": (lambda m, h: h.sqrt(), None),
+    "learned power": (lambda m, h: h**m.power, None),
+    "entropy": (lambda m, h: special.entr(h), None),
+    "lp_pool": (
+        lambda m, h: F.lp_pool2d(h, 2, 2),
+        lambda m, h: flat_at_zero(torch.sqrt)(4 * F.avg_pool2d(h.square(), 2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BEHIND_DEAD_UNITS)
+def test_dead_units_on_every_path(name, every_strategy):
+    function, plain = BEHIND_DEAD_UNITS[name]
+    plain = plain or (lambda m, h: flat_at_zero(lambda h: function(m, h))(h))
+    net = Net(
+        lambda m, x, f: m.head(f(m, m.conv(x).relu())[..., :2, :2].flatten(1)),
+        conv=nn.Conv2d(1, 2, 2),
+        power=nn.Parameter(torch.tensor(0.7)),
+        head=nn.Linear(8, 2),
+    )
+    net.conv.bias.data.fill_(-0.4)
+    x, y = torch.randn(3, 1, 5, 5), torch.tensor([0, 1, 0])
+    assert not F.max_pool2d(net.conv(x).relu(), 2).all()
+    expected = loop_hessian(lambda: F.cross_entropy(net(x, plain), y), net)
+    model = O2Model(net, F.cross_entropy)
+    model.criterion(model(x, function), y).backward()
+    for _ in every_strategy(turn=len(name)):
+        assert_every_read_exact(model, expected)
+
+
+def by_hand(layer, h, padding):
+    scores = (h @ layer.out_proj(h).mT).masked_fill(padding[:, None], -torch.inf)
+    return scores.softmax(2).masked_fill(padding[:, None], 0) @ h
+
+
+def additive(layer, h, padding):
+    scores = h @ layer.out_proj(h).mT + torch.where(padding, -torch.inf, 0)[:, None]
+    return scores.softmax(2) @ h
+
+
+ATTENTIONS = {
+    "by hand": by_hand,
+    "additive mask": additive,
+    "fused": lambda layer, h, padding: F.scaled_dot_product_attention(
+        h[:, None], layer.out_proj(h)[:, None], h[:, None], ~padding[:, None, None]
+    )[:, 0],
+    "module": lambda layer, h, padding: layer(h, h, h, padding)[0],
+    "module without weights": lambda layer, h, padding: layer(h, h, h, padding, False)[0],
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_with_a_sample_that_is_all_padding(name, every_strategy):
+    net = Net(
+        lambda m, x, padding: m.after(ATTENTIONS[name](m.layer, m.before(x), padding)),
+        before=nn.Linear(2, 4),
+        layer=nn.MultiheadAttention(4, 2, batch_first=True),
+        after=nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 1), nn.Tanh()),
+    )
+    x, padding = torch.randn(3, 3, 2), torch.arange(3) >= torch.tensor([[3], [2], [0]])
+    expected = loop_hessian(lambda: net(x[:2], padding[:2]).sin().sum(), net)
+    model = O2Model(net)
+    model.watch(model(x, padding)[:2].sin().sum()).backward()
+    assert paths(model)["before"].startswith("fast")
+    for _ in every_strategy(turn=len(name), tile_entries=400):
+        assert_every_read_exact(model, expected)
+
+
+UNDER_A_DERIVATIVE = {
+    "sinc": torch.sinc,
+    "polynomial features": lambda h: h[..., None] ** torch.arange(4.0),
+    "exponent zero": lambda h: (2 + h.sin()) ** h,
+}
+
+
+@pytest.mark.parametrize("name", UNDER_A_DERIVATIVE)
+def test_special_points_under_an_input_derivative(name):
+    net = Net(lambda m, x: UNDER_A_DERIVATIVE[name](m.layer(x)), layer=nn.Linear(1, 2))
+    net.layer.bias.data.zero_()
+    model, x = O2Model(net), torch.tensor([[0.0], [1e-7], [0.1], [1]], requires_grad=True)
+
+    def loss():
+        return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0].sin().sum()
+
+    assert_matches_differences(model.hessian(loss()).to_dense(), loss, net)
