@@ -18,12 +18,15 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def seeded_float64(request):
+def seeded_float64(request, monkeypatch):
     device = request.config.getoption("device")
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     if device != "cpu" and not request.node.get_closest_marker("cpu"):
         torch.set_default_device(device)
+        for name, constant in list(vars(request.module).items()) if request.module else ():
+            if type(constant) is torch.Tensor:
+                monkeypatch.setattr(request.module, name, constant.to(device))
     yield
     torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)

@@ -1,6 +1,11 @@
 """Every private PyTorch name that o2grad uses. `tests/internals` pins each one."""
 
-from o2grad.internals.backends import recompute_within, recurrent_kernels, tf32_getters
+from o2grad.internals.backends import (
+    recompute_within,
+    recurrent_kernels,
+    tf32_getters,
+    until_backward_ends,
+)
 from o2grad.internals.engine import BackwardListener
 from o2grad.internals.modes import (
     all_keywords,
@@ -140,6 +145,7 @@ __all__ = [
     "uncompiled",
     "unobserved",
     "unpack_hooks",
+    "until_backward_ends",
     "version",
     "view_base",
 ]

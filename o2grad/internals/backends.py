@@ -1,6 +1,6 @@
 """The private names behind PyTorch's choice of a kernel on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -34,6 +34,18 @@ def recompute_within(context: Callable[[], AbstractContextManager[Any]]) -> None
                 function = frame.recompute_fn
                 if getattr(function, "func", None) is not _within:
                     frame.recompute_fn = partial(_within, context, function)
+
+
+def until_backward_ends(context: AbstractContextManager[Any]) -> None:
+    """Enter `context` from within a backward, and leave it when that ends or fails."""
+
+    def hold() -> Generator[None, None, None]:
+        with context:
+            yield
+
+    # After a failure the engine drops the callback, which closes the generator too.
+    next(holder := hold())
+    torch.autograd.Variable._execution_engine.queue_callback(holder.close)
 
 
 def _within(context: Any, function: Callable[..., Any], *args: Any) -> Any:

@@ -20,6 +20,7 @@ from o2grad.graph.walk import LEAF, children, forward_order, kind
 from o2grad.internals import Node
 from o2grad.repairs.repair import RepairMaker
 from o2grad.repairs.table import REPAIRS
+from o2grad.state.precision import full_convolutions
 
 
 def prepare(nodes: Iterable[Node]) -> None:
@@ -33,9 +34,12 @@ def within_forward() -> AbstractContextManager[None]:
     return internals.BackwardListener(_install)
 
 
-def _on_entry(_: Gradients) -> None:
+def _on_entry(entering: Gradients) -> None:
     if torch.is_grad_enabled():
         _install([internals.running_node()])
+        # These gradients become values of the loss's forward pass, so they need all their digits.
+        for device in {g.device for g in entering if g is not None and g.is_cuda}:
+            internals.until_backward_ends(full_convolutions(device))
 
 
 def _install(roots: Iterable[Node]) -> None:

@@ -15,7 +15,7 @@ class Switch:
 
     def __init__(self, change: Callable[[ExitStack], object]) -> None:
         self._change, self._undo = change, ExitStack()
-        self._lock, self._blocks = threading.Lock(), 0
+        self._lock, self._blocks = threading.RLock(), 0
 
     def __enter__(self) -> None:
         with self._lock:

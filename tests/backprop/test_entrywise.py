@@ -123,7 +123,7 @@ def test_a_penalty_on_a_pruned_layer(penalty, fast):
 
 def test_each_form_of_result(tmp_path):
     model, expected = watched(computed(F.softplus), F.cross_entropy, *batch())
-    assert_exact(model.get_hessian(as_file=tmp_path / "h.npy"), expected)
+    assert_exact(model.get_hessian(as_file=tmp_path / "h.npy"), expected.cpu())
     own = torch.block_diag(*(torch.ones(n, n) for n in (20, 5, 15, 3)))
     assert_exact(model.get_hessian(diagonal_blocks=True), expected * own)
     assert_exact(model.hessian().block("2", "0"), expected[25:, :25])

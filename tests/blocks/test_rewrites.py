@@ -46,7 +46,7 @@ def check_all_reads(net, x, strategies, tmp_path):
         for b, columns in indices.items():
             assert_part_exact(hessian.block(a, b), rows, columns)
     assert_exact((hessian + 2 * hessian).to_dense(), 3 * expected)
-    assert_exact(model.get_hessian(as_file=tmp_path / "hessian.npy"), expected)
+    assert_exact(model.get_hessian(as_file=tmp_path / "hessian.npy"), expected.cpu())
     assert_spectrum_exact(hessian, expected)
 
 

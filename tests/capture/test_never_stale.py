@@ -260,6 +260,7 @@ def test_an_unwatched_backward_after_a_cast_clears_the_record():
     ],
 )
 @pytest.mark.parametrize("keep", [lambda h: h, lambda h: h.detach()[1:]])
+@pytest.mark.cpu
 def test_a_hidden_activation_may_be_overwritten(keep, overwrite):
     net, seen = body(), []
     net[2].register_forward_hook(lambda module, inputs, output: seen.append(keep(output)))

@@ -194,6 +194,7 @@ def test_a_sum_of_two_losses_is_cut_after_the_second_backward(model):
     assert len(forward_order([total.grad_fn])) == 2
 
 
+@pytest.mark.cpu
 def test_another_thread_does_not_cut_this_ones_loss(model):
     (loss := loss_of(model)).backward()
     node = loss.grad_fn

@@ -25,10 +25,10 @@ CE, MSE = nn.CrossEntropyLoss(), nn.MSELoss()
 def test_file(name, tmp_path, tune):
     tune(file_tile_entries=50)
     model, path = after_backward(name)[0], tmp_path / "hessian.npy"
-    assert_exact(model.get_hessian(as_file=path), zoo.reference(name))
+    assert_exact(model.get_hessian(as_file=path), zoo.reference(name).cpu())
     assert_exact(torch.tensor(np.load(path, mmap_mode="r")), zoo.reference(name))
     alone = model.get_hessian("dense", str(path), True)
-    assert_exact(alone, model.get_hessian(diagonal_blocks=True))
+    assert_exact(alone, model.get_hessian(diagonal_blocks=True).cpu())
     assert os.listdir(tmp_path) == [path.name]
 
 
@@ -63,7 +63,7 @@ def test_a_mapped_file_that_cannot_be_replaced_as_on_windows(tmp_path, monkeypat
         model.get_hessian(as_file=path)
     assert os.listdir(tmp_path) == [path.name]
     del earlier
-    assert_exact(model.get_hessian(as_file=path), zoo.reference("inplace_relu"))
+    assert_exact(model.get_hessian(as_file=path), zoo.reference("inplace_relu").cpu())
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])
@@ -79,7 +79,7 @@ def test_a_failure_leaves_the_earlier_file_whole(error, tmp_path, monkeypatch):
     with pytest.raises(O2Error if isinstance(error, OSError) else KeyboardInterrupt):
         model.get_hessian(as_file=path)
     assert os.listdir(tmp_path) == [path.name] and path.read_bytes() == contents
-    assert_exact(earlier, model.get_hessian())
+    assert_exact(earlier, model.get_hessian().cpu())
 
 
 def test_bad_requests(tmp_path):

@@ -37,7 +37,7 @@ def classifier(activation=nn.Tanh, widths=(2, 3, 2)):
 
 
 def loss_at(model, step):
-    generator = torch.Generator().manual_seed(step)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(step)
     first, *_, last = model.module
     x = torch.randn(5, first.in_features, generator=generator).to(first.weight)
     return model.criterion(model(x), torch.randint(last.out_features, (5,), generator=generator))

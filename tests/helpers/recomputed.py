@@ -226,7 +226,7 @@ def averaging():
 
 
 def _own_generator(m, x):
-    generator = torch.Generator().manual_seed(3)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(3)
     for layer in m.layers:
         x = (layer(x) * torch.rand(x.shape, generator=generator)).sin()
     return x

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -310,3 +311,15 @@ def test_recompute_within(x):
     assert not entered
     y.sum().backward()
     assert entered == [1]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_until_backward_ends(x, fails):
+    events, block = [], ExitStack()
+    block.callback(events.append, "left")
+    y = x.exp()
+    y.register_hook(lambda _: internals.until_backward_ends(block))
+    x.register_hook(lambda g: events.append("within") or g + 1 / (not fails))
+    with suppress(ZeroDivisionError):
+        y.sum().backward()
+    assert events == ["within", "left"]

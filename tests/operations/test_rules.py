@@ -188,6 +188,7 @@ def test_operation_with_and_without_rules(name, monkeypatch):
     assert_exact(model.get_hessian(), expected)
 
 
+@pytest.mark.cpu
 def test_every_rule_is_exercised():
     h = C.clone().requires_grad_()
     seen = {kind(node) for f in OPERATIONS.values() for node in forward_order([f(h).grad_fn])}
@@ -198,7 +199,8 @@ def test_every_rule_is_exercised():
         "MkldnnRnnLayerBackward0",
         "SafeSoftmaxBackward0",
     }
-    assert set(table.RULES) - seen - tested_elsewhere == {"CudnnBatchNormBackward0"}
+    of_gpus = "CudnnBatchNorm MiopenBatchNorm FusedRmsNorm ThnnFusedGruCell ThnnFusedLstmCell"
+    assert set(table.RULES) - seen - tested_elsewhere == {f"{n}Backward0" for n in of_gpus.split()}
 
 
 @pytest.mark.parametrize("family", [nn.RNN, nn.GRU, nn.LSTM])
