@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from o2grad.errors import O2Error
+from o2grad.linalg.tiles import spans
+from o2grad.linalg.wide import wide_device
 from o2grad.tuning import tuning
 
 Times = Callable[[Tensor], Tensor]
@@ -47,10 +49,30 @@ def lanczos_step(
 def norms(rows: Tensor) -> Tensor:
     """The rows' norms as a column, summed in float64 so that no square overflows or vanishes."""
     norm = partial(torch.linalg.vector_norm, dim=1, keepdim=True, dtype=torch.float64)
+    if not rows.is_cpu:
+        return norm(rows.to(wide_device(rows.device))).to(rows)
     if rows.shape[1] <= tuning.krylov_sum_terms:
         return norm(rows).to(rows.dtype)
     parts = rows.split(tuning.krylov_sum_terms, dim=1)
     return norm(torch.cat([norm(part) for part in parts], 1)).to(rows.dtype)
+
+
+def inner(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right.T``, with the sums of long rows taken in parts."""
+    size, terms = left.shape[1], tuning.krylov_sum_terms
+    if size <= terms:
+        return left @ right.T
+    if left.is_cpu:
+        total = left.new_zeros(len(left), len(right), dtype=torch.float64)
+        for part in spans(0, size, terms):
+            total += left[:, part] @ right[:, part].T
+        return total.to(left.dtype)
+    # A GPU takes all whole parts in one launch.
+    cut = size - size % terms
+    first, second = (
+        rows[:, :cut].unflatten(1, (-1, terms)).transpose(0, 1) for rows in (left, right)
+    )
+    return torch.bmm(first, second.mT).sum(0).addmm_(left[:, cut:], right[:, cut:].T)
 
 
 def inverse(values: Tensor) -> Tensor:

@@ -13,9 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from o2grad.errors import O2Error
 from o2grad.linalg import eigen
-from o2grad.linalg.krylov import NotConverged, Report, Times, inverse, norms
+from o2grad.linalg.krylov import NotConverged, Report, Times, inner, inverse, norms
 from o2grad.linalg.tiles import spans
+from o2grad.linalg.wide import wide_device
 from o2grad.tuning import tuning
 
 Key = Callable[[Tensor], Tensor]
@@ -27,6 +29,8 @@ Provide = Callable[[int], Times]
 RISK = 1e-4
 # Rows whose Gram matrix has at most this condition number are made orthonormal in one round.
 WELL_CONDITIONED = 16
+# Each round gains half the digits, so this many fail only if the arithmetic is faulty.
+MOST_ROUNDS = 16
 
 
 class Goal(NamedTuple):
@@ -79,7 +83,8 @@ class _Search:
     """One run of block Lanczos.
 
     The basis's rows ``:_done`` have been multiplied by the matrix, and ``_done:_end`` are the next
-    block. The block before that starts at `_recent`.
+    block. The block before that starts at `_recent`. The small matrices are in float64 and on the
+    CPU, where their many operators cost a GPU no launches.
     """
 
     def __init__(
@@ -94,11 +99,13 @@ class _Search:
             else 0
         )
         capacity = min(max(least, usual, roomy), size + width)
-        scratch = 6 * max(goal.k, width) * min(size, tuning.krylov_sum_terms)
+        # A CPU works on long rows in parts that stay in its cache, and a GPU on whole ones.
+        self._part = min(size, tuning.krylov_sum_terms) if start.is_cpu else size
+        scratch = 6 * (max(goal.k, width) if start.is_cpu else width) * self._part
         entries = (capacity + goal.k + (4 if len(start) else 2) * width) * size + scratch
         self._times = provide(entries * start.element_size() + 40 * capacity**2)
         self._basis = start.new_empty(capacity, size)
-        self._matrix = start.new_zeros(capacity, capacity, dtype=torch.float64)
+        self._matrix = torch.zeros(capacity, capacity, dtype=torch.float64, device="cpu")
         """The matrix projected on the basis. Only its lower triangle is kept."""
         self._done = self._end = self._recent = 0
         self._eps = torch.finfo(start.dtype).eps
@@ -108,7 +115,7 @@ class _Search:
         coordinates = self._append(first, scale=16)
         self._is_witnessed = goal.exhaustive and not len(start)
         """Whether the first block is random, and must rule out other eigenvalues."""
-        self._ends = [sign for sign in (1, -1) if goal.key(start.new_tensor(sign)) > 0]
+        self._ends = [sign for sign in (1, -1) if goal.key(self._matrix.new_tensor(sign)) > 0]
         """The ends of the spectrum that are wanted: 1 for the top, and -1 for the bottom."""
         self._witnesses = self._matrix.new_zeros(len(self._ends), capacity, width)
         """``[end, basis vector, vector of the first block]``: the coordinates of vectors that
@@ -169,11 +176,11 @@ class _Search:
         threshold = self._threshold(values).item()
 
         def beside(rows: Tensor) -> Tensor:
-            return rows.addmm_(_inner(rows, known), known, alpha=-1)
+            return rows.addmm_(inner(rows, known), known, alpha=-1)
 
         def times(sign: int, rows: Tensor) -> Tensor:
             correction = (couplings / (sign * threshold - values[k:]) @ couplings.T).to(rows)
-            images = self._times(rows).addmm_(_inner(rows, block) @ correction, block)
+            images = self._times(rows).addmm_(inner(rows, block) @ correction, block)
             return beside(images.div_(-sign * unit).add_(rows, alpha=threshold / unit))
 
         goal, steps = _least_overlap(count, known.shape[1]), self._goal.max_steps
@@ -186,10 +193,10 @@ class _Search:
         """Whether a row of `start` has a large part beside the found pairs that would beat one."""
         for row in start.split(1):
             rest = row * inverse(norms(row))
-            rest.addmm_(_inner(rest, vectors), vectors, alpha=-1)
+            rest.addmm_(inner(rest, vectors), vectors, alpha=-1)
             if (square := norms(rest).square()) > 0.1:
-                quotient = _inner(self._times(rest), rest) / square
-                if self._goal.key(quotient) > self._threshold(values):
+                quotient = inner(self._times(rest), rest) / square
+                if self._goal.key(quotient.cpu()) > self._threshold(values):
                     return True
         return False
 
@@ -218,9 +225,9 @@ class _Search:
         images = self._times(self._basis[done:end])
         # In exact arithmetic, the images have no part along earlier rows than these.
         near = self._basis[self._recent : end]
-        overlaps = _inner(images, near)
-        self._matrix[self._recent : end, done:end] = overlaps.T
-        self.norm = max(self.norm, overlaps.abs().max().item())
+        overlaps = inner(images, near)
+        self._matrix[self._recent : end, done:end] = found = overlaps.cpu().T
+        self.norm = max(self.norm, found.abs().max().item())
         couplings = self._append(images.addmm_(overlaps, near, alpha=-1), self.norm)
         self._matrix[end : self._end, done:end] = couplings.T
         self._recent, self._done = done, end
@@ -236,27 +243,39 @@ class _Search:
         It returns the coordinates of `rows` in those directions, and overwrites `rows`.
         """
         known = self._basis[: self._end]
-        factor = torch.eye(len(rows), dtype=torch.float64, device=rows.device)
-        parts = rows.split(tuning.krylov_sum_terms, dim=1)
-        unit = scale or 1  # In this unit, no square overflows or vanishes.
-        while len(rows):
+        factor = torch.eye(len(rows), dtype=torch.float64, device="cpu")
+        parts, device = rows.split(self._part, dim=1), wide_device(rows.device)
+        # In this unit, no square overflows or vanishes. That of a float32 never does.
+        unit = (scale or 1) if rows.dtype == torch.float64 else 1
+
+        def widened(part: Tensor) -> Tensor:
+            return part[: len(rows)].to(device).double()
+
+        for _ in range(MOST_ROUNDS):
+            if not len(rows):
+                break
             # Orthonormalise by the Gram matrix, which is far faster than a QR of such long rows. It
             # resolves only half the digits, so nearly dependent rows take another round.
-            wide = (part[: len(rows)].to(torch.float64, copy=True).div_(unit) for part in parts)
-            squares, axes = eigen.eigh(reduce(Tensor.add_, (each @ each.T for each in wide)))
+            wide = (each if unit == 1 else each / unit for each in map(widened, parts))
+            squares, axes = eigen.eigh(reduce(Tensor.add_, (each @ each.T for each in wide)).cpu())
             least, most = squares[[0, -1]].tolist()
             lengths = squares.clamp_(min=most * torch.finfo(torch.float64).eps).sqrt_() * unit
             left, sizes, right = torch.linalg.svd(factor @ axes * lengths, full_matrices=False)
             rank = min(int((sizes > 2 * self._eps * scale).sum()), rows.shape[1] - self._end)
             factor, mix = (left * sizes)[:, :rank], right[:rank] / lengths @ axes.T
             for part in parts:
-                part[:rank] = mix @ part[: len(rows)].double()
+                part[:rank] = mix.to(device) @ widened(part)
             rows, unit = rows[:rank], 1
             if most <= WELL_CONDITIONED * least:
-                overlaps = _inner(rows, known)
+                overlaps = inner(rows, known)
                 rows.addmm_(overlaps, known, alpha=-1)
-                if overlaps.square().sum() <= self._eps:
+                if overlaps.cpu().square().sum() <= self._eps:
                     break
+        else:
+            raise O2Error(
+                f"The search's vectors stay oblique, so products on {rows.device} have fewer "
+                f"digits than {rows.dtype}. Remove any setting that forces TF32, or use float64."
+            )
         self._basis[self._end : self._end + len(rows)] = rows
         self._end += len(rows)
         return factor
@@ -278,7 +297,8 @@ class _Search:
         block, count = end - done, self._goal.k
         keep = min(count + (len(basis) - 2 * block - count) // 2, done)
         rotation = vectors[:, :keep].T.to(basis)
-        for part in spans(0, basis.shape[1], 2**20 // done):
+        room = 2**20 if basis.is_cpu else 4 * self._witnesses.shape[2] * basis.shape[1]
+        for part in spans(0, basis.shape[1], room // done):
             basis[:keep, part] = rotation @ basis[:done, part]
         basis[keep : keep + block] = basis[done:end].clone()
         couplings = self._matrix[done:end, :done] @ vectors[:, :keep]
@@ -309,24 +329,16 @@ def _least_overlap(count: int, size: int) -> float:
 
 def _is_positive(times: Times, residuals: Tensor, goal: float, max_steps: int) -> bool:
     """Whether conjugate gradients bring `residuals` to the norm `goal` in positive curvature."""
-    directions, squares = residuals.clone(), norms(residuals).square()
+    directions, squares = residuals.clone(), norms(residuals).cpu().square()
     for _ in range(max_steps):
         if squares.sum() <= goal**2:
             return True
         images = times(directions)
-        curvatures = (images * directions).sum(1, keepdim=True)
+        curvatures = (images * directions).sum(1, keepdim=True).cpu()
         if ((curvatures <= 0) & (squares > 0)).any():
             return False
-        residuals.addcmul_(images, squares * inverse(curvatures), value=-1)
+        residuals.addcmul_(images, (squares * inverse(curvatures)).to(images), value=-1)
         del images
-        before, squares = squares, norms(residuals).square()
-        directions.mul_(squares * inverse(before)).add_(residuals)
+        before, squares = squares, norms(residuals).cpu().square()
+        directions.mul_((squares * inverse(before)).to(residuals)).add_(residuals)
     return False
-
-
-def _inner(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right.T``, with the sums of long rows taken in parts."""
-    total = left.new_zeros(len(left), len(right), dtype=torch.float64)
-    for part in spans(0, left.shape[1], tuning.krylov_sum_terms):
-        total += left[:, part] @ right[:, part].T
-    return total.to(left.dtype)

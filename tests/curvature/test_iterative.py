@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import mlp
-from o2grad import O2Error, O2Model
+from o2grad import O2Error, O2Model, internals
 from o2grad.curvature import factors, iterative
 from o2grad.curvature.operator import Operator
-from o2grad.linalg import lanczos
+from o2grad.linalg import krylov, lanczos
 from o2grad.linalg.minres import Minres
 from o2grad.tuning import tuning
 from tests.helpers import zoo
@@ -299,3 +299,67 @@ def test_long_rows_in_a_small_basis(repeated, tune):
     hessian, vectors = quadratic(values)
     for start in (None, vectors[:, 1:40], vectors[:, [0, 0]]):
         assert_top(hessian, vectors * values @ vectors.T, 4, start=start)
+
+
+class RoundedProducts(internals.OperatorMode):
+    """Rounds the float32 factors of matrix products to TF32, whenever `is_on` says so."""
+
+    def __init__(self, is_on):
+        super().__init__()
+        self.is_on = is_on
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if str(func).split(".")[1].rstrip("_").endswith("mm") and self.is_on():
+            *others, left, right = args
+            if left.dtype == torch.float32:
+                args = (*others, *(self.rounded(factor) for factor in (left, right)))
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def rounded(factor):
+        return (factor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+def test_solvers_stay_right_after_tf32_was_asked_for():
+    values = torch.linspace(1, 2, 60, dtype=torch.float32) ** 4
+    hessian, vectors = quadratic(values)
+    b, expected = vectors[:, -1], values.flip(0)[:10]
+    torch.set_float32_matmul_precision("high")
+    try:
+        with RoundedProducts(lambda: torch.backends.cuda.matmul.fp32_precision == "tf32"):
+            assert (vectors.T @ vectors).diag().min() < 1 - 1e-4
+            found = hessian.top(10)[0], hessian.eigvalsh().flip(0)[:10]
+            solution = hessian.solve(b, 1, method="iterative")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = "none"
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+    for each in found:
+        assert_exact(each, expected, 1e-5)
+    assert_exact(solution, b / 17, 1e-4)
+
+
+def test_a_search_ends_if_its_vectors_cannot_be_made_orthogonal(monkeypatch):
+    hessian, inner = quadratic(torch.linspace(1, 2, 30))[0], lanczos.inner
+    monkeypatch.setattr(lanczos, "inner", lambda left, right: inner(left, right) + 1e-3)
+    with pytest.raises(O2Error, match="stay oblique"):
+        hessian.top(3)
+
+
+def test_long_rows_take_a_gpu_no_more_launches_than_short_ones(tune):
+    class Count(internals.OperatorMode):
+        calls = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **(kwargs or {}))
+
+    tune(krylov_sum_terms=8)
+    counts = []
+    for size in (20, 2000):
+        rows = torch.empty(3, size, device="meta")
+        with Count() as count:
+            assert krylov.inner(rows, rows[:2]).shape == (3, 2)
+            assert krylov.norms(rows).shape == (3, 1)
+        counts.append(count.calls)
+    assert counts[0] == counts[1]
