@@ -69,7 +69,10 @@ def test_the_example_leaves_no_trace(x):
         m.last = m.body(x.mul_(2)) * torch.rand(4, generator=m.generator)
         return m.last
 
-    body, generator = MODELS["dropout and batch norm"]()[0], torch.Generator(torch.get_default_device())
+    body, generator = (
+        MODELS["dropout and batch norm"]()[0],
+        torch.Generator(torch.get_default_device()),
+    )
     net = Net(run, body=body, calls=0, noise=[], generator=generator)
 
     def state():
@@ -83,7 +86,11 @@ def test_the_example_leaves_no_trace(x):
 
 
 def test_the_example_leaves_no_trace_outside_the_module(x):
-    total, generator, shared = torch.zeros(4), torch.Generator(torch.get_default_device()), nn.BatchNorm1d(4)
+    total, generator, shared = (
+        torch.zeros(4),
+        torch.Generator(torch.get_default_device()),
+        nn.BatchNorm1d(4),
+    )
 
     def run(m, x):
         total[:2].add_(1)

@@ -148,7 +148,9 @@ def gan(make):
 
 def losses(generator, critic, step):
     """Both losses as functions, on one forward pass of the generator."""
-    z, real = torch.randn(2, 6, 1, generator=torch.Generator(torch.get_default_device()).manual_seed(step))
+    z, real = torch.randn(
+        2, 6, 1, generator=torch.Generator(torch.get_default_device()).manual_seed(step)
+    )
     fake, ones = generator(z), torch.ones(6, 1)
     return (
         lambda: generator.criterion(critic(fake), ones),
