@@ -1,6 +1,7 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, build_tape_by
 from o2grad.backprop.chosen import checked_tensors
-from o2grad.capture import origins, scaler
+from o2grad.capture import origins, scaler, signature
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import run_readably
 from o2grad.capture.inventory import Inventory
@@ -44,7 +45,8 @@ class O2Model(nn.Module):
 
     Train as usual, with the loss from `criterion` or passed through `watch`. After its
     ``backward()``, `get_hessian` gives the matrix and `hessian` a lazy `Hessian`. The P rows follow
-    the trainable entries of ``model.parameters()``, each flattened row-major.
+    the trainable entries of ``model.parameters()``, each flattened row-major. The wrapper shows the
+    signature of the net's `forward`, and its public attributes, such as ``config``.
 
     Args:
         model: Any module. It is not changed or copied.
@@ -95,9 +97,16 @@ class O2Model(nn.Module):
         self._custom_layers = checked_layers(custom_layers)
         self._progress: bool | None = None
         self._memopt = bool(memopt)
+        if memopt not in (True, False, None):
+            warnings.warn(
+                f"memopt={memopt!r} counts as True, and sets no limit. For that, pass "
+                f"memory_budget={memopt!r} instead.",
+                stacklevel=2,
+            )
         if memory_budget is not None:
             self._memory_budget = parse_bytes(memory_budget, "memory_budget")
 
+    @signature.NetsSignature
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The output of ``module(*args, **kwargs)``, with a graph that a read can use."""
         if is_running(self):
@@ -109,7 +118,9 @@ class O2Model(nn.Module):
         else:
             return self.module(*args, **kwargs)
         if torch.is_grad_enabled():
-            inventory = self._watcher.inventory if net is self.module else partial(Inventory, net)
+            inventory = (
+                self._watcher.before_forward if net is self.module else partial(Inventory, net)
+            )
             output = run_readably(net, self._custom_layers, args, kwargs, inventory)
         else:
             output = net(*args, **kwargs)
@@ -163,6 +174,7 @@ class O2Model(nn.Module):
         >>> model.hessian(model(x).sum() + x.prod(), by={"x": x}).to_dense().tolist()
         [[0.0, 1.0], [1.0, 0.0]]
         """
+        internals.require_names()
         chosen = None if by is None else checked_tensors(by)
         if loss is None:
             record = self._watcher.record()
@@ -204,6 +216,7 @@ class O2Model(nn.Module):
         >>> model.hessian_over(batches).to_dense()
         tensor([[6.]])
         """
+        internals.require_names()
         ranks = Ranks(group)
         with ranks.together():
             check_loader(batches)
@@ -343,7 +356,7 @@ class O2Model(nn.Module):
 
     def enable_o2backprop(self) -> None:
         """Watch losses again after `disable_o2backprop`. A new model watches them."""
-        self._watcher.enabled = True
+        self._watcher.is_on = True
 
     def disable_o2backprop(self) -> None:
         """Stop watching losses, and drop the last watched backward.
@@ -351,7 +364,7 @@ class O2Model(nn.Module):
         A training step then costs what it does unwrapped. The reads that make their own forward
         pass still work.
         """
-        self._watcher.enabled = False
+        self._watcher.is_on = False
         self._watcher.clear()
 
     def enable_progressbar(self) -> None:
@@ -375,10 +388,41 @@ class O2Model(nn.Module):
             value = bound_loss(value, self._watcher)
         elif name == "module" and "_watcher" in vars(self):
             self._watcher.wrap(value)
+            vars(self).pop(signature.CACHE, None)
+        elif type(self) is O2Model and self._is_the_nets(name):
+            # Kept here, a new head would read back as the net's own, and never run.
+            return setattr(self.module, name, value)
         super().__setattr__(name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name) if self._is_the_nets(name) else super().__getattr__(name)
+
+    def _is_the_nets(self, name: str) -> bool:
+        """Whether `name` is a public attribute of the net, and none of the wrapper's own."""
+        if name.startswith("_") or name == "module" or "_watcher" not in vars(self):
+            return False
+        return not internals.has_own(self, name) and hasattr(self.module, name)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The state as for any module, with the net's keys under ``"module."``.
+
+        A Hugging Face model's tied weights are copied for their second name, since `Trainer` saves
+        a wrapper in a format that refuses shared tensors.
+
+        Args:
+            *args: As for `torch.nn.Module.state_dict`.
+            **kwargs: Likewise.
+        """
+        state = super().state_dict(*args, **kwargs)
+        if hasattr(self.module, "save_pretrained") and not (args or kwargs):
+            named = dict(self.named_parameters(remove_duplicate=False))
+            for name in (named.keys() - dict(self.named_parameters())) & state.keys():
+                state[name] = state[name].clone()
+        return state
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_pages"}
+        caches = "_pages", signature.CACHE
+        return {name: value for name, value in super().__getstate__().items() if name not in caches}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Cast or move the model, and drop a record that has the old dtype or device."""
@@ -424,6 +468,7 @@ class O2Model(nn.Module):
 
     def _hessian_from(self, input: Any, target: Any, per_batch: bool = False) -> Hessian:
         """The Hessian of one batch: a kept tape, unless the batch may have to be split."""
+        internals.require_names()
         batch = Batch.of_input(input, target, local_net(self.module))
         if per_batch or self._memory_budget is not None:
             return self._hessian_over([batch], per_batch, Ranks())

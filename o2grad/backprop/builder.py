@@ -17,6 +17,7 @@ from o2grad import internals
 from o2grad.backprop.calls import ParameterViews
 from o2grad.backprop.chosen import not_in_graph
 from o2grad.backprop.entrywise import entrywise_source
+from o2grad.backprop.hidden_curvature import warn_if_hiding
 from o2grad.backprop.readable import ReadableGraph, readable_graph
 from o2grad.backprop.steep import first_singularity
 from o2grad.backprop.tape import Tape
@@ -57,6 +58,7 @@ def build_tape(
     with readable_graph(roots, parameters) as graph:
         graph.examine()
         if not graph.nodes:
+            graph.refuse_bypasses()
             raise O2Error(NO_PARAMETER)
         return _TapeBuilder(graph).build(roots, batch, graph_bytes)
 
@@ -124,6 +126,7 @@ class _TapeBuilder:
         singularities = self._bind(root_deltas)
         if (index := first_singularity(self._instructions)) is not None:
             raise NotFiniteError([graph.place(self._nodes[index])])
+        graph.refuse_bypasses()
         numbers = {
             outputs[0]: internals.sequence_number(node)
             for (operation, _, outputs), node in zip(self._instructions, self._nodes, strict=True)
@@ -236,6 +239,8 @@ class _TapeBuilder:
                 results = operation.bind(given, wanted)
                 if isinstance(operation, Generic) and graph.hides_parameter(operation.strays):
                     raise O2Error(_STRAY)
+                if isinstance(operation, Generic) and operation.may_hide_curvature:
+                    warn_if_hiding(node, graph.first_parameter)
             if operation.singular and all(d is None or d.isfinite().all() for d in given):
                 singularities.append(graph.place(node))
             for slot, result, want in zip(inputs, results, wanted, strict=True):

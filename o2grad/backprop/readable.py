@@ -5,15 +5,16 @@ leads from a faulty node into the graph of its repair, and from that graph's lea
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.backprop import places, unscaling
+from o2grad.backprop import bypass, places, unscaling
 from o2grad.backprop.chosen import StandIn, lies_between
 from o2grad.capture.predictions import predictions
+from o2grad.capture.produced import ProducedGradients
 from o2grad.capture.spent import behind
 from o2grad.checkpointing import seam
 from o2grad.errors import O2Error, is_out_of_memory
@@ -81,6 +82,7 @@ class ReadableGraph:
         """The edges that a criterion was given."""
         self._roots, self._state = roots, state
         self._names = list(parameters)
+        self.first_parameter = next(iter(parameters.values()), roots[0].value)
         self._redirected: dict[Edge, Edge] = {}
         self._numbers: dict[int, int] = {}
         self._chosen: dict[Edge, Edge] = {}
@@ -97,11 +99,13 @@ class ReadableGraph:
             self._numbers[id(tensor)] = number
         self._snapshot: Snapshot | None = None
         """The snapshot whose state the model is now in."""
-        self._met: set[Node] = set()
+        self._runs_users_code: dict[Node, bool] = {}
         self._stand_ins: list[tuple[range, Node]] = []
         """Each redirected node, after the sequence numbers of the nodes that replace it."""
         self._original: dict[Node, list[Edge | None]] = {}
         """`nodes` before any redirection."""
+        self._outside: list[Node] = []
+        """The custom `Function`s that have no parameter behind them."""
 
     def examine(self) -> None:
         """Fill `nodes` and `predictions`, or raise if the graph cannot be read exactly."""
@@ -128,6 +132,20 @@ class ReadableGraph:
         self._refuse_frozen_parameters(examined)
         examined.update(node for node, _ in self._chosen)
         self.predictions = [self.resolve(edge) for edge in predictions(examined)]
+
+    def refuse_bypasses(self) -> None:
+        """Raise if the parameters get other gradients than those of `nodes`. Call it last."""
+        names = {key: self._names[number] for key, number in self._numbers.items()}
+        reached = set(map(self.parameter, self.nodes))
+        unused = {key: name for key, name in names.items() if self._numbers[key] not in reached}
+        if unused and self._outside:
+            bypass.refuse_hidden_uses(self._outside, unused, self.working_on)
+        if ProducedGradients.of(self._roots):
+            inside = self._original
+            ends = {e for node in inside for e in node.next_functions if e[0] not in inside}
+            bypass.compare_with_training(
+                self._roots, names, None if self._chosen else ends, self.working_on
+            )
 
     def resolve(self, edge: Edge) -> Edge:
         """The edge that a read takes for `edge`, after all redirections and cuts."""
@@ -156,12 +174,14 @@ class ReadableGraph:
             if not (keepers := alive(references)):
                 raise GraphFreedError
             self._run_in(keepers[0].snapshot)
-        elif self._snapshot is None and node not in self._met:
-            self._met.add(node)
-            if saved.may_run_modules(node):  # No seal has its state, so it runs in the present one.
-                self._run_in(Snapshot(RandomState.of([internals.output_type(node, 0).device])))
+        if node not in self._runs_users_code:
+            self._runs_users_code[node] = bool(references) or saved.may_run_modules(node)
+        if (is_users := self._runs_users_code[node]) and self._snapshot is None:
+            # No seal has its state, so it runs in the present one.
+            self._run_in(Snapshot(RandomState.of([internals.output_type(node, 0).device])))
         try:
-            yield
+            with self._guarding(node) if is_users else nullcontext():
+                yield
         except GraphFreedError:
             raise
         except RuntimeError as error:
@@ -198,7 +218,7 @@ class ReadableGraph:
             inputs[node] = [self.resolve(edge) for edge in node.next_functions]
             return [child for child, _ in inputs[node] if child is not None]
 
-        self.nodes = {}
+        self.nodes, self._outside = {}, []
         for node in forward_order([self.resolve(r.edge[:2])[0] for r in self._roots], children):
             edges = [edge if edge[0] in self.nodes else None for edge in inputs[node]]
             # The parameters inside a reentrant checkpoint are in no graph yet.
@@ -206,6 +226,8 @@ class ReadableGraph:
                 self.nodes[node] = edges
             elif node.next_functions and (kind(node) == "Error" or marks.ONCE in node.metadata):
                 raise _undifferentiable_gradient(node)
+            elif internals.is_python(node) and not seam.is_segment(node):
+                self._outside.append(node)
         self._original = self._original or self.nodes
 
     def _refuse_faults(self, nodes: list[Node]) -> None:
@@ -231,6 +253,16 @@ class ReadableGraph:
                 f"The parameter {name!r} was frozen during the forward pass, so the graph does not "
                 "have it. Freeze it again for this read, or repeat the forward pass."
             )
+
+    @contextmanager
+    def _guarding(self, node: Node) -> Iterator[None]:
+        """Keep the user's code that `node` runs from changing what training will need."""
+        is_function = internals.is_python(node) and not seam.is_segment(node)
+        with (
+            internals.recomputing_all(internals.checkpoint_frames(node)),
+            bypass.GradGuard(self._numbers) if is_function else nullcontext(),
+        ):
+            yield
 
     def _run_in(self, snapshot: Snapshot) -> None:
         if snapshot is not self._snapshot:

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from o2grad import internals
 from o2grad.capture import scaler
 from o2grad.capture.opaque import SpentNodes
+from o2grad.capture.produced import ProducedGradients
 from o2grad.capture.record import GraphListeners, Leftovers, Watcher
 from o2grad.capture.seal import Seal, Survey
 from o2grad.capture.spent import SpentLosses
 from o2grad.errors import not_scalar
+from o2grad.graph import hooks
 from o2grad.graph.walk import Root
 from o2grad.state.precision import full_convolutions
 
@@ -52,6 +55,8 @@ def backward(
             for module in (module for watcher in watchers for module in watcher.module.modules()):
                 opaque.snapshot.add_module(module)
             stack.enter_context(opaque.observing())
+        if seal:
+            _note_produced(stack, roots, survey, watchers, opaque.nodes if opaque else [])
         if seal and inputs is not None:
             seal.forget_use()
         # A sealed graph is retained, so that a read can run its nodes. `Seal.spend` then frees it
@@ -69,6 +74,23 @@ def backward(
         seal.copy_reachable()
     for watcher in watchers:
         watcher.keep(roots, seal, survey.leaves, leftovers)
+
+
+def _note_produced(
+    stack: ExitStack,
+    roots: list[Root],
+    survey: Survey,
+    watchers: list[Watcher],
+    opaque: list[internals.Node],
+) -> None:
+    """If code of the user's may run in this backward, note what it gives until `stack` closes."""
+    is_hooked = hooks.may_be_hooked(survey.nodes)
+    if is_hooked or any(map(internals.is_python, opaque)):
+        produced = ProducedGradients(roots)
+        parameters = (p for watcher in watchers for p in watcher.inventory().parameters.values())
+        stack.enter_context(produced.counting(survey, parameters))
+        if is_hooked:
+            stack.enter_context(produced.sketching(survey))
 
 
 def _roots(losses: list[Tensor], weights: Sequence[Tensor | None]) -> list[Root]:

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from o2grad import internals
 from o2grad.capture.inventory import is_users
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.internals import Node
 from o2grad.repairs.unfused import Unfused
 
@@ -72,7 +72,7 @@ class ModuleCalls:
         if (mode := Unfused.if_transformed()) is None and not is_users(module):
             return
         if module not in self._end_hooks:
-            self._end_hooks[module] = module.register_forward_hook(self._leave)
+            self._end_hooks[module] = hooks.own(module.register_forward_hook(self._leave))
         if mode is not None:
             mode.__enter__()
         self._open.append((module, internals.sequence_number(), mode))

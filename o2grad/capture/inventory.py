@@ -18,6 +18,7 @@ class Inventory:
         self.parameters: dict[str, Tensor] = {
             name: p for name, p in named.items() if not nn.parameter.is_lazy(p)
         }
+        self.shapes = [p.shape for p in self.parameters.values()]
         self.spectral_norms = spectral.candidates(self.parameters)
         """The names of the parameters that may be under a `spectral_norm`."""
         compiled = {m for outer in names if internals.is_compiled(outer) for m in outer.modules()}

@@ -1,7 +1,8 @@
 """The watched loss, and the criterion wrapper that makes one."""
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -94,8 +95,10 @@ def check_loss(loss: Any) -> None:
 
 def watch(loss: Tensor, watcher: Watcher) -> Tensor:
     """`loss`, watched by `watcher`. A leaf, a view or another subclass is copied first."""
+    if not watcher.enabled:
+        return loss
     with internals.plain_tensors():
-        if not (watcher.enabled and loss.requires_grad and torch.is_grad_enabled()):
+        if not (loss.requires_grad and torch.is_grad_enabled()):
             return loss
         # A view would lose its node, and the mark on it, at the first in-place operation.
         foreign = type(loss) not in (Tensor, WatchedLoss)
@@ -114,7 +117,8 @@ def _mark(loss: Tensor, watcher: Watcher) -> None:
 class O2Loss(nn.Module):
     """A criterion whose results an `O2Model` watches. `O2Model.criterion` is one of these.
 
-    One that belongs to no model only calls the criterion.
+    One that belongs to no model only calls the criterion. Options such as ``reduction`` are read
+    from the criterion, and set on it.
 
     Args:
         criterion: Any callable that returns the loss, such as ``nn.MSELoss()``, or `None`.
@@ -137,6 +141,28 @@ class O2Loss(nn.Module):
             criterion.function if isinstance(criterion, O2Loss) else criterion
         )
         self._watcher: Watcher | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        is_option = self._may_be_option(name) and hasattr(self.function, name)
+        return getattr(self.function, name) if is_option else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not self._may_be_option(name):
+            super().__setattr__(name, value)
+        elif isinstance(self.function, nn.Module) or hasattr(self.function, name):
+            setattr(self.function, name, value)
+        elif name in _argument_names(self.function):
+            raise O2Error(
+                f"This criterion is a function, so setting {name!r} on it would change nothing. "
+                f"Assign model.criterion = functools.partial(function, {name}=...)."
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _may_be_option(self, name: str) -> bool:
+        if name.startswith("_") or name == "function" or "_watcher" not in vars(self):
+            return False
+        return not internals.has_own(self, name)
 
     def _require(self) -> Callable[..., Any]:
         if self.function is None:
@@ -174,6 +200,13 @@ class O2Loss(nn.Module):
                         _mark(loss, self._watcher)
             marks.expose(tensors_in(result), tensors_in((args, kwargs)), [])
         return result
+
+
+def _argument_names(function: Any) -> Collection[str]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return ()
 
 
 def bound_loss(criterion: Callable[..., Any] | None, watcher: Watcher) -> O2Loss:

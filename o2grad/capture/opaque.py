@@ -19,7 +19,7 @@ from torch.autograd.graph import GradientEdge
 
 from o2grad import internals
 from o2grad.errors import O2Error
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.graph.engine import Gradients, backward_through
 from o2grad.graph.saved import may_run_modules
 from o2grad.graph.walk import MODULE_HOOK, children, kind, placeholder
@@ -56,12 +56,12 @@ class OpaqueNodes:
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Note what the nodes read and give in the backward that runs in this block."""
-        with ExitStack() as hooks:
+        with ExitStack() as stack:
             if any(map(may_run_modules, self.nodes)):
-                hooks.enter_context(before_module_calls(self._add_call))
+                stack.enter_context(before_module_calls(self._add_call))
             for node in self.nodes:
                 fingerprint = node.metadata[marks.FINGERPRINT] = GradientFingerprint()
-                hooks.enter_context(node.register_hook(fingerprint.observe))
+                stack.enter_context(hooks.own(node.register_hook(fingerprint.observe)))
             yield
 
     def _add_call(self, module: nn.Module, arguments: object) -> None:
@@ -83,9 +83,9 @@ class GradientFingerprint:
 
     def observe(self, leaving: Gradients, entering: Gradients) -> None:
         """Keep the sketches of one backward. It is registered as a hook on the node."""
-        self.sketches = [*map(_sketch, entering)], [*map(_sketch, leaving)]
-        for sketch in (sketch for sketch in self.sketches[0] if sketch is not None):
-            self._epsilon = max(self._epsilon, training_epsilon(sketch.dtype, sketch.device))
+        self.sketches = [*map(sketch, entering)], [*map(sketch, leaving)]
+        for each in (each for each in self.sketches[0] if each is not None):
+            self._epsilon = max(self._epsilon, training_epsilon(each.dtype, each.device))
 
     def verify(self, node: Node, entering: Gradients) -> None:
         """Run the node on a read's gradients, and raise unless it does what it did in training."""
@@ -109,7 +109,7 @@ class GradientFingerprint:
             )
 
 
-def _sketch(gradient: Tensor | None) -> Tensor | None:
+def sketch(gradient: Tensor | None) -> Tensor | None:
     """A few interleaved sums of the entries, which change about as much as the tensor does."""
     if gradient is None or gradient.layout != torch.strided or gradient.is_complex():
         return None
@@ -118,7 +118,7 @@ def _sketch(gradient: Tensor | None) -> Tensor | None:
 
 
 def _pairs(sketches: Gradients, gradients: Gradients) -> list[tuple[Tensor, Tensor]]:
-    both = zip(sketches, map(_sketch, gradients), strict=False)
+    both = zip(sketches, map(sketch, gradients), strict=False)
     return [(old.to(new), new) for old, new in both if old is not None and new is not None]
 
 

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from o2grad import internals
 from o2grad.capture.inventory import Inventory
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.graph.walk import Root, edge_of
 from o2grad.internals import Node
 from o2grad.repairs import spectral
@@ -73,7 +74,7 @@ class Watcher:
 
     def __init__(self, module: nn.Module, enabled: bool = True) -> None:
         self.module = module
-        self.enabled = enabled
+        self.is_on = enabled
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self.replicated_by: nn.Module | None = None
         """The `DistributedDataParallel` that the model's last forward ran in."""
@@ -86,9 +87,16 @@ class Watcher:
         """The nodes at which it listens for backwards, by the id of their parameter."""
         self._leftovers: list[Leftovers] = []
         wrapped_nets.add(module)
+        if self.enabled:
+            hooks.note()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watcher, (self.module, self.enabled)
+        return Watcher, (self.module, self.is_on)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether it is switched on, and this PyTorch has all that watching needs."""
+        return self.is_on and internals.are_present()
 
     def wrap(self, module: nn.Module) -> None:
         """Watch another net from now on."""
@@ -101,6 +109,18 @@ class Watcher:
         if self._inventory is None or not self._inventory.is_current():
             self._inventory = Inventory(self.module)
         return self._inventory
+
+    def before_forward(self) -> Inventory:
+        """The `inventory`, after letting go of parameters that were resized through ``.data``.
+
+        An accumulator has the shape that it was made with, and is reused for as long as it lives.
+        """
+        inventory = self.inventory()
+        if [p.shape for p in inventory.parameters.values()] != inventory.shapes:
+            self.forget(_CHANGED)
+            self._listen_to({})
+            self._inventory = None
+        return self._inventory or self.inventory()
 
     def record(self) -> Record:
         """The last watched backward. It raises, with the reason, if there is none to read."""
@@ -133,12 +153,12 @@ class Watcher:
 
     def _accumulators_of(self, parameters: list[Tensor], met: dict[int, Node]) -> dict[int, Node]:
         """Those of all `parameters`, frozen or not, given those that a backward has just `met`."""
-        used = {id(p): met.get(id(p)) or _accumulator(p) for p in parameters if p.requires_grad}
+        used = {id(p): met.get(id(p)) or accumulator_of(p) for p in parameters if p.requires_grad}
         known = self._accumulators
         if not used.items() <= known.items():
             known = {}  # A cast or a move has replaced the frozen parameters' accumulators too.
         frozen = {
-            id(p): known.get(id(p)) or _accumulator(p)
+            id(p): known.get(id(p)) or accumulator_of(p)
             for p in parameters
             if not p.requires_grad and p.is_floating_point() and not p.is_inference()
         }
@@ -148,7 +168,7 @@ class Watcher:
         """Show `follower` each watched backward through this net, whichever model watches it."""
         self.followers.add(follower)
         with torch.inference_mode(False):
-            present = {id(p): _accumulator(p) for p in trainable(self.module).values()}
+            present = {id(p): accumulator_of(p) for p in trainable(self.module).values()}
         if self._record is not None and not present.items() <= self._accumulators.items():
             self.forget(_CHANGED)
         self._listen_to(self._accumulators | present)
@@ -177,7 +197,7 @@ class Watcher:
             listeners.watchers = {weakref.ref(w) for w in (self, *alive(listeners.watchers))}
 
 
-def _accumulator(parameter: Tensor) -> Node:
+def accumulator_of(parameter: Tensor) -> Node:
     """The node that a backward ends in, also for a parameter that may be unfrozen later."""
     was_trainable = parameter.requires_grad
     try:
@@ -196,16 +216,19 @@ class Listeners:
         self.watchers: set[weakref.ref[Watcher]] = set()
         self.watched_backwards = 0
         """The number of watched backwards that are now running through this parameter."""
+        self.arrivals = 0
+        """How many backwards of any kind have reached it."""
 
     @staticmethod
     def of(accumulator: Node) -> "Listeners":
         listeners: Listeners | None = accumulator.metadata.get(marks.LISTENERS)
         if listeners is None:
             listeners = accumulator.metadata[marks.LISTENERS] = Listeners()
-            accumulator.register_prehook(listeners.notify)
+            hooks.own(accumulator.register_prehook(listeners.notify))
         return listeners
 
     def notify(self, _: Any) -> None:
+        self.arrivals += 1
         if not self.watched_backwards:
             for watcher in alive(self.watchers):
                 watcher.forget(_UNWATCHED)

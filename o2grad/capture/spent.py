@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from o2grad import internals
 from o2grad.capture.seal import Seal
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.graph.saved import SECOND_BACKWARD, GraphFreedError
 from o2grad.graph.walk import Edge, children
 from o2grad.internals import Node
@@ -174,7 +174,7 @@ def _replace_graph(loss: Tensor, history: LossHistory, seal: Seal | None) -> Non
     node: Node = loss.grad_fn
     cut = marks.on(node)[marks.HISTORY] = LossHistory(loss)
     cut.spent, cut.seal, cut.original = True, history.seal, weakref.ref(original)
-    node.register_prehook(_refuse)
+    hooks.own(node.register_prehook(_refuse))
 
 
 def _refuse(_: Any) -> None:

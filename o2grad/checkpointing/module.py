@@ -58,6 +58,7 @@ def recompute(
         >>> torch.equal(lean(x), net(x)), list(lean.state_dict()) == list(net.state_dict())
         (True, True)
     """
+    internals.require_names(for_recompute=True)
     if isinstance(module, RecomputedModule):
         module = module._original
     if not isinstance(module, nn.Module):

@@ -58,13 +58,14 @@ class CGD(Optimizer):
         prune_set: Which eigenvalues λ are pruned: ``"neg"`` or ``"pos"`` by their sign, or
             ``"chaotic"`` for those that a step amplifies, ``λ < 0`` or ``λ > 2 / lr``.
         k: The most directions to prune in one step; `None` for the whole set.
-        prune_k: Which `k` of the set: the largest in size (``"top_abs"``), or any (``"rand"``).
+        prune_k: Which `k` of the set: any (``"rand"``), or the largest in size (``"top_abs"``). In
+            the chaotic set, that size is the step's amplification ``|1 − lr · λ|``.
         prune_start: The first step that prunes, counted from 0. Earlier ones are plain SGD.
         gamma: The share of each pruned component that is removed, from 0 to 1.
         noise: Whether to add Gaussian noise along each pruned direction.
         noise_fac: The noise's standard deviation; `None` for the mean absolute gradient.
         prune_global: P × m fixed directions to prune in place of eigenvectors, the most
-            important first. Rows follow ``net.parameters()``.
+            important first. Rows follow ``net.parameters()``. `False` is the same as `None`.
 
     Attributes:
         last_pruned: How many directions the last step pruned.
@@ -105,8 +106,10 @@ class CGD(Optimizer):
         gamma: float = 1,
         noise: bool = False,
         noise_fac: float | None = None,
-        prune_global: Tensor | None = None,
+        prune_global: Tensor | Literal[False] | None = None,
     ) -> None:
+        if prune_global is False:
+            prune_global = None
         if prune_global is not None:
             prune_global = orthonormal_columns(prune_global, "prune_global")
         values = (lr, momentum, dampening, weight_decay, nesterov, prune_set, prune_k, k)
@@ -160,6 +163,11 @@ class CGD(Optimizer):
                 parameters, if the order of its rows is unknown, or if the groups' learning rates
                 disagree on whether an eigenvalue is chaotic.
         """
+        if not (closure is None or callable(closure)):
+            raise O2Error(
+                f"The first argument of step() is a closure, not a {type(closure).__name__}. Pass "
+                "the Hessian by keyword: optimizer.step(hessian=...)."
+            )
         with torch.enable_grad():
             loss = None if closure is None else closure()
         options = self.param_groups[0]
@@ -197,7 +205,7 @@ class CGD(Optimizer):
                 parameters = order.parameters()
             spectrum = spectrum_of(hessian, parameters[0].dtype)
             basis, coordinates = spectrum._basis, spectrum._coordinates
-            by_size = spectrum.values.abs().argsort(descending=True, stable=True)
+            by_size = self._sizes(spectrum.values).argsort(descending=True, stable=True)
             candidates = by_size[self._in_set(spectrum.values)[by_size]]
         if basis.size != (size := sum(p.numel() for p in parameters)):
             raise O2Error(
@@ -210,6 +218,14 @@ class CGD(Optimizer):
                 candidates = candidates[shuffle.to(candidates.device)]
             candidates = candidates[: options["k"]]
         return Pruning(parameters, basis, coordinates[:, candidates], float(options["gamma"]))
+
+    def _sizes(self, values: Tensor) -> Tensor:
+        """The sizes by which ``"top_abs"`` ranks these eigenvalues."""
+        if self.param_groups[0]["prune_set"] != "chaotic":
+            return values.abs()
+        rate = max(float(group["lr"]) for group in self.param_groups)
+        # |1 - rate λ| - 1, over the rate: the same order, and a small λ is not rounded away.
+        return torch.maximum(-values, values - 2 / rate) if rate else -values
 
     def _in_set(self, values: Tensor) -> Tensor:
         """Which of these eigenvalues are in `prune_set`."""

@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from o2grad import internals
 from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.layout import Layout
 from o2grad.dynamics.estimators import Estimator, Growth, GrowthRates, WholeMap
 from o2grad.dynamics.graded import orthonormal
 from o2grad.dynamics.measures import orthonormal_columns
+from o2grad.dynamics.optimizers import THETA
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.tracker import Tracker
 from o2grad.errors import O2Error
@@ -88,6 +90,7 @@ class Lyapunov:
         directions: Tensor | None = None,
         every: int | None = None,
     ) -> None:
+        internals.require_names()
         models, optimizers = _as_list(model, O2Model), _as_list(optimizer, Optimizer)
         self._players = Players(models)
         layout = self._players.layout
@@ -201,6 +204,11 @@ class Lyapunov:
                 f"The state is of a run with {state['setup']}, not {self._setup()}. Make the "
                 "Lyapunov as that run did."
             )
+        if not self._fits(state):
+            raise O2Error(
+                "This Lyapunov state is damaged: its tangents or its history are missing, or have "
+                "other shapes than this run's. Pass the whole result of state_dict()."
+            )
         with exact_arithmetic(device := self._players.layout.device):
             copied = replace(Tensor, lambda t: t.to(device, copy=True), dict(state["estimator"]))
         vars(self._estimator).update(copied)
@@ -224,6 +232,24 @@ class Lyapunov:
         """What a run must have in common with this one for its state to be loaded."""
         sizes = [parameter.numel() for parameter in self._players.parameters]
         return {"k": self.k, "parameter sizes": sizes, "optimizers": len(self._counts)}
+
+    def _fits(self, state: Mapping[str, Any]) -> bool:
+        """Whether a state with this run's setup has all of its parts, in the right shapes."""
+        own, given = vars(self._estimator), state["estimator"]
+        try:
+            tangents, (rows, columns) = given["blocks"], own["blocks"][THETA].shape
+            count = len(given["scales"])
+            shape = rows, columns - own["count"] + count
+            return (
+                own.keys() <= given.keys()
+                and count == given["count"]
+                and all(block.shape == shape for block in (tangents[THETA], *tangents.values()))
+                and (given["start"] is None or given["start"].shape == (rows, count))
+                and len(state["counts"]) == len(self._counts)
+                and len(state["logs"]) == count * len(state["times"])
+            )
+        except (KeyError, TypeError, AttributeError):
+            return False
 
     def _read(self) -> Growth:
         """The growth so far, computed at most once for each step."""

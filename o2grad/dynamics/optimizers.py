@@ -77,6 +77,7 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
         _column(state[name]) if name in state else torch.zeros_like(g)
         for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     )
+    is_fresh = "exp_avg" not in state  # At the first step, or after the state has been cleared.
     m, v = m.lerp_(g, 1 - beta1), v.lerp_(g.square(), 1 - beta2)
     rises = v >= peak
     root = torch.maximum(v, peak).sqrt() if amsgrad else v.sqrt()
@@ -89,6 +90,8 @@ def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any])
     def update(tangent: Callable[[str], Tensor], gradient: Tensor) -> None:
         theta = tangent(THETA)
         _add_sign_and_decay(gradient, theta, maximize, decay)
+        for name in ("mean", "square", "peak")[: 2 + amsgrad] if is_fresh else ():
+            tangent(name).zero_()
         first = tangent("mean").lerp_(gradient, 1 - beta1)
         second = tangent("square").mul_(beta2).addcmul_(g, gradient, value=2 * (1 - beta2))
         if amsgrad:

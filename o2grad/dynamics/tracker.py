@@ -40,6 +40,8 @@ class Tracker:
         self._step: TangentStep | None = None
         self._after_last_step: list[Tensor] = []
         """Copies of the parameters as the last step left them."""
+        self._moments: dict[tuple[Tensor, str], Tensor] = {}
+        """Likewise of the optimizers' states, by their parameter and name."""
         self._placements = _placements(players)
         self._reached: dict[int, set[int]] = {}
         """For each player that has stepped, the players that its losses have reached."""
@@ -50,7 +52,7 @@ class Tracker:
     def restart(self) -> None:
         """Forget the gradients and parameters seen so far, as when a checkpoint replaces them."""
         self._ledger.clear()
-        self._step, self._after_last_step = None, []
+        self._step, self._after_last_step, self._moments = None, [], {}
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -97,6 +99,7 @@ class Tracker:
         players, estimator = self._players, self._estimator
         with exact_arithmetic(players.layout.device):
             self._check_unmoved()
+            self._check_state(optimizer)
             groups = {
                 self._number(parameter): group
                 for group in optimizer.param_groups
@@ -131,6 +134,7 @@ class Tracker:
             carried = (backward.product for backward in self._ledger.pending())
             self._estimator.renormalise([product for product in carried if product is not None])
             self._after_last_step = [parameter.clone() for parameter in self._players.parameters]
+            self._moments |= {key: value.clone() for key, value in _moments(optimizer).items()}
             self._on_step(self._optimizers.index(optimizer))
 
     def _number(self, parameter: Tensor) -> int:
@@ -141,6 +145,17 @@ class Tracker:
                 "make a new Lyapunov after unfreezing it."
             )
         return number
+
+    def _check_state(self, optimizer: Optimizer) -> None:
+        """Raise if the optimizer's state has been edited. Clearing it is a step like the first."""
+        for key, now in _moments(optimizer).items():
+            left = self._moments.get(key)
+            if left is not None and not torch.equal(now.to_dense(), left.to_dense()):
+                raise O2Error(
+                    f"The optimizer's {key[1]!r} has changed outside the steps that were followed, "
+                    "and the tangent of that is unknown. Reset it with optimizer.state.clear(); "
+                    "after loading a checkpoint, load the Lyapunov's state too."
+                )
 
     def _check_unmoved(self) -> None:
         """Raise if anything but the followed steps has changed a parameter."""
@@ -158,6 +173,16 @@ class Tracker:
                     "clipping or another optimizer, and the tangent of that is unknown. Pass every "
                     "optimizer to Lyapunov; after loading a checkpoint, load its state too."
                 )
+
+
+def _moments(optimizer: Optimizer) -> dict[tuple[Tensor, str], Tensor]:
+    """The parts of the optimizer's state that have tangents, by their parameter and name."""
+    return {
+        (parameter, name): value
+        for parameter, state in optimizer.state.items()
+        for name, value in state.items()
+        if name != "step" and isinstance(value, Tensor)
+    }
 
 
 def _placements(players: Players) -> list[tuple[torch.dtype, torch.device]]:

@@ -6,6 +6,7 @@ That engine would fire the user's hooks, and would go on from one wanted edge to
 import heapq
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from torch import Tensor
@@ -72,11 +73,16 @@ def backward_through(
 
 
 def backpropagate(
-    starts: list[tuple[Edge, Tensor]], ends: Collection[Edge | None], *, dense: bool = True
+    starts: list[tuple[Edge, Tensor]],
+    ends: Collection[Edge | None],
+    *,
+    dense: bool = True,
+    running: Callable[[Node], AbstractContextManager[object]] = nullcontext,
 ) -> dict[Edge, Tensor]:
     """Send back the gradients in `starts`, and return those that reach `ends` and the leaves.
 
-    `starts` is emptied, so that a graph which nothing else holds is freed on the way.
+    `starts` is emptied, so that a graph which nothing else holds is freed on the way. Each node
+    runs in the context that `running` gives for it.
     """
     pending: dict[Edge, Tensor] = {}
     stops = set(ends)
@@ -95,9 +101,10 @@ def backpropagate(
         edges = [(node, number) for number in range(internals.output_count(node))]
         given = [None if edge in stops else pending.pop(edge, None) for edge in edges]
         if any(gradient is not None for gradient in given):
-            deposit(
-                zip(node.next_functions, backward_through(node, given, dense=dense), strict=True)
-            )
+            with running(node):
+                leaving = backward_through(node, given, dense=dense)
+            deposit(zip(node.next_functions, leaving, strict=True))
+            del leaving
     return pending
 
 

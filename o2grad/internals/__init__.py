@@ -23,6 +23,7 @@ from o2grad.internals.modes import (
     uncompiled,
     unobserved,
 )
+from o2grad.internals.names import are_present, require_names
 from o2grad.internals.nodes import (
     Node,
     SavedNames,
@@ -52,6 +53,7 @@ from o2grad.internals.objects import (
     WeightNorm,
     before_compiling,
     fused_weight_norm,
+    has_own,
     is_compiled,
     power_iteration,
     pre_hooks,
@@ -68,6 +70,7 @@ from o2grad.internals.operators import (
     has_onednn_matmul,
     mode_is_on,
     onednn_matmul,
+    recomputing_all,
 )
 from o2grad.internals.tensors import (
     alias,
@@ -92,6 +95,7 @@ __all__ = [
     "WeightNorm",
     "alias",
     "all_keywords",
+    "are_present",
     "backward_keeps_graph",
     "bare_operators",
     "before_compiling",
@@ -104,6 +108,7 @@ __all__ = [
     "fused_weight_norm",
     "has_function_transform",
     "has_onednn_matmul",
+    "has_own",
     "has_own_memory",
     "in_backward",
     "in_forward_mode",
@@ -126,7 +131,9 @@ __all__ = [
     "pytree_items",
     "pytree_with_items",
     "recompute_within",
+    "recomputing_all",
     "recurrent_kernels",
+    "require_names",
     "run_node",
     "running_data_parallel",
     "running_node",

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from o2grad.internals.names import lookup
 from o2grad.internals.nodes import Node
 
 _autograd: Any = torch.autograd
-_run = torch.autograd.graph._engine_run_backward
+_run = lookup("torch.autograd.graph._engine_run_backward")
 _lock = threading.Lock()
 _open: list["BackwardListener"] = []
 

@@ -132,7 +132,7 @@ def function_class(node: Node) -> Any:
 
 def is_once_differentiable(node: Node) -> bool:
     """Whether `node` belongs to a custom `Function` whose backward has that decorator."""
-    backward = node._forward_cls.backward if is_python(node) else None
+    backward = function_class(node).backward if is_python(node) else None
     return getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
 
 

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils import _pytree
 
+from o2grad.internals.names import lookup
+
 T = TypeVar("T")
 
 
-ChannelNorm = torch.nn.modules.batchnorm._NormBase
+ChannelNorm = lookup("torch.nn.modules.batchnorm._NormBase")
 """The base of BatchNorm and InstanceNorm."""
-WeightNorm = torch.nn.utils.parametrizations._WeightNorm
-fused_weight_norm = torch._weight_norm
+WeightNorm = lookup("torch.nn.utils.parametrizations._WeightNorm")
+fused_weight_norm = lookup("torch._weight_norm")
 
 
 def pytree_items(value: Any) -> list[Any] | None:
@@ -33,6 +35,12 @@ def pytree_with_items(container: Any, items: list[Any]) -> Any:
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """The mappings that hold the module's own parameters and its own buffers."""
     return module._parameters, module._buffers
+
+
+def has_own(module: torch.nn.Module, name: str) -> bool:
+    """Whether the module has this attribute, apart from what a `__getattr__` of its own adds."""
+    tables = vars(module), module._modules, *tensor_tables(module)
+    return hasattr(type(module), name) or any(name in table for table in tables)
 
 
 def pre_hooks(module: torch.nn.Module) -> dict[Any, Any]:

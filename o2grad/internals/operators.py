@@ -1,6 +1,7 @@
 """Operators as the dispatcher sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,36 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or the first call would import the compiler, which takes seconds.
+
+
+class _Unchanged(OperatorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def recomputing_all(frames: Iterable[Any]) -> Iterator[None]:
+    """Have selective checkpoints do without their caches, which give out each value only once."""
+    cells = {
+        id(cell): (cell, cell.cell_contents)
+        for frame in frames
+        if vars(frame)  # Or `free_checkpoint` has cleared it.
+        for name, cell in _closure(frame.recompute_fn)
+        if name == "recompute_context"
+        and type(cell.cell_contents).__name__ == "_CachedTorchDispatchMode"
+    }
+    try:
+        for cell, _ in cells.values():
+            # Still a mode, since under one some operators decompose in another way.
+            cell.cell_contents = _Unchanged()
+        yield
+    finally:
+        for cell, mode in cells.values():
+            cell.cell_contents = mode
+
+
+def _closure(function: Any) -> Iterable[tuple[str, Any]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
 
 
 @cache

@@ -62,8 +62,10 @@ class Generic(Operation):
         steep = [None if g is None else undefined_entries(g) for g in results]
         if any(entries is not None for entries in (*steep, *self._undefined)):
             results = self._set_aside(results, steep)
-        if any(map(internals.is_python, self._recorded([self._node], self._gradients))):
+        if functions := [*filter(internals.is_python, self._recorded([node], self._gradients))]:
             self._check_transposes()
+        # An author who has made the backward a `Function` too has seen to its derivative.
+        self.may_hide_curvature = functions == [node]
         del self._node
         return results
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.graph.engine import Gradients
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import LEAF, children, forward_order, kind
@@ -26,7 +26,7 @@ from o2grad.state.precision import full_convolutions
 def prepare(nodes: Iterable[Node]) -> None:
     """Have a backward with `create_graph` from these nodes repair the nodes beneath them."""
     for node in nodes:
-        node.register_prehook(_on_entry)
+        hooks.own(node.register_prehook(_on_entry))
 
 
 def within_forward() -> AbstractContextManager[None]:
@@ -53,9 +53,9 @@ def _install(roots: Iterable[Node]) -> None:
     for node in forward_order(fresh(roots), lambda node: fresh(children(node))):
         node.metadata[marks.LIVE] = True
         if (uses := REPAIRS.get(kind(node))) and uses.live:
-            node.register_hook(partial(_differentiate, uses.live))
+            hooks.own(node.register_hook(partial(_differentiate, uses.live)))
         elif internals.is_once_differentiable(node):
-            node.register_hook(_keep_in_graph)
+            hooks.own(node.register_hook(_keep_in_graph))
 
 
 def _keep_in_graph(leaving: Gradients, _: Gradients) -> Gradients | None:

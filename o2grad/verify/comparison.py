@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.backprop.hidden_curvature import HiddenCurvatureWarning
 from o2grad.backprop.readable import readable_graph
 from o2grad.curvature.arguments import whole_number
 from o2grad.errors import O2Error
@@ -56,7 +57,8 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
             f"check() needs an O2Model, not a {type(model).__name__}. Pass O2Model(net, criterion)."
         )
     directions = whole_number(directions, "directions")
-    with torch.inference_mode(False), torch.no_grad():
+    unwarned = warnings.catch_warnings(action="ignore", category=HiddenCurvatureWarning)
+    with torch.inference_mode(False), torch.no_grad(), unwarned:
         # Whatever a read refuses is refused here too.
         hessian = model._hessian_from(x, y)
         hessian @ hessian.gradient

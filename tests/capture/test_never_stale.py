@@ -210,8 +210,11 @@ def test_the_users_hooks_neither_fire_nor_matter():
     expected = loop_hessian(lambda: F.mse_loss(model(x), y), model)
     calls = []
 
-    def clip(gradient):
+    def look(gradient):
         calls.append(gradient.norm().item())
+
+    def clip(gradient):
+        look(gradient)
         return gradient.clamp(-0.01, 0.01)
 
     def step_at_once(parameter):
@@ -220,9 +223,9 @@ def test_the_users_hooks_neither_fire_nor_matter():
     for parameter in model.parameters():
         parameter.register_hook(clip)
         parameter.register_post_accumulate_grad_hook(step_at_once)
-    model.module[2].register_full_backward_hook(lambda _, inputs, outputs: (clip(inputs[0]),))
+    model.module[2].register_full_backward_hook(lambda _, inputs, outputs: look(inputs[0]))
     output = model(x.requires_grad_())
-    output.register_hook(clip)
+    output.register_hook(look)
     output.retain_grad()
     model.criterion(output, y).backward()
     count, retained = len(calls), output.grad.clone()

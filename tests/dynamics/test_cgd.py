@@ -312,3 +312,16 @@ def test_a_refused_step_moves_nothing():
     assert torch.equal(position([model]), start)
     with pytest.raises(O2Error, match="whole Hessian"):
         CGD([{"params": first, "k": 1}], lr=0.1)
+
+
+def test_the_most_amplified_direction_goes_first():
+    """At this rate a step multiplies them by -1.5 and 1.9."""
+    p = nn.Parameter(torch.zeros(3))
+    p.grad = torch.ones(3)
+    CGD([p], lr=0.1, k=1, prune_global=False).step(hessian=torch.tensor([1.0, 25, -9]).diag())
+    assert_exact(p.detach(), torch.tensor([-0.1, -0.1, 0]))
+
+
+def test_a_hessian_in_the_place_of_the_closure():
+    with pytest.raises(O2Error, match=r"step\(hessian="):
+        CGD([nn.Parameter(torch.zeros(3))], lr=0.1).step(torch.eye(3))

@@ -1,5 +1,6 @@
 """What `Lyapunov` keeps, what it leaves alone, and what it refuses."""
 
+import copy
 import gc
 import io
 import weakref
@@ -236,3 +237,47 @@ def test_bad_arguments():
     for message, call in calls.items():
         with pytest.raises(O2Error, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "make", [Adam, partial(Adam, amsgrad=True), partial(SGD, momentum=0.9, dampening=0.5)]
+)
+def test_a_cleared_optimizer_state_is_followed(make):
+    start = classifier()
+
+    def run(shift, follow=False):
+        model = copy.deepcopy(start)
+        nn.utils.vector_to_parameters(position([start]) + shift, model.parameters())
+        optimizer = make(model.parameters(), lr=0.05)
+        lyapunov = Lyapunov(model, optimizer, k="all", directions=shift + unit) if follow else None
+        train(model, optimizer, range(3))
+        optimizer.state.clear()
+        train(model, optimizer, range(3, 6))
+        return lyapunov.exponents() if follow else position([model])
+
+    unit = nn.functional.normalize(torch.randn(len(position([start])), 1), dim=0)
+    growth = (run(1e-7 * unit[:, 0]) - run(-1e-7 * unit[:, 0])).norm() / 2e-7
+    torch.testing.assert_close((6 * run(0, follow=True)[0]).exp(), growth, rtol=1e-5, atol=0)
+
+
+def test_an_edited_optimizer_state_is_refused():
+    model, optimizer, _ = followed(make=partial(Adam, lr=0.1))
+    train(model, optimizer, range(2))
+    next(iter(optimizer.state.values()))["exp_avg"].mul_(0.5)
+    with pytest.raises(O2Error, match="'exp_avg' has changed"):
+        train(model, optimizer, [2])
+
+
+@pytest.mark.parametrize("k", [3, "all"])
+def test_a_state_that_lacks_any_part_is_refused(k):
+    model, optimizer, run = followed(k, partial(Adam, lr=0.1), every=1)
+    train(model, optimizer, range(2))
+    state, before = run.state_dict(), run.exponents()
+    whole = state["estimator"]
+    damaged = [{name: whole[name] for name in whole.keys() - {key}} for key in whole]
+    damaged += [None, whole | {"blocks": {}}, whole | {"scales": whole["scales"][1:]}]
+    damaged += [whole | {"blocks": whole["blocks"] | {"mean": whole["blocks"]["mean"][1:]}}]
+    for change in [*({"estimator": each} for each in damaged), {"logs": state["logs"][1:]}]:
+        with pytest.raises(O2Error, match="damaged"):
+            run.load_state_dict(state | change)
+    assert torch.equal(run.exponents(), before)

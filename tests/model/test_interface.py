@@ -200,6 +200,8 @@ def test_twin_matmul(p, q):
 
 def test_import_paths_of_the_papers_library():
     from o2grad.backprop.o2model import O2Model as OldModel
+    from o2grad.modules.o2container.o2residual import Residual as OldResidual
     from o2grad.modules.o2layer.o2reshape import Reshape as OldReshape
+    from o2grad.modules.o2loss import O2Loss as OldLoss
 
-    assert (OldModel, OldReshape) == (O2Model, Reshape)
+    assert (OldModel, OldReshape, OldResidual, OldLoss) == (O2Model, Reshape, Residual, O2Loss)

@@ -13,7 +13,7 @@ TREES = {
     )
     for path in (ROOT / "o2grad").rglob("*.py")
 }
-REEXPORTS = ("o2grad", "o2grad.backprop.o2model")
+REEXPORTS = ("o2grad", "o2grad.backprop.o2model", "o2grad.modules.o2loss")
 
 
 def imports():

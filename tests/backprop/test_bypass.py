@@ -1,0 +1,210 @@
+"""Gradients that reach a parameter other than as the graph says."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from o2grad import O2Error, O2Model, recompute
+from o2grad.capture.produced import ProducedGradients
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, flat, loop_hessian
+from tests.helpers.recomputed import stack
+from tests.helpers.zoo import Net, mlp
+
+MSE = nn.MSELoss()
+
+
+def by_nested_backward(block, x, upstream):
+    block(x).backward(upstream)
+    return x.grad
+
+
+def by_writing_grad(block, x, upstream):
+    first, *others = torch.autograd.grad(block(x), [x, *block.parameters()], upstream)
+    for parameter, gradient in zip(block.parameters(), others, strict=True):
+        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+    return first
+
+
+class Hiding(torch.autograd.Function):
+    """Runs a block whose parameters are none of its inputs."""
+
+    @staticmethod
+    def forward(ctx, x, block, differentiate):
+        ctx.x, ctx.block, ctx.differentiate = x.detach(), block, differentiate
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        with torch.enable_grad():
+            x = ctx.x.clone().requires_grad_()
+            return ctx.differentiate(ctx.block, x, upstream.detach()), None, None
+
+
+READS = {
+    "watched": lambda model, x, y: model.get_hessian(),
+    "of a loss": lambda model, x, y: model.hessian(MSE(model(x), y)),
+    "own pass": lambda model, x, y: model.get_hessian_from_input(x.requires_grad_(), y),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("frozen", [False, True], ids=["", "first"])
+@pytest.mark.parametrize("differentiate", [by_nested_backward, by_writing_grad])
+def test_a_function_that_trains_its_own_block(differentiate, frozen, read):
+    def run(self, x):
+        h = self.stem(x)
+        return self.head(self.apply_block(h))
+
+    net = Net(run, stem=nn.Linear(3, 3), block=mlp(out=3), head=nn.Linear(3, 2))
+    net.apply_block = lambda h: Hiding.apply(h, net.block, differentiate)
+    net.stem.requires_grad_(not frozen)
+    model, x, y = O2Model(net, MSE), torch.randn(5, 3, requires_grad=True), torch.randn(5, 2)
+    model.criterion(model(x), y).backward()
+    parameters, fired = list(net.parameters()), []
+    net.block[0].weight.register_post_accumulate_grad_hook(fired.append)
+    before = flat([p.grad for p in parameters], parameters)
+    for _ in range(2):
+        with pytest.raises(O2Error, match="outside the loss's graph"):
+            READS[read](model, x, y)
+    assert torch.equal(flat([p.grad for p in parameters], parameters), before) and not fired
+
+    net.apply_block = lambda h: checkpoint(net.block, h, use_reentrant=False)
+    model.criterion(model(x), y).backward()
+    assert_exact(model.get_hessian(), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+def test_a_hook_that_goes_on_with_another_backward():
+    net = mlp()
+    model, x, y = O2Model(net, MSE), torch.randn(5, 3), torch.randn(5, 2)
+    hidden = net[:2](x)
+    rest = hidden.detach().requires_grad_()
+    rest.register_hook(hidden.backward)
+    model.criterion(net[2](rest), y).backward()
+    with pytest.raises(O2Error, match=r"'0\.weight' gets a gradient outside"):
+        model.hessian()
+
+
+HOOKS = {
+    "tensor": lambda h, change: h.register_hook(change),
+    "node before": lambda h, change: h.grad_fn.register_prehook(lambda g: (change(g[0]),)),
+    "node after": lambda h, change: h.grad_fn.register_hook(lambda g, _: (change(g[0]),)),
+}
+CHANGES = {
+    "reversed": torch.neg,
+    "scaled a little": lambda g: 1.001 * g,
+    "clipped": lambda g: g.clamp(max=0.9 * g.max()),
+    "one sample dropped": lambda g: g * (torch.arange(len(g)) > 0)[:, None],
+}
+
+
+def hooked(kind, change):
+    def run(self, x):
+        HOOKS[kind](h := self.first(x).tanh(), change)
+        return self.last(h)
+
+    return Net(run, first=nn.Linear(3, 4), last=nn.Linear(4, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_changes_a_gradient(kind, change, dtype):
+    model = O2Model(hooked(kind, CHANGES[change]).to(dtype), MSE)
+    x, y = torch.randn(5, 3, dtype=dtype), torch.randn(5, 2, dtype=dtype)
+    for _ in range(2):
+        (loss := model.criterion(model(x), y)).backward()
+        for read in (model.hessian, lambda loss=loss: model.hessian(loss)):
+            with pytest.raises(O2Error, match=r"hook changed what backward\(\) gave 'first\."):
+                read()
+
+
+def test_a_hook_is_noticed_in_a_graph_from_before_the_last_backward():
+    net, x, y = mlp(), torch.randn(5, 3), torch.randn(5, 2)
+    model = O2Model(net, MSE)
+    (output := model(x)).register_hook(torch.neg)
+    model.criterion(model(x), y).backward()
+    model.criterion(output, y).backward()
+    with pytest.raises(O2Error, match="hook changed"):
+        model.hessian()
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_a_module_hook_and_its_removal():
+    net, x, y = mlp(), torch.randn(5, 3), torch.randn(5, 2)
+    handle = net[1].register_full_backward_hook(lambda _, given, __: (given[0].relu(),))
+    model = O2Model(net, MSE)
+    model.criterion(model(x), y).backward()
+    with pytest.raises(O2Error, match="hook changed"):
+        model.hessian()
+    handle.remove()
+    model.criterion(model(x), y).backward()
+    assert_exact(model.get_hessian(), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+def test_a_hook_before_the_parameters_does_not_matter():
+    generator, critic = mlp(out=3), mlp()
+    model, y = O2Model(critic, MSE), torch.randn(5, 2)
+    (fake := generator(torch.randn(5, 3))).register_hook(torch.neg)
+    model.criterion(model(fake), y).backward()
+    assert_exact(model.get_hessian(), loop_hessian(lambda: MSE(critic(fake.detach()), y), critic))
+
+
+def looking(run):
+    def with_a_hook(self, x):
+        (output := run(self.body, x)).register_hook(lambda gradient: None)
+        return output
+
+    return with_a_hook
+
+
+@pytest.mark.parametrize("how", ["plain", "checkpoint", "recompute", "scaled", "weighted"])
+def test_a_hook_that_only_looks(how):
+    body, x, y = stack(6, 3, lambda: nn.BatchNorm1d(3), nn.Tanh), *torch.randn(2, 200, 3)
+    body[3].weight = body[0].weight
+    expected = loop_hessian(lambda: MSE(body(x), y), body)
+    run = {"checkpoint": lambda f, x: checkpoint(f, x, use_reentrant=False)}.get(
+        how, nn.Module.__call__
+    )
+    model = O2Model(Net(looking(run), body=recompute(body, x) if how == "recompute" else body), MSE)
+    loss, scaler = model.criterion(model(x), y), torch.amp.GradScaler(x.device.type)
+    (scaler.scale(loss) if how == "scaled" else loss).backward(
+        torch.tensor(1 + (how == "weighted"), dtype=loss.dtype)
+    )
+    assert ProducedGradients.of(model._watcher.record().roots).sketches
+    assert_exact(model.get_hessian(), expected * (1 + (how == "weighted")))
+
+
+def test_the_rounding_of_a_confident_net_is_no_hook():
+    net, x = nn.Linear(3, 3).float(), torch.eye(3).float()
+    net.weight.data = 17 * x
+    model = O2Model(net, F.cross_entropy)
+    (output := model(x)).register_hook(lambda gradient: None)
+    model.criterion(output, torch.arange(3)).backward()
+    assert model.hessian().trace() > 0
+
+
+def test_steps_without_hooks_note_nothing():
+    model = O2Model(Net(lambda self, x: self.body(x), body=mlp(Net(lambda _, h: h.sin()))), MSE)
+    for _ in range(3):
+        model.criterion(model(torch.randn(5, 3)), torch.randn(5, 2)).backward()
+        assert ProducedGradients.of(model._watcher.record().roots) is None
+        model.get_hessian()
+
+
+def test_a_selective_checkpoint_keeps_its_cache_for_training():
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    def run(self, x):
+        return checkpoint(self.body, x, use_reentrant=False, context_fn=contexts)
+
+    net, x, y = Net(run, body=mlp(nn.Tanh(), nn.Dropout())), torch.randn(5, 3), torch.randn(5, 2)
+    model, expected = O2Model(net, MSE), loop_hessian(lambda: MSE(net.body(x), y), net)
+    loss = model.criterion(model(x), y)
+    before = model.hessian(loss)
+    loss.backward()
+    assert_exact(before.to_dense(), expected)
+    assert_exact(flat([p.grad for p in net.parameters()], net.parameters()), before.gradient)
+    assert_every_read_exact(model, expected)

@@ -1,0 +1,102 @@
+"""The wrapper stands for its net, and its criterion for the function in it."""
+
+import copy
+import inspect
+import pickle
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from accelerate.state import AcceleratorState
+from torch import nn
+
+from o2grad import O2Error, O2Model
+from tests.helpers import zoo
+from tests.helpers.oracle import assert_exact, loop_hessian
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_it_shows_the_nets_signature():
+    model = O2Model(nn.Bilinear(2, 2, 2))
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert inspect.signature(each.forward) == inspect.signature(model.module.forward)
+    model.module = nn.GRU(2, 2)
+    assert [*inspect.signature(model.forward).parameters] == ["input", "hx"]
+    assert O2Model(torch.jit.trace(nn.Tanh(), torch.ones(1)))(torch.zeros(1)) == 0
+
+
+def test_the_nets_public_attributes_are_read_and_set():
+    net = zoo.Net(lambda self, x: self.head(x), head=nn.Linear(3, 2), criterion="the net's")
+    model = O2Model(net, nn.MSELoss())
+    assert model.head is net.head and model.criterion != net.criterion
+    model.head, model.note = nn.Linear(3, 5), "the wrapper's"
+    assert model(torch.ones(3)).shape == (5,) and not hasattr(net, "note")
+    assert [*model.state_dict()] == ["module.head.weight", "module.head.bias"]
+    with pytest.raises(AttributeError, match="missing"):
+        _ = model.missing
+
+
+def test_options_of_the_criterion():
+    net, x, y = zoo.mlp(), torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
+    model, weight = O2Model(net, nn.CrossEntropyLoss()), torch.tensor([1.0, 3.0])
+    model.criterion.reduction, model.criterion.weight = "sum", weight
+    assert model.criterion.reduction == model.criterion.function.reduction == "sum"
+    expected = loop_hessian(lambda: F.cross_entropy(net(x), y, weight, reduction="sum"), net)
+    assert_exact(model.get_hessian_from_input(x, y), expected)
+
+    model.criterion = F.cross_entropy
+    with pytest.raises(O2Error, match=r"partial\(function, reduction="):
+        model.criterion.reduction = "sum"
+    model.criterion = partial(F.cross_entropy, weight=weight, reduction="sum")
+    assert_exact(model.get_hessian_from_input(x, y), expected)
+
+
+@pytest.mark.parametrize("classes", [5, 1])
+def test_a_head_that_is_resized_through_data(classes):
+    model, x = O2Model(net := zoo.mlp(), nn.MSELoss()), torch.randn(4, 3)
+    for _ in range(2):
+        model.zero_grad()
+        y = torch.randn(4, len(net[2].bias))
+        model.criterion(model(x), y).backward()
+        assert_exact(model.get_hessian(), loop_hessian(lambda y=y: F.mse_loss(net(x), y), net))
+        net[2].weight.data, net[2].bias.data = torch.randn(classes, 4), torch.randn(classes)
+
+
+def test_memopt_is_no_budget():
+    with pytest.warns(UserWarning, match="memory_budget='2GB'"):
+        O2Model(zoo.mlp(), memopt="2GB")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("bf16", [False, True])
+def test_trainer_trains_evaluates_saves_and_resumes_as_without_the_wrapper(bf16, tmp_path):
+    torch.set_default_dtype(torch.float32)
+    sizes = {"vocab_size": 7, "n_positions": 4, "n_embd": 4, "n_head": 2, "n_layer": 1}
+    start = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    samples = [{"input_ids": row, "labels": row, "id": 0} for row in torch.randint(7, (8, 4))]
+
+    def run(wrap, folder, resume=None):
+        quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
+        batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        options = hf.TrainingArguments(
+            tmp_path / folder, max_steps=2, save_steps=1, bf16=bf16, **batches, **quiet
+        )
+        model = wrap(net := copy.deepcopy(start))
+        trainer = hf.Trainer(model, options, train_dataset=samples, eval_dataset=samples)
+        trainer.train(resume)
+        return model, net.lm_head.weight, trainer.evaluate()["eval_loss"]
+
+    try:
+        _, weight, loss = run(lambda net: net, "plain")
+        for resume in (None, str(tmp_path / "wrapped" / "checkpoint-1")):
+            model, *found = run(O2Model, "resumed" if resume else "wrapped", resume)
+            assert torch.equal(found[0], weight) and found[1] == loss
+    finally:
+        AcceleratorState._reset_state(True)
+    model.save_pretrained(tmp_path / "net")
+    assert torch.equal(hf.GPT2LMHeadModel.from_pretrained(tmp_path / "net").lm_head.weight, weight)
+    words = torch.randint(7, (2, 4))
+    batches, plain = [{"input_ids": words, "labels": words}], O2Model(model.module.eval())
+    assert_exact(model.hessian_over(batches).gradient, plain.hessian_over(batches).gradient, 1e-6)
