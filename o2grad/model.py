@@ -109,6 +109,8 @@ class O2Model(nn.Module):
     @signature.NetsSignature
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The output of ``module(*args, **kwargs)``, with a graph that a read can use."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.module(*args, **kwargs)
         if is_running(self):
             net = local_net(self.module)
         elif self._watcher.enabled:

@@ -95,7 +95,7 @@ def check_loss(loss: Any) -> None:
 
 def watch(loss: Tensor, watcher: Watcher) -> Tensor:
     """`loss`, watched by `watcher`. A leaf, a view or another subclass is copied first."""
-    if not watcher.enabled:
+    if not watcher.takes_loss():
         return loss
     with internals.plain_tensors():
         if not (loss.requires_grad and torch.is_grad_enabled()):
@@ -183,7 +183,7 @@ class O2Loss(nn.Module):
             O2Error: If there is no criterion.
         """
         function = self._require()
-        if self._watcher is None or not self._watcher.enabled:
+        if self._watcher is None or not self._watcher.takes_loss():
             return function(*args, **kwargs)
         with internals.plain_tensors():
             call = CriterionCall((args, kwargs))

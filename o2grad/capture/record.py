@@ -32,6 +32,10 @@ _CHANGED = (
     "The model's parameters have been replaced, cast or moved since its last watched backward. "
     "Run forward and backward() again, or take model.hessian() before such a change."
 )
+_COMPILED = (
+    "The last loss was computed under torch.compile, whose graph cannot be read. Run the steps "
+    "that you read under torch.compiler.set_stance('force_eager'), or use hessian_over()."
+)
 _DISABLED = (
     "Second-order backpropagation is switched off, so no backward was watched. Call "
     "model.enable_o2backprop(), then run forward and backward() again."
@@ -80,6 +84,7 @@ class Watcher:
         """The `DistributedDataParallel` that the model's last forward ran in."""
         self._record: Record | None = None
         self._absence = _NO_BACKWARD
+        self._saw_compiled_loss = False
         self._inventory: Inventory | None = None
         self._listed: Inventory | None = None
         """The inventory whose parameters `_accumulators` are of."""
@@ -97,6 +102,13 @@ class Watcher:
     def enabled(self) -> bool:
         """Whether it is switched on, and this PyTorch has all that watching needs."""
         return self.is_on and internals.are_present()
+
+    def takes_loss(self) -> bool:
+        """Whether to watch a loss now. A compiled one cannot be read, so its graph stays whole."""
+        if self.is_on and torch.compiler.is_dynamo_compiling():
+            self._saw_compiled_loss = True
+            return False
+        return self.enabled
 
     def wrap(self, module: nn.Module) -> None:
         """Watch another net from now on."""
@@ -125,7 +137,8 @@ class Watcher:
     def record(self) -> Record:
         """The last watched backward. It raises, with the reason, if there is none to read."""
         if self._record is None:
-            raise O2Error(self._absence if self.enabled else _DISABLED)
+            absence = _COMPILED if self._saw_compiled_loss else self._absence
+            raise O2Error(absence if self.enabled else _DISABLED)
         # No backward is noticed at a new parameter, or at the new accumulator of a cast one.
         with torch.inference_mode(False):
             parameters = trainable(self.module).values()
@@ -141,6 +154,7 @@ class Watcher:
         named = inventory.parameters
         self._record = Record(roots, {n: p for n, p in named.items() if p.requires_grad}, seal)
         self._leftovers += leftovers
+        self._saw_compiled_loss = False
         if inventory.spectral_norms:
             spectral.note(self.module, inventory.spectral_norms, [root.edge[0] for root in roots])
         met = {id(node.variable): node for node in leaves}

@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 CACHE = "_forward_function"
@@ -28,6 +30,8 @@ class NetsSignature:
     def __get__(self, wrapper: nn.Module | None, owner: type | None = None) -> Callable[..., Any]:
         if wrapper is None:
             return self._of_class
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace the making of a method.
+            return partial(self._function, wrapper)
         if (function := vars(wrapper).get(CACHE)) is None:
             function = self._function
             with suppress(TypeError, ValueError):  # TorchScript's methods have no signature.

@@ -121,6 +121,31 @@ def test_compile(name):
     assert_exact(model.get_hessian(), expected)
 
 
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_a_compiled_step_is_the_plain_one(with_backward):
+    def step(x, y):
+        loss = model.watch(2 * model.criterion(model(x), y))
+        return loss.backward() if with_backward else loss
+
+    model, x, y, expected = setting()
+    plain = copy.deepcopy(model.module)
+    (2 * F.mse_loss(plain(x), y)).backward()
+    model.criterion(model(x), y).backward()
+    torch.compiler.reset()
+    whole = torch.compile(step, backend="aot_eager", fullgraph=not with_backward)
+    for stance in ("default", "default", "fail_on_recompile"):
+        model.zero_grad()
+        with torch.compiler.set_stance(stance):
+            whole(x, y) if with_backward else whole(x, y).backward()
+        assert_exact(next(model.parameters()).grad, plain[0].weight.grad)
+    with pytest.raises(O2Error, match=r"torch\.compile.*force_eager"):
+        model.get_hessian()
+    with torch.compiler.set_stance("force_eager"):
+        whole(x, y) if with_backward else whole(x, y).backward()
+    assert_exact(model.get_hessian(), 2 * expected)
+
+
 def lazy_net():
     return nn.Sequential(nn.LazyConv1d(2, 2), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(2))
 

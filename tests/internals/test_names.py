@@ -32,7 +32,12 @@ def remove(path, monkeypatch):
 
 # The others cannot be removed, or PyTorch itself needs them.
 @pytest.mark.parametrize(
-    "path", [path for path in names.FOR_READS if not re.search("_functions|hooks|Function|functorch", path)]
+    "path",
+    [
+        path
+        for path in names.FOR_READS
+        if not re.search("_functions|hooks|Function|functorch", path)
+    ],
 )
 def test_training_goes_on_and_reads_are_refused(path, monkeypatch):
     net, x, y = zoo.mlp(), torch.randn(4, 3), torch.randn(4, 2)
