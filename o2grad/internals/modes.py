@@ -67,7 +67,9 @@ def in_forward_mode() -> bool:
 
 def is_traced() -> bool:
     """Whether `torch.compile` or `torch.jit.trace` is tracing this call."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    # `is_compiling` would also be true while another thread compiles.
+    compiles = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+    return compiles or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def is_transformed() -> bool:
