@@ -104,11 +104,11 @@ def compare_with_training(
     reached = backpropagate(starts, ends or (), running=running)
     gradients = {id(node.variable): g for (node, _), g in reached.items() if kind(node) == LEAF}
     largest = max((gradient.norm().item() for gradient in gradients.values()), default=0)
+    epsilon = produced.epsilon
     for key, gradient in reversed(gradients.items()):
         then, now = produced.sketches.get(key), sketch(gradient)
         if then is None or now is None or not (ends is None or key in names):
             continue
-        epsilon = torch.finfo(now.dtype).eps
         if (now - then.to(now)).norm() > epsilon**0.5 * gradient.norm() + 100 * epsilon * largest:
             raise O2Error(_HOOKED.format(repr(names[key]) if key in names else "the leaves"))
 

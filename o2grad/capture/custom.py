@@ -71,12 +71,12 @@ class CustomCall:
 @contextmanager
 def marking_calls(model: nn.Module, custom_layers: CustomLayers) -> Iterator[None]:
     """Within the block, mark each output of a declared layer with its `CustomCall`."""
-    with ExitStack() as hooks:
+    with ExitStack() as stack:
         for layer in model.modules():
             if wrapper := custom_layers.get(type(layer)):
                 hook = partial(_mark_call, wrapper(layer))
-                hooks.enter_context(
-                    layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
+                stack.enter_context(
+                    hooks.own(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
                 )
         yield
 

@@ -18,6 +18,7 @@ from o2grad.graph import hooks, marks
 from o2grad.graph.engine import Gradients
 from o2grad.graph.walk import Root
 from o2grad.internals import Node
+from o2grad.state.precision import training_epsilon
 
 
 class ProducedGradients:
@@ -27,6 +28,8 @@ class ProducedGradients:
         self.weights = [root.weight for root in roots]
         self.sketches: dict[int, Tensor] = {}
         """A `sketch` of each gradient before the leaf's own hooks, if the graph may have hooks."""
+        self.epsilon = 0.0
+        """The relative rounding error of those gradients, which TF32 raises."""
         self.nested: set[int] = set()
         """The parameters that got a gradient from another backward within this one."""
         for root in roots:
@@ -63,6 +66,7 @@ class ProducedGradients:
     def _add(self, keys: list[int | None], leaving: Gradients, _: Gradients) -> None:
         for key, gradient in zip(keys, leaving, strict=True):
             if key is not None and (found := sketch(gradient)) is not None:
+                self.epsilon = max(self.epsilon, training_epsilon(found.dtype, found.device))
                 self.sketches[key] = found + self.sketches[key] if key in self.sketches else found
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,8 @@ def recomputing_all(frames: Iterable[Any]) -> Iterator[None]:
 
 
 def _closure(function: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(function, partial):  # From `recompute_within`.
+        function = function.args[-1]
     return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
 
 
