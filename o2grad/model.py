@@ -198,9 +198,10 @@ class O2Model(nn.Module):
     def hessian_over(self, batches: Iterable[Any], *, group: Any = None) -> Hessian:
         """The lazy Hessian of the loss over a whole dataset, as if that were one batch.
 
-        Each read goes through the batches again, with the parameters, buffers, modes and random
-        state of this call. Where samples interact, as in BatchNorm in training mode, the result is
-        the weighted sum over the batches.
+        Each read sees the parameters, buffers, modes and random state of this call. It keeps the
+        batches' tapes while they fit, and goes through the loader again for the others. Where
+        samples interact, as in BatchNorm in training mode, the result is the weighted sum over the
+        batches.
 
         Args:
             batches: A loader or a list, of pairs ``(inputs, target)``, longer tuples or mappings.

@@ -26,6 +26,11 @@ class ParameterSlice(NamedTuple):
     shape: Shape
     strides: Shape
 
+    @staticmethod
+    def run(parameter: int, span: slice) -> "ParameterSlice":
+        """The consecutive entries in `span` of a flat parameter."""
+        return ParameterSlice(parameter, span.start, (1, 1, length(span), 1), (1, 1, 1, 1))
+
     @property
     def columns(self) -> int:
         """The number of entries for each output channel."""

@@ -55,11 +55,11 @@ def row_costs(plan: SeedPlan, sink: Sink) -> dict[BlockRow, int]:
     """The block rows that have any work to do for `sink`, each with the cost of that."""
 
     def cost(row: BlockRow) -> int:
-        calls = -(-row.seeds // chunk_size(row)) * row.sweep.fixed_cost
+        calls = (row.seeds - 1) // chunk_size(row) * row.sweep.fixed_cost  # After the first chunk
         if not (isinstance(sink, Diagonal) and _has_no_other_use(row, plan)):
             return calls + row.cost
         writing = 2 * tuning.memory_pass_cost * math.prod(row.source.grid[:4])
-        return calls + min(row.cost, row.seeds * (row.sweep.cost + writing))
+        return calls + min(row.cost, row.seeds * (row.sweep.cost + writing) + row.sweep.fixed_cost)
 
     return {row: cost(row) for row in plan.block_rows if row.targets}
 

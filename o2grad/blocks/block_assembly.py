@@ -21,12 +21,12 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from o2grad.backprop.tape import ParameterSlice
-from o2grad.blocks.columns import Columns, OuterColumns, TargetSlice, join, share
+from o2grad.blocks.columns import Columns, OuterColumns, join, share
 from o2grad.blocks.deferred import DeferredBlocks
 from o2grad.blocks.plan import BlockRow
 from o2grad.blocks.responses import Response, Responses
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import Region, Site
+from o2grad.blocks.sites import Region, Site, SiteSlice
 from o2grad.linalg import fused, kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, mix_seeds
 from o2grad.linalg.seed_minor import is_seed_minor, seeds_last
@@ -90,7 +90,7 @@ class BlockAssembly:
         """The targets' slices that the sink wants, joined as far as this many seeds allow."""
         block_row, source = self._block_row, self._source
         members = [
-            TargetSlice(site, part)
+            SiteSlice(site, part)
             for site in block_row.targets
             for part in site.slices
             if any(self._sink.either(own.parameter, part.parameter) for own in source.slices)
@@ -109,7 +109,7 @@ class BlockAssembly:
             part.parameter in self._untouched for part in source.slices
         )
 
-        def may_join(member: TargetSlice) -> bool:
+        def may_join(member: SiteSlice) -> bool:
             site, part = member
             # A joined block of the source's own meets its mirror image, so both must overwrite.
             return (

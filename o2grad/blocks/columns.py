@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,27 +10,20 @@ from torch import Tensor
 from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.responses import Response
 from o2grad.blocks.sinks import Sink
-from o2grad.blocks.sites import Site
+from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, contract, contract_left
 from o2grad.linalg.seed_minor import is_seed_minor
 from o2grad.operations.linear import Linear
 
 
-class TargetSlice(NamedTuple):
-    """The weight or the bias of one target."""
-
-    site: Site
-    part: ParameterSlice
-
-
 class Columns:
-    """Columns of the Hessian that are assembled together: one `TargetSlice`, or several.
+    """Columns of the Hessian that are assembled together: one `SiteSlice`, or several.
 
     Several lie side by side in the result, and `part` then spans them as a single channel. Joining
     saves a product and four writes for each, which counts in deep, narrow nets.
     """
 
-    def __init__(self, members: list[TargetSlice]) -> None:
+    def __init__(self, members: list[SiteSlice]) -> None:
         self.members = members
         self.sites = list(dict.fromkeys(member.site for member in members))
         self.part = part = members[0].part
@@ -114,7 +106,7 @@ class SharedColumns(Columns):
     serves for all. In a transposed call, ``δ`` and `a` swap their roles.
     """
 
-    def __init__(self, members: list[TargetSlice]) -> None:
+    def __init__(self, members: list[SiteSlice]) -> None:
         super().__init__([min(members, key=lambda member: not member.part.is_row_major)])
         self.members, self.sites = members, [member.site for member in members]
 
@@ -174,21 +166,21 @@ def _matrix(part: ParameterSlice) -> tuple[tuple[int, int], ...]:
     return tuple((size, stride if size > 1 else 0) for size, stride in pairs)
 
 
-def share(members: list[TargetSlice]) -> list[SharedColumns]:
+def share(members: list[SiteSlice]) -> list[SharedColumns]:
     """Group the weights of plain matrix products that have the same entries, two or more."""
     groups = defaultdict(list)
     for site, part in members:
         if part is site.weight and isinstance(site.layer, Linear) and site.grid.groups == 1:
             entries = part.parameter, part.offset, *sorted(_matrix(part))
-            groups[entries].append(TargetSlice(site, part))
+            groups[entries].append(SiteSlice(site, part))
     return [SharedColumns(group) for group in groups.values() if len(group) > 1]
 
 
 def join(
-    members: list[TargetSlice], sink: Sink, may_join: Callable[[TargetSlice], bool], limit: int
+    members: list[SiteSlice], sink: Sink, may_join: Callable[[SiteSlice], bool], limit: int
 ) -> list[Columns]:
     """Group the slices into runs of at most `limit` entries that are consecutive in the result."""
-    runs: list[list[TargetSlice]] = []
+    runs: list[list[SiteSlice]] = []
     size = math.inf  # Of the last run. It is infinite if that run can take no more.
     for member in sorted(members, key=lambda member: member.part.parameter):
         part = member.part

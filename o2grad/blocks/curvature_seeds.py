@@ -119,9 +119,10 @@ class CurvatureSeeds:
         """Until `prepare` has run, it is the pass for as many samples as there may be."""
 
     @property
-    def is_singular(self) -> bool:
-        """Whether a derivative is not finite somewhere, which other seeds might not meet."""
-        return self._head_sweep.singular or self.backward.singular
+    def are_valid(self) -> bool:
+        """Whether the cut is real, and every derivative finite. Other seeds need neither."""
+        is_complex = any(self._tape.types[slot].dtype.is_complex for slot in self._cut)
+        return not (is_complex or self._head_sweep.singular or self.backward.singular)
 
     @property
     def passes(self) -> int:

@@ -98,7 +98,7 @@ def entrywise_injection(tape: Tape, step: ActiveInstruction) -> Injection | None
     ones = torch.ones(1, *shape, dtype=dtype, device=device)
     (curvature,) = operation.pull([None], [ones], [True])
     assert curvature is not None
-    return Injection(frozenset([operation]), slot, _signed_root(curvature))
+    return Injection(frozenset([operation]), slot, _root_with_sign(curvature))
 
 
 def _chain(steps: list[ActiveInstruction]) -> list[ActiveInstruction] | None:
@@ -129,13 +129,13 @@ def _chain_injection(tape: Tape, chain: list[ActiveInstruction]) -> Injection | 
     if len(chain) == 1 and isinstance(first, LogSoftmax):
         # Its curvature is ``f'ᵀ diag(-p Σδ) f'``, which is diagonal at its output.
         curvature = first.probabilities * -first.sum(first.delta)
-        return Injection(operations, min(chain[0].writes), _signed_root(curvature))
+        return Injection(operations, min(chain[0].writes), _root_with_sign(curvature))
     sweep = Sweep(tape, Reach(chain, [slot]), (), [slot])
     (shape, dtype, _), size = tape.types[slot], tape.sizes[slot]
     if sweep.singular or dtype.is_complex or not size:
         return None
     if (blocks := _fibre_blocks(tape, sweep, slot, 1)) is not None:
-        return Injection(operations, slot, _signed_root(blocks))
+        return Injection(operations, slot, _root_with_sign(blocks))
     width = shape[-1] if shape else 1
     if not 1 < width <= WIDEST_FIBRE or size * width > MOST_FIBRE_ENTRIES:
         return None
@@ -144,7 +144,7 @@ def _chain_injection(tape: Tape, chain: list[ActiveInstruction]) -> Injection | 
     values, bases = eigen.eigh(blocks)
     # A zero that was rounded to a negative number would cost a second backward pass.
     tolerance = ROUNDING * torch.finfo(dtype).eps * values.abs().amax(1, keepdim=True)
-    return Injection(operations, slot, _signed_root(values * (values.abs() > tolerance)), bases)
+    return Injection(operations, slot, _root_with_sign(values * (values.abs() > tolerance)), bases)
 
 
 def _fibre_blocks(tape: Tape, sweep: Sweep, slot: Slot, width: int) -> Tensor | None:
@@ -169,5 +169,5 @@ def _fibre_blocks(tape: Tape, sweep: Sweep, slot: Slot, width: int) -> Tensor | 
     return blocks if (error.abs() <= tolerance).all() and sizes.sum().isfinite() else None
 
 
-def _signed_root(values: Tensor) -> Tensor:
+def _root_with_sign(values: Tensor) -> Tensor:
     return values.abs().sqrt_().copysign_(values).flatten()

@@ -18,7 +18,7 @@ from o2grad.blocks.sinks import Diagonal, Sink
 from o2grad.errors import require_finite
 from o2grad.linalg import kernels
 from o2grad.linalg.outer_sums import OuterSums
-from o2grad.linalg.tiles import length, regions, spans
+from o2grad.linalg.tiles import regions, spans
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.operations.layer import Layer
 from o2grad.operations.operation import Operation
@@ -95,7 +95,7 @@ def plan_read(tape: Tape, sink: Sink) -> tuple[LowRankPart | None, SeedPlan]:
         if not is_forced and curved.share_left(chosen) > 0.8:
             continue  # The remainder would need much the same sweeps as the whole.
         part = LowRankPart(seeds := CurvatureSeeds(curved, chosen), sink)
-        if seeds.is_singular or part.cost >= limit:
+        if not seeds.are_valid or part.cost >= limit:
             continue
         rest = SeedPlan(_linearised(tape, chosen), parameters, sink.either)
         if part.cost + (rest_cost := sum(row_costs(rest, sink).values())) < limit:
@@ -137,12 +137,8 @@ def _add_squares(sink: Diagonal, rows: Mapping[int, OuterSums], weights: Tensor)
     for parameter, part in rows.items():
         squares = part.left.new_zeros(part.size)
         part.add_squares(squares, weights.flatten().to(squares))
-        sink.add_entries(_flat_slice(parameter, slice(0, part.size)), squares)
+        sink.add_entries(ParameterSlice.run(parameter, slice(0, part.size)), squares)
     require_finite(sink.vector.sum())
-
-
-def _flat_slice(parameter: int, span: slice) -> ParameterSlice:
-    return ParameterSlice(parameter, span.start, (1, 1, length(span), 1), (1, 1, 1, 1))
 
 
 def _add_block(
@@ -152,7 +148,7 @@ def _add_block(
     for region in sink.iterate(regions(shape, budgeted_limit(tuning.tile_entries))):
         interrupts.deliver()
         trim_heap()
-        row, column = map(_flat_slice, parameters, region)
+        row, column = map(ParameterSlice.run, parameters, region)
         tile = kernels.bmm(left[None, region[0]], right[None, :, region[1]])
         sink.add(row, column, tile.view(row.shape + column.shape), untouched)
 

@@ -8,7 +8,6 @@ sample.
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from torch import Tensor
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, connect
 from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.independence import probe
-from o2grad.blocks.sites import Site
+from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.linalg.outer_sums import OuterSums, RowShape
 from o2grad.linalg.tiles import consecutive, length, spans
@@ -31,13 +30,6 @@ from o2grad.tuning import tuning
 
 Iterate = Callable[[Iterable[slice]], Iterable[slice]]
 """Takes the chunks of a loop, and in a dry run cuts it short, as `Sink.iterate` does."""
-
-
-class Use(NamedTuple):
-    """The weight or the bias of a site, as a use of its parameter."""
-
-    site: Site
-    part: ParameterSlice
 
 
 def value_site(tape: Tape, slot: Slot) -> Site:
@@ -81,10 +73,10 @@ class SampleBackward:
         self.singular = any(step.operation.singular for step in steps)
         self._layouts: dict[Site, BatchLayout] = {}
 
-        self._uses: dict[int, list[Use]] = {}
+        self._uses: dict[int, list[SiteSlice]] = {}
         for site in dict.fromkeys([*self._sites, *self._shared_sites]):
             for part in site.slices:
-                self._uses.setdefault(part.parameter, []).append(Use(site, part))
+                self._uses.setdefault(part.parameter, []).append(SiteSlice(site, part))
         slots = dict(tape.parameter_slots)
         self._slots = {parameter: slots[parameter] for parameter in self._uses}
         self.sizes = {parameter: tape.sizes[slot] for parameter, slot in self._slots.items()}
@@ -240,7 +232,7 @@ class SampleBackward:
                     )
 
 
-def _locations(uses: list[Use]) -> int:
+def _locations(uses: list[SiteSlice]) -> int:
     """The locations of all samples in all these calls."""
     return sum(use.site.grid.items * use.site.grid.positions for use in uses)
 

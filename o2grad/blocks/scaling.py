@@ -147,8 +147,7 @@ def _runs(
 
 
 def _run(parameter: int, size: int) -> ParameterSlice:
-    """`size` consecutive entries, from a parameter's first on."""
-    return ParameterSlice(parameter, 0, (1, 1, size, 1), (1, 1, 1, 1))
+    return ParameterSlice.run(parameter, slice(0, size))
 
 
 def _matrix(sink: Sink, row: ParameterSlice, column: ParameterSlice) -> Tensor | None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -166,6 +167,13 @@ class Site:
         pattern = hits.view(-1, samples.outer, 1, samples.inner, self.grid.positions, 1, 1)
         own.unflatten(1, samples).copy_(pattern)
         return self.layer.from_grid(seeds)
+
+
+class SiteSlice(NamedTuple):
+    """The weight or the bias of a site."""
+
+    site: Site
+    part: ParameterSlice
 
 
 def own_channel(seeds: Tensor, groups: slice, channels: slice) -> Tensor:

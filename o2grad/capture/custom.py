@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from o2grad.errors import O2Error
-from o2grad.graph import marks
+from o2grad.graph import hooks, marks
 from o2grad.graph.saved import SavedTensorBox
 from o2grad.graph.walk import Edge, edge_of
 from o2grad.modules.custom import O2Module

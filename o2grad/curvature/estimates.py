@@ -127,7 +127,7 @@ def _traces_by_probe(operator: Operator, probes: int, seed: int) -> Tensor:
 def _estimate(operator: Operator, tally: Tally, probes: int, seed: int) -> None:
     """Add all the `probes` of all tapes to `tally`, in one pass."""
     parameters = operator.layout.offsets
-
+    progress.drop_advice()
     has_trial = probes >= 2 * TRIAL_PROBES  # With fewer, it would cost more than it saves.
 
     def first_chunks(tape: Tape) -> None:

@@ -4,6 +4,7 @@ There are two. ``H = U K Uᵀ`` (`factors`) exists for any Hessian. ``H = V S V�
 exists where all curvature lies behind a few outputs, and is then far smaller.
 """
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -54,20 +55,24 @@ class FactorisationCache:
     @cached_property
     def frames(self) -> Frames | None:
         """Where to get ``V S Vᵀ``, if that is the cheaper way to the spectrum."""
-        if shared := self._sharing():
+        if shared := self.sharing(lambda: eigen.cost(self.rank, vectors=True)):
             plan, size = shared.plan, self._layout.size
             small, large = sorted((plan.rank, size))
             own_work = small**2 * (2 * large + tuning.eigh_cost * small)
             if own_work <= plan.cost or plan.rank < self.rank or tuning.curvature_seeds:
                 return shared
-        alone = Frames(self._operator, [self._layout])
-        if not alone.plan.layouts or not (alone.plan.rank < self.rank or tuning.curvature_seeds):
+        too_many = math.inf if tuning.curvature_seeds else self.rank
+        alone = Frames(self._operator, [self._layout], too_many)
+        if not alone.plan.layouts or alone.plan.rank >= too_many:
             return None
         # A core that is quickly found has the more accurate eigenvectors.
         products = self.rank * alone.plan.cost // max(alone.plan.passes, 1)
         is_quick = products + tuning.eigh_cost * self.rank**3 < tuning.dense_planning_cost
         if (is_quick and not tuning.curvature_seeds) or not self._has_room(alone):
-            return None if has_room(self.rank, self._operator) else alone
+            # If neither has room to spare, the smaller one may still fit.
+            frame = alone.plan.bytes + eigh_bytes(alone.plan.rank, torch.float64)
+            is_smaller = eigh_bytes(self.rank, self._layout.dtype) <= frame
+            return None if is_smaller or has_room(self.rank, self._operator) else alone
         return alone
 
     @property
@@ -98,17 +103,14 @@ class FactorisationCache:
 
     def fill(self, sink: Matrix) -> None:
         """Write the whole matrix to `sink`, from the shared frame if the passes are what costs."""
-        shared, size = self._sharing(), self._layout.size
-        if shared and (
-            2 * shared.plan.rank * size**2 <= shared.plan.cost or tuning.curvature_seeds
-        ):
+        if shared := self.sharing_for_the_matrix():
             shared.factors(self._layout).fill(sink, self._layout)
         else:
             self._operator.fill(sink)
 
     def diagonal(self) -> Tensor:
         """The exact diagonal, from the shared frame if there is one."""
-        if shared := self._sharing():
+        if shared := self.sharing():
             return shared.factors(self._layout).diagonal()
         return self._operator.diagonal()
 
@@ -168,14 +170,25 @@ class FactorisationCache:
         with progress.before(cost, self._layout.dtype, self._layout.device):
             return self._cheapest()
 
-    def _sharing(self) -> Frames | None:
-        """The shared frames, if they serve this layer, fit, and save passes."""
+    def sharing(self, saving: Callable[[], float] = float) -> Frames | None:
+        """The shared frames, if they serve this layer, fit, and cost less than they save.
+
+        They save all layers' own seeds, and for this layer's read a further `saving`.
+        """
         shared = self._shared
         if not shared or self._operator.budget.frugal or not shared.covers(self._layout):
             return None
-        alone = sum(min(layout.size, shared.plan.passes) for layout in shared.plan.layouts)
-        pays = shared.plan.passes < alone or tuning.curvature_seeds
+        cost = (
+            0 if shared.are_found else shared.plan.cost - sum(shared.plan.separate_costs.values())
+        )
+        pays = cost <= 0 or tuning.curvature_seeds or cost <= saving()
         return shared if pays and self._has_room(shared) else None
+
+    def sharing_for_the_matrix(self) -> Frames | None:
+        """`sharing`, unless multiplying the frame out costs more than finding it."""
+        shared = self.sharing()
+        is_small = shared and 2 * shared.plan.rank * self._layout.size**2 <= shared.plan.cost
+        return shared if is_small or tuning.curvature_seeds else None
 
     def _has_room(self, frames: Frames | None) -> bool:
         if frames is None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from o2grad.curvature import iterative
 from o2grad.curvature.arguments import one_of
 from o2grad.curvature.forecast import Forecast, Forecaster, Line, forecast
+from o2grad.curvature.frames import Frames
 from o2grad.curvature.operator import Operator
 from o2grad.memory import allocation
 from o2grad.memory.sizes import format_bytes
@@ -48,15 +49,15 @@ READS = {
     "solve": _Explained(lambda each: each.solve(USUAL_SOLVE)),
     "top": _Explained(lambda each: each.products(USUAL_TOP, held=USUAL_TOP // 2, is_guess=True)),
     "density": _Explained(lambda each: each.products(80, 10, iterative.VECTORS_IN_QUADRATURE)),
-    **dict.fromkeys(["@", "matmul"], _Explained(lambda each: each.products(1))),
+    **dict.fromkeys(["@", "h @ v", "matmul"], _Explained(lambda each: each.products(1))),
     "gradient": _Explained(Forecaster.gradient),
 }
 
 
-def describe(operator: Operator, name: Any) -> str:
+def describe(operator: Operator, shared: Frames | None, name: Any) -> str:
     """`Hessian.explain`, with its argument not yet checked."""
     read = READS[one_of(name, "read", READS)]
-    forecaster, found = forecast(operator, read.forecast)
+    forecaster, found = forecast(operator, shared, read.forecast)
     seconds = forecaster.seconds(found)
     if read.row is None:
         lines = _table(_by_stage(forecaster, found), "<<>>")
@@ -69,6 +70,9 @@ def describe(operator: Operator, name: Any) -> str:
         lines.append("The result would not fit in memory.")
     if read.cheaper and seconds > tuning.advice_seconds:
         lines.append(read.cheaper)
+    if read is _DIAGONAL and found.cost > MOMENT_COST:
+        each = duration(forecaster.seconds_for(forecaster.product_cost()))
+        lines.append(f"With probes, it takes about {each} for each.")
     time = f"about {two_digits(seconds)} seconds"
     time += f" ({duration(seconds)})" if seconds >= 120 else ""
     lines.append(f"{time}; peak memory besides the result: {format_bytes(found.peak)}")

@@ -1,6 +1,6 @@
 """What a read would do, and how long it would take, from its plan alone.
 
-A loader is judged by its first batch. Nothing here is carried out, so dear probes are skipped.
+A loader is judged by its first batch. Only short work is run, so dear probes are skipped.
 """
 
 import time
@@ -65,9 +65,12 @@ class Forecast(NamedTuple):
 
 
 class Forecaster:
-    """Forecasts the reads of an `operator`. Use it through `forecast`."""
+    """Forecasts the reads of an `operator`. Use it through `forecast`.
 
-    def __init__(self, operator: Operator) -> None:
+    `shared` has the frames of all layers, if the operator is one layer's.
+    """
+
+    def __init__(self, operator: Operator, shared: Frames | None) -> None:
         self._whole, self.layout = operator, operator.layout
         self._firsts: list[tuple[Term, Tape]] = []
         self._building: list[tuple[Term, float]] = []
@@ -84,6 +87,10 @@ class Forecaster:
         terms = [Term(1, tape) for tape in repeats]
         self.operator = replace(operator.replace(), terms=terms, repeats=repeats)
         """An operator with only the first tapes, each of which stands for all of its term's."""
+        frames = shared and Frames(self.operator, shared.layouts)
+        self._cache = FactorisationCache(self.operator, frames)
+        self._free = frames if shared and shared.are_found else None
+        """The frames whose passes an earlier read has paid for."""
         self._held = max((tape.graph_bytes + bytes_held([tape]) for tape in repeats), default=0)
         self.limits = operator.budget.latest
         for tape in repeats:
@@ -114,12 +121,16 @@ class Forecaster:
 
     def dense(self, layout: Layout | None = None) -> Forecast:
         """`Hessian.to_dense`, or only the block of a `layout`. It has a line for each layer."""
+        if not layout and (frames := self._cache.sharing_for_the_matrix()):
+            return self._from_frames(frames, 2 * self.layout.size)
         parameters = set((layout or self.layout).offsets)
         sink = sinks.DryRunSink(parameters, lambda row, column: True)
         return self._entries(sink, None if layout else dense_dry_run(parameters, sink.wants))
 
     def diagonal(self) -> Forecast:
         """The exact `Hessian.diagonal`, with a line for each layer."""
+        if frames := self._cache.sharing():
+            return self._from_frames(frames, tuning.memory_pass_cost)
         sink = sinks.DryRunDiagonal(torch.empty(0), self.layout.offsets)
         return self._entries(sink, diagonal_dry_run(self.layout))
 
@@ -150,12 +161,12 @@ class Forecaster:
 
     def spectrum(self, vectors: bool) -> Forecast:
         """`Hessian.eigh` or, without `vectors`, `Hessian.eigvalsh`. Its lines are the stages."""
-        return self._spectrum(FactorisationCache(self.operator), self.layout, vectors)
+        return self._spectrum(self._cache, self.layout, vectors)
 
     def solve(self, steps: int) -> Forecast:
         """`Hessian.solve`. If it iterates, it is taken to need this many `steps`."""
-        if (cache := FactorisationCache(self.operator)).solves_directly:
-            return self._spectrum(cache, self.layout, vectors=True)
+        if self._cache.solves_directly:
+            return self._spectrum(self._cache, self.layout, vectors=True)
         return self.products(steps, held=iterative.VECTORS_IN_MINRES, is_guess=True)
 
     def products(
@@ -163,7 +174,9 @@ class Forecaster:
     ) -> Forecast:
         """`steps` products with `width` vectors, for each of which `held` vectors are kept."""
         tapes, size = self.operator.repeats, self.layout.size
-        cost = self._timed_product(width) + tuning.memory_pass_cost * width * (held + 2) * size
+        cost = (
+            self._measured_product_cost(width) + tuning.memory_pass_cost * width * (held + 2) * size
+        )
         name = "one product" if steps * width == 1 else f"{steps * width:,} products"
         name += ", or as many as the spectrum takes" if is_guess else ""
         seeds = steps * width * sum(tapes.values())
@@ -182,7 +195,7 @@ class Forecaster:
         if frames := cache.frames:
             plan, dtype = frames.plan, torch.float64
             name, matrix = f"the {plan.rank:,} columns of V", "Gram matrix"
-            line = Line({AT_THE_CURVATURE: None}, plan.passes, plan.cost)
+            line = self._finding(frames)
             peak = plan.bytes + self._product_peak(1)
         else:
             name, matrix, dtype = "the core K", "core", layout.dtype
@@ -203,11 +216,24 @@ class Forecaster:
         refusal = factors.lack_of_room(size, dtype, layout.device)
         return Forecast(lines, line.seeds, peak, 1 + PLANNING_PASSES, refusal)
 
+    def _finding(self, frames: Frames) -> Line:
+        is_due = frames is not self._free
+        return Line(
+            {AT_THE_CURVATURE: None}, is_due * frames.plan.passes, is_due * frames.plan.cost
+        )
+
+    def _from_frames(self, frames: Frames, each: int) -> Forecast:
+        """One layer's entries from the shared frames, at a cost of `each` for each entry of `V`."""
+        line, (layer,) = self._finding(frames), self.layout.by_layer()
+        line.cost += each * frames.plan.rank * self.layout.size
+        peak = self._capped(frames.plan.bytes + self._product_peak(1))
+        return Forecast({layer: line}, line.seeds, peak)
+
     def _product_peak(self, width: int) -> int:
         sweeps = (self.operator.products(tape).bytes(width) for tape in self.operator.repeats)
         return self._held + max(sweeps, default=0)
 
-    def _timed_product(self, width: int) -> float:
+    def _measured_product_cost(self, width: int) -> float:
         """`product_cost`, by the clock if that is quick: in small kernels, shapes tell little."""
         cost = 0.0
         for tape, count in self.operator.repeats.items():
@@ -263,11 +289,11 @@ class Forecaster:
 
 
 def forecast(
-    operator: Operator, of: Callable[[Forecaster], Forecast]
+    operator: Operator, shared: Frames | None, of: Callable[[Forecaster], Forecast]
 ) -> tuple[Forecaster, Forecast]:
     """The forecast that `of` makes, in the modes and within the limits of a read."""
     with exact_arithmetic(operator.layout.device):
-        forecaster = Forecaster(operator)
+        forecaster = Forecaster(operator, shared)
         with applying(forecaster.limits):
             return forecaster, of(forecaster)
 

@@ -1,8 +1,11 @@
 """Finding ``H = V S Vᵀ`` over all tapes of an operator, for one Hessian or for several layers."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +13,12 @@ from torch import Tensor
 
 from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
+from o2grad.blocks.assemble import row_costs
 from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps
+from o2grad.blocks.independence import guessing
+from o2grad.blocks.plan import SeedPlan
 from o2grad.blocks.sample_backward import Iterate
-from o2grad.blocks.sinks import first_two
+from o2grad.blocks.sinks import DryRunDiagonal, first_two
 from o2grad.curvature.gram import GramFactors
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
@@ -20,7 +26,7 @@ from o2grad.errors import require_finite
 from o2grad.linalg.frame import Frame
 from o2grad.linalg.outer_sums import OuterSums, RowShape, gram_cost
 from o2grad.memory import allocation
-from o2grad.memory.budget import PREPARATION, DryRun
+from o2grad.memory.budget import DryRun
 from o2grad.memory.limits import Limits
 from o2grad.operations.operation import Operation
 from o2grad.timing import progress
@@ -33,7 +39,7 @@ _REMEDY = (
 
 
 class FramePlan(NamedTuple):
-    """What finding the frames would take, as far as shapes tell. Samples may yet interact."""
+    """What finding the frames would take."""
 
     layouts: list[Layout]
     """Those whose Hessian has no other terms than ``V S Vᵀ``."""
@@ -43,6 +49,9 @@ class FramePlan(NamedTuple):
     bytes: int = 0
     shapes: Mapping[int, RowShape] = {}
     """By parameter, the shape of one tape's rows of ``Vᵀ``."""
+
+    separate_costs: Mapping[int, float] = {}
+    """By parameter, the cost of its diagonal from its own seeds, for several layouts."""
 
     def gram_cost(self, layout: Layout) -> float:
         """The cost of the Gram matrix for one of the `layouts`, if all tapes are alike."""
@@ -79,35 +88,55 @@ class _Seeds(CurvatureSeeds):
 class Frames:
     """The frames of an operator's own blocks for disjoint `layouts`, from the same backward passes.
 
-    All are found when the first is asked for.
+    All are found when the first is asked for. Frames of `too_many` columns are not planned.
     """
 
-    def __init__(self, operator: Operator, layouts: Sequence[Layout]) -> None:
-        self._operator, self._layouts = operator, layouts
+    def __init__(
+        self, operator: Operator, layouts: Sequence[Layout], too_many: float = math.inf
+    ) -> None:
+        self._operator, self.layouts, self._too_many = operator, layouts, too_many
         self._found: tuple[list[_TapeRows], Limits] | None = None
+
+    @property
+    def are_found(self) -> bool:
+        return self._found is not None
 
     @cached_property
     def plan(self) -> FramePlan:
+        operator, plan = self._operator, FramePlan(list(self.layouts))
         # Each rank would have only its own rows, and a Gram matrix needs every pair.
-        if self._operator.ranks.size > 1 or tuning.curvature_seeds is False:
+        if operator.ranks.size > 1 or tuning.curvature_seeds is False:
             return FramePlan([])
-        plan = FramePlan(list(self._layouts))
-        with self._operator.tapes(PREPARATION) as tapes:
+
+        def add(tape: Tape, plan: FramePlan) -> FramePlan:
+            layouts, seeds = self._seeds(tape, plan.layouts)
+            if not seeds:
+                return plan._replace(layouts=layouts)
+            times = operator.repeats.get(tape, 1)
+            if (rank := plan.rank + times * seeds.rank) >= self._too_many:
+                return FramePlan([])
+            # Samples that interact make it far larger, which a budget must know for certain.
+            with guessing() if operator.budget.limit is None or operator.repeats else nullcontext():
+                seeds.prepare()
+                separate = Counter(plan.separate_costs)
+                if len(self.layouts) > 1:
+                    separate.update(_separate_costs(tape, _parameters(layouts), times))
+            return FramePlan(
+                layouts,
+                rank,
+                plan.passes + times * seeds.passes,
+                plan.cost + times * seeds.cost,
+                plan.bytes + times * seeds.bytes,
+                plan.shapes or seeds.shapes(),
+                separate,
+            )
+
+        dry_run = DryRun(object(), partial(add, plan=plan), binding=False)
+        with progress.aside(), operator.tapes(dry_run) as tapes:
             for tape, _ in tapes:
-                layouts, seeds = self._seeds(tape, plan.layouts)
-                if not layouts:
+                if not (plan := add(tape, plan)).layouts:
                     return FramePlan([])
-                plan = plan._replace(layouts=layouts)
-                if seeds:
-                    times = self._operator.repeats.get(tape, 1)
-                    plan = plan._replace(
-                        rank=plan.rank + times * seeds.rank,
-                        passes=plan.passes + times * seeds.passes,
-                        cost=plan.cost + times * seeds.cost,
-                        bytes=plan.bytes + times * seeds.bytes,
-                        shapes=plan.shapes or seeds.shapes(),
-                    )
-                del tape, seeds
+                del tape
         return plan
 
     def covers(self, layout: Layout) -> bool:
@@ -116,7 +145,7 @@ class Frames:
     def fit(self) -> bool:
         """Whether the frames take at most half of the free memory, and a quarter of a budget."""
         count, operator = self.plan.bytes, self._operator
-        return self._found is not None or (
+        return self.are_found or (
             4 * count <= operator.budget.spare
             and allocation.fits(2 * count, operator.layout.device)
         )
@@ -136,20 +165,20 @@ class Frames:
 
     def _seeds(self, tape: Tape, layouts: Sequence[Layout]) -> tuple[list[Layout], _Seeds | None]:
         """Those `layouts` that have a frame on this tape, and its seeds unless it is zero."""
-        parameters = _parameters(self._layouts)
+        parameters = _parameters(self.layouts)
         if (peeled := peel(tape, parameters)).diagonals:  # A diagonal is not of low rank.
             peeled = peel(tape, parameters - peeled.diagonals.keys())
         curved = CurvedSteps(peeled.tape, parameters)
         # One cut must serve all, so the layers before a smooth activation are left to themselves.
-        chosen = curved.all if len(self._layouts) == 1 else curved.of_the_loss
+        chosen = curved.all if len(self.layouts) == 1 else curved.of_the_loss
         flat = curved.are_flat([layout.offsets for layout in layouts], chosen)
         layouts = [layout for layout, is_flat in zip(layouts, flat, strict=True) if is_flat]
-        if 0 < len(layouts) < len(self._layouts):
+        if 0 < len(layouts) < len(self.layouts):
             curved = CurvedSteps(peeled.tape, _parameters(layouts))
         if not (layouts and (chosen := chosen & curved.all)):
             return layouts, None
         seeds = _Seeds(curved, chosen, peeled.slopes)
-        return ([], None) if seeds.is_singular else (layouts, seeds)
+        return (layouts, seeds) if seeds.are_valid else ([], None)
 
     def _prepared(self, tape: Tape) -> _Seeds | None:
         if seeds := self._seeds(tape, self.plan.layouts)[1]:
@@ -163,15 +192,8 @@ class Frames:
             if seeds := self._prepared(tape):
                 _rows(seeds, 1, layout, first_two, most=2 * seeds.backward.chunk)
 
-        dry_run, count = DryRun(object(), first_chunks), self.plan.bytes
-        if self._operator.budget.limit is not None:
-            # A budget needs the true size beforehand, which is larger if samples interact.
-            count = 0
-            with progress.aside(), self._operator.tapes(dry_run) as tapes:
-                for tape, _ in tapes:
-                    count += seeds.bytes if (seeds := self._prepared(tape)) else 0
-                    del tape, seeds
-        operator, found = self._operator.reserving(count + beside, _WHAT, _REMEDY), []
+        dry_run = DryRun(object(), first_chunks)
+        operator, found = self._operator.reserving(self.plan.bytes + beside, _WHAT, _REMEDY), []
         with operator.tapes(dry_run) as tapes:
             for tape, weight in tapes:
                 if seeds := self._prepared(tape):
@@ -184,6 +206,15 @@ class Frames:
 
 def _parameters(layouts: Sequence[Layout]) -> set[int]:
     return {entry.number for layout in layouts for entry in layout.entries}
+
+
+def _separate_costs(tape: Tape, parameters: set[int], times: int) -> dict[int, float]:
+    sink = DryRunDiagonal(torch.empty(0), dict.fromkeys(parameters, 0))
+    plan = SeedPlan(peel(tape, parameters).tape, parameters, sink.either)
+    costs: dict[int, float] = dict.fromkeys(parameters, 0)
+    for row, cost in row_costs(plan, sink).items():
+        costs[row.source.slices[0].parameter] += times * cost
+    return costs
 
 
 def _rows(

@@ -71,6 +71,7 @@ class Hessian:
 
     def __init__(self, operator: Operator, shared: Frames | None = None) -> None:
         self._operator, self._layout = operator, operator.layout
+        self._shared = shared
         self._exact = FactorisationCache(operator, shared)
 
     @property
@@ -252,13 +253,15 @@ class Hessian:
     def eigh(self) -> Spectrum:
         """All eigenpairs, exactly, as a `Spectrum`, which holds the null space implicitly.
 
-        They come from a factorisation ``H = U K Uᵀ``, whose core ``K`` is far smaller than ``H``
-        for small batches.
+        They come from an eigenproblem that is far smaller than ``H`` for small batches. For one
+        layer of a ReLU net, and after `gauss_newton`, it has a row for each output of each sample.
 
         Raises:
-            O2Error: Before the work, if the core's eigenvectors cannot fit. Use `top` or `density`.
+            O2Error: Before the work, if that eigenproblem cannot fit. Use `top` or `density`.
         """
-        return spectrum.without_noise(self._exact.eigenpairs)
+        found = spectrum.without_noise(self._exact.eigenpairs)
+        found._progress = self._shows_progress()
+        return found
 
     @progress.read()
     def top(
@@ -522,7 +525,7 @@ class Hessian:
         Raises:
             O2Error: If `read` is none of these.
         """
-        return explain.describe(self._operator, read)
+        return explain.describe(self._operator, self._shared, read)
 
     def _shows_progress(self) -> bool | None:
         return self._operator.shows_progress()

@@ -11,6 +11,7 @@ from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.linalg.wide import widened
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 
 # Each step gains a digit at least, since a damping below the tolerance is refused.
 MOST_REFINEMENTS = 16
@@ -49,7 +50,7 @@ def refined_solve(
 
     `times` is the product with the matrix.
     """
-    with exact_arithmetic(raw.values.device):
+    with exact_arithmetic(raw.values.device), progress.aside():
         b = b.to(raw.values)
         solution, sizes = solve(raw, b, damping), b.new_full(b.shape[1:], math.inf)
         for _ in range(MOST_REFINEMENTS):

@@ -24,6 +24,7 @@ from o2grad.linalg.wide import widened
 from o2grad.memory import allocation
 from o2grad.state import interrupts
 from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 Function = Callable[[Tensor], Tensor]
@@ -63,6 +64,9 @@ class Spectrum:
     tensor([0.1250, 0.2500, 0.5000])
     """
 
+    _progress: bool | None = False
+    """The model's setting of the bar when `Hessian.eigh` made this."""
+
     def __init__(
         self, basis: Basis | Frame, values: Tensor, coordinates: Tensor, tolerance: float
     ) -> None:
@@ -76,6 +80,7 @@ class Spectrum:
         return self._basis.size - len(self.values)
 
     @cached_property
+    @progress.read(name="vectors")
     def vectors(self) -> Tensor:
         """The eigenvectors, with a column for each of `values`. They are formed at first use.
 
@@ -87,7 +92,8 @@ class Spectrum:
         remedy = "Use apply(f, v) or diagonal(f), which do not form it, or h.top(k)."
         allocation.require(size * values.nbytes, values.device, what, remedy)
         with exact_arithmetic(values.device):
-            vectors = self._basis.expand(self._coordinates)
+            with progress.part(1 / 2):
+                vectors = self._basis.expand(self._coordinates)
             return _orthonormalised(vectors, values) if self._has_frame else vectors
 
     def __repr__(self) -> str:
@@ -97,6 +103,7 @@ class Spectrum:
             f"positive, tolerance {self.tolerance:.1e}, {self.values.dtype})"
         )
 
+    @progress.read()
     def apply(self, f: Function, v: Tensor) -> Tensor:
         """The product ``f(H) v``, with ``f(0)`` on the null space.
 
@@ -111,7 +118,8 @@ class Spectrum:
         with exact_arithmetic(self.values.device):
             columns = columns.to(self.values)
             gains, null_gain = self._evaluate(f)
-            weights = self._project(columns)
+            with progress.part(1 / 2):
+                weights = self._project(columns)
             if self._has_frame:
                 result = self._expand(weights * (gains - null_gain).unsqueeze(1))
                 return _checked(result.add_(columns, alpha=null_gain)).reshape(v.shape)
@@ -120,6 +128,7 @@ class Spectrum:
                 result.add_(columns - self._expand(weights), alpha=null_gain)
             return _checked(result).reshape(v.shape)
 
+    @progress.read()
     def diagonal(self, f: Function) -> Tensor:
         """The P diagonal entries of ``f(H)``, with ``f(0)`` on the null space.
 
@@ -140,7 +149,7 @@ class Spectrum:
             # The second column sums the squares alone. What they lack of one is the null space's.
             weights = torch.stack([gains, torch.ones_like(gains)], 1)
             sums = gains.new_zeros(size, 2)
-            for part in spans(0, len(gains), tuning.eigenvector_entries // size):
+            for part in progress.track(spans(0, len(gains), tuning.eigenvector_entries // size)):
                 interrupts.deliver()
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
             return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
@@ -177,6 +186,9 @@ class Spectrum:
         ``f(λ) - f(0)`` it does no harm, so the null space is never projected out on its own.
         """
         return isinstance(self._basis, Frame)
+
+    def _shows_progress(self) -> bool | None:
+        return self._progress
 
     def _project(self, vectors: Tensor) -> Tensor:
         return self._coordinates.T @ self._basis.project(vectors)

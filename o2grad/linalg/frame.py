@@ -1,6 +1,6 @@
 """A frame `V` and signs `S`, which give a matrix of low rank as ``V S Vᵀ``."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Frame:
     def project(self, vectors: Tensor) -> Tensor:
         """``Vᵀ vectors``"""
         result = vectors.new_zeros(self.rank, vectors.shape[1])
-        for part, rows, columns in self.placed():
+        for part, rows, columns in self._tracked():
             result[columns] += part.times(vectors[rows])
         return result
 
@@ -41,7 +41,7 @@ class Frame:
 
     def add_expanded(self, out: Tensor, coordinates: Tensor, alpha: float = 1) -> None:
         """Add ``alpha V coordinates`` to `out`."""
-        for part, rows, columns in self.placed():
+        for part, rows, columns in self._tracked():
             part.add_transposed_times(out[rows], alpha * coordinates[columns])
 
     def to(self, dtype: torch.dtype, device: torch.device | None = None) -> "Frame":
@@ -56,7 +56,8 @@ class Frame:
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
         """The rows of `V` that are not known to be zero, a few at a time."""
-        for start, parts in self._stacks():
+        stacks = list(self._stacks())
+        for start, parts in progress.track(stacks, [parts[0].size for _, parts in stacks]):
             for span, entries in stacked_entries(parts):
                 yield slice(start + span.start, start + span.stop), entries.T
 
@@ -75,6 +76,10 @@ class Frame:
         for _, rows in self.tiles():
             factor = torch.linalg.qr(torch.cat([factor, rows.to(factor)]), mode="r").R
         return factor
+
+    def _tracked(self) -> Iterable[tuple[OuterSums, slice, slice]]:
+        placed = list(self.placed())
+        return progress.track(placed, [part.count * part.size for part, _, _ in placed])
 
     def _stacks(self) -> Iterator[tuple[int, list[OuterSums]]]:
         """For each first entry, the part of every band there, with zeros where it has none."""

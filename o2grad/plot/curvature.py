@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from o2grad.curvature import explain
 from o2grad.curvature.estimates import Trace
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.iterative import Density
@@ -17,6 +18,7 @@ from o2grad.errors import O2Error
 from o2grad.linalg.eigen import all_finite
 from o2grad.linalg.wide import widened
 from o2grad.plot.axes import axes_or_new, literal
+from o2grad.timing import progress
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,7 +95,9 @@ def spectrum(
     if by_layer:
         _expect(source, Hessian, "model.hessian(), since by_layer needs its layers")
         assert isinstance(source, Hessian)
-        values = {name: _eigenvalues(part) for name, part in source.by_layer().items()}
+        with progress.reading("plot.spectrum()", source._shows_progress(), explain.FOR_SPECTRUM):
+            layers = progress.track(source.by_layer().items())
+            values = {name: _eigenvalues(part) for name, part in layers}
     else:
         values = {"": _eigenvalues(source)}
     ax = axes_or_new(ax)

@@ -31,7 +31,7 @@ class _Read:
     """The state of a running read. It goes through stages, and `done` is a share of this one."""
 
     def __init__(self, name: str, delay: float, cheaper: str) -> None:
-        self._name, self._delay, self._cheaper = name, delay, cheaper
+        self._name, self._delay, self.cheaper = name, delay, cheaper
         self._began = self.stage_began = time.monotonic()
         self._next_drawing = self._began + delay
         self._bar: Any = None
@@ -88,12 +88,12 @@ class _Read:
         self._next_drawing = time.monotonic() + _REDRAW
 
     def _advise(self, left: float) -> None:
-        if self._cheaper and left > tuning.advice_seconds:
+        if self.cheaper and left > tuning.advice_seconds:
             from tqdm.auto import tqdm
 
-            message = f"{self._name} will take about {duration(left)}. {self._cheaper}"
+            message = f"{self._name} will take about {duration(left)}. {self.cheaper}"
             tqdm.write(f"o2grad: {message}", sys.stderr)
-            self._cheaper = ""
+            self.cheaper = ""
 
 
 _read: ContextVar[_Read | None] = ContextVar("read", default=None)
@@ -156,6 +156,12 @@ def note(name: str, text: str) -> None:
     if (read := _read.get()) is not None:
         read.notes[name] = text
         read.refresh()
+
+
+def drop_advice() -> None:
+    """Name no cheaper read, since the running one is that already."""
+    if (read := _read.get()) is not None:
+        read.cheaper = ""
 
 
 def part(share: float) -> AbstractContextManager[None]:

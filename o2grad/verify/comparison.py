@@ -17,6 +17,7 @@ from o2grad.errors import O2Error
 from o2grad.graph.walk import LEAF, MODULE_HOOK, Root, children, edge_of, forward_order, kind
 from o2grad.model import O2Model
 from o2grad.state.snapshot import trainable
+from o2grad.timing import progress
 from o2grad.verify.differences import Precision, Verdicts, judge
 from o2grad.verify.flat_loss import FlatLoss
 
@@ -58,10 +59,12 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
         )
     directions = whole_number(directions, "directions")
     unwarned = warnings.catch_warnings(action="ignore", category=HiddenCurvatureWarning)
-    with torch.inference_mode(False), torch.no_grad(), unwarned:
+    bar = progress.reading("check()", model._shows_progress())
+    with torch.inference_mode(False), torch.no_grad(), unwarned, bar:
         # Whatever a read refuses is refused here too.
-        hessian = model._hessian_from(x, y)
-        hessian @ hessian.gradient
+        with progress.aside():
+            hessian = model._hessian_from(x, y)
+            hessian @ hessian.gradient
         del hessian
         try:
             comparison = _Comparison(FlatLoss(model, x, y, widened=True), seed)
@@ -69,8 +72,9 @@ def check(model: O2Model, x: Any, y: Any = None, *, directions: int = 3, seed: i
             # The net insists on its own dtype, or holds other references to its parameters.
             comparison = _Comparison(FlatLoss(model, x, y, widened=False), seed)
         confirmed: set[str] = set()
-        for number in range(directions):
-            confirmed |= comparison.along_a_direction(moved=number > 0)
+        for number in progress.track(range(directions)):
+            with progress.aside():
+                confirmed |= comparison.along_a_direction(moved=number > 0)
     if unconfirmed := [layer for layer in comparison.layers if layer not in confirmed]:
         warnings.warn(
             f"check() found no error, but kinks or rounding kept it from confirming "

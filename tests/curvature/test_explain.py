@@ -107,3 +107,25 @@ def test_a_loader_is_judged_by_its_first_batch():
     assert row(hessian.explain(), "total").split()[2] == str(9 * (30 + 2))
     assert len(calls) == 1
     assert f"{hessian._exact.rank:,} × " in hessian.explain("eigh")
+
+
+@pytest.mark.parametrize("case", ["apart", "batch norm", "contrastive"])
+def test_the_seeds_of_a_frame_are_those_that_it_takes(case, tune):
+    tune(curvature_seeds=True)
+    net = resnet([3], 1).train(case == "batch norm")
+    criterion = (lambda out, y: CE(out @ out.T, y)) if case == "contrastive" else CE
+    model = O2Model(net, criterion)
+    loss = model.criterion(model(torch.randn(4, 3, 4, 4)), torch.arange(4))
+    part = model.hessian(loss).gauss_newton()
+    seeds = int(row(part.explain("eigh"), "the").split()[-2])
+    assert (seeds == 10) == (case == "apart")
+    samples = {len(rows.left) for rows, _, _ in part.eigh()._basis.placed()}
+    assert samples == {part._exact.frames.plan.rank // seeds}
+
+
+def test_a_layer_knows_of_the_passes_that_it_shares(tune):
+    tune(curvature_seeds=True)
+    layers = hessian_of(resnet([3], 1), torch.randn(4, 3, 4, 4), torch.arange(4)).by_layer()
+    assert row(layers["0"].explain("trace"), "total").split()[2] == "10"
+    layers["1"].eigvalsh()
+    assert row(layers["0"].explain("trace"), "total").split()[2] == "0"

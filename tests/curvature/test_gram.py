@@ -167,6 +167,7 @@ LOSSES = {
     "not convex": lambda out, y: (out.sigmoid() - y).square().sum(),
     "concave": lambda out, y: -MSE(out, y),
     "couples samples": lambda out, y: CE(out @ out.T, torch.arange(len(out))),
+    "through complex values": lambda out, y: (torch.fft.rfft(out) - 1j).abs().pow(3).sum(),
     "no diagonal": lambda out, y: (out[:, 0] * out[:, 1]).sum(),
     "ignores some": lambda out, y: F.cross_entropy(out, torch.tensor([0, -100, 2, -100])),
 }
@@ -179,7 +180,8 @@ def test_any_loss(name):
     hessian = hessian_of(net, LOSSES[name], x, y)
     assert_exact(hessian.to_dense(), expected)
     assert_spectrum_exact(first := hessian.restrict("0"), expected[:315, :315])
-    assert has_frame(first)
+    assert has_frame(first) == ("complex" not in name)
+    assert_exact(hessian.diagonal(), expected.diagonal())
 
 
 def test_a_smooth_activation_a_tied_weight_and_a_penalty_keep_their_terms():
@@ -302,6 +304,24 @@ def test_costs_choose_it_for_a_wide_layer_whose_core_would_not_fit(tune, backwar
     values = hessian_of(net, MSE, x, y).restrict("0").eigvalsh()
     assert_exact(values[-12:], torch.linalg.eigvalsh(outer @ outer.T / 6))
     assert not values[:-12].any() and sum(backward_passes) == 4
+
+
+def test_a_budget_that_the_frame_of_interacting_samples_exceeds_takes_the_core(tune):
+    tune(curvature_seeds=None)
+    net = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.Conv1d(4, 22, 3))
+    net.extend([nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(22, 10)]).float()
+    x, y = torch.randn(48, 3, 8).float(), torch.randint(10, (48,))
+    expected = torch.linalg.eigvalsh(hessian_of(net, CE, x, y).gauss_newton().to_dense())
+    part = hessian_of(net, CE, x, y, memory_budget="9MB").gauss_newton()
+    assert_exact(part.eigvalsh(), expected, 1e-4)
+
+
+def test_layers_share_no_passes_where_their_own_seeds_are_cheaper(tune, backward_passes):
+    tune(curvature_seeds=None)
+    net, x = mlp(200, 6, 4, 200), torch.randn(8, 200)
+    own = hessian_of(net, MSE, x, x).by_layer()["2"]
+    assert_exact(own.trace(), own.eigvalsh().sum())
+    assert not backward_passes and "curvature" not in own.explain("trace")
 
 
 def test_a_frame_that_does_not_fit_names_the_budget():

@@ -20,6 +20,7 @@ def test_the_lists_are_whole_and_right():
     files = (path for path in Path(internals.__file__).parent.glob("*.py") if path.stem != "names")
     source = "\n".join(path.read_text() for path in files)
     used = set(re.findall(r"torch(?:\.\w+)*\._[A-Za-z]\w*(?:\.\w+)*", source))
+    used = {path for path in used if not any(name.startswith(f"{path}.") for name in ALL)}
     # These two are looked for before they are used.
     assert used - {*ALL} == {"torch._dynamo", "torch.ops.mkldnn._linear_pointwise.default"}
     assert names.Absent not in map(names.lookup, ALL)

@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 import tqdm.auto
+from matplotlib.figure import Figure
 from torch import nn
 
-from o2grad import O2Error, O2Model
+from o2grad import O2Error, O2Model, check, plot
 from o2grad.timing import pace, progress
 from tests.helpers import zoo
 
@@ -148,6 +149,22 @@ def test_a_read_of_minutes_says_before_its_work_what_is_cheaper(name, advice, mo
     assert f"{name} will take about" in line and advice in line
     if name != "eigh()":
         assert "5 minutes" in line  # For three batches.
+
+
+def test_an_estimate_is_not_advised_to_be_one(tune, capsys):
+    tune(progress_delay=0, advice_seconds=-1)
+    over_three_batches()[1].traces(4)
+    assert "cheaper" not in capsys.readouterr().err
+
+
+def test_calls_of_many_reads_and_those_of_a_spectrum_have_one_bar(bars):
+    model, hessian = over_three_batches()
+    model.enable_progressbar()
+    plot.spectrum(hessian, Figure().subplots(), by_layer=True)
+    check(model, torch.randn(3, 3), torch.randn(3, 2))
+    hessian.eigh().diagonal(torch.exp)
+    names = [texts[0].partition(":")[0] for texts in bars]
+    assert names == ["plot.spectrum()", "check()", "eigh()", "diagonal()"]
 
 
 def test_a_failed_read_closes_its_bar(bars):
