@@ -1,6 +1,7 @@
 """Repairs under `torch.func` and forward mode, which leave no node to put a hook on."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,6 +72,17 @@ def _group_norm(
     return y if bias is None else y + bias.view(shape)
 
 
+def _power(fused: Callable[..., Tensor], input: Any, exponent: Any) -> Tensor:
+    """PyTorch masks the slope by the base where the exponent is zero, even if that varies."""
+    if not all(isinstance(each, Tensor) and each.is_floating_point() for each in (input, exponent)):
+        return fused(input, exponent)
+    level = (exponent == 0) & (input > 0)
+    # The slope of 0 ** 0 is a masked 0 * inf, whose own derivatives are NaN.
+    base = input if exponent.requires_grad else input.where((exponent != 0) | (input != 0), 1)
+    result = fused(base, exponent).to(torch.result_type(input, exponent))
+    return torch.where(level, (exponent * input.where(level, 1).log()).exp().to(result), result)
+
+
 def _hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
     return x.copy_(plain_hardsigmoid(x.clone())) if inplace else plain_hardsigmoid(x)
 
@@ -81,6 +93,7 @@ _UNFUSED: dict[object, Callable[..., Tensor]] = {
     F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
     F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
     F.hardsigmoid: _hardsigmoid,
+    **{fused: partial(_power, fused) for fused in (torch.pow, Tensor.pow, Tensor.__pow__)},
     **{patched.function: patched for patched in special.PATCHED.values()},
     **dict.fromkeys((Tensor.sinc, torch.special.sinc), special.PATCHED["SincBackward0"]),
     internals.fused_weight_norm: lambda direction, length, _: plain_weight_norm(direction, length),

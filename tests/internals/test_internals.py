@@ -262,6 +262,27 @@ def test_hearing_of_differentiable_backwards(x):
 def test_once_differentiable(x):
     nodes = [function.apply(x).grad_fn for function in (zoo._CubeOnce, zoo._CubeWithStaleFactor)]
     assert [*map(internals.is_once_differentiable, [*nodes, x.exp().grad_fn])] == [1, 0, 0]
+    assert internals.function_class(nodes[0]) is zoo._CubeOnce
+    assert internals.function_class(x.exp().grad_fn) is None
+
+
+def test_forward_mode_is_told_from_other_transforms(x):
+    seen = []
+
+    def note(value):
+        seen.append(internals.in_forward_mode())
+        return value.sum()
+
+    torch.func.grad(note)(x)
+    with torch.autograd.forward_ad.dual_level():
+        note(x)
+    assert seen == [False, True]
+
+
+def test_sparse_indices_keep_their_order_and_repeats():
+    indices = torch.tensor([[2, 0, 2]])
+    sparse = torch.sparse_coo_tensor(indices, torch.ones(3), check_invariants=True)
+    assert internals.sparse_indices(sparse).equal(indices)
 
 
 def test_unpack_hooks(x):

@@ -88,3 +88,19 @@ def test_only_a_matrix_that_varies_is_refused():
     learned = model(x)[0]
     with pytest.raises(O2Error, match="Forward mode"):
         model.hessian(FORWARD["jvp"](lambda b: linalg.solve(learned, b), x[:2]).sin().sum())
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda a: linalg.eigh(a + a.mT).eigenvectors ** 2,
+        lambda a: (a - a.detach().tril()).cumprod(1),
+    ],
+    ids=["eigh", "cumprod at zero"],
+)
+def test_a_tangent_whose_gradient_is_nan_is_refused(operator):
+    model = O2Model(Net(lambda m, x: operator(m.body(x)), body=matrices()))
+    x = torch.randn(3, 3)
+    with pytest.raises(O2Error, match="derivatives are not"):
+        model.hessian(FORWARD["jvp"](model, x).sin().sum()).to_dense()
+    assert model.hessian(in_reverse(model, x).sin().sum()).to_dense().isfinite().all()

@@ -321,13 +321,26 @@ UNDER_A_DERIVATIVE = {
 }
 
 
+SLOPES = {
+    "autograd": lambda f, x: torch.autograd.grad(f(x), x, create_graph=True)[0],
+    "func.grad": lambda f, x: torch.func.grad(f)(x),
+    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("how", SLOPES)
 @pytest.mark.parametrize("name", UNDER_A_DERIVATIVE)
-def test_special_points_under_an_input_derivative(name):
+def test_special_points_under_an_input_derivative(name, how):
     net = Net(lambda m, x: UNDER_A_DERIVATIVE[name](m.layer(x)), layer=nn.Linear(1, 2))
     net.layer.bias.data.zero_()
     model, x = O2Model(net), torch.tensor([[0.0], [1e-7], [0.1], [1]], requires_grad=True)
 
     def loss():
-        return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0].sin().sum()
+        return SLOPES[how](lambda x: model(x).sin().sum(), x).sin().sum()
 
-    assert_matches_differences(model.hessian(loss()).to_dense(), loss, net)
+    if (name, how) == ("polynomial features", "jacfwd"):  # Its formula takes the logarithm of zero.
+        with pytest.raises(O2Error, match="derivatives are not"):
+            model.hessian(loss())
+    else:
+        assert_matches_differences(model.hessian(loss()).to_dense(), loss, net)
