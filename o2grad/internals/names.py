@@ -27,6 +27,7 @@ FOR_READS = (
     "torch._C._has_storage",
     "torch._C._storage_Use_Count",
     "torch._weight_norm",
+    "torch.autograd.Variable._execution_engine.queue_callback",
     "torch.autograd.forward_ad._current_level",
     "torch.autograd.graph._engine_run_backward",
     "torch.nn.modules.batchnorm._NormBase",

@@ -37,7 +37,7 @@ def remove(path, monkeypatch):
     [
         path
         for path in names.FOR_READS
-        if not re.search("_functions|hooks|Function|functorch", path)
+        if not re.search("_functions|hooks|Function|functorch|queue", path)
     ],
 )
 def test_training_goes_on_and_reads_are_refused(path, monkeypatch):
