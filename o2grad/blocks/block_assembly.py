@@ -115,6 +115,7 @@ class BlockAssembly:
             return (
                 (site is not source or overwrites)
                 and site not in self._mixed
+                and site.layer.delta.device == source.layer.delta.device
                 and part.parameter in self._untouched
                 and copies * part.size <= budgeted_limit(tuning.joined_entries)
             )

@@ -155,7 +155,8 @@ def test_recurrent_layers(family, options, form):
     net = family(2, 3, **options)
     if form == "packed":
         sequences = [torch.randn(steps, 2) for steps in (3, 11, 1, 9)]
-        inputs = (pack_sequence(sequences, enforce_sorted=False),)
+        with torch.device("cpu"):  # For the lengths.
+            inputs = (pack_sequence(sequences, enforce_sorted=False),)
     elif form == "batch":
         inputs = (torch.randn(9, 10, 2, requires_grad=True),)
     else:

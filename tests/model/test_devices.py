@@ -140,4 +140,9 @@ def test_layers_on_two_devices(devices, every_strategy):
     model.criterion(model(x), y.to(devices[1])).backward()
     for _ in every_strategy():
         assert_exact(model.get_hessian(), expected.to(devices[0]))
+        hessian = model.hessian()
+        assert_exact(hessian.diagonal(), expected.diag().to(devices[0]))
+        assert_exact(hessian.eigvalsh(), torch.linalg.eigvalsh(expected).to(devices[0]))
+    assert_exact(hessian.top(1)[0], hessian.eigvalsh()[-1:])
+    assert hessian.trace(8).isfinite()
     assert_exact(model.hessian_over([(x, y)] * 2).to_dense(), expected.to(devices[0]))

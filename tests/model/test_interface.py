@@ -50,7 +50,7 @@ def test_forms(case, data, as_type, diagonal_blocks):
         for a, row in blocks.items():
             assert list(row) == ([a] if diagonal_blocks else list(SPANS))
             for b, block in row.items():
-                assert_exact(dense(block, as_type), expected[SPANS[a], SPANS[b]])
+                assert_exact(dense(block, as_type).cpu(), expected[SPANS[a], SPANS[b]].cpu())
 
 
 def test_from_input_takes_several_arguments_and_leaves_the_record(case):
