@@ -38,8 +38,8 @@ _FROZEN_STATISTICS = (
     "normalisation out in simpler operations."
 )
 _SPARSE = (
-    "o2grad does not support this operation on a sparse tensor that depends on the parameters. "
-    "Call to_dense() on that tensor first, and use the dense operation."
+    "o2grad cannot read this operation on a sparse tensor. Call to_dense() on that tensor first, "
+    "and use the dense operation."
 )
 _FAILED = (
     "Differentiating its backward failed: {}. Write that operation in simpler ones, or freeze the "
