@@ -196,7 +196,7 @@ class _Search:
             rest.addmm_(inner(rest, vectors), vectors, alpha=-1)
             if (square := norms(rest).square()) > 0.1:
                 quotient = inner(self._times(rest), rest) / square
-                if self._goal.key(quotient.cpu()) > self._threshold(values):
+                if self._goal.key(quotient).item() > self._threshold(values).item():
                     return True
         return False
 

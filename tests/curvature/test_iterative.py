@@ -175,13 +175,13 @@ def test_the_solvers_report_their_residuals():
     b = torch.randn(2, 100) * torch.tensor([[1e3], [1e-3]])
     x = Minres(values.mul, b, 1e-4, 100, heard.append).solve()
     assert heard[0] == pytest.approx(1) and heard == sorted(heard, reverse=True)
-    assert ((x * values - b).norm(dim=1) / b.norm(dim=1)).max() == pytest.approx(heard[-1])
+    assert ((x * values - b).norm(dim=1) / b.norm(dim=1)).max().item() == pytest.approx(heard[-1])
 
     goal, generator = lanczos.Goal(2, torch.positive, 1e-4, 1000, False), torch.Generator(b.device)
     heard.clear()
     top, rows = lanczos.extreme_pairs(lambda _: values.mul, goal, b[:0], 2, generator, heard.append)
     assert heard[0] > 1e-2
-    assert (rows * (values - top[:, None])).norm(dim=1).max() / 4 == pytest.approx(heard[-1])
+    assert (rows * (values - top[:, None])).norm(dim=1).max().item() / 4 == pytest.approx(heard[-1])
 
 
 @pytest.mark.parametrize("options", [{"max_steps": 3}, {"tol": 1e-30}, {"tol": 0}])

@@ -208,6 +208,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["global", "its own"])
+@pytest.mark.cpu
 def test_one_fixed_operator_whatever_happens_later(generator):
     net, teacher = zoo.mlp(nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh()), nn.Linear(2, 2)
     loader = DataLoader(Noisy(), 4, shuffle=True, generator=generator)
