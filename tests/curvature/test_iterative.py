@@ -18,6 +18,7 @@ from tests.helpers.zoo import SOUND, after_backward
 
 def quadratic(values, vectors=None):
     """A Hessian with these eigenvalues, and its eigenvectors, which are random by default."""
+    values = values.to(torch.get_default_device())
     if vectors is None:
         vectors = torch.linalg.qr(torch.randn(len(values), len(values), dtype=values.dtype)).Q
     net = nn.Linear(len(values), 1, bias=False, dtype=values.dtype)

@@ -7,8 +7,20 @@ import torch
 from torch import nn
 
 from benchmarks.workloads import WORKLOADS, mlp
-from o2grad import CGD, Lyapunov, O2Model, Spectrum, dynamics, game_jacobian, internals, recompute
+from o2grad import (
+    CGD,
+    Lyapunov,
+    O2Error,
+    O2Model,
+    Spectrum,
+    dynamics,
+    game_jacobian,
+    internals,
+    recompute,
+)
+from o2grad.linalg import eigen
 from o2grad.memory import budget
+from o2grad.state import modes
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, watched
 from tests.helpers.zoo import SOUND, after_backward
@@ -146,3 +158,59 @@ def test_layers_on_two_devices(devices, every_strategy):
     assert_exact(hessian.top(1)[0], hessian.eigvalsh()[-1:])
     assert hessian.trace(8).isfinite()
     assert_exact(model.hessian_over([(x, y)] * 2).to_dense(), expected.to(devices[0]))
+
+
+@pytest.mark.parametrize(
+    "lack", [TypeError("Cannot convert to float64"), NotImplementedError("aten::_linalg_eigh")]
+)
+def test_what_a_device_without_float64_lacks_is_one_error(lack, monkeypatch):
+    cpu = torch.device("cpu")
+    with pytest.raises(type(lack)), modes.exact_arithmetic(cpu):
+        raise lack
+    monkeypatch.setattr(modes, "has_float64", lambda device: False)
+    with pytest.raises(O2Error, match=rf"\.cpu\(\).*{lack}"), modes.exact_arithmetic(cpu):
+        raise lack
+    with pytest.raises(TypeError, match="a mistake"), modes.exact_arithmetic(cpu):
+        raise TypeError("a mistake")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_large_eigenproblem_goes_to_the_cpu(monkeypatch):
+    solve, devices = torch.linalg.eigh, []
+    monkeypatch.setattr(
+        torch.linalg, "eigh", lambda m, *a: devices.append(m.device.type) or solve(m, *a)
+    )
+    monkeypatch.setattr(eigen, "MOST_ROWS_ON_GPU", 2)
+    for size in (2, 3):
+        values = torch.arange(1.0, size + 1, device=CUDA)
+        assert_exact(eigen.eigh(values.diag())[0], values)
+    assert devices == ["cuda", "cpu"]
+
+
+def test_a_singular_point_is_refused_only_where_a_seed_moves_it():
+    """On a GPU, the sweep leaves this check to the end of the read."""
+    model, x = O2Model(nn.Linear(2, 1, bias=False)), torch.tensor([[0.0, 0.0], [1.0, 1.0]])
+    nn.init.ones_(model.module.weight)
+    hessian = model.hessian(model(x).pow(1.5).sum())
+    assert_exact(hessian.to_dense(), torch.full((2, 2), 0.75 / 2**0.5))
+    with pytest.raises(O2Error, match="derivatives are not"):
+        model.hessian((model(x) - 2 * x[:, :1]).pow(1.5).sum()).to_dense()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_lyapunov_takes_the_nodes_of_a_devices_thread_for_fresh():
+    net = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Tanh(), nn.Conv1d(2, 1, 3)).cuda()
+    model, optimizer = O2Model(net), torch.optim.SGD(net.parameters(), 0.01, foreach=False)
+
+    def penalty():
+        x = torch.randn(4, 1, 5, device=CUDA, requires_grad=True)
+        output = model(x)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return model.watch(output.mean() + slope.square().sum())
+
+    with Lyapunov(model, optimizer, k=1) as run:
+        for _ in range(4):
+            optimizer.zero_grad()
+            penalty().backward()
+            optimizer.step()
+    assert run.exponents().isfinite().all()
