@@ -34,6 +34,7 @@ from o2grad.linalg.tiles import length, regions, spans
 from o2grad.linalg.twin import twin_squares, twin_squares_into, twin_triangles_into
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 
@@ -248,7 +249,7 @@ class BlockAssembly:
 
         left = right.T.contiguous()  # [k, n]
         parts = source.parameter_regions(1, length(chunk[1]), limit, bias=False)
-        for _, o, k in self._sink.iterate(parts):
+        for _, o, k in self._sink.iterate(progress.track(parts)):
             channels = _shift(o, chunk[1])
             span = slice(channels.start if halved else 0, columns.channels)
             values = twin_squares(curvature[o, span], left[k], right)[None, :, :, None]

@@ -9,6 +9,7 @@ from o2grad.errors import O2Error
 from o2grad.linalg.kernels import bmm, multiplier, transposed
 from o2grad.linalg.tiles import spans
 from o2grad.state import interrupts
+from o2grad.timing import progress
 
 
 def twin_matmul(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
@@ -68,13 +69,13 @@ def twin_squares_into(out: Tensor, curvature: Tensor, patches: Tensor, limit: in
     by_blas = multiplier(left[:1].expand(rows * channels, -1), patches) is torch.mm
     if by_blas and count <= fan_in and out.stride()[2:] == (fan_in, 1):
         weights, out = curvature.mT.contiguous().unsqueeze(3), out.flatten(2)
-        for i in groups:
+        for i in progress.track(groups):
             right = (weights[i] * patches.unsqueeze(1)).flatten(2)
             for j in cuts:
                 interrupts.deliver()
                 torch.bmm(left[j].expand(len(right), -1, -1), right, out=out[i, j])
         return
-    for i, j in itertools.product(groups, cuts):
+    for i, j in progress.track(itertools.product(groups, cuts)):
         interrupts.deliver()
         out[i, j] = twin_squares(curvature[i], left[j], patches)
 
@@ -89,7 +90,8 @@ def twin_triangles_into(
     """
     left, fan_in = patches.T.contiguous(), patches.shape[1]
     bands = [(j, patches[:, j.start :].contiguous()) for j in spans(0, fan_in, rows)]
-    for i, weights in enumerate(curvature, first):
+    costs = range(len(block) - first, len(block) - first - len(curvature), -1)
+    for i, weights in progress.track(enumerate(curvature, first), costs):
         across, down = block[i, :, i:].transpose(0, 1), block[i + 1 :, :, i]  # [k, j, l]
         for j, right in bands:
             interrupts.deliver()
