@@ -182,7 +182,7 @@ REFUSALS = {
         "segment_reduce .*",
         "simpler ones",
     ),
-    "infinite slope": (lambda h: (h * torch.arange(4)).abs().sqrt(), "sqrt .*", "epsilon"),
+    "infinite slope": (lambda h: (h - h.detach()).abs().sqrt(), "sqrt .*", "epsilon"),
     "NaN": (lambda h: h.log().sin(), "sin .*", "NaN"),
     "wrong gradient": (
         lambda h: h.as_strided_scatter(h[:2, :2], (2, 2), (2, 1)),

@@ -526,6 +526,12 @@ def _once_per_name(oracle):
     return shared
 
 
+def _written_out(bce):
+    """PyTorch's double backward of `BCELoss` adds 1e-12 to a denominator, so it is no reference."""
+    reduce = getattr(torch, bce.reduction)
+    return lambda p, y: -reduce(y * p.log() + (1 - y) * (-p).log1p())
+
+
 @_once_per_name
 def reference(case):
     """Dense Hessian by double backward, one row at a time, from one forward pass.
@@ -533,9 +539,11 @@ def reference(case):
     ``case`` is a name, a builder or a built tuple. Rows follow the trainable
     entries of ``model.parameters()``. The result is not symmetrised.
     """
-    model, *rest = _build(case)
+    model, criterion, *rest = _build(case)
     params = [p for p in model.parameters() if p.requires_grad]
-    loss = _loss(model, *rest)
+    if isinstance(criterion, nn.BCELoss):
+        criterion = _written_out(criterion)
+    loss = _loss(model, criterion, *rest)
     gradient = _flat(
         torch.autograd.grad(loss, params, create_graph=True, allow_unused=True), params
     )
