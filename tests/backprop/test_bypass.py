@@ -95,7 +95,7 @@ CHANGES = {
     "reversed": torch.neg,
     "scaled a little": lambda g: 1.001 * g,
     "clipped": lambda g: g.clamp(max=0.9 * g.max()),
-    "one sample dropped": lambda g: g * (torch.arange(len(g)) > 0)[:, None],
+    "one sample dropped": lambda g: g * (torch.arange(len(g), device=g.device) > 0)[:, None],
 }
 
 

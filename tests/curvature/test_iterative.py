@@ -18,7 +18,6 @@ from tests.helpers.zoo import SOUND, after_backward
 
 def quadratic(values, vectors=None):
     """A Hessian with these eigenvalues, and its eigenvectors, which are random by default."""
-    values = values.to(torch.get_default_device())
     if vectors is None:
         vectors = torch.linalg.qr(torch.randn(len(values), len(values), dtype=values.dtype)).Q
     net = nn.Linear(len(values), 1, bias=False, dtype=values.dtype)
@@ -69,8 +68,9 @@ def test_zoo(name):
     ids=["no gap", "repeated", "rank below k", "identity", "tiny"],
 )
 def test_awkward_spectra(values, which, any_basis):
-    hessian, vectors = quadratic(values.double())
-    assert_top(hessian, vectors * values.double() @ vectors.T, 6, which)
+    values = values.to(torch.get_default_device(), torch.float64)
+    hessian, vectors = quadratic(values)
+    assert_top(hessian, vectors * values @ vectors.T, 6, which)
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

@@ -208,7 +208,7 @@ def test_lyapunov_takes_the_nodes_of_a_devices_thread_for_fresh():
         (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
         return model.watch(output.mean() + slope.square().sum())
 
-    with Lyapunov(model, optimizer, k=1) as run:
+    with Lyapunov(model, optimizer, k="all") as run:
         for _ in range(4):
             optimizer.zero_grad()
             penalty().backward()
