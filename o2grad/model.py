@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -395,6 +395,8 @@ class O2Model(nn.Module):
         elif type(self) is O2Model and self._is_the_nets(name):
             # Kept here, a new head would read back as the net's own, and never run.
             return setattr(self.module, name, value)
+        elif isinstance(value, nn.Parameter) and self._is_the_nets(name):
+            internals.tensor_tables(self)[0][name] = None  # Or PyTorch finds the name taken.
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -405,6 +407,25 @@ class O2Model(nn.Module):
         if name.startswith("_") or name == "module" or "_watcher" not in vars(self):
             return False
         return not internals.has_own(self, name) and hasattr(self.module, name)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call a function on each module inside. The wrapper would show it the weights twice.
+
+        Args:
+            fn: As for `torch.nn.Module.apply`.
+        """
+        for child in self.children():
+            child.apply(fn)
+        return self
+
+    def _get_name(self) -> str:
+        """A Hugging Face net's own name, by which `Trainer` knows whether to shift the labels."""
+        if not hasattr(net := self.module, "save_pretrained"):
+            return type(self).__name__
+        return type(getattr(net, "get_base_model", lambda: net)()).__name__
+
+    def __repr__(self) -> str:
+        return type(self).__name__ + super().__repr__().removeprefix(self._get_name())
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The state as for any module, with the net's keys under ``"module."``.

@@ -240,7 +240,7 @@ class _TapeBuilder:
                 if isinstance(operation, Generic) and graph.hides_parameter(operation.strays):
                     raise O2Error(_STRAY)
                 if isinstance(operation, Generic) and operation.may_hide_curvature:
-                    warn_if_hiding(node, graph.first_parameter)
+                    warn_if_hiding(node, bool(operation.strays), graph.first_parameter)
             if operation.singular and all(d is None or d.isfinite().all() for d in given):
                 singularities.append(graph.place(node))
             for slot, result, want in zip(inputs, results, wanted, strict=True):

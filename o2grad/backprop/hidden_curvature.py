@@ -1,66 +1,26 @@
-"""Warning of a custom `Function` whose backward may use a slope that its forward has stored.
+"""Warning of a custom `Function` whose backward uses a slope that has no graph.
 
-Such a value has no graph, so it passes for a constant, and its curvature is lost. The graph cannot
-tell it from a true constant, such as a mask or an argument. The source of `forward` can.
+Its forward may have stored that slope, or its backward may detach it. It then passes for a
+constant, and its curvature is lost. The graph cannot tell it from a true constant, such as a mask.
+So the backward is traced, and the source of `forward` says which stored values vary.
 """
 
-import ast
-import inspect
-import textwrap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from o2grad import internals
-from o2grad.graph.walk import kind
+from o2grad.backprop.stored_values import is_flat, varying_stores
+from o2grad.graph.engine import backward_through
+from o2grad.graph.walk import kind, placeholder
 from o2grad.internals import Node
 from o2grad.state.containers import find
-
-# The results of these do not change with the values of their operands, or change only in steps.
-_FLAT = frozenset(
-    [
-        "shape",
-        "size",
-        "numel",
-        "dim",
-        "ndim",
-        "len",
-        "dtype",
-        "device",
-        "bool",
-        "int",
-        "long",
-        "sign",
-        "sgn",
-        "round",
-        "floor",
-        "ceil",
-        "trunc",
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "eq",
-        "ne",
-        "any",
-        "all",
-        "argmax",
-        "argmin",
-        "argsort",
-        "indices",
-        "isfinite",
-        "isnan",
-        "one_hot",
-        "bernoulli",
-    ]
-)
-# These take only their dtype or shape from their arguments.
-_CASTS = frozenset({"to", "type_as", "view_as", "reshape_as", "expand_as"})
-_SAVED = "save_for_backward"
 
 _warned = WeakIdKeyDictionary()
 """For a parameter, the `Function`s that reads by it have warned of."""
@@ -70,115 +30,96 @@ class HiddenCurvatureWarning(UserWarning):
     """A custom `Function` may make the Hessian wrong. `o2grad.check` tells."""
 
 
-def warn_if_hiding(node: Node, parameter: Tensor) -> None:
-    """Warn if the custom `Function` behind `node` is suspect, once for each `parameter`."""
+def warn_if_hiding(node: Node, has_strays: bool, parameter: Tensor) -> None:
+    """Warn if the custom `Function` behind `node` is suspect, once for each `parameter`.
+
+    It is if it `has_strays`: if its backward depends on leaves that are none of its inputs.
+    """
     function = internals.function_class(node)
     if function in (warned := _warned.setdefault(parameter, set())):
         return
-    stored = {index: [value] for index, value in enumerate(node.saved_tensors)}
-    values: dict[int | str, list[Any]] = {
-        name: list(find((Tensor, np.ndarray, float), value)) for name, value in vars(node).items()
-    }
-    bare = {key for key, found in (values | stored).items() if any(map(_may_be_slope, found))}
-    if not bare:
-        return
-    try:
-        bare &= _varying_stores(function, node.needs_input_grad, len(stored))
-    except (OSError, TypeError, SyntaxError, IndexError):  # There is no source to read.
-        bare &= stored.keys() | {key for key in values if any(find(Tensor, values[key]))}
-    if bare:
+    if has_strays or _uses_bare_slope(node):
         warned.add(function)
         warnings.warn(
-            f"The Function {kind(node).removesuffix('Backward')} stores a value that its forward "
-            "has computed from a varying input. That has no graph, so the Hessian lacks any "
-            "curvature that comes through it. Run o2grad.check(model, x, y) to find out. To mend "
-            "it, save the input and compute that value in backward.",
+            f"The backward of the Function {kind(node).removesuffix('Backward')} uses a value that "
+            "may vary with its input, but has no graph, since it was stored or detached. The "
+            "Hessian lacks any curvature that comes through it. Run o2grad.check(model, x, y) to "
+            "find out. To mend it, save the input, and compute that value from it in backward.",
             HiddenCurvatureWarning,
             stacklevel=2,
         )
 
 
-def _may_be_slope(value: Any) -> bool:
-    """Whether a value has no graph, and is neither made of integers nor a mask."""
-    if isinstance(value, Tensor):
-        if value.requires_grad or not value.is_floating_point() or value.is_sparse:
-            return False
-    elif not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
-        return isinstance(value, float)
-    zeros, ones = value == 0, value == 1
-    return not (zeros.any() and ones.any() and (zeros | ones).all())
+def _uses_bare_slope(node: Node) -> bool:
+    stored: dict[int | str, Any] = dict(enumerate(node.saved_tensors)) | vars(node)
+    count = len(node.saved_tensors)
+    varying = varying_stores(internals.function_class(node), node.needs_input_grad, count)
+    # No mode sees what is done with numbers and arrays.
+    if any(find((float, np.ndarray), stored.get(key)) for key in varying or ()):
+        return True
+    constants = [] if varying is None else [stored[key] for key in stored.keys() - varying]
+    upstream = [
+        (placeholder((node, number)) + 1).requires_grad_()
+        for number in range(internals.output_count(node))
+        if placeholder((node, number)).is_floating_point()
+    ]
+    if len(upstream) < internals.output_count(node):
+        return bool(varying) and any(map(_may_be_slope, find(Tensor, [*stored.values()])))
+    tracer = _SlopeTracer(find(Tensor, constants), trusts_others=varying == set())
+    with torch.enable_grad():
+        given = [each.clone() for each in upstream]
+        with tracer:
+            backward_through(node, given)
+    return tracer.found
 
 
-def _varying_stores(function: Any, varies: Iterable[bool], count: int) -> set[int | str]:
-    """The attributes of ``ctx``, and those of its `count` saved tensors, that come from inputs."""
-    is_separate = "setup_context" in vars(function)
-    source = inspect.getsource(function.setup_context if is_separate else function.forward)
-    tree = ast.parse(textwrap.dedent(source)).body[0]
-    assert isinstance(tree, ast.FunctionDef)
-    context, *arguments = (each.arg for each in (*tree.args.posonlyargs, *tree.args.args))
-    rest = [tree.args.vararg.arg] if tree.args.vararg else []
-    chosen = [name for name, flag in zip(arguments, varies, strict=False) if flag]
-    assignments = list(_assignments(tree))
-    if is_separate:  # Its arguments are the tuple of inputs and the output.
-        names = next((t for t, v in assignments if _names(v) == {arguments[0]} and len(t) > 1), [])
-        chosen = [name for name, flag in zip(names, varies, strict=False) if flag]
-        chosen += arguments[1:] if names else arguments
-    varying: set[Any] = {*chosen, *rest}
-    for _ in assignments:  # In a loop, a later line may feed an earlier one.
-        varying.update(*(names for names, value in assignments if _names(value) & varying))
-    found: set[int | str] = {n.partition(".")[2] for n in varying if n.startswith(f"{context}.")}
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == _SAVED:
-            each = [bool(_names(argument) & varying) for argument in call.args]
-            each = each if len(each) == count else [any(each)] * count
-            found.update(index for index, flag in enumerate(each) if flag)
-    return found
+class _SlopeTracer(TorchFunctionMode):
+    """Follows the values without a graph through a backward, until one enters a value with one.
+
+    A value that it has not seen made is suspect, unless it is among the `constants` or the tracer
+    `trusts_others`.
+    """
+
+    def __init__(self, constants: Iterable[Tensor], trusts_others: bool) -> None:
+        super().__init__()
+        self.found, self._trusts_others = False, trusts_others
+        self._is_suspect = {_memory(tensor): False for tensor in constants}
+        self._alive: list[Tensor] = []
+        """The values that it has seen, so that no other can take their memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        operands = [] if is_flat(name) else find(Tensor, (args, kwargs))
+        if name in ("to", "type_as", "view_as", "expand_as"):
+            operands = operands[:1]
+        elif name.startswith("new_") or name.endswith("_like"):
+            operands = operands[1:]
+        varies = any(each.requires_grad for each in operands)
+        is_tainted = any(map(self._is_tainted, operands))
+        if isinstance(result, np.ndarray | float | list) and (varies or is_tainted):
+            self._trusts_others = False  # It may come back as any tensor.
+        for each in find(Tensor, args[0] if name == "__setitem__" else result):
+            if each.requires_grad:
+                self.found |= is_tainted
+            elif operands or is_flat(name):
+                self._is_suspect[_memory(each)] = varies or is_tainted
+                self._alive.append(each)
+        return result
+
+    def _is_tainted(self, tensor: Tensor) -> bool:
+        is_suspect = self._is_suspect.get(_memory(tensor), not self._trusts_others)
+        return is_suspect and _may_be_slope(tensor)
 
 
-def _assignments(tree: ast.AST) -> Iterator[tuple[list[str], ast.AST]]:
-    """The names that each statement binds or changes, with the expression that they get."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assign):
-            for target in node.targets:
-                left, right = getattr(target, "elts", []), getattr(node.value, "elts", [])
-                pairs = zip(left, right, strict=True) if 0 < len(left) == len(right) else None
-                for each, value in pairs or [(target, node.value)]:
-                    yield _targets(each), value
-        elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value:
-            yield _targets(node.target), node.value
-        elif isinstance(node, ast.For):
-            yield _targets(node.target), node.iter
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            yield [name for each in _changed(node.value) for name in _targets(each)], node.value
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
-def _changed(call: ast.Call) -> list[ast.expr]:
-    """What a call whose result is dropped writes to: a method its object, a kernel any operand."""
-    if isinstance(method := call.func, ast.Attribute):
-        if method.attr == _SAVED or method.attr.startswith("mark_"):
-            return []
-        if method.attr.endswith("_") or method.attr in ("append", "extend"):
-            return [method.value]
-    return [*call.args, *(keyword.value for keyword in call.keywords)]
-
-
-def _targets(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Tuple | ast.List):
-        return [name for each in node.elts for name in _targets(each)]
-    if isinstance(node, ast.Subscript | ast.Starred):
-        return _targets(node.value)
-    return [ast.unparse(node)] if isinstance(node, ast.Name | ast.Attribute) else []
-
-
-def _names(node: ast.AST) -> set[str]:
-    """The names on whose values an expression depends smoothly."""
-    called = node.func if isinstance(node, ast.Call) else node
-    name = getattr(called, "attr", None) or (called is not node and getattr(called, "id", "")) or ""
-    if isinstance(node, ast.Compare) or name.rstrip("_") in _FLAT:
-        return set()
-    if name.endswith("_like") or name.startswith("new_"):
-        return set()
-    if name in _CASTS and isinstance(called, ast.Attribute):
-        return _names(called.value)
-    own = {ast.unparse(node)} if isinstance(node, ast.Name | ast.Attribute) else set()
-    return own.union(*map(_names, ast.iter_child_nodes(node)))
+def _may_be_slope(value: Tensor) -> bool:
+    """Whether a value has no graph, and is neither made of integers nor a mask, scaled or not."""
+    if value.requires_grad or not value.is_floating_point() or value.layout != torch.strided:
+        return False
+    others = value[value != 0]
+    return not (0 < len(others) < value.numel() and (others == others[0]).all())

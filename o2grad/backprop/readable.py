@@ -137,14 +137,13 @@ class ReadableGraph:
         """Raise if the parameters get other gradients than those of `nodes`. Call it last."""
         names = {key: self._names[number] for key, number in self._numbers.items()}
         reached = set(map(self.parameter, self.nodes))
-        unused = {key: name for key, name in names.items() if self._numbers[key] not in reached}
-        if unused and self._outside:
-            bypass.refuse_hidden_uses(self._outside, unused, self.working_on)
-        if ProducedGradients.of(self._roots):
-            inside = self._original
+        is_any_unused = not reached.issuperset(self._numbers.values())
+        suspects = [node for node in self._outside if is_any_unused or bypass.holds_layer(node)]
+        bypass.refuse_hidden_uses(suspects, names, self.working_on)
+        for produced in ProducedGradients.among(inside := self._original):
             ends = {e for node in inside for e in node.next_functions if e[0] not in inside}
             bypass.compare_with_training(
-                self._roots, names, None if self._chosen else ends, self.working_on
+                produced, names, None if self._chosen else ends, self.working_on
             )
 
     def resolve(self, edge: Edge) -> Edge:

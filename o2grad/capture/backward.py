@@ -56,7 +56,7 @@ def backward(
                 opaque.snapshot.add_module(module)
             stack.enter_context(opaque.observing())
         if seal:
-            _note_produced(stack, roots, survey, watchers, opaque.nodes if opaque else [])
+            _note_produced(stack, roots, survey, watchers, seal)
         if seal and inputs is not None:
             seal.forget_use()
         # A sealed graph is retained, so that a read can run its nodes. `Seal.spend` then frees it
@@ -81,12 +81,12 @@ def _note_produced(
     roots: list[Root],
     survey: Survey,
     watchers: list[Watcher],
-    opaque: list[internals.Node],
+    seal: Seal,
 ) -> None:
     """If code of the user's may run in this backward, note what it gives until `stack` closes."""
     is_hooked = hooks.may_be_hooked(survey.nodes)
-    if is_hooked or any(map(internals.is_python, opaque)):
-        produced = ProducedGradients(roots)
+    if is_hooked or (seal.opaque and any(map(internals.is_python, seal.opaque.nodes))):
+        seal.attachments.append(produced := ProducedGradients(roots, survey))
         parameters = (p for watcher in watchers for p in watcher.inventory().parameters.values())
         stack.enter_context(produced.counting(survey, parameters))
         if is_hooked:

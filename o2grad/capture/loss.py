@@ -4,7 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.state.containers import tensors_in
 from o2grad.state.kernels import readable_on
+
+_LOSS_OPTIONS = ("reduction", "weight", "pos_weight", "ignore_index", "label_smoothing")
 
 
 class WatchedLoss(Tensor):
@@ -151,13 +153,23 @@ class O2Loss(nn.Module):
             super().__setattr__(name, value)
         elif isinstance(self.function, nn.Module) or hasattr(self.function, name):
             setattr(self.function, name, value)
-        elif name in _argument_names(self.function):
+        elif name in _LOSS_OPTIONS or name in _argument_names(self.function):
             raise O2Error(
                 f"This criterion is a function, so setting {name!r} on it would change nothing. "
-                f"Assign model.criterion = functools.partial(function, {name}=...)."
+                f"Assign another: model.criterion = functools.partial(function, {name}=...)."
             )
         else:
             super().__setattr__(name, value)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call a function on each module inside. The wrapper would show it the options twice.
+
+        Args:
+            fn: As for `torch.nn.Module.apply`.
+        """
+        for child in self.children():
+            child.apply(fn)
+        return self
 
     def _may_be_option(self, name: str) -> bool:
         if name.startswith("_") or name == "function" or "_watcher" not in vars(self):

@@ -93,7 +93,7 @@ class Watcher:
         self._leftovers: list[Leftovers] = []
         wrapped_nets.add(module)
         if self.enabled:
-            hooks.note()
+            hooks.look_for_new()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self.module, self.is_on)

@@ -32,6 +32,8 @@ class NetsSignature:
             return self._of_class
         if torch.compiler.is_dynamo_compiling():  # It cannot trace the making of a method.
             return partial(self._function, wrapper)
+        if not vars(wrapper):  # It is being unpickled.
+            return MethodType(self._function, wrapper)
         if (function := vars(wrapper).get(CACHE)) is None:
             function = self._function
             with suppress(TypeError, ValueError):  # TorchScript's methods have no signature.

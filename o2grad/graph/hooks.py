@@ -4,6 +4,7 @@ A node does not show its hooks. But PyTorch numbers all hooks in the process, so
 only o2grad has registered any since its first node was made.
 """
 
+import threading
 from collections.abc import Iterable
 
 from torch.utils.hooks import RemovableHandle
@@ -11,28 +12,36 @@ from torch.utils.hooks import RemovableHandle
 from o2grad import internals
 from o2grad.internals import Node
 
+_own_hooks = 0
 
-class _Tally:
-    own = 0
-    others = -1
-    """How many hooks other code had registered, when `note` last looked."""
-    hooked_before = 0
-    """The sequence number at which `note` last found more of them."""
+
+class _LastLook(threading.local):
+    """What `look_for_new` last found in this thread. Each thread numbers its own nodes."""
+
+    foreign_hooks = -1
+    """How many hooks other code had registered."""
+    sequence_number = 0
+    """That of the next node, when it last found more of them."""
+
+
+_last = _LastLook()
 
 
 def own(handle: RemovableHandle) -> RemovableHandle:
-    """Count a hook of o2grad's. One that is left out costs time, and no more."""
-    _Tally.own += 1
+    """Count a hook as o2grad's own, and return it. Leaving one out only costs time."""
+    global _own_hooks
+    _own_hooks += 1
     return handle
 
 
-def note() -> None:
-    """Look for new hooks now, so that they do not cast doubt on later graphs."""
-    if (others := RemovableHandle.next_id - _Tally.own) != _Tally.others:
-        _Tally.others, _Tally.hooked_before = others, internals.sequence_number()
+def look_for_new() -> bool:
+    """Whether other code has registered a hook since the last look. Later graphs cannot have it."""
+    if (count := RemovableHandle.next_id - _own_hooks) == _last.foreign_hooks:
+        return False
+    _last.foreign_hooks, _last.sequence_number = count, internals.sequence_number()
+    return True
 
 
 def may_be_hooked(nodes: Iterable[Node]) -> bool:
-    """Whether other code has registered any hook since one of these nodes was made."""
-    note()
-    return min(map(internals.sequence_number, nodes)) < _Tally.hooked_before
+    """Whether other code may have registered a hook since one of these nodes was made."""
+    return look_for_new() or min(map(internals.sequence_number, nodes)) < _last.sequence_number

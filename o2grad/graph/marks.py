@@ -31,7 +31,7 @@ WATCHERS = "o2grad.watchers"
 HISTORY = "o2grad.history"
 """The `LossHistory` of a watched loss, or of a result of arithmetic on one."""
 PRODUCED = "o2grad.produced"
-"""On the root of a backward that may have bypassed its graph: the `ProducedGradients`."""
+"""If its backward may have bypassed the graph: a weak reference to the `ProducedGradients`."""
 FACTOR = "o2grad.factor"
 """On a product with a constant scalar tensor, which may be a `GradScaler`'s: its `LossFactor`."""
 

@@ -1,5 +1,7 @@
 """Gradients that reach a parameter other than as the graph says."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -151,6 +153,75 @@ def test_a_hook_before_the_parameters_does_not_matter():
     assert_exact(model.get_hessian(), loop_hessian(lambda: MSE(critic(fake.detach()), y), critic))
 
 
+def noted(model):
+    return ProducedGradients.among(root.edge[0] for root in model._watcher.record().roots)
+
+
+def test_a_hook_is_noticed_from_any_multiple_of_the_loss_and_beside_another_thread():
+    def other_step():
+        other = O2Model(nn.Linear(1, 1))
+        other.watch(other(torch.ones(1)).sum()).backward()
+
+    model = O2Model(hooked("tensor", torch.neg), MSE)
+    loss = model.criterion(model(torch.randn(5, 3)), torch.randn(5, 2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(other_step).result()
+    (loss / 2).backward(retain_graph=True)
+    for each in (None, loss, 3 * loss):
+        with pytest.raises(O2Error, match="hook changed"):
+            model.hessian(each)
+
+
+def test_a_hook_that_writes_grad():
+    def write(upstream):
+        (net[0].weight.grad,) = torch.autograd.grad(hidden, net[0].weight, upstream)
+
+    model = O2Model(net := mlp(), MSE)
+    rest = (hidden := net[:2](torch.randn(5, 3))).detach().requires_grad_()
+    rest.register_hook(write)
+    model.criterion(net[2](rest), torch.randn(5, 2)).backward()
+    with pytest.raises(O2Error, match=r"'0\.weight' gets a gradient outside"):
+        model.hessian()
+
+
+def test_a_function_that_also_trains_a_parameter_of_the_graph():
+    net = Net(lambda self, x: self.a(Hiding.apply(x, self.a, by_writing_grad)), a=mlp(out=3))
+    model, x = O2Model(net), torch.randn(5, 3, requires_grad=True)
+    model.watch(model(x).square().sum()).backward()
+    with pytest.raises(O2Error, match="outside the loss's graph"):
+        model.hessian()
+
+
+def test_a_function_may_look_at_grad():
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            return h.clone()
+
+        @staticmethod
+        def backward(ctx, upstream):
+            seen.append(net[0].weight.grad)
+            return upstream
+
+    seen, x, y = [], torch.randn(5, 3), torch.randn(5, 2)
+    net = mlp(Net(lambda _, h: Looking.apply(h)), nn.Tanh())
+    expected, model = loop_hessian(lambda: MSE(net[2:](net[0](x)), y), net), O2Model(net, MSE)
+    model.criterion(model(x), y).backward()
+    assert_exact(model.get_hessian(), expected)
+    assert torch.equal(seen[-1], net[0].weight.grad)
+
+
+@pytest.mark.cpu
+def test_a_sparse_part_of_a_gradient_is_no_hook():
+    table, words = nn.Embedding(4, 2, sparse=True), torch.tensor([0, 1, 1])
+    model = O2Model(table)
+    (rows := model(words)).register_hook(lambda gradient: None)
+    model.watch((rows.tanh() @ table.weight.T).square().sum()).backward()
+    weight = table.weight
+    expected = loop_hessian(lambda: (weight[words].tanh() @ weight.T).square().sum(), table)
+    assert_exact(model.get_hessian(), expected)
+
+
 def looking(run):
     def with_a_hook(self, x):
         (output := run(self.body, x)).register_hook(lambda gradient: None)
@@ -172,7 +243,7 @@ def test_a_hook_that_only_looks(how):
     (scaler.scale(loss) if how == "scaled" else loss).backward(
         torch.tensor(1 + (how == "weighted"), dtype=loss.dtype)
     )
-    assert ProducedGradients.of(model._watcher.record().roots).sketches
+    assert noted(model)[0].sketches
     assert_exact(model.get_hessian(), expected * (1 + (how == "weighted")))
 
 
@@ -189,7 +260,7 @@ def test_steps_without_hooks_note_nothing():
     model = O2Model(Net(lambda self, x: self.body(x), body=mlp(Net(lambda _, h: h.sin()))), MSE)
     for _ in range(3):
         model.criterion(model(torch.randn(5, 3)), torch.randn(5, 2)).backward()
-        assert ProducedGradients.of(model._watcher.record().roots) is None
+        assert not noted(model)
         model.get_hessian()
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -111,6 +112,59 @@ class InputAndOutput(Function):
         return 2 * upstream * c * h * value, None
 
 
+class ThroughNumpy(Function):
+    @staticmethod
+    def forward(ctx, h, c):
+        ctx.save_for_backward(h)
+        return h.sin()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        slope = np.cos(ctx.saved_tensors[0].detach().cpu().numpy())
+        return upstream * upstream.new_tensor(slope), None
+
+
+class WithoutGrad(ThroughNumpy):
+    @staticmethod
+    def backward(ctx, upstream):
+        with torch.no_grad():
+            slope = ctx.saved_tensors[0].cos()
+        return upstream * slope, None
+
+
+class OnAFreshLeaf(ThroughNumpy):
+    @staticmethod
+    def backward(ctx, upstream):
+        with torch.enable_grad():
+            h = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(h.sin(), h, upstream, create_graph=True)[0], None
+
+
+class InAClosure(Function):
+    @staticmethod
+    def forward(ctx, h, c):
+        slope = torch.empty_like(h)
+        slope.copy_(h).cos_()
+        ctx.pull = lambda upstream: upstream * slope
+        return h.sin()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return ctx.pull(upstream), None
+
+
+class DetachedForAMask(Function):
+    @staticmethod
+    def forward(ctx, h, c):
+        ctx.save_for_backward(h, h.exp())
+        return h.relu()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        h, _ = ctx.saved_tensors
+        return upstream * (h.detach() > 0).to(h), None
+
+
 def problem(function):
     c = torch.rand(5, 4) + 0.5
     net = mlp(Net(lambda _, h: function.apply(h, c)))
@@ -118,7 +172,17 @@ def problem(function):
 
 
 @pytest.mark.parametrize(
-    "function", [SavedSlope, SlopeInAnAttribute, StatisticBesideTheInput, SlopeInSetup]
+    "function",
+    [
+        SavedSlope,
+        SlopeInAnAttribute,
+        StatisticBesideTheInput,
+        SlopeInSetup,
+        ThroughNumpy,
+        WithoutGrad,
+        OnAFreshLeaf,
+        InAClosure,
+    ],
 )
 def test_one_warning_names_the_function_and_a_check_that_fails(function):
     model, x, y = problem(function)
@@ -135,7 +199,8 @@ def test_one_warning_names_the_function_and_a_check_that_fails(function):
 
 
 @pytest.mark.parametrize(
-    "function", [SavedConstant, ConstantInSetup, Kink, MaskFromElsewhere, InputAndOutput]
+    "function",
+    [SavedConstant, ConstantInSetup, Kink, MaskFromElsewhere, InputAndOutput, DetachedForAMask],
 )
 def test_a_sound_function_is_quiet(function):
     model, x, y = problem(function)

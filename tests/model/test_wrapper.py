@@ -38,6 +38,19 @@ def test_the_nets_public_attributes_are_read_and_set():
         _ = model.missing
 
 
+def test_apply_meets_each_weight_once():
+    model = O2Model(nn.Linear(1, 1), nn.CrossEntropyLoss(torch.ones(1)))
+    before = model.weight.item()
+    model.apply(lambda module: hasattr(module, "weight") and module.weight.data.mul_(2))
+    assert (model.weight.item(), model.criterion.weight.item()) == (2 * before, 2)
+
+
+def test_a_wrapper_with_a_forward_of_its_own_is_copied():
+    model = O2Model(nn.Linear(2, 2))
+    model.forward = model.forward  # As Accelerate leaves it.
+    assert torch.equal(pickle.loads(pickle.dumps(model))(torch.ones(2)), model(torch.ones(2)))
+
+
 def test_options_of_the_criterion():
     net, x, y = zoo.mlp(), torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
     model, weight = O2Model(net, nn.CrossEntropyLoss()), torch.tensor([1.0, 3.0])
@@ -46,9 +59,9 @@ def test_options_of_the_criterion():
     expected = loop_hessian(lambda: F.cross_entropy(net(x), y, weight, reduction="sum"), net)
     assert_exact(model.get_hessian_from_input(x, y), expected)
 
-    model.criterion = F.cross_entropy
-    with pytest.raises(O2Error, match=r"partial\(function, reduction="):
-        model.criterion.reduction = "sum"
+    for model.criterion in (F.cross_entropy, lambda out, y: F.cross_entropy(out, y)):
+        with pytest.raises(O2Error, match=r"partial\(function, reduction="):
+            model.criterion.reduction = "sum"
     model.criterion = partial(F.cross_entropy, weight=weight, reduction="sum")
     assert_exact(model.get_hessian_from_input(x, y), expected)
 
@@ -81,7 +94,13 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_without_the_wrapper(bf16,
         quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True}
         batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
         options = hf.TrainingArguments(
-            tmp_path / folder, max_steps=2, save_steps=1, bf16=bf16, **batches, **quiet
+            tmp_path / folder,
+            max_steps=2,
+            save_steps=1,
+            bf16=bf16,
+            label_smoothing_factor=0 if bf16 else 0.1,
+            **batches,
+            **quiet,
         )
         model = wrap(net := copy.deepcopy(start))
         trainer = hf.Trainer(model, options, train_dataset=samples, eval_dataset=samples)
