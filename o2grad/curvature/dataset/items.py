@@ -22,7 +22,13 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 AS_PAIRS = (
     "Give pairs (inputs, target), from a collate_fn or in a list such as "
     "[(x, y) for x, y, _ in loader]. Several inputs go in a tuple, and so do several targets, as "
-    "in (x, (y, weight))."
+    "in ((x, mask), (y, weight))."
+)
+_BY_KEYS = (
+    f"Name the inputs as the net does and the target {TARGET!r}, with no other tensors. Or give "
+    "pairs (inputs, target), from a collate_fn or in a list such as "
+    "[((b['x'], b['mask']), b['y']) for b in loader]. A net that takes the whole mapping needs "
+    "(b, b['y']), and several targets go in a tuple."
 )
 
 
@@ -52,17 +58,20 @@ class ItemReader:
         by_name = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         self._keywords = {p.name for p in self._forward.parameters.values() if p.kind in by_name}
         self._more_targets = _required(self._criterion)[2:]
-        named = [p for p in self._criterion.parameters.values() if p.kind in _POSITIONAL]
         is_built_in = str(getattr(criterion, "__module__", "")).startswith("torch.")
-        self._criterion_has_options = len(named) > 2 + len(self._more_targets) and not is_built_in
+        optional = {p.name for p in self._criterion.parameters.values() if p.default is not p.empty}
+        self._criterion_options = set() if is_built_in else optional - self._keywords
         self.reading: str | None = None
         """How the latest item was dealt out, unless its form left no choice."""
+        self.remedy = AS_PAIRS
+        """How to give the latest item in a form that leaves no choice."""
 
     def __call__(self, item: Any) -> Batch:
-        self.reading = None
+        self.reading, self.remedy = None, AS_PAIRS
         if isinstance(item, Batch):
             return item
         if (fields := _fields(item)) is not None:
+            self.remedy = _BY_KEYS
             return self._by_name(fields)
         if isinstance(item, Tensor | tuple | list):
             return self._by_position([item] if isinstance(item, Tensor) else list(item))
@@ -88,22 +97,14 @@ class ItemReader:
         target = targets[0] if wanted == 1 else Targets(targets)
         if count == 1:
             return self._of_input(inputs[0], target)
-        if self._has_own_loss or not self._takes(count):
+        # An entry for an optional input may as well be the target, with a weight after it.
+        if self._has_own_loss or count != len(_required(self._forward)):
             raise O2Error(
-                f"This batch has {len(entries)} entries, but the net does not clearly take "
+                f"This batch has {len(entries)} entries, but the net does not require "
                 f"{count} inputs, so it is not known what each is for. {AS_PAIRS}"
             )
         self.reading = f"its first {count} entries as the net's inputs, and the rest as the target"
         return Batch(tuple(inputs), {}, target)
-
-    def _takes(self, count: int) -> bool:
-        """Whether the net takes `count` inputs, of which no optional one is a flag or a target."""
-        filled = list(self._forward.parameters.values())[:count]
-        optional = [p for p in filled if p.kind in _POSITIONAL and p.default is not p.empty]
-        plain = all(p.default is None and p.name not in _TARGETS for p in optional)
-        # An entry that the net can do without may as well be for an option of the criterion.
-        is_contested = count > len(_required(self._forward)) and self._criterion_has_options
-        return plain and not is_contested and _binds(self._forward, *[None] * count)
 
     def _by_name(self, fields: dict[Any, Any]) -> Batch:
         """The criterion gets the fields that are named as targets, and the net the others."""
@@ -111,16 +112,17 @@ class ItemReader:
             return Batch((), {k: v for k, v in fields.items() if k != TARGET}, fields.get(TARGET))
         unclear = O2Error(
             f"This batch has the keys {', '.join(map(repr, fields))}, and the net takes "
-            f"({', '.join(self._forward.parameters)}), so it is not known what each is for. Name "
-            f"the inputs as the net does and the target {TARGET!r}, with no other tensors. Or give "
-            "pairs (inputs, target), from a collate_fn or in a list."
+            f"({', '.join(self._forward.parameters)}), so it is not known what each is for. "
+            + _BY_KEYS
         )
         if any(name not in fields for name in self._more_targets):
             raise unclear
-        more = [fields.pop(name) for name in self._more_targets]
+        more = [fields[n] if n in self._keywords else fields.pop(n) for n in self._more_targets]
         if len(keys := self._target_keys(fields)) > 1:
             raise unclear
         target = fields.pop(keys[0]) if keys else None
+        if not self._criterion_options.isdisjoint(fields):
+            raise unclear
         if more:
             target = Targets([target, *more])
         elif not keys and not _binds(self._criterion, None, None):
@@ -143,10 +145,12 @@ class ItemReader:
         """The keys that may be the target's: by their names, or else the one that is left over."""
         if TARGET in fields:
             return [TARGET]
+        if _binds(self._forward, **fields):  # With `**kwargs`, the net may read any other key.
+            return []
         spare = [key for key in fields if key not in self._keywords]
         if named := [key for key in spare if key in _TARGETS]:
             return named
-        if _binds(self._forward, **fields) or not _binds(self._criterion, None, None):
+        if not _binds(self._criterion, None, None):
             return []
         left = [key for key in self._without_notes(fields) if key in spare]
         return left if len(spare) < len(fields) else []
@@ -164,6 +168,8 @@ class ItemReader:
         # A DataLoader turns a tuple of inputs into a list, so the net's signature has to tell.
         if type(inputs) is list and not _binds(self._forward, None):
             inputs = tuple(inputs)
+        elif type(inputs) is list and len(inputs) > 1 and _binds(self._forward, *inputs):
+            self.reading = self.reading or "a list, which is not a tuple, as the net's one input"
         return Batch.of_input(inputs, target, self._net)
 
 

@@ -37,16 +37,28 @@ class JoinedBatches:
         self._bytes = self._samples = 0
         for group in groups:
             # A batch with a shape of its own can still be joined to itself.
-            probes, weights = zip(*(group if len(group) > 1 else 2 * group), strict=True)
-            total = sum(weights) if averages else 1
-            whole = CriterionProbe.joined(*probes) if total else None
-            if whole and not whole.is_sum_of(probes, [weight / total for weight in weights]):
-                raise unsplittable(
-                    "On these data it is not: the loss of several batches as one has another "
-                    "gradient than their weighted sum, as with a threshold or the hardest samples."
-                )
+            _check(group if len(group) > 1 else 2 * group, averages)
 
     def _hold(self, probe: CriterionProbe, weight: float) -> None:
         self._by_form.setdefault(probe.form, []).append((probe, weight))
         self._bytes += probe.nbytes
         self._samples += probe.samples
+
+
+def _check(group: list[tuple[CriterionProbe, float]], averages: bool) -> None:
+    """Check the batches as one, or in overlapping halves if the criterion fails on so many."""
+    probes, weights = zip(*group, strict=True)
+    if not (total := sum(weights) if averages else 1):
+        return
+    if whole := CriterionProbe.joined(*probes):
+        if not whole.is_sum_of(probes, [weight / total for weight in weights]):
+            raise unsplittable(
+                "On these data it is not: the loss of several batches as one has another "
+                "gradient than their weighted sum, as with a threshold or the hardest samples."
+            )
+    elif len(group) > 2:
+        middle = len(group) // 2
+        _check(group[: middle + 1], averages)
+        _check(group[middle:], averages)
+    else:
+        raise unsplittable("This one cannot be tried on two batches joined into one.")

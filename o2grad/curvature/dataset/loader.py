@@ -17,7 +17,7 @@ from o2grad.backprop.builder import build_tape, check_root
 from o2grad.backprop.tape import Tape
 from o2grad.curvature.batch import Batch, Pair
 from o2grad.curvature.dataset import splitting, trials
-from o2grad.curvature.dataset.items import AS_PAIRS, ItemReader
+from o2grad.curvature.dataset.items import ItemReader
 from o2grad.curvature.dataset.kept import Fingerprint, KeptTapes
 from o2grad.curvature.dataset.probes import FAILURES, Unsplittable, map_tensors
 from o2grad.curvature.dataset.ranks import Ranks
@@ -82,7 +82,9 @@ class LoaderTapes:
                     raise Unsplittable(obstacle)
                 self._largest_piece = None
             self._first_pass(budget, observes=True)
-            if self._weights and self._weights.finish(ranks):
+            with self._replaying():  # The last check runs the criterion.
+                losses_changed = self._weights and self._weights.finish(ranks)
+            if losses_changed:
                 self._first_pass(budget, observes=False)
         self.tape_count = self._first.pieces
         self._total_weight = sum(ranks.gather("adding the weights", self._first.weight))
@@ -343,7 +345,7 @@ class LoaderTapes:
             if reading := self._reader.reading:
                 raise O2Error(
                     f"Batch {number:,} fails with: {cause}. It was read with {reading}. If that "
-                    f"is not what it holds, say so by its form. {AS_PAIRS}"
+                    f"is not what it holds, say so by its form. {self._reader.remedy}"
                 ) from error
             raise
 

@@ -20,6 +20,11 @@ from o2grad.state.containers import is_data, replace
 FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 """What a model or a criterion raises on a batch of a shape that it does not take."""
 
+_SCALAR = (
+    "This one is not, with the scalar that the net returns. If that is a sum or a mean over the "
+    "samples, return a value for each sample, and reduce those in the criterion."
+)
+
 
 class Unsplittable(O2Error):
     """The losses of parts do not add up to that of the whole. The `reason` is a clause."""
@@ -101,6 +106,11 @@ class CriterionProbe:
     def nbytes(self) -> int:
         return sum(t.numel() * t.element_size() for t in (*self._tensors, *self._gradients))
 
+    @property
+    def _has_scalar_output(self) -> bool:
+        pairs = zip(self._tensors, self._shapes, strict=True)
+        return any(t.requires_grad and not (t.ndim or shape) for t, shape in pairs)
+
     def reads(self, parameters: Iterable[Tensor]) -> bool:
         """Whether the loss uses one of `parameters`, or a shared output, besides the samples."""
         return not self._other_leaves.isdisjoint(map(id, (*parameters, *self._tensors)))
@@ -164,7 +174,7 @@ class CriterionProbe:
         additive = abs(self._value - sum(terms)) <= slack * sum(map(abs, terms))
         whole = share > 0 if averages else abs(share - 1) <= slack
         if not (additive and whole and abs(other - rest) <= slack):
-            raise unsplittable("This one is neither.")
+            raise unsplittable(_SCALAR if self._has_scalar_output else "This one is neither.")
         return other / share if averages else 1
 
     def _share(self, part: "CriterionProbe", first: bool) -> float:

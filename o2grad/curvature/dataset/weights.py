@@ -18,6 +18,7 @@ from o2grad.curvature.dataset.joined import JoinedBatches
 from o2grad.curvature.dataset.probes import FAILURES, CriterionProbe, map_tensors, unsplittable
 from o2grad.curvature.dataset.ranks import Ranks
 from o2grad.curvature.own_loss import LossCall, LossCallRecorder, unweighted
+from o2grad.errors import O2Error
 
 
 class BatchWeights:
@@ -34,21 +35,21 @@ class BatchWeights:
         self._trusted = type(criterion).__module__ == torch.nn.MSELoss.__module__
         self._joined = JoinedBatches(room)
         self._reference: CriterionProbe | None = None
-        self._denominator = 0.0
+        self._denominator, self._axes = 0.0, 0
         self.averages = False
 
     def calibrate(self, pair: Pair) -> bool:
         """Take `pair` as the reference. It returns `False` if that loss is too degenerate."""
         self._trusted = self._trusted and not _pairs_all_samples(*pair)
         if self._trusted and (declared := self._declared(pair)):
-            self.averages, self._denominator = declared
+            self.averages, self._denominator, self._axes = declared
             return declared.denominator > 0
         probe = CriterionProbe.of(self._criterion, pair, shrink=0.9)
         if probe and not probe.is_telling:
             return False
         if not (probe and (doubled := probe.joined(probe))):
             raise unsplittable("This one cannot be tried on two batches joined into one.")
-        self._denominator = declared.denominator if (declared := self._declared(pair)) else 0
+        _, self._denominator, self._axes = self._declared(pair) or _Reduction(False, 0)
         self._reference, self.averages = probe, doubled.halves(probe)
         doubled.weight(probe, probe, self.averages)
         self._weight(pair)
@@ -70,10 +71,13 @@ class BatchWeights:
 
     def observe(self, pair: Pair, weight: float) -> None:
         """Take in a batch of the first pass."""
-        if (like := self._reference) and (
-            probe := CriterionProbe.of(self._criterion, pair, 1, like)
-        ):
+        if not self._reference:
+            return
+        if probe := CriterionProbe.of(self._criterion, pair, 1, self._reference):
             self._joined.add(probe, weight, self.averages)
+        elif weight:
+            self._declared(pair)  # If the batch itself fails, that error says more.
+            raise unsplittable("This one cannot be tried on a copy of each batch's output.")
 
     def finish(self, ranks: Ranks) -> bool:
         """End the first pass. It returns whether the batches' losses have changed with that."""
@@ -81,6 +85,8 @@ class BatchWeights:
         return False
 
     def _weight(self, pair: Pair) -> float:
+        if self._trusted and _pairs_all_samples(*pair):
+            raise unsplittable("Here each output meets every target, so give both one shape.")
         if reference := self._reference:
             # Another shrink than the reference's makes the two losses differ. If they were equal,
             # a curved function of the mean, such as its root, would pass for a mean.
@@ -91,6 +97,7 @@ class BatchWeights:
             return 1
         if not (self._denominator and (declared := self._declared(pair))):
             raise unsplittable("Here two batches differ in a later axis, so pad them to one shape.")
+        declared.require_axes(self._axes)
         return declared.denominator / self._denominator
 
     def _declared(self, pair: Pair) -> "_Reduction | None":
@@ -112,6 +119,7 @@ class OwnLossWeights:
     def __init__(self) -> None:
         self._form: list[tuple[float, bool]] = []
         self._sizes: list[int] = []
+        self._axes: list[int] = []
         self._totals: list[float] = []
         self._is_finished = self.averages = False
 
@@ -120,6 +128,7 @@ class OwnLossWeights:
         reductions = list(map(_reduction, *pair))
         self._form = [(c.factor, r.averages) for c, r in zip(pair[1], reductions, strict=True)]
         self._sizes = [prediction.numel() for prediction in pair[0]]
+        self._axes = [reduction.axes for reduction in reductions]
         self._totals = [0.0] * len(reductions)
         self.averages = len(reductions) == 1 and reductions[0].averages
         return any(reduction.denominator > 0 for reduction in reductions)
@@ -166,6 +175,8 @@ class OwnLossWeights:
         reductions = list(map(_reduction, *pair))
         if [(c.factor, r.averages) for c, r in zip(pair[1], reductions, strict=True)] != self._form:
             raise unweighted("has terms or factors that depend on the batch")
+        for reduction, axes in zip(reductions, self._axes, strict=True):
+            reduction.require_axes(axes)
         return [reduction.denominator for reduction in reductions]
 
 
@@ -174,6 +185,17 @@ class _Reduction(NamedTuple):
 
     averages: bool
     denominator: float
+    axes: int = 0
+    """How many axes the prediction has, if the denominator is the length of the first."""
+
+    def require_axes(self, axes: int) -> None:
+        """Raise unless another batch had as many, since the first may then not hold the samples."""
+        if self.axes != axes:
+            raise O2Error(
+                "reduction='batchmean' divides by the length of the first axis, but the outputs of "
+                "these batches differ in their number of axes, as after squeeze() on a single "
+                "sample. Name the axis, as in squeeze(-1), or use drop_last=True."
+            )
 
 
 def _pairs_all_samples(output: Any, target: Any = None, *_: Any) -> bool:
@@ -189,6 +211,7 @@ def _reduction(input: Tensor, call: LossCall) -> _Reduction:
     legacy = {name: None for name in ("size_average", "reduce") if name in options}
     if options["reduction"] == "sum":
         return _Reduction(False, 1)
+    axes = input.ndim if options["reduction"] == "batchmean" else 0
     with torch.no_grad():
         # The real output could make the loss zero, and the ratio undefined.
         generator = torch.Generator(input.device).manual_seed(0)
@@ -198,7 +221,7 @@ def _reduction(input: Tensor, call: LossCall) -> _Reduction:
         # CTC's mean is over the sequences, each divided by its length.
         if (math.isfinite(mean) and not mean) or function is torch.nn.functional.ctc_loss:
             each = function(noise, *others, **(options | legacy | {"reduction": "none"}))
-            return _Reduction(True, each.numel())
+            return _Reduction(True, each.numel(), axes)
     if not math.isfinite(total):
-        return _Reduction(True, 1)  # The loss itself is then refused.
-    return _Reduction(True, total / mean if total else 0)
+        return _Reduction(True, 1, axes)  # The loss itself is then refused.
+    return _Reduction(True, total / mean if total else 0, axes)

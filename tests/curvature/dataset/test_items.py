@@ -35,6 +35,16 @@ class Conditional(One):
         return super().forward(x if y is None else x + y)
 
 
+class Open(One):
+    def forward(self, x, **others):
+        return super().forward(x + others.get("y", 0))
+
+
+class Whole(One):
+    def forward(self, batch):
+        return super().forward(batch["x"] * batch["mask"])
+
+
 def weighted(out, y, weight):
     return (weight * (out - y).square()).sum() / weight.sum()
 
@@ -85,9 +95,13 @@ def test_a_dataclass():
     assert_exact(found, loop_hessian(lambda: MSE(net(x), y), net))
 
 
-@pytest.mark.parametrize("kind", [Two, Masked])
 @pytest.mark.parametrize(
-    "form", [lambda x, y, w, n: (x, w, y), lambda x, y, w, n: {"label": y, "mask": w, "x": x}]
+    ("kind", "form"),
+    [
+        (Two, lambda x, y, w, n: (x, w, y)),
+        (Two, lambda x, y, w, n: {"label": y, "mask": w, "x": x}),
+        (Masked, lambda x, y, w, n: {"label": y, "mask": w, "x": x}),
+    ],
 )
 def test_two_inputs_and_a_target(kind, form):
     net, (batches, x, y, w) = kind(3, 3), loader(form)
@@ -123,6 +137,9 @@ def test_a_criterion_that_takes_no_target(form):
         (One, lambda x, y, w, n: (x, y, n)),
         (One, lambda x, y, w, n: (x, y, w)),
         (Conditional, lambda x, y, w, n: (x, y, w)),
+        (Masked, lambda x, y, w, n: (x, y, w)),
+        (Conditional, lambda x, y, w, n: {"x": x, "y": y}),
+        (Open, lambda x, y, w, n: {"x": x, "label": y}),
         (One, lambda x, y, w, n: {"image": x, "mask": y}),
         (One, lambda x, y, w, n: {"x": x, "label": y, "weight": w}),
         (One, lambda x, y, w, n: {"x": x, "label": y, "target": w}),
@@ -142,9 +159,55 @@ def test_an_entry_that_the_net_and_the_criterion_could_both_take_is_refused():
 
 
 def test_a_failure_says_how_the_batch_was_read_and_the_remedy_works():
-    net, (x, y) = zoo.Net(lambda m, x: m.body(x), body=One(3, 3)), torch.rand(2, 7, 3)
-    batches, model = DataLoader(TensorDataset(x, y, torch.arange(7)), 3), O2Model(net, MSE)
-    with pytest.raises(O2Error, match=r"first 2 entries as the net's inputs.*x, y, _ in loader"):
+    net, (x, y) = Two(3, 3), torch.rand(2, 7, 3)
+    batches, model = DataLoader(TensorDataset(x, torch.rand(7, 5), y), 3), O2Model(net, MSE)
+    with pytest.raises(O2Error, match=r"first 2 entries as the net's inputs.*go in a tuple"):
         model.hessian_over(batches)
-    found = model.hessian_over([(x, y) for x, y, _ in batches]).to_dense()
-    assert_exact(found, loop_hessian(lambda: MSE(net(x), y), net))
+    found = model.hessian_over([((x, x), y) for x, _, y in batches]).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x, x), y), net))
+
+
+def test_a_net_with_variable_keywords_gets_every_key_but_the_labels():
+    net, (batches, x, y, _) = Open(3, 3), loader(lambda x, y, w, n: {"x": x, "y": y})
+    found = O2Model(net, lambda out, _: alone(out)).hessian_over(batches).to_dense()
+    assert_exact(found, loop_hessian(lambda: alone(net(x, y=y)), net))
+
+
+def test_a_key_for_an_option_of_the_criterion_is_refused_and_the_remedy_works():
+    net = Open(3, 3)
+    batches, x, y, w = loader(lambda x, y, w, n: {"x": x, "labels": y, "weight": w})
+    with pytest.raises(O2Error, match="several targets go in a tuple"):
+        O2Model(net, lambda out, y, weight=1: weighted(out, y, weight)).hessian_over(batches)
+    pairs = [(b["x"], (b["labels"], b["weight"])) for b in batches]
+    found = O2Model(net, lambda out, both: weighted(out, *both)).hessian_over(pairs).to_dense()
+    assert_exact(found, loop_hessian(lambda: weighted(net(x), y, w), net))
+
+
+def test_a_key_that_the_criterion_requires_and_the_net_names_goes_to_both():
+    net, (batches, x, y, w) = Masked(3, 3), loader(lambda x, y, w, n: {"x": x, "y": y, "mask": w})
+    found = O2Model(net, lambda out, y, mask: weighted(out, y, mask)).hessian_over(batches)
+    assert_exact(found.to_dense(), loop_hessian(lambda: weighted(net(x, w), y, w), net))
+
+
+def test_the_remedy_for_a_net_that_takes_the_whole_mapping():
+    net, (batches, x, y, w) = Whole(3, 3), loader(lambda x, y, w, n: {"x": x, "mask": w, "y": y})
+    with pytest.raises(O2Error, match=r"whole mapping needs \(b, b\['y'\]\)"):
+        O2Model(net, MSE).hessian_over(batches)
+    found = O2Model(net, MSE).hessian_over([(b, b["y"]) for b in batches]).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net({"x": x, "mask": w}), y), net))
+
+
+def test_the_remedy_for_a_target_that_the_net_names():
+    net, (batches, x, y, _) = Conditional(3, 3), loader(lambda x, y, w, n: {"x": x, "y": y})
+    with pytest.raises(O2Error, match=r"read with no target.*the target 'labels'"):
+        O2Model(net, MSE).hessian_over(batches)
+    found = O2Model(net, MSE).hessian_over([{"x": b["x"], "labels": b["y"]} for b in batches])
+    assert_exact(found.to_dense(), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+def test_the_remedy_for_an_optional_input_that_a_loader_puts_in_a_list():
+    net, (batches, x, y, w) = Masked(3, 3), loader(lambda x, y, w, n: ((x, w), y))
+    with pytest.raises(O2Error, match="a list, which is not a tuple"):
+        O2Model(net, MSE).hessian_over(batches)
+    found = O2Model(net, MSE).hessian_over([(tuple(both), y) for both, y in batches]).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x, w), y), net))

@@ -64,6 +64,78 @@ def test_a_set_too_large_to_join_is_checked_in_overlapping_parts(good, monkeypat
         O2Model(net, ONLY_ON_SOME_DATA["flooded"]).hessian_over(split(x, y))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_check_runs_where_gradients_are_off(mode):
+    net, x, y = nearly_fitted([0.2, 0.05, 0.3])
+    model = O2Model(net, ONLY_ON_SOME_DATA["flooded"])
+    with mode(), pytest.raises(O2Error, match="On these data"):
+        model.hessian_over(split(x, y))
+
+
+@pytest.mark.cpu
+def test_the_check_ignores_autocast_and_leaves_no_trace():
+    def run(m, o, y):
+        m.calls += 1
+        torch.rand(1)
+        return errors(o @ mixer, y).mean()
+
+    net, (x, y, mixer) = zoo.mlp(out=3).float(), torch.randn(3, 3, 3).float()
+    criterion, state = zoo.Net(run), torch.get_rng_state()
+    criterion.register_buffer("calls", torch.zeros(()))
+    with torch.autocast("cpu"):
+        found = O2Model(net, criterion).hessian_over(split(x, y, 2)).to_dense()
+    assert criterion.calls == 0 and torch.equal(torch.get_rng_state(), state)
+    net, x, y, mixer = net.double(), x.double(), y.double(), mixer.double()
+    assert_exact(found.double(), loop_hessian(lambda: criterion(net(x), y), net), 1e-5)
+
+
+def test_a_criterion_that_takes_few_samples_is_still_checked():
+    def criterion(o, y):
+        assert len(y) <= 8
+        return ONLY_ON_SOME_DATA["flooded"](o, y)
+
+    net, x, y = nearly_fitted([0.2, 0.3, 0.2, 0.4, 0.05])
+    with pytest.raises(O2Error, match="On these data"):
+        O2Model(net, criterion).hessian_over(split(x, y))
+    found = O2Model(net, criterion).hessian_over(split(x[:16], y[:16])).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(net(x[:16]), y[:16]), net))
+
+
+def test_a_batch_on_which_the_criterion_cannot_be_checked_is_refused():
+    def criterion(o, y):
+        assert len(y) <= 4
+        return errors(o, y).sum()
+
+    x, y = torch.randn(6, 3), torch.randn(6, 2)
+    with pytest.raises(O2Error, match="cannot be tried"):
+        O2Model(zoo.mlp(), criterion).hessian_over(split(x, y, [2, 4]))
+
+
+def test_a_scalar_output_is_refused_and_the_remedy_works():
+    def criterion(o, y):
+        return MSE(o[0], y) + o[1].mean()
+
+    body, x, y = zoo.mlp(), torch.randn(9, 3), torch.randn(9, 2)
+    net = zoo.Net(lambda m, x: (m.body(x), m.body(x).pow(4).mean()), body=body)
+    with pytest.raises(O2Error, match="return a value for each sample"):
+        O2Model(net, criterion).hessian_over(split(x, y))
+    mended = zoo.Net(lambda m, x: (m.body(x), m.body(x).pow(4).mean(1)), body=body)
+    found = O2Model(mended, criterion).hessian_over(split(x, y)).to_dense()
+    assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
+
+
+@pytest.mark.parametrize("sizes", [[4, 4, 1], [1, 4, 4]])
+def test_batchmean_of_a_squeezed_sample_is_refused_and_the_remedy_works(sizes):
+    criterion, x, y = nn.KLDivLoss(reduction="batchmean"), torch.randn(9, 3), torch.rand(9, 2)
+    net = zoo.Net(lambda m, x: m.body(x).log_softmax(1).squeeze(*axes), body=zoo.mlp())
+    axes = ()
+    with pytest.raises(O2Error, match=r"number of axes.*squeeze\(-1\)"):
+        O2Model(net, criterion).hessian_over(split(x, y, sizes))
+    axes = (-1,)
+    found = O2Model(net, criterion).hessian_over(split(x, y, sizes)).to_dense()
+    assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
+
+
 def test_pieces_of_a_flooded_loss():
     criterion, (net, x, y) = ONLY_ON_SOME_DATA["flooded"], nearly_fitted([0.3] * 15 + [0.05] * 9)
     with pytest.raises(O2Error, match="per_batch=True cannot split"):
@@ -73,9 +145,10 @@ def test_pieces_of_a_flooded_loss():
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
-def test_a_target_that_broadcasts_against_all_samples_is_refused():
+@pytest.mark.parametrize("sizes", [[4, 4], [1, 4, 3]])
+def test_a_target_that_broadcasts_against_all_samples_is_refused(sizes):
     with pytest.raises(O2Error, match="sum or a mean"):
-        O2Model(zoo.mlp(out=1), MSE).hessian_over(split(torch.randn(8, 3), torch.randn(8)))
+        O2Model(zoo.mlp(out=1), MSE).hessian_over(split(torch.randn(8, 3), torch.randn(8), sizes))
 
 
 OUTPUTS = {
