@@ -1,10 +1,12 @@
 """Operators whose forward-mode formulas give a right tangent with a wrong graph.
 
-Those of `det` and `solve` use an LU factorisation as if it were a constant. `RESTATED` replaces
-them within a wrapped pass, and a read refuses what `suspects` finds of the others.
+Those of `det` and `solve` use an LU factorisation as if it were a constant, and that of
+`cholesky_inverse` is wrong even in the tangent. `RESTATED` replaces them within a wrapped pass, and
+a read refuses what `suspects` finds of the others.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,13 +17,14 @@ from o2grad.internals import Node, saved
 from o2grad.repairs.frozen import before_rearrangements
 
 _SOLVE, _LU_SOLVE = "LinalgSolveExBackward0", "LinalgLuSolveBackward0"
-_DIAGONAL = "DiagonalBackward0"
+_DIAGONAL, _CHOLESKY_INVERSE = "DiagonalBackward0", "CholeskyInverseBackward0"
 _ALIASES = ("AliasBackward0", "CppFunction")
 _RESULTS: Any = torch.return_types  # Its stubs lack the types of `torch.linalg`.
 FAULT = (
-    "Forward mode went through det, logdet, slogdet, solve or householder_product, and PyTorch's "
-    "formulas for those cannot be differentiated again. Apply the operator inside the O2Model, and "
-    "jvp or jacfwd around that model; or take the derivative with torch.autograd.grad or jacrev."
+    "Forward mode went through a normalisation, det, logdet, slogdet, solve, cholesky_inverse or "
+    "householder_product, and PyTorch's formulas for those cannot be differentiated again. Apply "
+    "the operator inside the O2Model, and jvp or jacfwd around that model; or take the derivative "
+    "with torch.autograd.grad, which a singular det needs."
 )
 
 
@@ -40,7 +43,12 @@ def suspects(nodes: Sequence[Node]) -> list[tuple[Node, list[Node]]]:
         for node in by_kind.get(_LU_SOLVE, ())
         if _first_input(node) is None and (solves or node in traced)
     ]
-    return found + [(node, []) for node in _reflections(by_kind)]
+    certain = _reflections(by_kind)
+    if "SubBackward0" in by_kind:
+        certain += filter(_varies_deviation, by_kind.get("MulBackward0", ()))
+    if _CHOLESKY_INVERSE in by_kind:
+        certain += filter(_varies_inverse, by_kind.get("AddBackward0", ()))
+    return found + [(node, []) for node in certain]
 
 
 def shares_factors(node: Node, solves: Sequence[Node]) -> bool:
@@ -69,6 +77,40 @@ def _first_input(node: Node) -> Node:
     return node.next_functions[0][0]
 
 
+def _operands(node: Node, *kinds: str) -> list[Node]:
+    """The nodes before `node` and any rearrangements, if it is of one of these kinds."""
+    edges = node.next_functions if kind(node) in kinds else ()
+    return [before_rearrangements(edge)[0] for edge in edges]
+
+
+def _varies_deviation(node: Node) -> bool:
+    """Whether a product is ``(x - m) · (Σ r t (x - m)) / n``, for constants `m` and `r`.
+
+    That is a term of a normalisation's tangent. If the loss uses nothing but the tangent, the
+    normalisation's own node is not in the graph.
+    """
+    centred, mean = _operands(node, "MulBackward0")
+    if kind(centred) != "SubBackward0" or centred.next_functions[1][0] is not None:
+        return False
+    sums = _operands(mean, "DivBackward0", "DivBackward1")[:1]
+    factors = [product for total in sums for product in _operands(total, "SumBackward1")]
+    for _ in range(2):
+        factors += [factor for each in factors for factor in _operands(each, "MulBackward0")]
+    terms = _operands(centred, "SubBackward0")
+    return any(f is not centred and _operands(f, "SubBackward0") == terms for f in factors)
+
+
+def _varies_inverse(node: Node) -> bool:
+    """Whether a sum is ``P + Pᵀ``, where ``-P`` is a matrix product with a `cholesky_inverse`."""
+    first, second = _operands(node, "AddBackward0")
+    if first not in (second, *_operands(second, "ConjBackward0")):
+        return False
+    factors = _operands(first, "NegBackward0")
+    for _ in range(3):
+        factors += [f for each in factors for f in _operands(each, "MmBackward0", "BmmBackward0")]
+    return _CHOLESKY_INVERSE in map(kind, factors)
+
+
 def _inverts_reflection(node: Node) -> bool:
     """Whether a division is ``τ / (τ s - 1)``, as in the formula of `householder_product`."""
     numerator, (denominator, _) = node.next_functions
@@ -89,7 +131,11 @@ def _pivots(matrix: Tensor) -> Tensor:
 def _det(A: Tensor | None = None, input: Tensor | None = None) -> Tensor:
     matrix = input if A is None else A
     assert matrix is not None
-    return _pivots(matrix).prod(-1)
+    pivots = _pivots(matrix)
+    with suppress(RuntimeError):  # Under `vmap`, no value can be tested.
+        if not pivots.all():  # The tangent of the factors would be NaN.
+            return torch.linalg.det(matrix)
+    return pivots.prod(-1)
 
 
 def _slogdet(A: Tensor | None = None, input: Tensor | None = None) -> Any:
@@ -105,18 +151,23 @@ def _logdet(input: Tensor) -> Tensor:
 
 
 def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    return _times_inverse(torch.linalg.inv(A), B, left)
+    return _solve_ex(A, B, left=left, check_errors=True).result
 
 
 def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
-    inverse, info = torch.linalg.inv_ex(A, check_errors=check_errors)
-    return _RESULTS.linalg_solve_ex((_times_inverse(inverse, B, left), info))
+    # PyTorch's own call raises its own errors, for a singular matrix or for wrong shapes.
+    info = torch.linalg.solve_ex(A.detach(), B.detach(), left=left, check_errors=check_errors).info
+    factors, swaps, _ = torch.linalg.lu_factor_ex(A)
+    are_vectors = B.ndim == 1 or B.shape == A.shape[:-1]
+    result = torch.linalg.lu_solve(factors, swaps, B[..., None] if are_vectors else B, left=left)
+    return _RESULTS.linalg_solve_ex((result[..., 0] if are_vectors else result, info))
 
 
-def _times_inverse(inverse: Tensor, other: Tensor, left: bool) -> Tensor:
-    if left and other.shape == inverse.shape[:-1]:  # A batch of vectors
-        return (inverse @ other[..., None])[..., 0]
-    return inverse @ other if left else other @ inverse
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    lower = (input.mH if upper else input).tril()
+    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return inverse.mH @ inverse
 
 
 def _tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Tensor:
@@ -137,6 +188,7 @@ RESTATED: dict[object, Callable[..., Any]] = {
     **dict.fromkeys((torch.det, Tensor.det, torch.linalg.det), _det),
     **dict.fromkeys((torch.slogdet, Tensor.slogdet, torch.linalg.slogdet), _slogdet),
     **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
+    **dict.fromkeys((torch.cholesky_inverse, Tensor.cholesky_inverse), _cholesky_inverse),
     torch.linalg.solve: _solve,
     torch.linalg.solve_ex: _solve_ex,
     torch.linalg.tensorsolve: _tensorsolve,

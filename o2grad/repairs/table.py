@@ -65,6 +65,7 @@ REPAIRS: dict[str, Uses] = {
     "LogitBackward0": Uses(zeros.logit),
     "PolarBackward0": Uses(zeros.polar),
     "RenormBackward0": Uses(zeros.renorm),
+    "CumprodBackward0": _always(zeros.cumulative_product),
     "ScatterReduceBackward0": _always(partial(zeros.scattered_product, "src")),
     "IndexReduceBackward0": _always(partial(zeros.scattered_product, "source")),
     # Linear algebra

@@ -1,7 +1,8 @@
 """Repairs under `torch.func` and forward mode, which leave no node to put a hook on."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,9 +32,22 @@ class Unfused(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = internals.all_keywords(func, kwargs)
-        if func in _IN_FORWARD_MODE and internals.in_forward_mode() and "out" not in keywords:
-            return _IN_FORWARD_MODE[func](*args, **keywords)
-        return _UNFUSED.get(func, func)(*args, **keywords)
+        restated = _UNFUSED.get(func)
+        if func in _IN_FORWARD_MODE and internals.in_forward_mode():
+            restated = _IN_FORWARD_MODE[func]
+        # No restatement takes `out`, or each of PyTorch's other names for an argument.
+        if restated and _accepts(restated, len(args), tuple(keywords)):
+            return restated(*args, **keywords)
+        return func(*args, **keywords)
+
+
+@cache
+def _accepts(function: Callable[..., Any], positional: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _layer_norm(
@@ -47,13 +61,28 @@ def _layer_norm(
     return Normaliser.over_features(normalized_shape, eps).forward(input, weight, bias)
 
 
+def _native_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    _, *statistics = torch.native_layer_norm(input, normalized_shape, weight, bias, eps)
+    return _layer_norm(input, normalized_shape, weight, bias, eps), *statistics
+
+
 def _per_channel(fused: Callable[..., Tensor], flag: str, pooled: bool) -> Callable[..., Tensor]:
-    def normalise(x: Tensor, *statistics: Any, **options: Any) -> Tensor:
-        result = fused(x, *statistics, **options)  # It also updates the running statistics.
-        if not options[flag]:
+    # The order of `torch.batch_norm`. The functions of `F` give all that is needed by keyword.
+    names = ("input", "weight", "bias", "running_mean", "running_var", flag, "momentum", "eps")
+
+    def normalise(*args: Any, **keywords: Any) -> Tensor:
+        result = fused(*args, **keywords)  # It also updates the running statistics.
+        given = dict(zip(names, args, strict=False)) | keywords
+        if not given[flag]:
             return result
-        normaliser = Normaliser.per_channel(x, options["eps"], pooled=pooled)
-        return normaliser.forward(x, options["weight"], options["bias"])
+        normaliser = Normaliser.per_channel(given["input"], given["eps"], pooled=pooled)
+        return normaliser.forward(given["input"], given["weight"], given["bias"])
 
     return normalise
 
@@ -76,22 +105,27 @@ def _power(fused: Callable[..., Tensor], input: Any, exponent: Any) -> Tensor:
     """PyTorch masks the slope by the base where the exponent is zero, even if that varies."""
     if not all(isinstance(each, Tensor) and each.is_floating_point() for each in (input, exponent)):
         return fused(input, exponent)
-    level = (exponent == 0) & (input > 0)
+    level = (exponent == 0) & (input > 0) & input.isfinite()
     # The slope of 0 ** 0 is a masked 0 * inf, whose own derivatives are NaN.
     base = input if exponent.requires_grad else input.where((exponent != 0) | (input != 0), 1)
     result = fused(base, exponent).to(torch.result_type(input, exponent))
-    return torch.where(level, (exponent * input.where(level, 1).log()).exp().to(result), result)
+    logarithm = exponent.where(level, 0) * input.where(level, 1).log()
+    return torch.where(level, logarithm.exp().to(result), result)
 
 
 def _hardsigmoid(x: Tensor, inplace: bool = False) -> Tensor:
     return x.copy_(plain_hardsigmoid(x.clone())) if inplace else plain_hardsigmoid(x)
 
 
-_UNFUSED: dict[object, Callable[..., Tensor]] = {
+_UNFUSED: dict[object, Callable[..., Any]] = {
     F.layer_norm: _layer_norm,
     torch.layer_norm: _layer_norm,
-    F.batch_norm: _per_channel(F.batch_norm, "training", pooled=True),
-    F.instance_norm: _per_channel(F.instance_norm, "use_input_stats", pooled=False),
+    torch.native_layer_norm: _native_layer_norm,
+    **{f: _per_channel(f, "training", pooled=True) for f in (F.batch_norm, torch.batch_norm)},
+    **{
+        f: _per_channel(f, "use_input_stats", pooled=False)
+        for f in (F.instance_norm, torch.instance_norm)
+    },
     F.hardsigmoid: _hardsigmoid,
     **{fused: partial(_power, fused) for fused in (torch.pow, Tensor.pow, Tensor.__pow__)},
     **{patched.function: patched for patched in special.PATCHED.values()},

@@ -103,28 +103,54 @@ def renorm(node: Node) -> Repair | None:
     return of_saved(node, restated, "self")
 
 
+def _has_small(factors: Tensor) -> bool:
+    """Whether PyTorch's derivatives of a product, which divide by its factors, lose digits."""
+    sizes = factors.detach().abs()
+    return bool((sizes < torch.finfo(sizes.dtype).eps ** 0.25).any())
+
+
+def _running_products(factors: Tensor, groups: Tensor | None = None) -> Tensor:
+    """A prefix scan along the first axis. It starts afresh where the sorted `groups` change."""
+    longest = len(factors) if groups is None else int(groups.bincount().max())
+    stride = 1
+    while stride < longest:
+        earlier = factors[:-stride]
+        if groups is not None:
+            earlier = earlier.masked_fill(groups[stride:] != groups[:-stride], 1)
+        factors = torch.cat([factors[:stride], factors[stride:] * earlier])
+        stride *= 2
+    return factors
+
+
+def cumulative_product(node: Node) -> Repair | None:
+    """`cumprod` without a division, if a factor is small."""
+    if not (value := saved(node, "self")).ndim or not _has_small(value):
+        return None
+    axis, dtype = saved(node, "dim"), output_type(node, 0).dtype
+    return of_saved(
+        node, lambda x: _running_products(x.to(dtype).movedim(axis, 0)).movedim(0, axis), "self"
+    )
+
+
 def scattered_product(source_name: str, node: Node) -> Repair | None:
-    """`scatter_reduce` or `index_reduce` by products, if a factor is zero."""
+    """`scatter_reduce` or `index_reduce` by products without a division, if a factor is small."""
     if saved(node, "reduce") != "prod":
         return None
-    source, index, axis = (saved(node, name) for name in (source_name, "index", "dim"))
-    if not source.ndim or (source.all() and saved(node, "self").all()):
+    start, source, index, axis = (saved(node, n) for n in ("self", source_name, "index", "dim"))
+    if not source.ndim or not index.numel() or not (_has_small(source) or _has_small(start)):
         return None
     if index.ndim < source.ndim:
-        index = index.long().view(-1, *[1] * (source.ndim - 1 - axis % source.ndim))
-        index = index.expand_as(source)
-    include_self = saved(node, "include_self")
+        index = index.view(-1, *[1] * (source.ndim - 1 - axis % source.ndim)).expand_as(source)
+    # The entry of the result that each factor goes into.
+    entries = torch.arange(start.numel(), device=start.device)
+    targets = entries.view(start.shape).gather(axis, index.long()).flatten()
+    groups, order = torch.cat([entries, targets]).sort(stable=True)
+    counts = groups.bincount()
+    replaced = (counts > 1) & (not saved(node, "include_self"))
 
-    def restated(*factors: Tensor) -> Tensor:
-        def reduced(how: str, of: Callable[[Tensor], Tensor]) -> Tensor:
-            start, others = map(of, factors)
-            return start.scatter_reduce(axis, index, others, how, include_self=include_self)
-
-        count = reduced("sum", lambda x: (x == 0).to(x.dtype)).real
-        total = reduced("sum", lambda x: x * (x == 0))
-        squares = reduced("sum", lambda x: x * x * (x == 0))
-        # The product of the zeros alone. With three or more, it has no second derivative but zero.
-        zeros = (count == 0) + (count == 1) * total + (count == 2) * (total * total - squares) / 2
-        return zeros * reduced("prod", lambda x: x.masked_fill(x == 0, 1))
+    def restated(start: Tensor, source: Tensor) -> Tensor:
+        used = source[tuple(map(slice, index.shape))]
+        factors = torch.cat([start.flatten().masked_fill(replaced, 1), used.flatten()])
+        return _running_products(factors[order], groups)[counts.cumsum(0) - 1].view(start.shape)
 
     return of_saved(node, restated, "self", source_name)

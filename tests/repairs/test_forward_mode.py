@@ -21,6 +21,16 @@ FAULTY = {
     "solve from the right": lambda a: linalg.solve_ex(a, a[:, :1].sin(), left=False).result,
     "tensorsolve": lambda a: linalg.tensorsolve(a[0], a[1, 0], dims=[0]),
     "householder_product": lambda a: linalg.householder_product(a, a[:, 0].sin()),
+    "cholesky_inverse": lambda a: a.tril().cholesky_inverse(),
+    "upper cholesky_inverse": lambda a: torch.cholesky_inverse(a[0].triu(), upper=True),
+}
+NORMALISATIONS = {
+    "layer_norm": lambda a: F.layer_norm(a, (2, 2)),
+    "native_layer_norm": lambda a: torch.native_layer_norm(a, (2, 2), None, None, 0.1)[0],
+    "batch_norm": lambda a: F.batch_norm(a, None, None, a[0, 0].detach() * 0 + 2, training=True),
+    "torch.batch_norm": lambda a: torch.batch_norm(a, *[None] * 4, True, 0.1, 0.1, False),
+    "instance_norm": lambda a: F.instance_norm(a.transpose(0, 1).mT),
+    "torch.instance_norm": lambda a: torch.instance_norm(a, *[None] * 4, True, 0.1, 0.1, False),
 }
 OTHERS = {
     "group_norm": lambda a: F.group_norm(a.flatten(1), 1, a[0].flatten(), eps=0.1),
@@ -75,6 +85,42 @@ def test_outside_the_model_it_is_refused(name, how):
         model.hessian(loss(FORWARD[how]))
     found = model.hessian(loss(in_reverse)).to_dense()
     assert_matches_differences(found, lambda: loss(in_reverse), net, count=1)
+
+
+@pytest.mark.parametrize("how", FORWARD)
+@pytest.mark.parametrize("name", NORMALISATIONS)
+def test_a_normalisation_at_the_very_end(name, how):
+    operator, x = NORMALISATIONS[name], torch.randn(3, 3)
+    net = Net(lambda m, x: operator(m.body(x)), body=matrices())
+    model = O2Model(net)
+
+    def loss(module):
+        return FORWARD[how](module, x).exp().sum()
+
+    assert_exact(loss(model), loss(net))
+    found = model.hessian(loss(model)).to_dense()
+    assert_matches_differences(found, lambda: loss(model), net, count=1)
+    with pytest.raises(O2Error, match=r"Forward mode.*normalisation.*inside the O2Model"):
+        model.hessian(loss(net))
+
+
+AS_IN_PYTORCH = {
+    "pow into a tensor": lambda a: torch.pow(a.detach(), 2, out=torch.empty(2, 2)) * a,
+    "sinc into a tensor": lambda a: torch.sinc(a.detach(), out=torch.empty(2, 2)) * a,
+    "pow by keywords": lambda a: torch.pow(self=2, exponent=a),
+    "orgqr by keyword": lambda a: a.orgqr(input2=a[0]),
+    "infinity to the zero": lambda a: (a + torch.inf) ** torch.tensor(0.0),
+    "singular det": torch.det,
+    "nearly singular solve": lambda a: (b := a + 1e-11 * torch.eye(2)) @ linalg.solve(b, a[0]),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_PYTORCH)
+def test_wrapping_leaves_the_result_as_it_is(name):
+    net = Net(lambda m, x: AS_IN_PYTORCH[name](x * m.gain), gain=nn.Parameter(torch.ones(())))
+    x = torch.tensor([[1.0, 2], [2, 4]])
+    found, expected = (torch.func.jvp(f, (x,), (x,)) for f in (O2Model(net), net))
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
 
 
 def test_only_a_matrix_that_varies_is_refused():

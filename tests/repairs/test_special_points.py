@@ -209,6 +209,24 @@ def test_a_smooth_loss_has_its_hessian(name):
         torch.testing.assert_close(hessian(bent(function), point), expected, rtol=1e-5, atol=1e-5)
 
 
+ONE_GROUP = torch.zeros(3, dtype=torch.long)
+PRODUCTS = {
+    "prod": torch.prod,
+    "cumprod": lambda x: x[None].cumprod(-1)[0, -1],
+    "scatter_reduce": lambda x: torch.ones_like(x).scatter_reduce(0, ONE_GROUP, x, "prod")[0],
+    "index_reduce": lambda x: x.index_reduce(0, ONE_GROUP, x, "prod", include_self=False)[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_with_a_small_factor(name, dtype):
+    for small in (3.3e-5, 4.1e-7, 5.7e-10, 3.9e-17):
+        expected = torch.tensor([[0, 1.3, 0.7], [1.3, 0, small], [0.7, small, 0]], dtype=dtype)
+        torch.testing.assert_close(hessian(PRODUCTS[name], [small, 0.7, 1.3], dtype), expected)
+
+
 SINGULAR = {
     "root": (torch.sqrt, [0, 1]),
     "root with a level input": (lambda x: x.square().sum().sqrt(), [0, 0]),

@@ -147,7 +147,7 @@ SOUND = {
     "works on its input": lambda: nn.Sequential(nn.LeakyReLU(0.5, inplace=True), mlp()),
     "max_norm": lambda: with_table(nn.Embedding(4, 3, max_norm=1.0)),
     "on max_norm": lambda: renormalised(with_table(nn.Embedding(4, 3, max_norm=1.0))),
-    "scaled by frequency": lambda: with_table(nn.Embedding(4, 3, 1, scale_grad_by_freq=True)),
+    "padding row": lambda: with_table(nn.Embedding(4, 3, 1)),
     "lazy": lambda: mlp(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Tanh()),
     "recomputed": lambda: recompute(mlp(*[nn.Tanh() for _ in range(16)]), torch.randn(200, 3)),
 }
@@ -239,3 +239,9 @@ def test_a_scripted_layer_gets_its_parameters_back():
     before = list(net.parameters())
     check(O2Model(net, nn.MSELoss()), *data(torch.float32))
     assert list(map(id, net.parameters())) == list(map(id, before))
+
+
+def test_a_gradient_scaled_by_frequency_is_refused():
+    net = with_table(nn.Embedding(4, 3, 1, scale_grad_by_freq=True))
+    with pytest.raises(O2Error, match="scale_grad_by_freq to False"):
+        check(O2Model(net, nn.MSELoss()), *data(torch.float64, 200))
