@@ -124,7 +124,7 @@ class _TapeBuilder:
                 weight = torch.ones_like(value) if root.weight is None else root.weight.to(value)
                 root_deltas[slot] = weight.reshape(1, *value.shape) + root_deltas.get(slot, 0)
         singularities = self._bind(root_deltas)
-        if (index := first_singularity(self._instructions)) is not None:
+        if (index := first_singularity(self._instructions, self._types)) is not None:
             raise NotFiniteError([graph.place(self._nodes[index])])
         graph.refuse_bypasses()
         numbers = {

@@ -18,6 +18,7 @@ from o2grad.state import interrupts
 
 # What the nodes of a linear map multiply or divide by.
 _COEFFICIENTS = {"MulBackward0": ("self", "other"), "DivBackward0": ("other",)}
+_SELECTIONS = ("GatherBackward0", "IndexBackward0", "IndexSelectBackward0")
 
 
 class Generic(Operation):
@@ -31,10 +32,11 @@ class Generic(Operation):
     that is done to the user's graph afterwards can reach them.
     """
 
-    suits_seed_minor = linear_unless_curved = False
+    suits_seed_minor = False
 
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn
+        self.linear_unless_curved = kind(self._node) in _SELECTIONS
         self._varies = [slot is not None for slot in node.inputs]
         self._vectorises = True
         """Whether to try `torch.vmap`. It becomes false once that has failed on this node."""

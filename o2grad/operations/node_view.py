@@ -77,8 +77,8 @@ class NodeView:
     def tensor(self, name: str) -> Tensor:
         """A private copy of a saved tensor, with the output's device and floating-point type.
 
-        A NaN becomes zero. The loss is finite, so it has discarded whatever that entry reached, as
-        it does the softmax of a row that is all padding.
+        A NaN, as in the softmax of a row that is all padding, becomes zero. A finite loss cannot
+        depend on such an entry, but a NaN would spread to other entries in the sums of a sweep.
         """
         value: Tensor = self.option(name).detach()
         if value.layout != torch.strided:

@@ -17,6 +17,7 @@ from o2grad.operations.operation import (
     Operation,
     Seeded,
     Shape,
+    add,
     align,
     require_zero_at,
     unbroadcast,
@@ -52,7 +53,12 @@ _BY_INPUT = {
     "LogSigmoidBackward0": _log_sigmoid,
     "SiluBackward0": _silu,
 }
-_DIVISIONS = ("DivBackward0", "DivBackward1")
+_FIXED_SLOPES = {
+    *("DivBackward1", "MaskedFillBackward0", "MulBackward1", "NativeDropoutBackward0"),
+    *("NegBackward0", "RsubBackward1", "WhereBackward0"),
+}
+# Where any other slope is not finite, neither is the curvature.
+_STEEP_UNCURVED = ("DivBackward0", "DivBackward1", "PowBackward0")
 _EXPONENTIALS = ("CoshBackward0", "ExpBackward0", "Expm1Backward0", "SinhBackward0")
 
 
@@ -109,9 +115,10 @@ class Pointwise(Operation):
 
     def __init__(self, node: NodeView, index: int, piecewise_linear: bool) -> None:
         self._node, self._index, self._piecewise_linear = node.grad_fn, index, piecewise_linear
-        # The zeros of `abs` lie on its kink, and so do those of a ReLU right after it.
-        kinds = map(kind, (node.grad_fn, node.grad_fn.next_functions[index][0]))
-        self.linear_unless_curved = piecewise_linear and "AbsBackward0" not in kinds
+        # `abs` has no dead side: its slope is zero only on the kink.
+        self.linear_unless_curved = piecewise_linear and kind(self._node) != "AbsBackward0"
+        self.has_kink = piecewise_linear and kind(self._node) not in _FIXED_SLOPES
+        """Whether the input decides which linear piece an entry is on."""
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
@@ -120,10 +127,10 @@ class Pointwise(Operation):
         self._undefined = None if curvature is None else undefined_entries(curvature)
         if curvature is not None and self._undefined is not None:
             curvature = curvature.masked_fill(self._undefined, 0)
-        # Where a slope is not finite, neither is the curvature, unless this is a division.
-        if self._undefined is not None or kind(self._node) in _DIVISIONS:
+        if self._undefined is not None or kind(self._node) in _STEEP_UNCURVED:
             self._pass_over_infinite_inputs()
             slope = self._without_steep_entries(slope, delta)
+            self._mark_cusps(slope)
         self._slope = Factor(in_order_of(delta, slope))
         if curvature is not None:
             self._curvature = Factor(in_order_of(delta, curvature))
@@ -136,6 +143,12 @@ class Pointwise(Operation):
         with suppress(AttributeError):  # The node has not saved its input.
             if self._undefined is not None and self._index == 0:
                 self._define(internals.saved(self._node, "self").isinf())
+
+    def _mark_cusps(self, slope: Tensor) -> None:
+        """Count infinite curvature right after `abs` as steep. No tangent would show it to move."""
+        before, _ = self._node.next_functions[self._index]
+        if self._undefined is not None and kind(before) == "AbsBackward0":
+            self.steep = [add(self._undefined.to(slope.dtype)[None], next(iter(self.steep), None))]
 
     def _define(self, entries: Tensor) -> None:
         if self._undefined is not None:
@@ -241,6 +254,10 @@ class Multiply(Operation):
                 if (result := self._sum(terms)) is not None:
                     results[index] = unbroadcast(result, self._shapes[index])
         return results
+
+    def both_zero(self) -> Tensor:
+        """The entries at which both factors are zero, if both vary."""
+        return (self._partners[0].value == 0) & (self._partners[1].value == 0)
 
     def _sum(self, terms: list[tuple[Tensor | None, Factor]]) -> Tensor | None:
         result = None

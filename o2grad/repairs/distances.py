@@ -38,7 +38,9 @@ def _power_of_length(p: float, exponent: float, vectors: Tensor) -> Tensor:
     """A power of the p-norm above the second, which has no curvature at zero."""
     is_zero = (vectors == 0).all(-1, keepdim=True)
     lengths = torch.linalg.vector_norm(vectors.masked_fill(is_zero, 1), p, -1)
-    return lengths.pow(exponent).masked_fill(is_zero[..., 0], 0)
+    # It has no curvature either. Unlike a constant, it shows a later root that the zero moves.
+    at_zero = _squares(vectors.masked_fill(~is_zero, 0)) ** 2
+    return lengths.pow(exponent).masked_fill(is_zero[..., 0], 0) + at_zero
 
 
 def _squares(vectors: Tensor) -> Tensor:

@@ -58,6 +58,19 @@ def mish(node: Node) -> Repair | None:
     return of_saved(node, lambda x: x * F.softplus(x).tanh(), "self")
 
 
+def glu(node: Node) -> Repair | None:
+    """`glu` as a product, if an input is NaN, since the rules for its parts pass over those."""
+    if not saved(node, "self").isnan().any():
+        return None
+    axis = saved(node, "dim")
+
+    def gated(x: Tensor) -> Tensor:
+        values, gates = x.chunk(2, axis)
+        return values * gates.sigmoid()
+
+    return of_saved(node, gated, "self")
+
+
 def plain_hardsigmoid(x: Tensor) -> Tensor:
     return F.hardtanh(x, -3, 3) / 6 + 0.5
 

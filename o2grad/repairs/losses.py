@@ -25,6 +25,23 @@ def _reduced(node: Node, losses: Tensor) -> Tensor:
     return losses.reshape(internals.output_type(node, 0).shape)
 
 
+def regression(loss: Callable[..., Tensor], options: tuple[str, ...], node: Node) -> Repair | None:
+    """An entrywise `loss` without its NaN entries, which a finite loss has discarded.
+
+    `options` names the arguments of `loss` that the node has saved.
+    """
+    if saved(node, "reduction"):
+        return None
+    if not (unused := saved(node, "self").isnan() | saved(node, "target").isnan()).any():
+        return None
+    given = {name: saved(node, name) for name in options}
+
+    def restated(*pair: Tensor) -> Tensor:
+        return loss(*(each.masked_fill(unused, 0) for each in pair), reduction="none", **given)
+
+    return of_saved(node, restated, "self", "target")
+
+
 def binary_cross_entropy(node: Node) -> Repair:
     """PyTorch's formulas add 1e-12 to ``p (1 - p)``, and cancel where a prediction is confident."""
     p, target = _prediction_and_target(node)
@@ -61,7 +78,9 @@ def _prediction_and_target(node: Node) -> tuple[Tensor, Tensor]:
     prediction, target = (
         saved(node, name).detach().to(device, dtype) for name in ("self", "target")
     )
-    return prediction, target
+    # A finite loss has discarded the entries that are NaN, so any value will do for them.
+    unused = prediction.isnan() | target.isnan()
+    return prediction.masked_fill(unused, 0.5), target.masked_fill(unused, 0.5)
 
 
 def _expanded_loss(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from o2grad.errors import SYNCHRONISED_NORM
 from o2grad.graph.walk import COMPILED, kind
@@ -120,6 +121,11 @@ REPAIRS: dict[str, Uses] = {
     "MultilabelMarginLossBackward0": Uses(losses.multilabel_margin),
     "CtcLossBackward0": Uses(losses.ctc),
     "CtcLossBackward1": Uses(losses.ctc),
+    # Operators that would spread a NaN which the loss discards
+    "MseLossBackward0": Uses(partial(losses.regression, F.mse_loss, ())),
+    "HuberLossBackward0": Uses(partial(losses.regression, F.huber_loss, ("delta",))),
+    "SmoothL1LossBackward0": Uses(partial(losses.regression, F.smooth_l1_loss, ("beta",))),
+    "GluBackward0": Uses(elementary.glu),
 }
 
 _CHUNKED = (

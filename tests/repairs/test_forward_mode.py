@@ -123,6 +123,19 @@ def test_wrapping_leaves_the_result_as_it_is(name):
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
 
 
+def test_a_singular_det_is_refused_and_its_remedy_works():
+    net = Net(lambda m, x: (x * m.gain).det(), gain=nn.Parameter(torch.ones(2, 2)))
+    model, x = O2Model(net), torch.tensor([[1.0, 2], [2, 4]])
+    with pytest.raises(O2Error, match="singular det"):
+        model.hessian(FORWARD["jvp"](model, x).sin())
+    by_hand = model.hessian(in_reverse(lambda x: by_formula(x * net.gain), x).sin()).to_dense()
+    assert_exact(model.hessian(in_reverse(model, x).sin()).to_dense(), by_hand)
+
+
+def by_formula(a):
+    return a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0]
+
+
 def test_only_a_matrix_that_varies_is_refused():
     model, x = O2Model(net := matrices()), torch.randn(3, 3)
     fixed = torch.randn(2, 2) + 3 * torch.eye(2)

@@ -128,6 +128,25 @@ def after_relu(function):
     return lambda x: function(x.relu()) + x.sum()
 
 
+def labelled(loss, **options):
+    """An entrywise loss, of which the entries with a NaN label are left out."""
+    labels = [0.2, 0.9, torch.nan, 0.5]
+    return lambda x: loss(x, x.new_tensor(labels), reduction="none", **options)[[0, 1, 3]]
+
+
+def after_padding(function):
+    """A function of two rows, of which the second is NaN and left out."""
+    return lambda x: function(padded(x).view(2, 2).softmax(1) * x[2:])[0]
+
+
+def between_pairs(function):
+    def off_diagonal(x):
+        points = x.view(3, 2)
+        return function(points[:, None] - points)[~torch.eye(3, dtype=torch.bool)]
+
+    return off_diagonal, [[0.3, 0.8, 1.6, 0.45, -1, 0.1]]
+
+
 POSITIVE, DEAD = [0.3, 0.8, 0.6, 0.45], [0.3, 0.8, -1, -2]
 ZEROS = [[0] * count + POSITIVE[count:] for count in range(1, 5)]
 SMOOTH = {
@@ -139,6 +158,34 @@ SMOOTH = {
     ),
     "root of dead units": (after_relu(torch.sqrt), [DEAD]),
     "root of a mask": (lambda x: (x * kept(x)).sqrt(), [POSITIVE]),
+    "dead times live": (lambda x: (x.relu() * x[0]).sqrt() + (x[1] * x.relu()).sqrt(), [DEAD]),
+    "dead times a gain": (lambda x: (x[1:].relu() * x[:1]).sqrt(), [DEAD]),
+    "layer of dead units": (lambda x: (x[None, 2:].relu() @ x[:2, None]).relu().sqrt(), [DEAD]),
+    "entropy of a masked softmax": (
+        lambda x: special.entr(p := padded(x).softmax(0)) + 2 * p.xlogy(p),
+        [POSITIVE],
+    ),
+    "kl_div from a masked softmax": (
+        lambda x: F.kl_div(x.log_softmax(0), padded(x.flip(0)).softmax(0), reduction="sum"),
+        [POSITIVE],
+    ),
+    "NaN label of mse": (labelled(F.mse_loss), [POSITIVE]),
+    "NaN label of l1": (labelled(F.l1_loss), [POSITIVE]),
+    "NaN label of huber": (labelled(F.huber_loss, delta=0.07), [POSITIVE]),
+    "NaN label of smooth l1": (labelled(F.smooth_l1_loss, beta=0.07), [POSITIVE]),
+    "NaN label of logits": (labelled(F.binary_cross_entropy_with_logits), [POSITIVE]),
+    "NaN label of a square": (labelled(lambda x, y, reduction: (x - y) ** 2), [POSITIVE]),
+    "NaN row of mse": (after_padding(against(F.mse_loss, 1, reduction="none")), [POSITIVE]),
+    "NaN row of rms_norm": (after_padding(lambda h: F.rms_norm(h, (2,), eps=0.1)), [POSITIVE]),
+    "NaN row of glu": (after_padding(F.glu), [POSITIVE]),
+    "unused diagonal of roots": between_pairs(lambda d: d.square().sum(2).sqrt()),
+    "unused diagonal of logarithms": between_pairs(lambda d: d.square().sum(2).log()),
+    "unused diagonal of inverse norms": between_pairs(lambda d: 1 / d.norm(dim=2)),
+    "unused diagonal of cdist": (
+        rows(lambda x: (1 / torch.cdist(x, x))[[0, 1], [1, 0]]),
+        [[0.3, 0.8, 1.6, 0.45]],
+    ),
+    "cusp of dead units": (after_relu(lambda x: x.abs() ** 1.5), [DEAD]),
     "root of a clamp": (lambda x: x.clamp(min=0) ** (1 / 3), [DEAD]),
     "unused root": (lambda x: torch.where(x > 0, x.sqrt() * x.log(), x), [DEAD]),
     "unused overflow": (lambda x: 1 / (1 + (1000 * (x < 0) - x).exp()), [DEAD]),
@@ -231,6 +278,20 @@ SINGULAR = {
     "root": (torch.sqrt, [0, 1]),
     "root with a level input": (lambda x: x.square().sum().sqrt(), [0, 0]),
     "root of a product": (lambda x: (x * x * x * x).sqrt(), [0, 1]),
+    "root of a power of a norm": (lambda x: (x.norm() ** 4).sqrt(), [0, 0]),
+    "root of a cubed norm": (lambda x: (x.norm() ** 3).mean() ** (2 / 3), [0, 0]),
+    "root of a level ReLU": (lambda x: (x * x).sum().relu().sqrt().cos(), [0, 0]),
+    "root of a ReLU of a kink": (lambda x: x.abs().relu().sqrt(), [0, 1]),
+    "angle of a clamped cosine": (lambda x: F.hardtanh(x.sum().cos()).acos() ** 2, [0, 0]),
+    "root of a difference of curves": (lambda x: (x.sinh() - x.sin()) ** (2 / 3), [0, 1]),
+    "root of a zero layer": (lambda x: (x[None, 2:] @ x[:2, None]).sqrt(), [0, 0, 0, 0]),
+    "root of three zeros": (lambda x: products(x)[0] ** (2 / 3), [0, 0, 0, 1]),
+    "distance of equal points": (
+        between_pairs(lambda d: d.square().sum(2).sqrt())[0],
+        [1, 2, 1, 2, 0, 0],
+    ),
+    "cusp": (lambda x: x.abs() ** 1.5, [0, 1]),
+    "root of level kinks": (lambda x: ((s := x * x) - s.clamp(max=0)).sqrt(), [0, 1]),
     "root of a kink": (lambda x: x.abs().sqrt(), [0, 1]),
     "root with no gradient": (halves(lambda a, b: (a * b.sqrt()).cos()), [1, 0]),
     "edge of a mask": (lambda x: torch.where(x > 0, x.sqrt(), 0), [0, 1]),
