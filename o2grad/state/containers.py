@@ -95,26 +95,31 @@ def replace(
     depth: int = _DEPTH,
     *,
     objects: Callable[[Any], bool] | None = None,
+    where: Callable[[T], bool] | None = None,
 ) -> Any:
     """`value` with `function` applied to each instance of `kind`, in the order of `find`.
 
     The containers that change are copied, and the others are shared. One that cannot be rebuilt
     stays as it is. An object for which `objects` is true counts as a container of its attributes.
+    An instance for which `where` is false counts as any other value.
 
     >>> replace(str, str.upper, [1, {"key": ("a", 2)}])
     [1, {'key': ('A', 2)}]
     """
-    if isinstance(value, kind):
+    if isinstance(value, kind) and (where is None or where(value)):
         return function(value)
     if not depth or type(value) in _ATOMS:
         return value
     if (items := _items(value)) is None and objects and objects(value):
         own = getattr(value, "__dict__", None)
-        if (changed := replace(kind, function, own, depth - 1, objects=objects)) is not own:
+        changed = replace(kind, function, own, depth - 1, objects=objects, where=where)
+        if changed is not own:
             vars(value := copy.copy(value)).update(changed)
     if not items:
         return value
-    replaced = [replace(kind, function, item, depth - 1, objects=objects) for item in items]
+    replaced = [
+        replace(kind, function, item, depth - 1, objects=objects, where=where) for item in items
+    ]
     if all(new is old for new, old in zip(replaced, items, strict=True)):
         return value
     try:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from o2grad import O2Error, O2Model
 from tests.helpers import zoo
@@ -55,6 +55,28 @@ class Wrapper:
             yield batch
 
 
+class Permuting:
+    def __init__(self, data):
+        self.data, self.order = data, torch.arange(8)
+
+    def __iter__(self):
+        torch.randperm(8, out=self.order)
+        return (self.data[self.order[n : n + 2]] for n in range(0, 8, 2))
+
+
+class SelfShuffling(Dataset):
+    def __init__(self, data, order):
+        self.data, self.order = data, order
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index == 0:
+            self.order[:] = [self.order[n] for n in torch.randperm(8)]
+        return self.data[self.order[index]]
+
+
 def persistent(data):
     return DataLoader(data, 2, shuffle=True, num_workers=1, persistent_workers=True)
 
@@ -63,6 +85,11 @@ LOADERS = {
     "own generator": lambda d: DataLoader(d, 2, True, generator=torch.Generator().manual_seed(1)),
     "list in place": lambda d: DataLoader(d, 2, sampler=ByEpoch(list(range(8)))),
     "array in place": lambda d: DataLoader(d, 2, sampler=ByEpoch(np.arange(8))),
+    "tensor in place": Permuting,
+    "dataset with a list": lambda d: DataLoader(SelfShuffling(d, list(range(8))), 2),
+    "subset with an array": lambda d: DataLoader(
+        Subset(SelfShuffling(d, np.arange(8)), range(8)), 2
+    ),
     "its own iterator": Cursor,
     "iterable dataset": lambda d: DataLoader(Cursor(d), None),
     "persistent workers": persistent,

@@ -2,16 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from o2grad.curvature.batch import Batch
-from o2grad.state.containers import find
+from o2grad.state.containers import find, replace
 
 # The fewest samples in a piece. The test for interaction compares this many with their halves.
 SMALLEST = 4
 # The share of the budget that a piece may need with the smallest chunks. The rest lets them grow.
 PIECE_SHARE = 0.3
+
+_ARRAYS: tuple[type, ...] = (Tensor, np.ndarray)
+
+Rows = slice | list[int]
 
 
 def count_samples(batch: Batch) -> int:
@@ -27,10 +33,40 @@ def sample_bytes(batch: Batch) -> float:
     return max(total, 1) / max(count_samples(batch), 1)
 
 
-def take(batch: Batch, samples: slice | list[int]) -> Batch:
-    """Some of the samples. A tensor of another length than the batch is shared, and stays whole."""
-    count = count_samples(batch)
-    return batch.map(lambda tensor: tensor[samples] if tensor.shape[:1] == (count,) else tensor)
+def take(batch: Batch, samples: Rows) -> Batch:
+    """Some of the samples. What has another length than the batch is shared, and stays whole."""
+    return map_columns(batch, lambda column: rows_of(column, samples))
+
+
+def map_columns(batch: Batch, function: Callable[[Any], Any]) -> Batch:
+    """Apply `function` to each column: a tensor, array, list or tuple with a row for each sample.
+
+    A column that occurs twice stays one.
+    """
+    count, results = count_samples(batch), dict[int, Any]()
+
+    def is_column(value: Any) -> bool:
+        if isinstance(value, Tensor | np.ndarray):
+            return value.shape[:1] == (count,)
+        if type(value) not in (list, tuple) or len(value) != count or value is batch.args:
+            return False
+        # A list of columns, such as several inputs, may have that length by chance.
+        arrays: list[Any] = find(_ARRAYS, value)
+        return not 0 < len(arrays) <= 2 * sum(map(is_column, arrays))
+
+    def once(column: Any) -> Any:
+        if id(column) not in results:
+            results[id(column)] = function(column)
+        return results[id(column)]
+
+    mapped: Batch = replace((*_ARRAYS, list, tuple), once, batch, where=is_column)
+    return mapped
+
+
+def rows_of(column: Any, rows: Rows) -> Any:
+    if isinstance(column, list | tuple) and isinstance(rows, list):
+        return type(column)(column[row] for row in rows)
+    return column[rows]
 
 
 def pieces(batch: Batch, size: float) -> Iterator[Batch]:
@@ -50,8 +86,13 @@ def bounds(count: int, size: float) -> list[int]:
 
 def some_of(batch: Batch, size: int) -> Batch:
     """`size` samples from all over the batch, which may be sorted."""
-    step = max(count_samples(batch) // size, 1)
-    return take(batch, slice(0, size * step, step))
+    return take(batch, spread(count_samples(batch), size))
+
+
+def spread(count: int, size: int) -> slice:
+    """Up to `size` of `count` rows, at even steps."""
+    step = max(count // size, 1)
+    return slice(0, size * step, step)
 
 
 def largest_piece(need: Callable[[int], int], most: int, spare: float) -> tuple[int, int]:

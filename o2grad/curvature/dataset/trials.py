@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +15,13 @@ from o2grad.curvature.dataset.splitting import (
     SMALLEST,
     bounds,
     count_samples,
-    pieces,
-    some_of,
+    map_columns,
+    rows_of,
+    spread,
     take,
 )
 from o2grad.memory.budget import Budget
 from o2grad.memory.limits import applying
-from o2grad.state.containers import find
 from o2grad.timing import progress
 
 # How many sets of a few samples to try in search of some that count in the loss.
@@ -49,24 +48,29 @@ class SplitTester:
         self._tape_of, self._parameters = tape_of, parameters
 
     def in_the_net(self, batch: Batch) -> str | None:
-        """Whether a few samples interact as they are, or if they agree in one of their tensors.
+        """Whether a few samples interact as they are, or if they agree in one of their columns.
 
         The latter finds the nets in which a graph, a document or a class ties samples together,
         however far apart in the batch.
         """
-        candidates = itertools.chain([some_of(batch, SMALLEST)], pieces(batch, SMALLEST))
+        rows = list(range(count := count_samples(batch)))
+        candidates = [rows[spread(count, SMALLEST)], *_parts(rows, SMALLEST)]
         try:
-            for few in itertools.islice(candidates, _CANDIDATES):
-                if (adds_up := self._adds_up(_halved(few))) is not None:
+            for few in candidates[:_CANDIDATES]:
+                if (adds_up := self._adds_up(_trial(batch, few, _half(few)))) is not None:
                     break
         except FAILURES as error:
             return failure(error)
         if adds_up is False:
             return _NOT_THE_SUM
-        for alike in _with_equal_rows(few):
-            with suppress(*FAILURES):  # The net need not take such a batch.
-                if self._adds_up(_halved(alike)) is False:
+        for alike in _with_equal_rows(batch, few):
+            try:
+                if self._adds_up(alike) is False:
                     return "samples interact if they agree in an input or a target"
+            except (Unsplittable, torch.cuda.OutOfMemoryError) as error:
+                return failure(error)
+            except FAILURES:
+                continue  # The net need not take such a batch.
         return None
 
     def at_the_cuts(self, batch: Batch, size: int, *, whole_piece: bool) -> str | None:
@@ -76,9 +80,9 @@ class SplitTester:
         """
         trials: Iterable[Trial] = _across_cuts(batch, size)
         if whole_piece:
-            piece = some_of(batch, size)
-            thirds = list(pieces(piece, max(size // 3, SMALLEST)))
-            trials = itertools.chain([Trial(piece, thirds)], trials)
+            count = count_samples(batch)
+            rows = list(range(count)[spread(count, size)])
+            trials = itertools.chain([_trial(batch, rows, max(size // 3, SMALLEST))], trials)
         try:
             return _NOT_THE_SUM if any(self._adds_up(t) is False for t in trials) else None
         except FAILURES as error:
@@ -120,18 +124,34 @@ def failure(error: Exception) -> str:
     return f"part of it fails with: {str(error).rstrip('.')}"
 
 
-def _halved(batch: Batch) -> Trial:
-    return Trial(batch, list(pieces(batch, -(-count_samples(batch) // 2))))
+def _half(rows: list[int]) -> int:
+    return -(-len(rows) // 2)
 
 
-def _with_equal_rows(few: Batch) -> Iterator[Batch]:
-    """For each tensor of the samples, the batch in which they all have its first row."""
+def _parts(rows: list[int], size: int) -> list[list[int]]:
+    return [rows[start:stop] for start, stop in itertools.pairwise(bounds(len(rows), size))]
 
-    def repeated(chosen: Tensor) -> Batch:
-        return few.map(lambda tensor: tensor[[0] * len(tensor)] if tensor is chosen else tensor)
 
-    rows = (count_samples(few),)
-    return map(repeated, {id(t): t for t in find(Tensor, few) if t.shape[:1] == rows}.values())
+def _trial(batch: Batch, rows: list[int], size: int, equal: Any = None) -> Trial:
+    """These `rows`, and their parts of `size`. In the column `equal`, they all have the first row.
+
+    Each part is cut from the `batch`, since something shared may be as long as the `rows`.
+    """
+
+    def cut(some: list[int]) -> Batch:
+        first = rows[:1] * len(some)
+        return map_columns(
+            batch, lambda column: rows_of(column, first if column is equal else some)
+        )
+
+    return Trial(cut(rows), list(map(cut, _parts(rows, size))))
+
+
+def _with_equal_rows(batch: Batch, rows: list[int]) -> Iterator[Trial]:
+    """For each column, the trial of these `rows` in which they agree in it."""
+    columns: dict[int, Any] = {}
+    map_columns(batch, lambda column: columns.setdefault(id(column), column))
+    return (_trial(batch, rows, _half(rows), equal=column) for column in columns.values())
 
 
 def _across_cuts(batch: Batch, size: int) -> Iterator[Trial]:

@@ -153,3 +153,45 @@ def test_an_interaction_that_no_trial_finds_is_not_blamed_on_the_data():
     x, y = torch.randn(3000, 3), torch.randn(3000, 2)
     with pytest.raises(O2Error, match="other pieces to fit the memory_budget"):
         O2Model(net, MSE, memory_budget="6MB").get_hessian_from_input(x, y)
+
+
+def pooled(m, sequences, lengths):
+    rows = [m.body(x[:n]).mean(0) for x, n in zip(sequences, lengths, strict=False)]
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_lists_and_arrays_are_cut_with_the_tensors(kind, ragged):
+    net, lengths, y = zoo.Net(pooled, body=zoo.mlp()), kind([4] * 4 + [2] * 2), torch.randn(6, 2)
+    x = [torch.randn(4 + n, 3) for n in range(6)] if ragged else torch.randn(6, 4, 3)
+    found = O2Model(net, MSE).get_hessian_from_input((x, lengths), y, per_batch=True)
+    assert_exact(found, loop_hessian(lambda: MSE(net(x, lengths), y), net))
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_lists_that_are_not_by_sample_stay_whole(count):
+    def run(m, views, powers, scales):
+        return sum(s * m.body(sum(views)) ** p for p, s in zip(powers, scales, strict=True))
+
+    net, y = zoo.Net(run, body=zoo.mlp()), torch.randn(count, 2)
+    x = list(torch.randn(count, count, 3)), [1, 2, 3, 4], torch.rand(4)
+    found = O2Model(net, MSE).get_hessian_from_input(x, y, per_batch=True)
+    assert_exact(found, loop_hessian(lambda: MSE(net(*x), y), net))
+
+
+def test_groups_that_are_given_as_a_list():
+    net = grouped(lambda m, x, group: in_groups(m, x, torch.tensor(group)))
+    x, y = (torch.randn(99, 3), GROUPS["far apart"].tolist()), torch.randn(99, 2)
+    with pytest.raises(O2Error, match="samples interact if they agree"):
+        O2Model(net, MSE).get_hessian_from_input(x, y, per_batch=True)
+
+
+def test_a_criterion_that_ties_far_samples_by_their_target():
+    def criterion(o, y):
+        same = (y[:, None] == y).to(o)
+        return (o - 1).square().sum() + (same * (o[:, :1] - o[:, 0]).square()).sum()
+
+    x, y = torch.randn(99, 3), GROUPS["far apart"]
+    with pytest.raises(O2Error, match="per_batch=True cannot split"):
+        O2Model(zoo.mlp(), criterion).get_hessian_from_input(x, y, per_batch=True)
