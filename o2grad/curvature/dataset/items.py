@@ -97,14 +97,23 @@ class ItemReader:
         target = targets[0] if wanted == 1 else Targets(targets)
         if count == 1:
             return self._of_input(inputs[0], target)
-        # An entry for an optional input may as well be the target, with a weight after it.
-        if self._has_own_loss or count != len(_required(self._forward)):
+        if self._has_own_loss or not self._takes(count):
             raise O2Error(
                 f"This batch has {len(entries)} entries, but the net does not require "
                 f"{count} inputs, so it is not known what each is for. {AS_PAIRS}"
             )
         self.reading = f"its first {count} entries as the net's inputs, and the rest as the target"
         return Batch(tuple(inputs), {}, target)
+
+    def _takes(self, count: int) -> bool:
+        """Whether the net requires `count` inputs, or takes any number and nothing else.
+
+        An entry for an optional input may as well be the target, with a weight after it. A wrapper
+        with ``*args, **kwargs`` may hide such an input.
+        """
+        kinds = [parameter.kind for parameter in self._forward.parameters.values()]
+        takes_any = kinds == [Parameter.VAR_POSITIONAL] and not self._criterion_options
+        return takes_any or count == len(_required(self._forward))
 
     def _by_name(self, fields: dict[Any, Any]) -> Batch:
         """The criterion gets the fields that are named as targets, and the net the others."""

@@ -211,3 +211,13 @@ def test_the_remedy_for_an_optional_input_that_a_loader_puts_in_a_list():
         O2Model(net, MSE).hessian_over(batches)
     found = O2Model(net, MSE).hessian_over([(tuple(both), y) for both, y in batches]).to_dense()
     assert_exact(found, loop_hessian(lambda: MSE(net(x, w), y), net))
+
+
+def test_a_net_of_variable_inputs_takes_two_unless_it_is_a_wrapper():
+    net, (batches, x, y, w) = Masked(3, 3), loader(lambda x, y, w, n: (x, w, y))
+    net.forward = lambda *args, **kwargs: Masked.forward(net, *args, **kwargs)
+    with pytest.raises(O2Error, match="not known what each is for"):
+        O2Model(net, MSE).hessian_over(batches)
+    net.forward = lambda *inputs: Masked.forward(net, *inputs)
+    expected = loop_hessian(lambda: MSE(net(x, w), y), net)
+    assert_exact(O2Model(net, MSE).hessian_over(batches).to_dense(), expected)
