@@ -28,11 +28,14 @@ from o2grad.operations.pointwise import Multiply, Pointwise
 def first_singularity(
     instructions: Sequence[Instruction], types: Sequence[ValueType]
 ) -> int | None:
-    """The index of the first bound instruction with a steep entry that a parameter moves."""
+    """The index of the first bound instruction with a singularity that no sweep would notice."""
+    search = _Search(instructions, types)
     steep = [index for index, each in enumerate(instructions) if each.operation.steep]
-    if not steep or not (search := _Search(instructions[: steep[-1] + 1], types)).moves(steep):
-        return None
-    return next((index for index in steep if search.moves([index])), steep[0])
+    singular = [index for index, each in enumerate(instructions) if each.operation.singular]
+    for suspects, is_reached in ((steep, search.moves), (singular, search.moves_without_slope)):
+        if suspects and is_reached(suspects):
+            return next((index for index in suspects if is_reached([index])), suspects[0])
+    return None
 
 
 class _Search:
@@ -58,6 +61,29 @@ class _Search:
         # No instruction computes what is left, so it belongs to parameters.
         return any(marks.any() for marks in marked.values())
 
+    def moves_without_slope(self, singular: list[int]) -> bool:
+        """Whether a level entry with infinite curvature moves, as in ``(x * x).norm()`` at zero.
+
+        A sweep notices only entries that have a tangent. A level one moves if a curved operation
+        has made it level, and not if tangents have cancelled, as those of two equal samples do.
+        """
+        marked: dict[Slot | None, Tensor] = {}
+        starts = set(singular)
+        for index in range(max(singular), -1, -1):
+            operation, inputs, outputs = instruction = self._instructions[index]
+            given = [marked.pop(slot, None) for slot in outputs]
+            for slot, marks in zip(inputs, self._sources(instruction, given), strict=False):
+                if slot is not None and marks is not None:
+                    level = marks * self._is_level(slot)
+                    if not _is_linear(instruction) and not level.equal(marks):
+                        return True
+                    marked[slot] = marked.get(slot, 0) + level
+            if index in starts and isinstance(operation, Pointwise):
+                assert operation.undefined is not None
+                noise = self._noise_at(inputs[0]) * operation.undefined
+                marked[inputs[0]] = marked.get(inputs[0], 0) + noise * self._is_level(inputs[0])
+        return False
+
     def _sources(self, instruction: Instruction, given: Seeded) -> Seeded:
         """The marks of the inputs, from those `given` for the outputs."""
         operation, inputs, _ = instruction
@@ -67,7 +93,7 @@ class _Search:
         def pull(cotangents: Seeded) -> Seeded:
             return operation.pull(cotangents, [None] * len(inputs), [s is not None for s in inputs])
 
-        if operation.linear_unless_curved and not connect(*instruction).curved:
+        if _is_linear(instruction):
             if isinstance(operation, Pointwise) and operation.has_kink:
                 # A level input may lie on the kink. A ReLU does not keep its value to tell.
                 given = _as_nan(given, self._is_level(inputs[0]))
@@ -96,8 +122,7 @@ class _Search:
         for operation, inputs, outputs in self._instructions:
             for slot in inputs:
                 if slot is not None and slot not in tangents:
-                    shape, dtype, device = self._types[slot]
-                    tangents[slot] = self._noise(torch.empty(1, *shape, dtype=dtype, device=device))
+                    tangents[slot] = self._noise_at(slot)
             given = [None if slot is None else tangents[slot] for slot in inputs]
             moves = any(tangent is not None for tangent in given)
             pushed = operation.push(given) if moves else [None] * len(outputs)
@@ -108,10 +133,19 @@ class _Search:
         """New random values at the marked entries, so that they cancel no other marks."""
         return [m if m is None else self._noise(m) * (m != 0) for m in marks]
 
+    def _noise_at(self, slot: Slot | None) -> Tensor:
+        assert slot is not None
+        shape, dtype, device = self._types[slot]
+        return self._noise(torch.empty(1, *shape, dtype=dtype, device=device))
+
     def _noise(self, like: Tensor) -> Tensor:
         if like.device not in self._generators:
             self._generators[like.device] = torch.Generator(like.device).manual_seed(0)
         return like.new_empty(like.shape).uniform_(1, 2, generator=self._generators[like.device])
+
+
+def _is_linear(instruction: Instruction) -> bool:
+    return instruction.operation.linear_unless_curved and not connect(*instruction).curved
 
 
 def _as_nan(marks: Seeded, entries: Tensor | bool = True) -> Seeded:

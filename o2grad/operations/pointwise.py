@@ -17,7 +17,6 @@ from o2grad.operations.operation import (
     Operation,
     Seeded,
     Shape,
-    add,
     align,
     require_zero_at,
     unbroadcast,
@@ -124,36 +123,30 @@ class Pointwise(Operation):
         assert deltas[0] is not None
         delta = deltas[0][0]
         slope, curvature = self._derivatives(delta)
-        self._undefined = None if curvature is None else undefined_entries(curvature)
-        if curvature is not None and self._undefined is not None:
-            curvature = curvature.masked_fill(self._undefined, 0)
-        if self._undefined is not None or kind(self._node) in _STEEP_UNCURVED:
+        self.undefined = None if curvature is None else undefined_entries(curvature)
+        """The entries whose curvature is not finite, and was taken as zero."""
+        if curvature is not None and self.undefined is not None:
+            curvature = curvature.masked_fill(self.undefined, 0)
+        if self.undefined is not None or kind(self._node) in _STEEP_UNCURVED:
             self._pass_over_infinite_inputs()
             slope = self._without_steep_entries(slope, delta)
-            self._mark_cusps(slope)
         self._slope = Factor(in_order_of(delta, slope))
         if curvature is not None:
             self._curvature = Factor(in_order_of(delta, curvature))
-            self.curved, self.singular = True, self._undefined is not None
+            self.curved, self.singular = True, self.undefined is not None
         del self._node
         return [(delta * self._slope.value)[None]]
 
     def _pass_over_infinite_inputs(self) -> None:
         """An infinite input stays so when it moves, and meets no curvature."""
         with suppress(AttributeError):  # The node has not saved its input.
-            if self._undefined is not None and self._index == 0:
+            if self.undefined is not None and self._index == 0:
                 self._define(internals.saved(self._node, "self").isinf())
 
-    def _mark_cusps(self, slope: Tensor) -> None:
-        """Count infinite curvature right after `abs` as steep. No tangent would show it to move."""
-        before, _ = self._node.next_functions[self._index]
-        if self._undefined is not None and kind(before) == "AbsBackward0":
-            self.steep = [add(self._undefined.to(slope.dtype)[None], next(iter(self.steep), None))]
-
     def _define(self, entries: Tensor) -> None:
-        if self._undefined is not None:
-            undefined = self._undefined & ~entries
-            self._undefined = undefined if undefined.any() else None
+        if self.undefined is not None:
+            undefined = self.undefined & ~entries
+            self.undefined = undefined if undefined.any() else None
 
     def _without_steep_entries(self, slope: Tensor, delta: Tensor) -> Tensor:
         """The slope with zeros where it is not finite. Those entries are no longer undefined."""
@@ -190,7 +183,7 @@ class Pointwise(Operation):
         (result,), (tangent,) = self.push(cotangents), tangents
         if tangent is None or not self.curved:
             return [result]
-        require_zero_at(tangent, self._undefined)
+        require_zero_at(tangent, self.undefined)
         return [self._curvature.add_product(result, tangent)]
 
 
