@@ -66,6 +66,8 @@ REPAIRS: dict[str, Uses] = {
     "LogitBackward0": Uses(zeros.logit),
     "PolarBackward0": Uses(zeros.polar),
     "RenormBackward0": Uses(zeros.renorm),
+    "ProdBackward0": _always(zeros.product),
+    "ProdBackward1": _always(partial(zeros.product, has_axis=True)),
     "CumprodBackward0": _always(zeros.cumulative_product),
     "ScatterReduceBackward0": _always(partial(zeros.scattered_product, "src")),
     "IndexReduceBackward0": _always(partial(zeros.scattered_product, "source")),

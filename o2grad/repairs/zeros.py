@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from o2grad.internals import Node, output_type, saved
+from o2grad.repairs.distances import along
 from o2grad.repairs.expansion import undefined_at
 from o2grad.repairs.repair import Repair, of_saved
 
@@ -120,6 +121,21 @@ def _running_products(factors: Tensor, groups: Tensor | None = None) -> Tensor:
         factors = torch.cat([factors[:stride], factors[stride:] * earlier])
         stride *= 2
     return factors
+
+
+def product(node: Node, *, has_axis: bool = False) -> Repair | None:
+    """`prod` without a division, if a factor is small."""
+    if not _has_small(saved(node, "self")):
+        return None
+    axes, (shape, dtype, _) = [saved(node, "dim")] if has_axis else [], output_type(node, 0)
+
+    def in_pairs(rows: Tensor) -> Tensor:
+        while half := rows.shape[-1] // 2:
+            first, second, odd = rows.tensor_split([half, 2 * half], -1)
+            rows = torch.cat([first * second, odd], -1) if odd.numel() else first * second
+        return rows
+
+    return of_saved(node, lambda x: along(axes, in_pairs, x.to(dtype)).reshape(shape), "self")
 
 
 def cumulative_product(node: Node) -> Repair | None:

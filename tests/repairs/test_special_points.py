@@ -212,6 +212,7 @@ SMOOTH = {
     "powers of norms": (rows(lambda x: x.norm(dim=1) ** 4 + x.norm(3, 1) ** 4.5), ZEROS[1:2]),
     "renorm": (rows(lambda x: x.renorm(2, 0, 0.7)), ZEROS),
     "prod": (lambda x: x.cumprod(0) + x.prod(), ZEROS),
+    "prod of a rounded zero": (lambda x: x.sinc().prod(), [[1, 0, 0], [1, 0.3, 0.6]]),
     "scattered product": (products, ZEROS),
     "scattered product without self": (lambda x: products(x, include_self=False), ZEROS),
     "index_reduce": (
@@ -260,6 +261,7 @@ def test_a_smooth_loss_has_its_hessian(name):
 ONE_GROUP = torch.zeros(3, dtype=torch.long)
 PRODUCTS = {
     "prod": torch.prod,
+    "prod along an axis": lambda x: x[:, None].expand(3, 2).prod(-2, keepdim=True)[0, 1],
     "cumprod": lambda x: x[None].cumprod(-1)[0, -1],
     "scatter_reduce": lambda x: torch.ones_like(x).scatter_reduce(0, ONE_GROUP, x, "prod")[0],
     "index_reduce": lambda x: x.index_reduce(0, ONE_GROUP, x, "prod", include_self=False)[0],
