@@ -29,16 +29,16 @@ def first_singularity(
     instructions: Sequence[Instruction], types: Sequence[ValueType]
 ) -> int | None:
     """The index of the first bound instruction with a singularity that no sweep would notice."""
-    search = _Search(instructions, types)
+    tracer = _MarkTracer(instructions, types)
     steep = [index for index, each in enumerate(instructions) if each.operation.steep]
     singular = [index for index, each in enumerate(instructions) if each.operation.singular]
-    for suspects, is_reached in ((steep, search.moves), (singular, search.moves_without_slope)):
+    for suspects, is_reached in ((steep, tracer.moves), (singular, tracer.moves_without_slope)):
         if suspects and is_reached(suspects):
             return next((index for index in suspects if is_reached([index])), suspects[0])
     return None
 
 
-class _Search:
+class _MarkTracer:
     """Follows marks back through some bound `instructions`, whose slots have these `types`."""
 
     def __init__(self, instructions: Sequence[Instruction], types: Sequence[ValueType]) -> None:
