@@ -65,7 +65,10 @@ def _uses_bare_slope(node: Node) -> bool:
     ]
     if len(upstream) < internals.output_count(node):
         return bool(varying) and any(map(_may_be_slope, find(Tensor, [*stored.values()])))
-    tracer = _SlopeTracer(find(Tensor, constants), trusts_others=varying == set())
+    # A varying value that is stored within an object may turn up as any tensor.
+    is_plain = varying is not None and all(isinstance(stored.get(k), Tensor) for k in varying)
+    suspects = find(Tensor, [stored.get(key) for key in varying or ()])
+    tracer = _SlopeTracer(find(Tensor, constants), suspects, trusts_others=is_plain)
     with torch.enable_grad():
         given = [each.clone() for each in upstream]
         with tracer:
@@ -76,14 +79,17 @@ def _uses_bare_slope(node: Node) -> bool:
 class _SlopeTracer(TorchFunctionMode):
     """Follows the values without a graph through a backward, until one enters a value with one.
 
-    A value that it has not seen made is suspect, unless it is among the `constants` or the tracer
-    `trusts_others`.
+    It starts from the stored `constants` and `suspects`. Any other value that it has not seen made
+    is suspect, unless it `trusts_others`.
     """
 
-    def __init__(self, constants: Iterable[Tensor], trusts_others: bool) -> None:
+    def __init__(
+        self, constants: Iterable[Tensor], suspects: Iterable[Tensor], trusts_others: bool
+    ) -> None:
         super().__init__()
         self.found, self._trusts_others = False, trusts_others
         self._is_suspect = {_memory(tensor): False for tensor in constants}
+        self._is_suspect |= {_memory(tensor): True for tensor in suspects}
         self._alive: list[Tensor] = []
         """The values that it has seen, so that no other can take their memory."""
 

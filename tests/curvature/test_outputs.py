@@ -37,7 +37,9 @@ def test_output_blocks_of_the_zoo(name):
     layers = [layer for layer in hessian._layout.signatures if layer != "idle"]
     assert layers
     for layer in layers:
-        expected = by_outputs(net, layer, lambda: criterion(net(*inputs), target))
+        expected = by_outputs(
+            net, layer, lambda: zoo.for_reference(criterion)(net(*inputs), target)
+        )
         torch.testing.assert_close(hessian.output_block(layer), expected, rtol=0, atol=1e-12)
 
 

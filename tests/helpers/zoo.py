@@ -526,9 +526,11 @@ def _once_per_name(oracle):
     return shared
 
 
-def _written_out(bce):
-    """PyTorch's double backward of `BCELoss` adds 1e-12 to a denominator, so it is no reference."""
-    reduce = getattr(torch, bce.reduction)
+def for_reference(criterion):
+    """The criterion, with `BCELoss` written out: its double backward adds 1e-12 to a divisor."""
+    if not isinstance(criterion, nn.BCELoss):
+        return criterion
+    reduce = getattr(torch, criterion.reduction)
     return lambda p, y: -reduce(y * p.log() + (1 - y) * (-p).log1p())
 
 
@@ -541,9 +543,7 @@ def reference(case):
     """
     model, criterion, *rest = _build(case)
     params = [p for p in model.parameters() if p.requires_grad]
-    if isinstance(criterion, nn.BCELoss):
-        criterion = _written_out(criterion)
-    loss = _loss(model, criterion, *rest)
+    loss = _loss(model, for_reference(criterion), *rest)
     gradient = _flat(
         torch.autograd.grad(loss, params, create_graph=True, allow_unused=True), params
     )
