@@ -18,6 +18,7 @@ from torch import Tensor
 
 from o2grad.backprop.sweep import connect
 from o2grad.internals import ValueType
+from o2grad.operations.entrywise import Entrywise
 from o2grad.operations.layer import INPUT, Layer
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.normalise import Softmax
@@ -72,10 +73,13 @@ class _MarkTracer:
         for index in range(max(singular), -1, -1):
             operation, inputs, outputs = instruction = self._instructions[index]
             given = [marked.pop(slot, None) for slot in outputs]
+            # The backward of a ReLU, in a gradient penalty, masks a unit and does not bend it.
+            is_mask = isinstance(operation, Entrywise) and not operation.curved
+            bends = not (is_mask or _is_linear(instruction))
             for slot, marks in zip(inputs, self._sources(instruction, given), strict=False):
                 if slot is not None and marks is not None:
                     level = marks * self._is_level(slot)
-                    if not _is_linear(instruction) and not level.equal(marks):
+                    if bends and not level.equal(marks):
                         return True
                     marked[slot] = marked.get(slot, 0) + level
             if index in starts and isinstance(operation, Pointwise):
