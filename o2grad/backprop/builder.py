@@ -6,7 +6,7 @@ operation the loss's gradient by its outputs.
 
 import math
 from collections import ChainMap
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from o2grad.backprop.chosen import not_in_graph
 from o2grad.backprop.entrywise import entrywise_source
 from o2grad.backprop.hidden_curvature import warn_if_hiding
 from o2grad.backprop.readable import ReadableGraph, readable_graph
-from o2grad.backprop.steep import first_singularity
+from o2grad.backprop.steep import Marks, hidden_singularities
 from o2grad.backprop.tape import Tape
 from o2grad.errors import NO_PARAMETER, NotFiniteError, O2Error, not_scalar
 from o2grad.graph import marks
@@ -124,8 +124,7 @@ class _TapeBuilder:
                 weight = torch.ones_like(value) if root.weight is None else root.weight.to(value)
                 root_deltas[slot] = weight.reshape(1, *value.shape) + root_deltas.get(slot, 0)
         singularities = self._bind(root_deltas)
-        if (index := first_singularity(self._instructions, self._types)) is not None:
-            raise NotFiniteError([graph.place(self._nodes[index])])
+        refused = self._refused_parameters(ends, root_deltas)
         graph.refuse_bypasses()
         numbers = {
             outputs[0]: internals.sequence_number(node)
@@ -143,9 +142,49 @@ class _TapeBuilder:
             sequence_numbers=tuple(numbers.items()),
             predictions=frozenset(slots[edge] for edge in graph.predictions if edge in slots),
             singularities=singularities,
+            refused=refused,
             batch=batch,
             graph_bytes=graph_bytes,
         )
+
+    def _refused_parameters(
+        self, ends: list[Edge], roots: Iterable[Slot]
+    ) -> tuple[tuple[int, str], ...]:
+        """`Tape.refused`. It raises if that leaves no parameter to read."""
+        graph = self._graph
+        culprits = hidden_singularities(
+            self._instructions,
+            self._types,
+            roots,
+            lambda weights: _TapeBuilder(graph)._bound_to(ends, weights),
+        )
+        places = {index: graph.place(self._nodes[index]) for index in {*culprits.values()}}
+        refused = {
+            n: places[culprits[s]] for n, s in self._parameter_slots.items() if s in culprits
+        }
+        if refused and len(refused) == len(self._parameter_slots):
+            raise NotFiniteError([*refused.values()])
+        return tuple(refused.items())
+
+    def _bound_to(self, ends: list[Edge], weights: Marks) -> Iterator[Instruction]:
+        """The instructions behind a weighted sum of any slots, each bound as if that were the loss.
+
+        Every builder of one graph numbers the slots alike.
+        """
+        self._translate(ends)
+        self._merge_splits()
+        deltas: dict[Slot | None, Tensor | None] = dict(weights.items())
+        for instruction, node in zip(self._instructions[::-1], self._nodes[::-1], strict=True):
+            operation, inputs, outputs = instruction
+            if any((delta := deltas.get(slot)) is not None and delta.any() for slot in outputs):
+                given = [None if slot is None else self._take(deltas, slot) for slot in outputs]
+                wanted = [slot is not None and slot not in self._views for slot in inputs]
+                with self._graph.working_on(node):
+                    results = operation.bind(given, wanted)
+                for slot, result, want in zip(inputs, results, wanted, strict=True):
+                    if want:
+                        deltas[slot] = add(deltas.get(slot), result)
+                yield instruction
 
     def _translate(self, ends: list[Edge]) -> None:
         """Give a slot to each value that the loss uses, and turn each node into instructions."""

@@ -10,95 +10,188 @@ other, so they vanish behind a mask and cancel in ``x - x``. Where a slope may b
 only, as that of ``x²`` is, the mark is made NaN, which no factor of zero removes.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from o2grad.backprop.sweep import connect
+from o2grad.errors import NotFiniteError
 from o2grad.internals import ValueType
 from o2grad.operations.entrywise import Entrywise
+from o2grad.operations.generic import Generic
 from o2grad.operations.layer import INPUT, Layer
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.normalise import Softmax
-from o2grad.operations.operation import Seeded
+from o2grad.operations.operation import Operation, Seeded
 from o2grad.operations.pointwise import Multiply, Pointwise
 
+Marks = dict[Slot | None, Tensor]
+"""By slot."""
+Rebind = Callable[[Marks], Iterable[Instruction]]
+"""Gives the instructions that lead to some marks anew, with those in place of the loss's ``δ``."""
 
-def first_singularity(
-    instructions: Sequence[Instruction], types: Sequence[ValueType]
-) -> int | None:
-    """The index of the first bound instruction with a singularity that no sweep would notice."""
-    tracer = _MarkTracer(instructions, types)
-    steep = [index for index, each in enumerate(instructions) if each.operation.steep]
-    singular = [index for index, each in enumerate(instructions) if each.operation.singular]
-    for suspects, is_reached in ((steep, tracer.moves), (singular, tracer.moves_without_slope)):
-        if suspects and is_reached(suspects):
-            return next((index for index in suspects if is_reached([index])), suspects[0])
-    return None
+
+def hidden_singularities(
+    instructions: Sequence[Instruction],
+    types: Sequence[ValueType],
+    roots: Iterable[Slot],
+    rebind: Rebind,
+) -> dict[Slot | None, int]:
+    """The slots of the parameters that move a singularity which no sweep would notice.
+
+    Each comes with the index of an instruction to blame. `roots` are the slots of the loss.
+    """
+    tracer = _MarkTracer(instructions, types, rebind)
+    operations = dict(enumerate(each.operation for each in instructions))
+    steep = {index: each.steep for index, each in operations.items() if each.steep}
+    if jumps := [index for index in steep if _is_jump(operations[index])]:
+        for index, used in tracer.used_entries(jumps, roots).items():
+            steep[index] = [None if marks is None else marks * used for marks in steep[index]]
+    found: dict[Slot | None, int] = {}
+    if steep and (movers := tracer.movers(steep)):
+        first = next((i for i in steep if tracer.movers({i: steep[i]})), min(steep))
+        found |= dict.fromkeys(movers, first)
+    for are_cones in (False, True):
+        undefined = {
+            index: each.undefined[None]
+            for index, each in operations.items()
+            if isinstance(each, Pointwise)
+            and each.undefined is not None
+            and each.is_cone == are_cones
+        }
+        if undefined and tracer.moves_without_slope(undefined, are_cones):
+            suspects = (
+                i for i in undefined if tracer.moves_without_slope({i: undefined[i]}, are_cones)
+            )
+            movers = tracer.movers({index: [entries] for index, entries in undefined.items()})
+            found = dict.fromkeys(movers, next(suspects, min(undefined))) | found
+    return found
 
 
 class _MarkTracer:
     """Follows marks back through some bound `instructions`, whose slots have these `types`."""
 
-    def __init__(self, instructions: Sequence[Instruction], types: Sequence[ValueType]) -> None:
-        self._instructions, self._types = instructions, types
+    def __init__(
+        self, instructions: Sequence[Instruction], types: Sequence[ValueType], rebind: Rebind
+    ) -> None:
+        self._instructions, self._types, self._rebind = instructions, types, rebind
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def moves(self, steep: list[int]) -> bool:
-        """Whether the steep entries of these instructions depend on any parameter."""
-        marked: dict[Slot | None, Tensor] = {}
-        starts = set(steep)
-        for index in range(max(steep), -1, -1):
+    def movers(self, entries: Mapping[int, Seeded]) -> list[Slot | None]:
+        """The parameters on which these `entries` of some instructions' inputs depend."""
+        marked: Marks = {}
+        for index in range(max(entries), -1, -1):
+            _, inputs, outputs = instruction = self._instructions[index]
+            given = [marked.pop(slot, None) for slot in outputs]
+            _collect(marked, inputs, self._sources(instruction, given))
+            for slot, start in zip(inputs, entries.get(index, ()), strict=False):
+                if slot is not None and start is not None:
+                    _collect(marked, [slot], [self._noise_at(slot) * start])
+        # No instruction computes what is left, so it belongs to parameters.
+        return [slot for slot, marks in marked.items() if marks.any()]
+
+    def used_entries(self, indices: list[int], roots: Iterable[Slot]) -> dict[int, Tensor | bool]:
+        """The entries of these instructions' outputs that no fixed mask keeps from the loss."""
+        marked: Marks = {slot: self._noise_at(slot) for slot in roots}
+        used: dict[int, Tensor | bool] = dict.fromkeys(indices, False)
+        for index in range(len(self._instructions) - 1, min(indices) - 1, -1):
             operation, inputs, outputs = instruction = self._instructions[index]
             given = [marked.pop(slot, None) for slot in outputs]
-            found = [*zip(inputs, self._sources(instruction, given), strict=False)]
-            if index in starts:
-                found += zip(inputs, self._renewed(operation.steep), strict=True)
-            for slot, marks in found:
-                if slot is not None and marks is not None and marks.any():
-                    marked[slot] = marked.get(slot, 0) + marks
-        # No instruction computes what is left, so it belongs to parameters.
-        return any(marks.any() for marks in marked.values())
+            if not _has_marks(given):
+                continue
+            if index in used and given[0] is not None:
+                used[index] = given[0] != 0
+            # A jump may wake a dead unit.
+            is_fixed = _is_linear(instruction) and not _has_kink(operation)
+            pulled = _pull(instruction, given if is_fixed else _as_nan(given))
+            _collect(marked, inputs, self._renewed(pulled))
+        return used
 
-    def moves_without_slope(self, singular: list[int]) -> bool:
-        """Whether a level entry with infinite curvature moves, as in ``(x * x).norm()`` at zero.
+    def moves_without_slope(self, entries: Mapping[int, Tensor], are_cones: bool) -> bool:
+        """Whether a level one among these `entries`, whose curvature is infinite, moves too fast.
 
-        A sweep notices only entries that have a tangent. A level one moves if a curved operation
-        has made it level, and not if tangents have cancelled, as those of two equal samples do.
+        A sweep notices only entries that have a tangent. A level one may still move like ``|t|``,
+        behind a kink, or like ``t²``. The second is harmless under a real power such as ``** 1.5``,
+        but not at the tip of a cone, as in ``(x * x).norm()`` at zero.
         """
-        marked: dict[Slot | None, Tensor] = {}
-        starts = set(singular)
-        for index in range(max(singular), -1, -1):
+        marked: Marks = {}
+        # The marks of values that have slopes, which cancel later; and the same without signs.
+        cancelled: Marks = {}
+        sizes: Marks = {}
+        for index in range(max(entries), -1, -1):
             operation, inputs, outputs = instruction = self._instructions[index]
             given = [marked.pop(slot, None) for slot in outputs]
             # The backward of a ReLU, in a gradient penalty, masks a unit and does not bend it.
             is_mask = isinstance(operation, Entrywise) and not operation.curved
             bends = not (is_mask or _is_linear(instruction))
-            for slot, marks in zip(inputs, self._sources(instruction, given), strict=False):
+            if bends and not are_cones and _is_smooth(operation):
+                sources, bends = _pull(instruction, given), False
+            else:
+                sources = self._sources(instruction, given)
+            for slot, marks in zip(inputs, sources, strict=False):
                 if slot is not None and marks is not None:
                     level = marks * self._is_level(slot)
-                    if bends and not level.equal(marks):
-                        return True
-                    marked[slot] = marked.get(slot, 0) + level
-            if index in starts and isinstance(operation, Pointwise):
-                assert operation.undefined is not None
-                noise = self._noise_at(inputs[0]) * operation.undefined
-                marked[inputs[0]] = marked.get(inputs[0], 0) + noise * self._is_level(inputs[0])
+                    if not level.equal(marks):
+                        if bends:
+                            return True
+                        _collect(cancelled, [slot], [marks - level])
+                        _collect(sizes, [slot], [(marks - level).abs() * self._noise(marks)])
+                    _collect(marked, [slot], [level])
+            if index in entries:
+                level = entries[index] & self._is_level(inputs[0])
+                _collect(marked, inputs, [self._noise_at(inputs[0]) * level])
+        return are_cones and self._keeps_curvature(cancelled, sizes)
+
+    def _keeps_curvature(self, cancelled: Marks, sizes: Marks) -> bool:
+        """Whether values whose slopes cancel differ in their curvatures.
+
+        Those of ``exp(x) - x`` at zero do, and those of two equal samples do not. If they cancel
+        too, the difference moves no faster than ``t³``, and its norm has no curvature.
+        """
+        if not self._meet_curve(cancelled):
+            return False
+        try:
+            found, scale = self._second_derivative(cancelled)
+            scale += self._second_derivative(sizes)[1]
+        except NotFiniteError:
+            return True
+        eps = max(torch.finfo(marks.dtype).eps for marks in cancelled.values())
+        return abs(found) > eps ** (2 / 3) * scale
+
+    def _meet_curve(self, marked: Marks) -> bool:
+        """Whether these marks reach an operation that is not linear, before they vanish."""
+        marked = dict(marked)
+        for instruction in reversed(self._instructions if marked else ()):
+            if _has_marks(given := [marked.pop(slot, None) for slot in instruction.outputs]):
+                if not _is_linear(instruction):
+                    return True
+                _collect(marked, instruction.inputs, _pull(instruction, given))
         return False
+
+    def _second_derivative(self, weights: Marks) -> tuple[float, float]:
+        """That of a weighted sum of values along `_tangents`, and the sum of its terms' sizes."""
+        total = scale = 0.0
+        for operation, inputs, outputs in self._rebind(weights):
+            tangents = [self._tangents.get(slot) for slot in inputs]
+            if operation.curved and _has_marks(tangents):
+                wanted = [tangent is not None for tangent in tangents]
+                products = operation.pull([None] * len(outputs), tangents, wanted)
+                for tangent, product in zip(tangents, products, strict=True):
+                    if tangent is not None and product is not None:
+                        terms = (tangent.conj() * product).real
+                        total, scale = total + terms.sum().item(), scale + terms.abs().sum().item()
+        return total, scale
 
     def _sources(self, instruction: Instruction, given: Seeded) -> Seeded:
         """The marks of the inputs, from those `given` for the outputs."""
         operation, inputs, _ = instruction
-        if not any(marks is not None and marks.any() for marks in given):
+        if not _has_marks(given):
             return []
-
-        def pull(cotangents: Seeded) -> Seeded:
-            return operation.pull(cotangents, [None] * len(inputs), [s is not None for s in inputs])
-
+        pull = partial(_pull, instruction)
         if _is_linear(instruction):
-            if isinstance(operation, Pointwise) and operation.has_kink:
+            if _has_kink(operation):
                 # A level input may lie on the kink. A ReLU does not keep its value to tell.
                 given = _as_nan(given, self._is_level(inputs[0]))
             pulled = pull(given)
@@ -146,6 +239,37 @@ class _MarkTracer:
         if like.device not in self._generators:
             self._generators[like.device] = torch.Generator(like.device).manual_seed(0)
         return like.new_empty(like.shape).uniform_(1, 2, generator=self._generators[like.device])
+
+
+def _pull(instruction: Instruction, given: Seeded) -> Seeded:
+    """The marks times the instruction's slopes."""
+    operation, inputs, _ = instruction
+    if not _has_marks(given):
+        return []
+    return operation.pull(given, [None] * len(inputs), [slot is not None for slot in inputs])
+
+
+def _collect(marked: Marks, slots: Iterable[Slot | None], found: Seeded) -> None:
+    for slot, marks in zip(slots, found, strict=False):
+        if slot is not None and marks is not None and marks.any():
+            marked[slot] = marked.get(slot, 0) + marks
+
+
+def _has_marks(given: Seeded) -> bool:
+    return any(marks is not None and marks.any() for marks in given)
+
+
+def _has_kink(operation: Operation) -> bool:
+    return isinstance(operation, Pointwise) and operation.has_kink
+
+
+def _is_jump(operation: Operation) -> bool:
+    return isinstance(operation, Pointwise) and operation.is_jump
+
+
+def _is_smooth(operation: Operation) -> bool:
+    """Whether it is known to have no kink. An operation without a rule may have any."""
+    return not (isinstance(operation, Generic) or _has_kink(operation))
 
 
 def _is_linear(instruction: Instruction) -> bool:

@@ -1,12 +1,13 @@
 """The tape: a loss as a list of operations that own every value they need. `builder` makes one."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
+from o2grad.errors import NotFiniteError
 from o2grad.internals import ValueType
 from o2grad.linalg.tiles import length
 from o2grad.operations.layer import Layer
@@ -116,6 +117,9 @@ class Tape:
     """The network's outputs that were passed to the criterion."""
     singularities: tuple[str, ...]
     """The places in the model whose derivatives are not all finite, for an error message."""
+    refused: tuple[tuple[int, str], ...] = ()
+    """The parameters that move a singularity which no sweep would notice, each with its place. The
+    tape is exact only by the others."""
     batch: Hashable = None
     """Which batch of which loader this is, if the tape is made anew for each read."""
     graph_bytes: int = 0
@@ -129,6 +133,11 @@ class Tape:
     def origin(self) -> "Tape":
         """The tape of the loss itself."""
         return self.derived_from or self
+
+    def require_exact_by(self, parameters: Collection[int]) -> None:
+        """Raise `NotFiniteError` if any of these parameters is `refused`."""
+        if places := [place for number, place in self.refused if number in parameters]:
+            raise NotFiniteError(places)
 
     def with_slot(self, value_type: ValueType) -> tuple["Tape", Slot]:
         """A tape with room for one more value, and that value's slot."""

@@ -89,7 +89,7 @@ def dense_dry_run(parameters: set[int], wants: Wants) -> DryRun:
         _add_entries(tape, scaling.Scaled(sink, slopes) if slopes else sink, 1, None)
 
     # A key of its own, since a budget keeps its keys and `wants` may refer to the result.
-    return DryRun(object(), first_tiles)
+    return DryRun(object(), first_tiles, parameters=parameters)
 
 
 def diagonal_dry_run(layout: Layout) -> DryRun:

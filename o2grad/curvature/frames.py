@@ -109,6 +109,8 @@ class Frames:
             return FramePlan([])
 
         def add(tape: Tape, plan: FramePlan) -> FramePlan:
+            if tape.refused and len(self.layouts) > 1:  # Each layer is read, or refused, alone.
+                return FramePlan([])
             layouts, seeds = self._seeds(tape, plan.layouts)
             if not seeds:
                 return plan._replace(layouts=layouts)
@@ -131,7 +133,8 @@ class Frames:
                 separate,
             )
 
-        dry_run = DryRun(object(), partial(add, plan=plan), binding=False)
+        by = () if len(self.layouts) > 1 else None
+        dry_run = DryRun(object(), partial(add, plan=plan), binding=False, parameters=by)
         with progress.aside(), operator.tapes(dry_run) as tapes:
             for tape, _ in tapes:
                 if not (plan := add(tape, plan)).layouts:

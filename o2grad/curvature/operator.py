@@ -195,6 +195,9 @@ class Operator:
             with closing(term.tapes(self.budget, dry_run)) as tapes:
                 for tape, weight in tapes:
                     interrupts.deliver()
+                    if tape.refused:
+                        by = dry_run.parameters
+                        tape.require_exact_by(self.layout.offsets if by is None else by)
                     try:
                         with applying(self.budget.limits(tape, dry_run)), checked_at_the_end():
                             yield tape, weight

@@ -36,7 +36,9 @@ def output_block(operator: Operator, name: str) -> Tensor:
             list(first_two(output_rows(tape, slots, source)))
 
     # Pieces would reorder the rows of a layer that runs twice, or whose first axis is time.
-    dry_run = DryRun(("outputs", name), first_rows, may_split=False)
+    dry_run = DryRun(
+        ("outputs", name), first_rows, may_split=False, parameters=[signature.parameter]
+    )
     # A call that several terms went through is one variable, and has its rows once.
     starts: dict[Hashable, int] = {}
     size = 0
@@ -64,7 +66,10 @@ def output_block(operator: Operator, name: str) -> Tensor:
 def _calls(tape: Tape, signature: Signature) -> dict[Slot, Hashable]:
     """The layer's calls, also where its parameter is behind a preconditioner."""
     peeled = peel(tape.origin, [signature.parameter]).tape
-    return find_calls(replace(peeled, derived_from=None), signature)
+    calls = find_calls(replace(peeled, derived_from=None), signature)
+    # An output moves what the bias does, even where an input of zero hides the weight.
+    tape.require_exact_by([c.bias.parameter for c in peeled.calls if c.bias and c.output in calls])
+    return calls
 
 
 def _add(result: Tensor, tape: Tape, weight: float, starts: dict[int, int]) -> None:

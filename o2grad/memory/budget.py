@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -59,6 +59,8 @@ class DryRun(NamedTuple):
     """Whether the read is refused if it does not fit."""
     may_split: bool = True
     """Whether the result is the same if a batch is split into pieces."""
+    parameters: Collection[int] | None = None
+    """The numbers of the parameters that the read is by, if it is not by all of its Hessian's."""
 
 
 PREPARATION = DryRun("preparation", lambda tape: None, binding=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.graph import marks
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import edge_of, kind
 from o2grad.internals import Node
@@ -111,6 +112,8 @@ class Pointwise(Operation):
 
     keeps_channels = True
     independent_parts = 0
+    is_cone = is_jump = False
+    """Whether it is a repair's stand-in for such a singularity. See `marks.CONE`, `marks.JUMP`."""
 
     def __init__(self, node: NodeView, index: int, piecewise_linear: bool) -> None:
         self._node, self._index, self._piecewise_linear = node.grad_fn, index, piecewise_linear
@@ -128,6 +131,8 @@ class Pointwise(Operation):
         if curvature is not None and self.undefined is not None:
             curvature = curvature.masked_fill(self.undefined, 0)
         if self.undefined is not None or kind(self._node) in _STEEP_UNCURVED:
+            self.is_cone = marks.CONE in self._node.metadata
+            self.is_jump = marks.JUMP in self._node.metadata
             self._pass_over_infinite_inputs()
             slope = self._without_steep_entries(slope, delta)
         self._slope = Factor(in_order_of(delta, slope))

@@ -141,17 +141,28 @@ _SQUARED: dict[str, Callable[[Node], _Norm]] = {
 }
 
 
+def _has_equal_entries(node: Node) -> bool:
+    """Whether the node takes the deviation of equal entries, which rounding may leave above 0."""
+    if kind(node) not in ("StdBackward0", "StdMeanBackward0"):
+        return False
+    axes, x = saved(node, "dim") or (), saved(node, "self").detach()
+    return bool(along(axes, lambda rows: (rows == rows[..., :1]).all(-1), x).any())
+
+
 def distance(node: Node) -> Repair | None:
     """A norm or a distance. PyTorch's own norms will do unless one of them is zero."""
     norm = _SQUARED[kind(node)](node)
-    if kind(node) in _NORMS and (not 1 < norm.p < math.inf or saved(node, "result").all()):
-        return None
+    if kind(node) in _NORMS:
+        if not 1 < norm.p < math.inf:
+            return None
+        if saved(node, "result").all() and not _has_equal_entries(node):
+            return None
     return norm.repair(node, partial(_length, norm.p), internals.output_type(node, 0).shape)
 
 
 def deviation_and_mean(node: Node) -> Repair | None:
     """`std_mean`, if a deviation is zero."""
-    if saved(node, "result0").all():
+    if saved(node, "result0").all() and not _has_equal_entries(node):
         return None
     norm, shape = _deviation(node), internals.output_type(node, 0).shape
 
@@ -188,11 +199,12 @@ def squared_distance(node: Node) -> Repair | None:
     if exponent.real < 2 or any(marks.PREDICTIONS in n.metadata for n in (base, source)):
         return None
     norm, shape = _SQUARED[kind(source)](source), internals.output_type(node, 0).shape
+    has_zero = not saved(node, "self").all() or _has_equal_entries(source)
     if exponent != 2:
-        if exponent.imag or kind(base) not in _NORMS | _DISTANCES or saved(node, "self").all():
+        if exponent.imag or kind(base) not in _NORMS | _DISTANCES or not has_zero:
             return None
         return norm.repair(source, partial(_power_of_length, norm.p, exponent), shape)
-    if norm.p != 2 or (kind(base) not in _DISTANCES and saved(node, "self").all()):
+    if norm.p != 2 or (kind(base) not in _DISTANCES and not has_zero):
         return None
     if not sides:
         return norm.repair(source, _squares, shape)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from o2grad.graph import marks
 from o2grad.internals import Node, saved
 from o2grad.repairs.repair import Repair
 
@@ -14,7 +15,20 @@ def undefined_at(entries: Tensor, zeros: Tensor) -> Tensor:
 
     `zeros` is a varying tensor whose value at those entries is zero.
     """
-    return zeros.masked_fill(~entries, 1).pow(1.5).masked_fill(~entries, 0)
+    return _marked_power(entries, zeros, 1.5, marks.CONE)
+
+
+def jump_at(entries: Tensor, zeros: Tensor) -> Tensor:
+    """Like `undefined_at`, but a read raises however slowly the entries move, if it uses them."""
+    return _marked_power(entries, zeros, 0.5, marks.JUMP)
+
+
+def _marked_power(entries: Tensor, zeros: Tensor, exponent: float, mark: str) -> Tensor:
+    power = zeros.masked_fill(~entries, 1).pow(exponent)
+    if power.grad_fn is not None:
+        node: Node = power.grad_fn
+        node.metadata[mark] = True
+    return power.masked_fill(~entries, 0)
 
 
 def quadratic(

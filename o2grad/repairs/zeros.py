@@ -7,7 +7,7 @@ from torch import Tensor
 
 from o2grad.internals import Node, output_type, saved
 from o2grad.repairs.distances import along
-from o2grad.repairs.expansion import undefined_at
+from o2grad.repairs.expansion import jump_at, undefined_at
 from o2grad.repairs.repair import Repair, of_saved
 
 # What `renorm` adds to a norm before it divides by it.
@@ -83,6 +83,45 @@ def polar(node: Node) -> Repair | None:
         return torch.complex(length * angle.cos(), length * angle.sin())
 
     return Repair(restated, [result.abs(), result.angle()], node.next_functions)
+
+
+def _is_origin(y: Tensor, x: Tensor) -> Tensor:
+    """Where the slopes of an angle divide by zero. PyTorch takes them as zero."""
+    return x * x + y * y == 0
+
+
+def _angle(y: Tensor, x: Tensor) -> Tensor:
+    y, x = torch.broadcast_tensors(y, x)
+    is_origin = _is_origin(y, x)
+    jumps = jump_at(is_origin, y - y.detach()) + jump_at(is_origin, x - x.detach())
+    return torch.atan2(y.masked_fill(is_origin, 0), x.masked_fill(is_origin, 1)) + jumps
+
+
+def arctangent(node: Node) -> Repair | None:
+    """`atan2`, if a point is at the origin, where its angle jumps."""
+    if not _is_origin(saved(node, "self"), saved(node, "other")).any():
+        return None
+    dtype = output_type(node, 0).dtype
+    return of_saved(node, lambda y, x: _angle(y.to(dtype), x.to(dtype)), "self", "other")
+
+
+def _has_complex_zero(node: Node) -> bool:
+    z = saved(node, "self").detach()
+    return z.is_complex() and bool(_is_origin(z.imag, z.real).any())
+
+
+def phase(node: Node) -> Repair | None:
+    """`angle` of a complex zero."""
+    if not _has_complex_zero(node):
+        return None
+    return of_saved(node, lambda z: _angle(z.imag, z.real), "self")
+
+
+def direction(node: Node) -> Repair | None:
+    """`sgn` of a complex zero."""
+    if not _has_complex_zero(node):
+        return None
+    return of_saved(node, lambda z: (1j * _angle(z.imag, z.real)).exp(), "self")
 
 
 def renorm(node: Node) -> Repair | None:

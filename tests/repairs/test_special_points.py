@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from functools import partial
 
 import mpmath
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, special
+from torch.distributions import Categorical
 
 from o2grad import O2Error, O2Model
 from tests.helpers.oracle import (
@@ -187,6 +189,14 @@ SMOOTH = {
     ),
     "cusp of dead units": (after_relu(lambda x: x.abs() ** 1.5), [DEAD]),
     "distance of equal samples": (lambda x: (x.sin() - x.sin()).norm() + x, [POSITIVE]),
+    "power of a level curve": (lambda x: (1 - x.cos()).relu() ** 1.75 + x, [[0, 1]]),
+    "power of cancelled slopes": (lambda x: (x.exp() - 1 - x).abs() ** 1.75 + x, [[0, 1]]),
+    "std of copies": (lambda x: x.sin().prod().expand(7).std() + x, [POSITIVE]),
+    "angle of dead units": (after_relu(lambda x: x[::2].atan2(x[1::2])), [DEAD]),
+    "phase of dead units": (after_relu(lambda x: x[::2].add(1j * x[1::2]).angle()), [DEAD]),
+    "direction of dead units": (after_relu(lambda x: x[::2].add(1j * x[1::2]).sgn().imag), [DEAD]),
+    "unused angle": (halves(lambda y, x: y.atan2(x).cos()[1]), [[0, 0.3, 0, 0.8]]),
+    "masked angle": (lambda x: x[:3].atan2(x[3]).exp() * kept(x[:3]), [[0.3, 0.8, 0, 0]]),
     "root of a clamp": (lambda x: x.clamp(min=0) ** (1 / 3), [DEAD]),
     "unused root": (lambda x: torch.where(x > 0, x.sqrt() * x.log(), x), [DEAD]),
     "unused overflow": (lambda x: 1 / (1 + (1000 * (x < 0) - x).exp()), [DEAD]),
@@ -208,7 +218,7 @@ SMOOTH = {
     "modulus": (after_relu(lambda x: torch.complex(x[::2], x[1::2]).abs()), [DEAD]),
     "std": (after_relu(rows(lambda x: x.std(1))), [DEAD]),
     "std_mean": (after_relu(rows(lambda x: sum(torch.std_mean(x, 1, correction=0)))), [DEAD]),
-    "squared std": (lambda x: x.std() ** 2, [[0, 0, 0], [0.1, 0.1, 0.1]]),
+    "squared std": (lambda x: x.std() ** 2, [[0, 0, 0], [0.1, 0.1, 0.1], [0.1] * 7]),
     "powers of norms": (rows(lambda x: x.norm(dim=1) ** 4 + x.norm(3, 1) ** 4.5), ZEROS[1:2]),
     "renorm": (rows(lambda x: x.renorm(2, 0, 0.7)), ZEROS),
     "prod": (lambda x: x.cumprod(0) + x.prod(), ZEROS),
@@ -258,6 +268,18 @@ def test_a_smooth_loss_has_its_hessian(name):
         torch.testing.assert_close(hessian(bent(function), point), expected, rtol=1e-5, atol=1e-5)
 
 
+CUBIC = {
+    "cubed length": lambda x: (x * x).sum() ** 1.5,
+    "cubed length of a layer": lambda x: (x[None] @ x[:, None]).sum() ** 1.5,
+    "norm of cancelled curves": lambda x: (x.sinh() - x.sin()).norm(),
+}
+
+
+@pytest.mark.parametrize("name", CUBIC)
+def test_a_term_of_third_order_has_no_curvature(name):
+    assert hessian(lambda x: CUBIC[name](x) + x.prod(), [0, 0]).equal(1 - torch.eye(2))
+
+
 ONE_GROUP = torch.zeros(3, dtype=torch.long)
 PRODUCTS = {
     "prod": torch.prod,
@@ -297,6 +319,24 @@ SINGULAR = {
     "root of level kinks": (lambda x: ((s := x * x) - s.clamp(max=0)).sqrt(), [0, 1]),
     "norm of a level input": (lambda x: (x * x).norm(), [0, 0]),
     "std of a level input": (lambda x: x.cos().std(), [0, 0]),
+    "norm of cancelled slopes": (lambda x: (x.exp() - 1 - x).norm(), [0, 0]),
+    "std of cancelled slopes": (lambda x: torch.stack([x.exp(), 1 + x]).std(0), [0, 1]),
+    "distance of tangent curves": (lambda x: torch.cdist(x[None].log1p(), x[None]), [0, 0]),
+    "norm of a cancelled layer": (
+        lambda x: (x[None, :1] @ x[1:, None] - x.sum() + 1).norm(),
+        [1, 1],
+    ),
+    "cusp behind a curve": (lambda x: x.abs().sin() ** 1.5, [0, 1]),
+    "cusp behind a sum of sizes": (lambda x: x.norm(1) ** 1.5, [0, 0]),
+    "root of a cubed length": (lambda x: ((x * x).sum() ** 1.5) ** (2 / 3), [0, 0]),
+    "angle": (halves(torch.atan2), [0, 0]),
+    "angle of a level point": (halves(lambda y, x: torch.atan2(y**3, x**3)), [0, 0]),
+    "angle along an axis": (lambda x: torch.atan2(torch.zeros(()), x), [0, 1]),
+    "angle without a gradient": (halves(lambda y, x: y.atan2(x).cos()), [0, 0]),
+    "angle times a zero": (halves(lambda y, x: x * x * y.atan2(x)), [0, 0]),
+    "angle behind a dead unit": (halves(lambda y, x: (y.atan2(x) - 1).relu()), [0, 0]),
+    "phase": (halves(lambda a, b: torch.complex(a, b).angle()), [0, 0]),
+    "direction": (halves(lambda a, b: torch.complex(a, b).sgn().real), [0, 0]),
     "root of a kink": (lambda x: x.abs().sqrt(), [0, 1]),
     "root with no gradient": (halves(lambda a, b: (a * b.sqrt()).cos()), [1, 0]),
     "edge of a mask": (lambda x: torch.where(x > 0, x.sqrt(), 0), [0, 1]),
@@ -304,6 +344,7 @@ SINGULAR = {
     "lp_pool": (lambda x: F.lp_pool1d(x[None], 2, 2), [0, 0]),
     "hypot": (halves(torch.hypot), [0, 0]),
     "std": (torch.std, [1, 1]),
+    "std with a rounded mean": (torch.std, [0.1] * 7),
     "std_mean": (lambda x: torch.std_mean(x)[0], [1, 1]),
     "modulus": (halves(lambda a, b: torch.complex(a, b).abs()), [0, 0]),
     "polar": (halves(lambda a, b: torch.polar(a, b).imag), [0, 1]),
@@ -322,6 +363,94 @@ def test_a_singularity_is_refused(name):
 def test_the_singular_operation_is_named_among_harmless_ones():
     with pytest.raises(O2Error, match=r"not, at pow \(PowBackward0\), [^;]*$"):
         hessian(lambda x: x[0].relu().sqrt() + x[1] ** 0.5, [-1, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("measure", "copies"),
+    [(torch.pdist, 2), (lambda h: torch.cdist(h, h), 4), (lambda h: h[:2].std(0), 0)],
+)
+def test_equal_samples_stay_equal_through_curved_layers(measure, copies, dtype):
+    net = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 2), nn.Tanh())
+    x = torch.randn(2, 3)
+    expected = loop_hessian(lambda: net(x).diff(dim=0).norm(), net)
+    found = O2Model(net.to(dtype)).hessian(measure(net(x[[0, 0, 1]].to(dtype))).sum()).to_dense()
+    torch.testing.assert_close(found, copies * expected.to(dtype), rtol=1e-3, atol=1e-3)
+
+
+POLES = {
+    "root": torch.sqrt,
+    "norm of a level input": lambda h: h.square().norm(dim=1, keepdim=True) + h,
+    "angle": lambda h: h.atan2(h.flip(1)),
+}
+
+
+@pytest.mark.parametrize("name", POLES)
+def test_a_singularity_refuses_only_the_layers_that_move_it(name):
+    net = Net(
+        lambda m, x: m.head(POLES[name](m.before(x)) + m.beside(x + 1).tanh()),
+        before=nn.Linear(2, 2),
+        beside=nn.Linear(2, 2),
+        head=nn.Linear(2, 3),
+    )
+    net.before.weight.data.abs_()
+    net.before.bias.data.zero_()
+    x, y = torch.tensor([[0.0, 0], [0.3, 0.8]]), torch.tensor([0, 2])
+    model = O2Model(net, F.cross_entropy)
+    model.criterion(model(x), y).backward()
+    others = nn.ModuleList([net.beside, net.head])
+    expected = loop_hessian(lambda: F.cross_entropy(net(x), y), others)
+    for h in (model.hessian(), model.hessian_over([(x, y)])):
+        assert_exact(h.restrict("beside", "head").to_dense(), expected)
+        assert_exact(h.restrict("beside", "head") @ torch.ones(15), expected.sum(1))
+        assert_exact(h.block("beside", "head"), expected[:6, 6:])
+        assert_exact(h.by_layer()["head"].diagonal(), expected.diagonal()[6:])
+        assert_exact(h.block("head.bias"), sum(h.output_block("head").view(2, 3, 2, 3).sum(2)))
+        for read in (
+            h.to_dense,
+            h.diagonal,
+            h.eigvalsh,
+            h.gauss_newton().to_dense,
+            h.by_layer()["before"].eigvalsh,
+            h.preconditioned(torch.ones(21)).to_dense,
+            partial(h.trace, 2),
+            partial(h.top, 1),
+            partial(h.block, "head", "before"),
+            partial(h.restrict("head").output_block, "before"),
+        ):
+            with pytest.raises(O2Error, match=r"derivatives are not, at .*'before"):
+                read()
+
+
+def test_a_saturated_entropy_keeps_its_digits():
+    def entropy(*logits):
+        total = sum(map(mpmath.exp, logits))
+        return mpmath.log(total) - sum(z * mpmath.exp(z) for z in logits) / total
+
+    for point in ([15, 0.25, -0.5], [30, 0.25, -0.5]):
+        orders = [[(k == i) + (k == j) for k in range(3)] for i in range(3) for j in range(3)]
+        with mpmath.workdps(60):
+            expected = torch.tensor([float(mpmath.diff(entropy, point, n)) for n in orders])
+        found = hessian(lambda x: Categorical(logits=x).entropy(), point, torch.float32)
+        assert (found.flatten() - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_finite_mask_that_absorbs_a_row_of_scores_passes_their_changes():
+    """The row's probabilities are uniform, and have the slopes that the graph gives them."""
+    mask = torch.zeros(2, 2).index_fill(0, torch.tensor(1), torch.finfo(torch.float64).min)
+    point = torch.randn(12)
+
+    def fused(x):
+        return F.scaled_dot_product_attention(*x.view(3, 1, 1, 2, 2), mask)
+
+    def scores(x):
+        return x[:4].view(2, 2) @ x[4:8].view(2, 2).T / 2**0.5
+
+    def shifted(x):
+        return (scores(x) - scores(point) * (mask != 0)).softmax(1) @ x[8:].view(2, 2)
+
+    expected = second_differences(bent(shifted), point.tolist())
+    torch.testing.assert_close(hessian(bent(fused), point.tolist()), expected, rtol=0, atol=1e-5)
 
 
 def flat_at_zero(function):
@@ -425,6 +554,6 @@ def test_special_points_under_an_input_derivative(name, how):
 
     if (name, how) == ("polynomial features", "jacfwd"):  # Its formula takes the logarithm of zero.
         with pytest.raises(O2Error, match="derivatives are not"):
-            model.hessian(loss())
+            model.hessian(loss()).to_dense()
     else:
         assert_matches_differences(model.hessian(loss()).to_dense(), loss, net)
