@@ -143,6 +143,9 @@ class _TapeBuilder:
             predictions=frozenset(slots[edge] for edge in graph.predictions if edge in slots),
             singularities=singularities,
             refused=refused,
+            means=frozenset(
+                s for edge, s in slots.items() if edge and internals.takes_a_mean(edge[0])
+            ),
             batch=batch,
             graph_bytes=graph_bytes,
         )

@@ -126,6 +126,8 @@ class Tape:
     """The memory that the forward pass took, if it was a read's own pass."""
     inputs: frozenset[int] = frozenset()
     """The parameters that are not the model's, such as a batch, and so may hold samples."""
+    means: frozenset[Slot] = frozenset()
+    """The results of `mean`, and of the loss functions that take one."""
     derived_from: "Tape | None" = None
     """The tape of the loss itself, if this one stands for another matrix than its Hessian."""
 

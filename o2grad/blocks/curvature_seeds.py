@@ -59,6 +59,13 @@ class CurvedSteps:
         before = _leading_to(self.steps, slots)
         return self.after_a_layer & {s.operation for s in self.steps if before.isdisjoint(s.writes)}
 
+    def plausible_counts(self, cut: Collection[Slot]) -> list[int]:
+        """The sizes that might be the number of samples in the slots `cut`, descending to one."""
+        sizes = {size for site in self.sites for size in (site.grid.items, *site.item_axes)}
+        sizes.update(*(self.tape.types[slot].shape[:1] for slot in cut))
+        fit = [n for n in sizes if n > 1 and all(self.tape.sizes[s] % n == 0 for s in cut)]
+        return [*sorted(fit, reverse=True), 1]
+
     def share_left(self, chosen: Collection[Operation]) -> float:
         """The share of the layers that still lie before curvature, without that of the `chosen`."""
         layers = {site.output for site in self.sites}
@@ -113,8 +120,10 @@ class CurvatureSeeds:
         self._head_sweep = Sweep(tape, Reach(self._head, self._cut), (), self._cut)
         self.rank = sum(tape.sizes[slot] for slot in self._cut)
         """The number of entries of the cut, which bounds that of the columns of `V`."""
-        self._layouts: dict[Slot, BatchLayout] = {}
-        self._counts = self._plausible_counts()
+        self.layouts: dict[Slot, BatchLayout] = {}
+        """Where the samples lie in the cut, once `prepare` has run."""
+        is_coupled = self._head_sweep.couples_samples
+        self._counts = [1] if is_coupled else curved.plausible_counts(self._cut)
         self.backward = self._backward(self._counts[0])
         """Until `prepare` has run, it is the pass for as many samples as there may be."""
 
@@ -149,7 +158,7 @@ class CurvatureSeeds:
             for layouts in zip(*(site.layouts(count) for site in cut), strict=False):
                 guess = dict(zip(cut, layouts, strict=True))
                 if self._head_separates(guess) and self.backward.separates(guess):
-                    self._layouts = {site.output: layout for site, layout in guess.items()}
+                    self.layouts = {site.output: layout for site, layout in guess.items()}
                     return
 
     def root(self, iterate: Iterate = iter) -> tuple[Tensor, Tensor]:
@@ -160,10 +169,10 @@ class CurvatureSeeds:
         for span in iterate(spans(0, size, self._head_sweep.chunk())):
             units = torch.zeros(length(span), size, dtype=dtype, device=device)
             units.diagonal(span.start).fill_(1)
-            responses = self._head_sweep.run(self._spread(units.expand(count, -1, -1)))[1]
+            responses = self._head_sweep.run(self.spread(units.expand(count, -1, -1)))[1]
             for slot, entries in self._entries():
                 if (response := responses.get(slot)) is not None:
-                    split = response.reshape(length(span), *self._layouts[slot])
+                    split = response.reshape(length(span), *self.layouts[slot])
                     curvature[:, span, entries] = split.permute(2, 0, 1, 3).flatten(2)
         epsilon = max(torch.finfo(self._tape.types[slot].dtype).eps for slot in self._cut)
         rows, signs = eigen.signed_root(widened(curvature), epsilon)
@@ -171,19 +180,10 @@ class CurvatureSeeds:
 
     def rows(self, seeds: Tensor, iterate: Iterate = iter) -> dict[int, OuterSums]:
         """The rows of ``Vᵀ`` for some `seeds` from `root`, by parameter."""
-        return self.backward.rows(self._spread(seeds), iterate)
+        return self.backward.rows(self.spread(seeds), iterate)
 
     def _backward(self, count: int) -> SampleBackward:
         return SampleBackward(self._tape, self._body, self._sites, self._cut, count)
-
-    def _plausible_counts(self) -> list[int]:
-        """The sizes that might be the number of samples, descending to one."""
-        sizes = {size for site in self._sites for size in (site.grid.items, *site.item_axes)}
-        sizes.update(*(self._tape.types[slot].shape[:1] for slot in self._cut))
-        if self._head_sweep.couples_samples:
-            return [1]
-        fit = [n for n in sizes if n > 1 and all(self._tape.sizes[s] % n == 0 for s in self._cut)]
-        return [*sorted(fit, reverse=True), 1]
 
     def _head_separates(self, cut: dict[Site, BatchLayout]) -> bool:
         return self.backward.count == 1 or probe(self._tape, self._head, cut, cut) is not None
@@ -191,15 +191,15 @@ class CurvatureSeeds:
     def _entries(self) -> Iterator[tuple[Slot, slice]]:
         """Where each slot of the cut lies among a sample's entries."""
         start = 0
-        for slot, layout in self._layouts.items():
+        for slot, layout in self.layouts.items():
             yield slot, slice(start, start := start + layout.locations(1))
 
-    def _spread(self, seeds: Tensor) -> dict[Slot, Tensor]:
+    def spread(self, seeds: Tensor) -> dict[Slot, Tensor]:
         """Seeds ``[sample, seed, entry]`` as seeded values of the cut."""
         values = {}
         for slot, entries in self._entries():
             shape, dtype, device = self._tape.types[slot]
-            split = seeds[:, :, entries].unflatten(2, (self._layouts[slot].outer, -1))
+            split = seeds[:, :, entries].unflatten(2, (self.layouts[slot].outer, -1))
             moved = split.permute(1, 2, 0, 3).to(device, dtype)
             values[slot] = moved.contiguous().view(seeds.shape[1], *shape)
         return values

@@ -79,10 +79,47 @@ def probe(
     options = {
         site: [sources[site]] if site in sources else site.layouts(count) for site in targets
     }
-    devices = {site.layer.delta.device for site in sources}
-    generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
     pairs = [(site, samples) for site, layouts in options.items() for samples in layouts]
     leaks = codes.new_zeros(len(pairs))
+    for span, touched in _touched(sweep, codes, sources, targets, backward):
+        unseeded = ~codes[span].view(-1, 1, count, 1)
+        for index, (site, samples) in enumerate(pairs):
+            if site in touched:
+                leaks[index] |= (touched[site].unflatten(1, samples) & unseeded).any()
+        # Asking an accelerator after each chunk would cost more than finishing the test.
+        if codes.is_cpu and span.stop < len(codes) and len(_leak_free(pairs, leaks)) < len(options):
+            return None
+    found = _leak_free(pairs, leaks)
+    return found if len(found) == len(options) else None
+
+
+def shares_no_item(
+    tape: Tape,
+    steps: list[ActiveInstruction],
+    sources: Mapping[Site, BatchLayout],
+    targets: Collection[Site],
+) -> bool:
+    """Whether no item of the `targets` gets a cotangent from two samples of the `sources`."""
+    sweep = sweep_to(tape, Reach(steps, (), [site.output for site in sources]), targets)
+    first, samples = next(iter(sources.items()))
+    codes = _codes(samples.number, first.layer.delta.device)
+    counts: dict[Site, Tensor] = {}
+    for _, touched in _touched(sweep, codes, sources, targets, backward=True):
+        counts |= {site: each.sum(0) + counts.get(site, 0) for site, each in touched.items()}
+    # Two codes together have more than half of the probes.
+    return all(each.max() <= len(codes) // 2 for each in counts.values())
+
+
+def _touched(
+    sweep: Sweep,
+    codes: Tensor,
+    sources: Mapping[Site, BatchLayout],
+    targets: Collection[Site],
+    backward: bool,
+) -> Iterator[tuple[slice, dict[Site, Tensor]]]:
+    """Each chunk of probes, and by target ``[probe, item]``: whether anything there responded."""
+    devices, count = {site.layer.delta.device for site in sources}, codes.shape[1]
+    generators = {device: torch.Generator(device).manual_seed(0) for device in devices}
     for span in spans(0, len(codes), sweep.chunk()):
         seeds = {}
         for site, samples in sources.items():
@@ -94,21 +131,14 @@ def probe(
             torch.mul(noise.unflatten(0, samples), seeded, out=grid.unflatten(1, samples))
             seeds[site.output] = site.layer.from_grid(grid)
         tangents, cotangents = sweep.run({}, seeds) if backward else sweep.run(seeds)
-        unseeded = ~codes[span].view(-1, 1, count, 1)
-        touched = {}  # For each target, [probe, item]: whether anything there responded.
+        touched = {}
         for site in targets:
             responses = (tangents.get(site.input), cotangents.get(site.output))
             sizes = [site.layer.to_grid(r).abs().sum((2, 3, 4)) for r in responses if r is not None]
             if sizes:
                 touched[site] = (sum(sizes[1:], sizes[0]) != 0).to(codes.device)
-        for index, (site, samples) in enumerate(pairs):
-            if site in touched:
-                leaks[index] |= (touched[site].unflatten(1, samples) & unseeded).any()
-        # Asking an accelerator after each chunk would cost more than finishing the test.
-        if codes.is_cpu and span.stop < len(codes) and len(_leak_free(pairs, leaks)) < len(options):
-            return None
-    found = _leak_free(pairs, leaks)
-    return found if len(found) == len(options) else None
+        del tangents, cotangents
+        yield span, touched
 
 
 def _leak_free(pairs: list[tuple[Site, BatchLayout]], leaks: Tensor) -> dict[Site, BatchLayout]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, connect
 from o2grad.backprop.tape import ParameterSlice, Tape
-from o2grad.blocks.independence import probe
+from o2grad.blocks.independence import probe, shares_no_item
 from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.linalg.outer_sums import OuterSums, RowShape
@@ -30,6 +30,8 @@ from o2grad.tuning import tuning
 
 Iterate = Callable[[Iterable[slice]], Iterable[slice]]
 """Takes the chunks of a loop, and in a dry run cuts it short, as `Sink.iterate` does."""
+Observe = Callable[[Site, Tensor], None]
+"""Takes the cotangent at a site's output in grid form, for some of the seeds."""
 
 
 def value_site(tape: Tape, slot: Slot) -> Site:
@@ -74,7 +76,7 @@ class SampleBackward:
         self._layouts: dict[Site, BatchLayout] = {}
 
         self._uses: dict[int, list[SiteSlice]] = {}
-        for site in dict.fromkeys([*self._sites, *self._shared_sites]):
+        for site in self.sites:
             for part in site.slices:
                 self._uses.setdefault(part.parameter, []).append(SiteSlice(site, part))
         slots = dict(tape.parameter_slots)
@@ -98,6 +100,11 @@ class SampleBackward:
         writing = 2 * tuning.memory_pass_cost * sum(self._entries(p, seeds) for p in self._uses)
         calls = -(-seeds // self.chunk) * self._sweep.fixed_cost
         return seeds * (self._sweep.cost + forming + self.count * shared) + writing + calls
+
+    @property
+    def sites(self) -> list[Site]:
+        """Those that the pass reaches."""
+        return [*dict.fromkeys([*self._sites, *self._shared_sites])]
 
     @property
     def chunk(self) -> int:
@@ -140,16 +147,36 @@ class SampleBackward:
         self._layouts = found or {}
         return found is not None
 
-    def rows(self, roots: Mapping[Slot, Tensor], iterate: Iterate = iter) -> dict[int, OuterSums]:
-        """Each sample's gradient by each parameter, for each seed of the cotangents `roots`."""
+    def shares_no_item(self, roots: Mapping[Site, BatchLayout]) -> bool:
+        """Whether each item of a layer call belongs to one sample of `roots`, in whatever order."""
+        calls = [site for site in self._sites if not site.generic]
+        if self._sweep.couples_samples:
+            return False
+        return shares_no_item(self._tape, self._steps, roots, calls)
+
+    def rows(
+        self,
+        roots: Mapping[Slot, Tensor],
+        iterate: Iterate = iter,
+        parameters: Collection[int] | None = None,
+        observe: Observe = lambda site, delta: None,
+    ) -> dict[int, OuterSums]:
+        """Each sample's gradient by each parameter, for each seed of the cotangents `roots`.
+
+        It forms those of the `parameters` alone, if they are given. `observe` sees every site.
+        """
         seeds = len(next(iter(roots.values())))
-        rows = {parameter: self._empty_rows(parameter, seeds) for parameter in self._uses}
+        wanted = [p for p in self._uses if parameters is None or p in parameters]
+        rows = {parameter: self._empty_rows(parameter, seeds) for parameter in wanted}
         for span in iterate(progress.track(spans(0, seeds, self.chunk))):
             cotangents = self._sweep.run({}, {slot: c[span] for slot, c in roots.items()})[1]
             for parameter, each in rows.items():
                 self._write(parameter, each, span, cotangents)
+            for site in self._sites:
+                if (cotangent := cotangents.get(site.output)) is not None:
+                    observe(site, site.layer.to_grid(cotangent))
             if self._broadcasts:
-                self._add_shared(rows, span, cotangents, iterate)
+                self._add_shared(rows, span, cotangents, iterate, observe)
             del cotangents
         for site in (*self._sites, *self._shared_sites):
             site.finish()
@@ -202,7 +229,12 @@ class SampleBackward:
                 _add_entries(rows.left[:, span], part, gradients.transpose(1, 2))
 
     def _add_shared(
-        self, rows: dict[int, OuterSums], span: slice, cotangents: Values, iterate: Iterate
+        self,
+        rows: dict[int, OuterSums],
+        span: slice,
+        cotangents: Values,
+        iterate: Iterate,
+        observe: Observe,
     ) -> None:
         """Go on through the broadcasts, with a seed for each sample and each seed in `span`."""
         largest = max(
@@ -214,9 +246,9 @@ class SampleBackward:
             for operation, inputs, (output,), *_ in self._broadcasts:
                 if output is None or (cotangent := cotangents.get(output)) is None:
                     continue
-                apart = _apart(cotangent, self._layouts[self._borders[output]], samples)
+                each = apart(cotangent, self._layouts[self._borders[output]], samples)
                 wanted = [slot is not None for slot in inputs]
-                pulled = operation.pull([apart], [None] * len(inputs), wanted)
+                pulled = operation.pull([each], [None] * len(inputs), wanted)
                 for slot, term in zip(inputs, pulled, strict=True):
                     if slot is not None and (total := add(roots.get(slot), term)) is not None:
                         roots[slot] = total
@@ -225,7 +257,8 @@ class SampleBackward:
                 if (cotangent := found.get(site.output)) is None:
                     continue
                 whole, delta = BatchLayout.single(site.grid.items), site.layer.to_grid(cotangent)
-                for part in site.slices:
+                observe(site, delta)
+                for part in (part for part in site.slices if part.parameter in rows):
                     gradients = site.cotangent(part, delta, None, whole, slice(None))[0]
                     _add_entries(
                         rows[part.parameter].left[samples, span], part, gradients.transpose(0, 1)
@@ -275,7 +308,7 @@ def _is_broadcast(tape: Tape, step: ActiveInstruction, index: int) -> bool:
     return padded[:1] != after[:1] or (len(after) == 3 and padded[1] != after[1] and padded[2] > 1)
 
 
-def _apart(seeded: Tensor, layout: BatchLayout, samples: slice) -> Tensor:
+def apart(seeded: Tensor, layout: BatchLayout, samples: slice) -> Tensor:
     """A copy of each seed for each of some `samples`, in which all others are zero."""
     split = seeded.reshape(len(seeded), *layout)
     result = split.new_zeros(length(samples), *split.shape)

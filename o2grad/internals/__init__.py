@@ -45,6 +45,7 @@ from o2grad.internals.nodes import (
     saved_tensors,
     saved_values,
     sequence_number,
+    takes_a_mean,
     unpack_hooks,
 )
 from o2grad.internals.objects import (
@@ -146,6 +147,7 @@ __all__ = [
     "set_memory",
     "set_version",
     "sparse_indices",
+    "takes_a_mean",
     "tensor_tables",
     "tensors_sharing",
     "tf32_getters",

@@ -34,6 +34,11 @@ def saved(node: Node, name: str) -> Any:
         raise MissingNameError(f"{type(node).__name__}._saved_{name}") from None
 
 
+def takes_a_mean(node: Node) -> bool:
+    """Whether the node is that of `mean`, or of a loss function with ``reduction="mean"``."""
+    return getattr(node, "_saved_reduction", None) == 1 or type(node).__name__.startswith("Mean")
+
+
 def _signed(value: Any) -> Any:
     # Negative axes and indices come back as unsigned 64-bit integers.
     if type(value) is tuple:

@@ -162,6 +162,26 @@ class OuterSums:
             total += torch.linalg.vector_norm(self.entries(span), dtype=total.dtype) ** 2
         return total
 
+    def sample_grams(self) -> Tensor:
+        """The inner products among each sample's own rows, as ``[n, c, d]``."""
+        samples, seeds, channels, locations, columns, is_scaled = self.shape
+        if locations == 1:
+            squares = self.right.square()
+            if self.scale is None:
+                weights = squares.sum(2, keepdim=True)
+            else:
+                weights = squares @ self._as_weight(self.scale).square().T
+            left = self.left.squeeze(3)
+            return _row_products(left * weights, left)
+        if not is_scaled and locations * (columns + seeds * channels) < seeds * self.size:
+            carried = self.left.flatten(1, 2) @ (self.right @ self.right.mT)
+            return _row_products(carried.view(samples, seeds, -1), self.left.flatten(2))
+        grams = self.left.new_zeros(samples, seeds, seeds)
+        for span in self.tiles():
+            entries = self.entries(span).unflatten(0, (samples, seeds))
+            grams += _row_products(entries, entries)
+        return grams
+
     def add_squares(self, out: Tensor, weights: Tensor) -> None:
         """Add each row's squared entries, times its number in `weights`, to the vector `out`."""
         if self.left.shape[3] == 1:
@@ -210,6 +230,20 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
             gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
 
 
+def add_products(out: Tensor, first: OuterSums, second: OuterSums) -> None:
+    """Add to `out` the inner product of each row of `first` with each row of `second`."""
+    shapes = [first.shape, second.shape]
+    if first.transposed != second.transposed or _cost_by_factors(shapes) > _cost_by_entries(shapes):
+        for span in first.tiles(first.count + second.count):
+            out.addmm_(first.entries(span), second.entries(span).T)
+        return
+    lefts, rights = _sample_tiles([first]), _sample_tiles([second])
+    for left, rows in zip(lefts, consecutive([tile.count for tile in lefts]), strict=True):
+        for right, columns in zip(rights, consecutive([t.count for t in rights]), strict=True):
+            interrupts.deliver()
+            out[rows, columns] += _inner_products(left, right)
+
+
 def gram_cost(shapes: Sequence[RowShape]) -> float:
     """The cost of `add_gram` for parts of these shapes, by the cheaper of its two routes."""
     return min(_cost_by_entries(shapes), _cost_by_factors(shapes))
@@ -238,8 +272,13 @@ def _strip(count: int) -> int:
     return max(48, count // 8)
 
 
-def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
-    """`add_gram` from the inner products of the factors, for some pairs of samples at a time."""
+def _row_products(first: Tensor, second: Tensor) -> Tensor:
+    """``first @ second.mT``. For single rows, a sum is faster than `bmm`, and more accurate."""
+    return (first * second).sum(2, keepdim=True) if first.shape[1] == 1 else first @ second.mT
+
+
+def _sample_tiles(parts: Sequence[OuterSums]) -> list[OuterSums]:
+    """The `parts`, cut into so few samples that `_inner_products` of any two is small."""
     limit = budgeted_limit(tuning.tile_entries)
     tiles: list[OuterSums] = []
     for part in parts:
@@ -247,6 +286,12 @@ def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
         for_a_pair = max(seeds * channels * locations, locations**2, seeds**2)
         cuts = spans(0, len(part.left), math.isqrt(limit // for_a_pair))
         tiles += map(part.of_samples, cuts)
+    return tiles
+
+
+def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
+    """`add_gram` from the inner products of the factors, for some pairs of samples at a time."""
+    tiles = _sample_tiles(parts)
     places = consecutive([tile.count for tile in tiles])
     for index, rows in enumerate(places):
         first = tiles[index].to(gram.dtype, gram.device)
