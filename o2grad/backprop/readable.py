@@ -61,6 +61,8 @@ def readable_graph(
         exact_arithmetic(device),
         internals.plain_tensors(),
         saved.reading(),
+        # A node's backward may start another, which a GPU's thread would run without these modes.
+        torch.autograd.set_multithreading_enabled(False),
         ExitStack() as state,
     ):
         yield ReadableGraph(roots, parameters, state)

@@ -11,7 +11,13 @@ from torch.nn.utils.rnn import pack_sequence
 
 from o2grad import O2Error, O2Model, recompute
 from o2grad.checkpointing import seam
-from tests.helpers.oracle import assert_every_read_exact, assert_exact, loop_hessian, paths
+from tests.helpers.oracle import (
+    assert_every_read_exact,
+    assert_exact,
+    loop_hessian,
+    paths,
+    without_cudnn,
+)
 from tests.helpers.recomputed import (
     MODELS,
     AllocationCounter,
@@ -151,6 +157,7 @@ RECURRENT = [
 
 @pytest.mark.parametrize(("family", "options"), RECURRENT)
 @pytest.mark.parametrize("form", ["batch", "packed", "single with a state"])
+@without_cudnn()
 def test_recurrent_layers(family, options, form):
     net = family(2, 3, **options)
     if form == "packed":
@@ -167,6 +174,7 @@ def test_recurrent_layers(family, options, form):
 
 
 @pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.cpu
 def test_the_fused_lstm_of_float32(order):
     net, x = nn.LSTM(2, 3, 2, dropout=0.3, bidirectional=True).float(), torch.randn(9, 2, 2).float()
     assert_same(recompute(net, x), net, (x,), order, tolerance=1e-5)

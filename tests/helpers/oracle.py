@@ -1,5 +1,7 @@
 """The independent reference for every test: a float64 loop of double backwards."""
 
+from contextlib import contextmanager
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -13,12 +15,23 @@ def flat(tensors, parameters):
     )
 
 
+@contextmanager
+def without_cudnn():
+    """For a reference, since cuDNN's RNNs have no second derivative."""
+    previous, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = previous
+
+
 def loop_hessian(compute_loss, net):
     """The Hessian of `compute_loss()` by the net's trainable parameters. The random state stays."""
     parameters = [p for p in net.parameters() if p.requires_grad]
     with (
         torch.random.fork_rng(devices=range(min(torch.cuda.device_count(), 1))),
         sdpa_kernel(SDPBackend.MATH),
+        without_cudnn(),
     ):
         loss = compute_loss()
     gradient = flat(

@@ -5,7 +5,7 @@ with ``loss = criterion(model(*inputs), target)``.
 
 ``reference(case)`` is plain autograd double backward. ``TORCH_FAULTS`` names the
 cases where that is unavailable or untrue in torch 2.13; ``truth(case)`` falls
-back on finite differences there. Run this file to check all of it.
+back on finite differences there. ``python -m tests.helpers.zoo`` checks all of it.
 """
 
 import functools
@@ -18,6 +18,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from o2grad import O2Model
+from tests.helpers.oracle import without_cudnn
 
 CASES = {}
 TORCH_FAULTS = {}  # name -> "raises", "wrong" or "nan"
@@ -500,6 +501,7 @@ def _loss(model, criterion, inputs, target):
     with (
         torch.random.fork_rng(devices=range(min(torch.cuda.device_count(), 1))),
         sdpa_kernel(SDPBackend.MATH),
+        without_cudnn(),
     ):
         torch.manual_seed(0)
         return criterion(model(*inputs), target)
