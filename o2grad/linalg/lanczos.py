@@ -240,20 +240,22 @@ class _Search:
     def _append(self, rows: Tensor, scale: float) -> Tensor:
         """Append the directions in `rows` that exceed rounding errors relative to `scale`.
 
-        It returns the coordinates of `rows` in those directions, and overwrites `rows`.
+        It returns the coordinates of `rows` in those directions.
         """
-        known = self._basis[: self._end]
+        known, free = self._basis[: self._end], self._basis[self._end :]
         factor = torch.eye(len(rows), dtype=torch.float64, device="cpu")
-        parts, device = rows.split(self._part, dim=1), wide_device(rows.device)
+        device = wide_device(rows.device)
         # In this unit, no square overflows or vanishes. That of a float32 never does.
         unit = (scale or 1) if rows.dtype == torch.float64 else 1
 
         def widened(part: Tensor) -> Tensor:
-            return part[: len(rows)].to(device).double()
+            return part.to(device).double()
 
         for _ in range(MOST_ROUNDS):
             if not len(rows):
                 break
+            # A single part is widened once for both of its uses.
+            parts = rows.split(self._part, 1) if self._part < rows.shape[1] else (widened(rows),)
             # Orthonormalise by the Gram matrix, which is far faster than a QR of such long rows. It
             # resolves only half the digits, so nearly dependent rows take another round.
             wide = (each if unit == 1 else each / unit for each in map(widened, parts))
@@ -263,9 +265,10 @@ class _Search:
             left, sizes, right = torch.linalg.svd(factor @ axes * lengths, full_matrices=False)
             rank = min(int((sizes > 2 * self._eps * scale).sum()), rows.shape[1] - self._end)
             factor, mix = (left * sizes)[:, :rank], right[:rank] / lengths @ axes.T
-            for part in parts:
-                part[:rank] = mix.to(device) @ widened(part)
-            rows, unit = rows[:rank], 1
+            rows, unit = free[:rank], 1
+            for target, part in zip(rows.split(self._part, 1), parts, strict=True):
+                target.copy_(mix.to(device) @ widened(part))
+            del parts, part
             if most <= WELL_CONDITIONED * least:
                 overlaps = inner(rows, known)
                 rows.addmm_(overlaps, known, alpha=-1)
@@ -276,7 +279,6 @@ class _Search:
                 f"The search's vectors stay oblique, so products on {rows.device} have fewer "
                 f"digits than {rows.dtype}. Remove any setting that forces TF32, or use float64."
             )
-        self._basis[self._end : self._end + len(rows)] = rows
         self._end += len(rows)
         return factor
 
