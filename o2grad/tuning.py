@@ -78,6 +78,8 @@ class Tuning:
     # Rewrites of the plan
     most_interacting_calls: int = 4
     """Past this many calls that share a parameter and interact, all are seeded at once."""
+    most_sample_groups: int = 32
+    """Past this many groups of samples in one loss, planning a pass for each takes too long."""
     unlinking_factor: int = 30
     """A block row this many times dearer than one seed is tested for targets of other batches."""
     fused_norm_least_positions: int = 8
@@ -128,6 +130,8 @@ class Tuning:
     # Spectra
     direct_solve_rank: int = 3000
     """Past this size of the core, `solve` tries iterating before it takes the eigenvectors."""
+    outer_least_rows: int = 256
+    """With fewer rows of ``Vᵀ`` at a time, the passes over ``V Vᵀ`` outweigh its arithmetic."""
     deflation_least_units: int = 8
     """With fewer units, looking for each one's null directions costs more than it saves."""
     eigenvector_entries: int = 2**22

@@ -12,6 +12,7 @@ for the Gauss-Newton matrix of any net.
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,18 +46,28 @@ class CurvedSteps:
         return frozenset(step.operation for step in self.steps if step.curved)
 
     @cached_property
-    def after_a_layer(self) -> frozenset[Operation]:
-        """Those that are no function of the parameters alone, as a weight penalty is."""
+    def activations(self) -> set[Slot]:
+        """The values that are no function of the parameters alone, as a weight penalty is."""
         slots = {site.output for site in self.sites if not site.generic}
         slots.update(*(step.writes for step in self.steps if isinstance(step.operation, Layer)))
-        reached = Reach(self.steps, slots).tangents
+        return Reach(self.steps, slots).tangents
+
+    @cached_property
+    def before_a_layer(self) -> set[Slot]:
+        """The layers' outputs, and all that they are computed from."""
+        slots = [slot for s in self.steps if isinstance(s.operation, Layer) for slot in s.writes]
+        return _leading_to(self.steps, slots)
+
+    @cached_property
+    def after_a_layer(self) -> frozenset[Operation]:
+        """Those of `all` that read one of the `activations`."""
+        reached = self.activations
         return self.all & {s.operation for s in self.steps if not reached.isdisjoint(s.reads)}
 
     @cached_property
     def of_the_loss(self) -> frozenset[Operation]:
         """Those of `after_a_layer` from which no way leads to another layer."""
-        slots = [slot for s in self.steps if isinstance(s.operation, Layer) for slot in s.writes]
-        before = _leading_to(self.steps, slots)
+        before = self.before_a_layer
         return self.after_a_layer & {s.operation for s in self.steps if before.isdisjoint(s.writes)}
 
     def plausible_counts(self, cut: Collection[Slot]) -> list[int]:
@@ -96,36 +107,61 @@ class CurvedSteps:
         return [*map(is_flat, groups)]
 
 
+class Partition(NamedTuple):
+    """The steps of the `head` and the others, and the `cut`, or a part of it."""
+
+    head: list[ActiveInstruction]
+    body: list[ActiveInstruction]
+    cut: list[Slot]
+
+    @staticmethod
+    def of(
+        curved: CurvedSteps, chosen: Collection[Operation], earlier: Collection[Operation] = ()
+    ) -> "Partition":
+        """The smallest head that has the `chosen` steps, and any `earlier` ones that feed them."""
+        steps = curved.steps
+        own = [step for step in steps if step.operation in chosen or step.operation in earlier]
+        after = Reach(steps, [slot for step in own for slot in step.writes]).tangents
+        before = _leading_to(steps, [slot for step in own for slot in step.reads])
+        head, body = [], []
+        for step in steps:
+            between = not after.isdisjoint(step.reads) and not before.isdisjoint(step.writes)
+            if step.operation in chosen or step.operation in earlier or between:
+                head.append(step._replace(curved=step.operation in chosen))
+            else:
+                body.append(step)
+        # A layer call within the head adds a change of its own to what passes through it.
+        inner = {slot for step in head for slot in step.writes} - {s.output for s in curved.sites}
+        return Partition(head, body, sorted({slot for s in head for slot in s.reads} - inner))
+
+
 class CurvatureSeeds:
     """The terms ``V S Vᵀ`` of the `chosen` operations, which are some of the `curved` ones.
 
-    Making it takes only shapes. Call `prepare` before anything that needs values.
+    With a `partition` that has only a part of the cut, they are the terms of that part's own block
+    of ``Λ``. Making it takes only shapes. Call `prepare` before anything that needs values.
     """
 
-    def __init__(self, curved: CurvedSteps, chosen: Collection[Operation]) -> None:
-        self._tape, self._sites = tape, sites = curved.tape, curved.sites
-        own = [step for step in curved.steps if step.operation in chosen]
-        after = Reach(curved.steps, [slot for step in own for slot in step.writes]).tangents
-        before = _leading_to(curved.steps, [slot for step in own for slot in step.reads])
-        self._head, self._body = [], []
-        for step in curved.steps:
-            between = not after.isdisjoint(step.reads) and not before.isdisjoint(step.writes)
-            if step.operation in chosen or between:
-                self._head.append(step._replace(curved=step.operation in chosen))
-            else:
-                self._body.append(step)
-        # A layer call within the head adds a change of its own to what passes through it.
-        inner = {slot for step in self._head for slot in step.writes} - {s.output for s in sites}
-        self._cut = sorted({slot for step in self._head for slot in step.reads} - inner)
+    def __init__(
+        self,
+        curved: CurvedSteps,
+        chosen: Collection[Operation],
+        partition: Partition | None = None,
+    ) -> None:
+        self._tape = tape = curved.tape
+        self._sites = curved.sites
+        self.partition = partition or Partition.of(curved, chosen)
+        self._head, self._body, self._cut = self.partition
         self._head_sweep = Sweep(tape, Reach(self._head, self._cut), (), self._cut)
         self.rank = sum(tape.sizes[slot] for slot in self._cut)
         """The number of entries of the cut, which bounds that of the columns of `V`."""
         self.layouts: dict[Slot, BatchLayout] = {}
         """Where the samples lie in the cut, once `prepare` has run."""
         is_coupled = self._head_sweep.couples_samples
-        self._counts = [1] if is_coupled else curved.plausible_counts(self._cut)
-        self.backward = self._backward(self._counts[0])
+        counts = [1] if is_coupled else curved.plausible_counts(self._cut)
+        self.backward = next(each for each in map(self._backward, counts) if each.may_separate)
         """Until `prepare` has run, it is the pass for as many samples as there may be."""
+        self._counts = counts[counts.index(self.backward.count) :]
 
     @property
     def are_valid(self) -> bool:

@@ -4,10 +4,16 @@ At a layer call that is ``Σ_location δ aᵀ``, where the sum runs over one sam
 all samples share, such as a table of positions or a computed weight, has only the sum of their
 cotangents. So the pass stops where such a value is broadcast, and goes on from there once for each
 sample.
+
+A weight that is also used transposed, as in a loss that differentiates the net, gets ``a δᵀ`` from
+those calls. There the right factor depends on the seed, so each seed has locations of its own.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +46,20 @@ def value_site(tape: Tape, slot: Slot) -> Site:
     delta = torch.empty(0, dtype=dtype, device=device)
     layer = Scale(shape, len(shape), len(shape), (), delta=delta)
     return Site(layer, slot, None, None, item_axes=shape)
+
+
+class _Factoring(NamedTuple):
+    """How the calls of one weight make up the two factors of its `OuterSums`."""
+
+    plain: list[Site]
+    """The calls that give ``δ aᵀ``. Their locations come first."""
+    swapped: list[Site]
+    """Those that give ``a δᵀ``. Their locations follow once for each seed."""
+    transposed: bool
+
+    def shape(self, count: int, seeds: int) -> RowShape:
+        locations = (_locations(self.plain) + seeds * _locations(self.swapped)) // count
+        return RowShape(count, seeds, self.plain[0].channels, locations, self.plain[0].fan_in)
 
 
 class SampleBackward:
@@ -95,7 +115,7 @@ class SampleBackward:
         forming = sum(
             _forming_cost(site)
             for site in self._sites
-            if not (site.weight and self._keeps_factors(site.weight.parameter, seeds))
+            if not (site.weight and self._factoring(site.weight.parameter, seeds))
         )
         writing = 2 * tuning.memory_pass_cost * sum(self._entries(p, seeds) for p in self._uses)
         calls = -(-seeds // self.chunk) * self._sweep.fixed_cost
@@ -127,13 +147,19 @@ class SampleBackward:
         """The shapes of what `rows` returns for this many seeds."""
 
         def shape(parameter: int) -> RowShape:
-            if not self._keeps_factors(parameter, seeds):
-                return RowShape(self.count, seeds, self.sizes[parameter], 1, 1)
-            site = (uses := self._uses[parameter])[0].site
-            locations = _locations(uses) // self.count
-            return RowShape(self.count, seeds, site.channels, locations, site.fan_in)
+            if factoring := self._factoring(parameter, seeds):
+                return factoring.shape(self.count, seeds)
+            return RowShape(self.count, seeds, self.sizes[parameter], 1, 1)
 
         return {parameter: shape(parameter) for parameter in self._uses}
+
+    @property
+    def may_separate(self) -> bool:
+        """Whether shapes alone leave it open that `separates` holds."""
+        targets = [*self._sites, *self._borders.values()]
+        return self.count == 1 or not (
+            self._sweep.couples_samples or any(site.grid.items % self.count for site in targets)
+        )
 
     def separates(self, roots: Mapping[Site, BatchLayout]) -> bool:
         """Whether each sample of `roots`, which are `value_site`s, reaches only itself."""
@@ -141,7 +167,7 @@ class SampleBackward:
         if self.count == 1:
             self._layouts = {site: BatchLayout.single(site.grid.items) for site in targets}
             return True
-        if self._sweep.couples_samples or any(site.grid.items % self.count for site in targets):
+        if not self.may_separate:
             return False
         found = probe(self._tape, self._steps, roots, targets, backward=True)
         self._layouts = found or {}
@@ -182,51 +208,108 @@ class SampleBackward:
             site.finish()
         return rows
 
+    def split_last(
+        self, parameter: int, rows: OuterSums, weights: Tensor
+    ) -> tuple[OuterSums, OuterSums]:
+        """A result of `rows` without its last seed, and the sum of all its seeds times `weights`.
+
+        What cancels in that sum does so within the factors, so that its norm keeps its digits.
+        """
+        seeds, left, right = len(weights), rows.left, rows.right
+        if not ((factoring := self._factoring(parameter, seeds)) and factoring.swapped):
+            return replace(rows, left=left[:, :-1]), rows.mixed(weights[None])
+        start, each = (_locations(sites) // self.count for sites in factoring[:2])
+        first = replace(rows, left=left[..., : start + each], right=right[:, : start + each])
+        mixed = first.mixed(weights[None]).left
+        mixed[..., start:] = left[:, :1, :, start : start + each]
+        deltas = weights.to(right) @ right[:, start:].unflatten(1, (seeds, each)).flatten(2)
+        total = torch.cat([right[:, :start], deltas.unflatten(1, (each, -1))], 1)
+        others = replace(rows, left=left[:, :-1, :, :-each], right=right[:, :-each])
+        return others, replace(rows, left=mixed, right=total)
+
+    @cached_property
+    def _factorings(self) -> dict[int, _Factoring]:
+        """For each parameter that is the whole weight of all its calls, transposed or not."""
+        found = {}
+        for parameter, uses in self._uses.items():
+            if not all(
+                part is site.weight
+                and part.size == self.sizes[parameter]
+                and _is_matrix(part)
+                and site not in self._shared_sites
+                for site, part in uses
+            ):
+                continue
+            first = next((use for use in uses if use.part.is_row_major), uses[0])
+            order, shape = first.part.is_row_major, (first.site.channels, first.site.fan_in)
+            plain = [site for site, part in uses if part.is_row_major == order]
+            swapped = [site for site, part in uses if part.is_row_major != order]
+            shapes = {(s.channels, s.fan_in) for s in plain}
+            if shapes | {(s.fan_in, s.channels) for s in swapped} == {shape}:
+                found[parameter] = _Factoring(plain, swapped, transposed=not order)
+        return found
+
     def _factor_entries(self, parameter: int, seeds: int) -> float:
-        """The entries of all ``δ`` and `a`; infinite unless the parameter is a plain weight."""
-        site, part = (uses := self._uses[parameter])[0]
-        if not (part.size == self.sizes[parameter] and _is_matrix(part)) or any(
-            use.part != part or use.part is not use.site.weight or use.site in self._shared_sites
-            for use in uses
-        ):
+        """The entries of both factors; infinite unless the parameter is a plain weight."""
+        if not (factoring := self._factorings.get(parameter)):
             return math.inf
-        return _locations(uses) * (seeds * site.channels + site.fan_in)
+        shape = factoring.shape(1, seeds)
+        return shape.locations * (seeds * shape.channels + shape.columns)
 
     def _entries(self, parameter: int, seeds: int) -> int:
         """The entries that a parameter's rows hold, as factors or multiplied out."""
         whole = self.count * seeds * self.sizes[parameter]
         return int(min(self._factor_entries(parameter, seeds), whole))
 
-    def _keeps_factors(self, parameter: int, seeds: int) -> bool:
-        return self._factor_entries(parameter, seeds) < self.count * seeds * self.sizes[parameter]
+    def _factoring(self, parameter: int, seeds: int) -> _Factoring | None:
+        """The form of a parameter's factors, if they are smaller than its rows multiplied out."""
+        pays = self._factor_entries(parameter, seeds) < self.count * seeds * self.sizes[parameter]
+        return self._factorings[parameter] if pays else None
 
     def _empty_rows(self, parameter: int, seeds: int) -> OuterSums:
-        if not self._keeps_factors(parameter, seeds):
+        if not (factoring := self._factoring(parameter, seeds)):
             _, dtype, device = self._tape.types[self._slots[parameter]]
             shape = self.count, seeds, self.sizes[parameter]
             return OuterSums.of_entries(torch.zeros(shape, dtype=dtype, device=device))
-        site, part = (uses := self._uses[parameter])[0]
-        columns = slice(0, site.fan_in)
-        patches = [by_sample(s.layer.unfold(columns), self._layouts[s])[:, :, 0] for s, _ in uses]
-        right = torch.cat(patches, 1) if len(uses) > 1 else patches[0].contiguous()
-        left = right.new_zeros(self.count, seeds, site.channels, right.shape[1])
-        return OuterSums(left, right, transposed=not part.is_row_major)
+        count, _, channels, locations, columns, _ = factoring.shape(self.count, seeds)
+        patches = [self._patches(site) for site in factoring.plain]
+        left = patches[0].new_zeros(count, seeds, channels, locations)
+        if factoring.swapped:
+            inputs = torch.cat([self._patches(site) for site in factoring.swapped], 1)
+            own = seeds * inputs.shape[1]
+            blocks = left[..., locations - own :].unflatten(3, (seeds, -1))
+            blocks.diagonal(0, 1, 3).copy_(inputs.mT.unsqueeze(3))
+            patches.append(left.new_zeros(count, own, columns))
+        right = torch.cat(patches, 1) if len(patches) > 1 else patches[0].contiguous()
+        return OuterSums(left, right, factoring.transposed)
+
+    def _patches(self, site: Site) -> Tensor:
+        """A call's input as ``[sample, location, column]``."""
+        return by_sample(site.layer.unfold(slice(0, site.fan_in)), self._layouts[site])[:, :, 0]
 
     def _write(self, parameter: int, rows: OuterSums, span: slice, cotangents: Values) -> None:
         """Enter what the seeds in `span` gave at a parameter's layer calls."""
-        uses = [use for use in self._uses[parameter] if use.site in self._layouts]
-        places = consecutive([site.locations(self._layouts[site]) for site, _ in uses])
-        factored = self._keeps_factors(parameter, rows.left.shape[1])
-        for (site, part), place in zip(uses, places, strict=True):
-            if (cotangent := cotangents.get(site.output)) is None:
-                continue
-            samples, delta = self._layouts[site], site.layer.to_grid(cotangent)
-            if factored:
-                moved = delta[:, :, :, 0].unflatten(1, samples).permute(2, 0, 5, 1, 3, 4)
-                rows.left[:, span, :, place].unflatten(3, moved.shape[3:]).copy_(moved)
-            else:
-                gradients = site.cotangent(part, delta, None, samples, slice(None))
+        if factoring := self._factoring(parameter, seeds := rows.left.shape[1]):
+            start = _locations(factoring.plain) // self.count
+            self._write_deltas(factoring.plain, rows.left[:, span], cotangents)
+            if factoring.swapped:
+                own = rows.right[:, start:].unflatten(1, (seeds, -1))
+                self._write_deltas(factoring.swapped, own[:, span].mT, cotangents)
+            return
+        for site, part in self._uses[parameter]:
+            if site in self._layouts and (cotangent := cotangents.get(site.output)) is not None:
+                delta = site.layer.to_grid(cotangent)
+                gradients = site.cotangent(part, delta, None, self._layouts[site], slice(None))
                 _add_entries(rows.left[:, span], part, gradients.transpose(1, 2))
+
+    def _write_deltas(self, sites: list[Site], out: Tensor, cotangents: Values) -> None:
+        """Write the calls' ``δ`` side by side to `out`, ``[sample, seed, channel, location]``."""
+        places = consecutive([site.locations(self._layouts[site]) for site in sites])
+        for site, place in zip(sites, places, strict=True):
+            if (cotangent := cotangents.get(site.output)) is not None:
+                delta = site.layer.to_grid(cotangent)[:, :, :, 0]
+                moved = delta.unflatten(1, self._layouts[site]).permute(2, 0, 5, 1, 3, 4)
+                out[..., place].unflatten(3, moved.shape[3:]).copy_(moved)
 
     def _add_shared(
         self,
@@ -265,9 +348,9 @@ class SampleBackward:
                     )
 
 
-def _locations(uses: list[SiteSlice]) -> int:
+def _locations(sites: list[Site]) -> int:
     """The locations of all samples in all these calls."""
-    return sum(use.site.grid.items * use.site.grid.positions for use in uses)
+    return sum(site.grid.items * site.grid.positions for site in sites)
 
 
 def _forming_cost(site: Site) -> int:

@@ -139,6 +139,8 @@ class FactorisationCache:
         if not isinstance(factors := self._before_the_eigensolver(vectors=True), GramFactors):
             raw = self._remember("eigenpairs", lambda: spectrum.decompose(factors))
             return inverse.solve(raw, columns, damping)
+        if "eigenpairs" not in self._kept and (x := factors.solve(columns, damping)) is not None:
+            return x
         raw = self._remember("eigenpairs", factors.decompose)
         return inverse.refined_solve(raw, factors.times, columns, damping)
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -14,10 +14,11 @@ from torch import Tensor
 from o2grad.backprop.entrywise import peel
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.assemble import row_costs
-from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps
+from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps, Partition
 from o2grad.blocks.independence import guessing
 from o2grad.blocks.plan import SeedPlan
 from o2grad.blocks.sample_backward import Iterate
+from o2grad.blocks.sample_groups import prepared_groups
 from o2grad.blocks.sinks import DryRunDiagonal, first_two
 from o2grad.curvature.gram import GramFactors
 from o2grad.curvature.layout import Layout
@@ -60,7 +61,7 @@ class FramePlan(NamedTuple):
 
 
 class _TapeRows(NamedTuple):
-    """One tape's rows of ``Vᵀ`` and the square of their rounding error, by parameter."""
+    """The rows of ``Vᵀ`` for one group of a tape's samples, and their squared rounding error."""
 
     rows: dict[int, OuterSums]
     square_errors: dict[int, float]
@@ -71,10 +72,19 @@ class _Seeds(CurvatureSeeds):
     """The seeds of a peeled tape, whose rows are by the parameters behind the computed weights."""
 
     def __init__(
-        self, curved: CurvedSteps, chosen: Collection[Operation], slopes: Mapping[int, Tensor]
+        self,
+        curved: CurvedSteps,
+        chosen: Collection[Operation],
+        slopes: Mapping[int, Tensor],
+        partition: Partition | None = None,
     ) -> None:
-        super().__init__(curved, chosen)
-        self._slopes = slopes
+        super().__init__(curved, chosen, partition)
+        self._curved, self._chosen, self._slopes = curved, chosen, slopes
+
+    def groups(self) -> list["_Seeds"]:
+        """Prepared seeds for each group of samples, in place of these."""
+        make = partial(_Seeds, self._curved, self._chosen, self._slopes)
+        return prepared_groups(self._curved, self, make)
 
     def rows(self, seeds: Tensor, iterate: Iterate = iter) -> dict[int, OuterSums]:
         found = super().rows(seeds, iterate)
@@ -89,11 +99,20 @@ class Frames:
     """The frames of an operator's own blocks for disjoint `layouts`, from the same backward passes.
 
     All are found when the first is asked for. Frames of `too_many` columns are not planned.
+    Unless `measures_noise` is off, one more seed finds their rounding error.
     """
 
     def __init__(
-        self, operator: Operator, layouts: Sequence[Layout], too_many: float = math.inf
+        self,
+        operator: Operator,
+        layouts: Sequence[Layout],
+        too_many: float = math.inf,
+        *,
+        measures_noise: bool = True,
     ) -> None:
+        self._measures_noise = measures_noise
+        self._planned: dict[Tape, list[_Seeds]] = {}
+        """The seeds that `plan` has prepared for certain, for the tapes that are kept anyway."""
         self._operator, self.layouts, self._too_many = operator, layouts, too_many
         self._found: tuple[list[_TapeRows], Limits] | None = None
 
@@ -115,21 +134,26 @@ class Frames:
             if not seeds:
                 return plan._replace(layouts=layouts)
             times = operator.repeats.get(tape, 1)
-            if (rank := plan.rank + times * seeds.rank) >= self._too_many:
+            if plan.rank + times * seeds.rank >= self._too_many:
                 return FramePlan([])
             # Samples that interact make it far larger, which a budget must know for certain.
-            with guessing() if operator.budget.limit is None or operator.repeats else nullcontext():
-                seeds.prepare()
+            is_limited = operator.budget.limit is not None
+            with ExitStack() as stack:
+                may_guess = not is_limited or operator.repeats
+                guesses = stack.enter_context(guessing()) if may_guess else []
+                groups = seeds.groups()
+                if not (guesses or is_limited or operator.replays) and len(self.layouts) == 1:
+                    self._planned[tape] = groups
                 separate = Counter(plan.separate_costs)
                 if len(self.layouts) > 1:
                     separate.update(_separate_costs(tape, _parameters(layouts), times))
             return FramePlan(
                 layouts,
-                rank,
-                plan.passes + times * seeds.passes,
-                plan.cost + times * seeds.cost,
-                plan.bytes + times * seeds.bytes,
-                plan.shapes or seeds.shapes(),
+                plan.rank + times * sum(group.rank for group in groups),
+                plan.passes + times * sum(group.passes for group in groups),
+                plan.cost + times * sum(group.cost for group in groups),
+                plan.bytes + times * sum(group.bytes for group in groups),
+                plan.shapes or max(groups, key=lambda group: group.rank).shapes(),
                 separate,
             )
 
@@ -183,27 +207,29 @@ class Frames:
         seeds = _Seeds(curved, chosen, peeled.slopes)
         return (layouts, seeds) if seeds.are_valid else ([], None)
 
-    def _prepared(self, tape: Tape) -> _Seeds | None:
-        if seeds := self._seeds(tape, self.plan.layouts)[1]:
-            seeds.prepare()
-        return seeds
+    def _prepared(self, tape: Tape) -> list[_Seeds]:
+        if groups := self._planned.pop(tape, None):
+            return groups
+        seeds = self._seeds(tape, self.plan.layouts)[1]
+        return seeds.groups() if seeds else []
 
     def _collect(self, beside: int) -> tuple[list[_TapeRows], Limits]:
         layout = self._operator.layout
+        rows = partial(_rows, layout=layout, measures_noise=self._measures_noise)
 
         def first_chunks(tape: Tape) -> None:
-            if seeds := self._prepared(tape):
-                _rows(seeds, 1, layout, first_two, most=2 * seeds.backward.chunk)
+            for seeds in self._prepared(tape):
+                rows(seeds, 1, iterate=first_two, most=2 * seeds.backward.chunk)
 
         dry_run = DryRun(object(), first_chunks)
         operator, found = self._operator.reserving(self.plan.bytes + beside, _WHAT, _REMEDY), []
         with operator.tapes(dry_run) as tapes:
             for tape, weight in tapes:
-                if seeds := self._prepared(tape):
-                    allocation.require(seeds.bytes, layout.device, _WHAT, _REMEDY)
-                    progress.expect(seeds.cost, layout.dtype, layout.device)
-                    found.append(_rows(seeds, weight, layout))
-                del tape, seeds
+                groups = self._prepared(tape)
+                allocation.require(sum(s.bytes for s in groups), layout.device, _WHAT, _REMEDY)
+                progress.expect(sum(costs := [s.cost for s in groups]), layout.dtype, layout.device)
+                found += [rows(seeds, weight) for seeds in progress.track(groups, costs)]
+                del tape, groups
         return found, operator.budget.latest
 
 
@@ -224,6 +250,7 @@ def _rows(
     seeds: CurvatureSeeds,
     weight: float,
     layout: Layout,
+    measures_noise: bool,
     iterate: Iterate = iter,
     most: int | None = None,
 ) -> _TapeRows:
@@ -232,13 +259,17 @@ def _rows(
     signs = (-signs if weight < 0 else signs).to(layout.device, layout.dtype)
     if not signs.numel():
         return _TapeRows({}, {}, signs.flatten())
+    root = root * abs(weight) ** 0.5
     # One more seed is a combination of the others. Only rounding makes its rows differ from theirs.
     mixture = torch.linspace(0.6, 0.8, root.shape[1], dtype=root.dtype, device=root.device)
-    root = torch.cat([root, (mixture @ root).unsqueeze(1)], 1) * abs(weight) ** 0.5
-    difference = torch.cat([mixture, -mixture.new_ones(1)]).unsqueeze(0)
-    rows, errors = {}, {}
+    if measures_noise:
+        root = torch.cat([root, (mixture @ root).unsqueeze(1)], 1)
+    difference = torch.cat([mixture, -mixture.new_ones(1)])
+    rows, errors = {}, dict.fromkeys(seeds.backward.sizes, 0.0)
     for parameter, part in seeds.rows(root, iterate).items():
-        require_finite(error := part.mixed(difference).square_norm())
-        errors[parameter] = error.item()
-        rows[parameter] = replace(part, left=part.left[:, :-1]).to(layout.dtype, layout.device)
+        if measures_noise:
+            part, noise = seeds.backward.split_last(parameter, part, difference)
+            require_finite(error := noise.square_norm())
+            errors[parameter] = error.item()
+        rows[parameter] = part.to(layout.dtype, layout.device)
     return _TapeRows(rows, errors, signs.flatten())

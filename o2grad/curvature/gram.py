@@ -17,6 +17,7 @@ from o2grad.curvature.spectrum import Spectrum, rounding
 from o2grad.errors import require_finite
 from o2grad.linalg import eigen
 from o2grad.linalg.basis import Basis, Whole
+from o2grad.linalg.damped import DampedSystem
 from o2grad.linalg.frame import Frame
 from o2grad.linalg.tiles import length
 from o2grad.linalg.wide import wide_device, wide_norm, widened
@@ -39,6 +40,21 @@ class GramFactors:
     def times(self, vectors: Tensor) -> Tensor:
         with exact_arithmetic(self.signs.device), applying(self._limits):
             return self.frame.expand(self.signs.unsqueeze(1) * self.frame.project(vectors))
+
+    def damped_system(self) -> DampedSystem:
+        """The system of ``V Vᵀ``, which is the matrix unless some of the `signs` are negative."""
+        with exact_arithmetic(self.signs.device), applying(self._limits):
+            return DampedSystem.of(self.frame, self.signs.device)
+
+    def solve(self, columns: Tensor, damping: float) -> Tensor | None:
+        """``(H + damping·I)⁻¹ columns``, if that is known to be definite without eigenvalues."""
+        if damping <= 0 or not (self.signs > 0).all():
+            return None
+        with exact_arithmetic(self.signs.device), applying(self._limits):
+            if damping <= 2 * self._tolerance(self._system.norm):
+                return None
+            solution = self._system.solve(columns.to(self.signs.device), damping)
+            return None if solution is None else solution.to(self.signs.dtype).to(self.signs.device)
 
     def fill(self, sink: Sink, layout: Layout) -> None:
         """Write the matrix to `sink`. `layout` tells the parameters among the frame's rows."""
@@ -115,6 +131,10 @@ class GramFactors:
             gram = self.frame.gram(device)
         interrupts.deliver()
         return gram
+
+    @cached_property
+    def _system(self) -> DampedSystem:
+        return DampedSystem(self._gram, self.frame.to(torch.float64, self._gram.device))
 
     @cached_property
     def _root(self) -> tuple[Tensor, float]:

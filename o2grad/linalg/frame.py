@@ -5,10 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from o2grad.linalg.outer_sums import OuterSums, add_gram, gram_cost, stacked_entries
-from o2grad.linalg.tiles import consecutive, length
+from o2grad.linalg.outer_sums import (
+    OuterSums,
+    add_gram,
+    add_lower_products,
+    gram_cost,
+    stacked_entries,
+)
+from o2grad.linalg.tiles import consecutive, length, spans
 from o2grad.linalg.wide import wide_device
+from o2grad.memory.limits import budgeted_limit
+from o2grad.state import interrupts
 from o2grad.timing import progress
+from o2grad.tuning import tuning
 
 Band = Mapping[int, OuterSums]
 """Some rows of ``Vᵀ``, as matrices side by side, each by its first entry. The rest is zero."""
@@ -69,6 +78,21 @@ class Frame:
         for parts in progress.track(stacks, costs):
             add_gram(gram, parts)
         return gram.tril_().add_(gram.tril(-1).T)
+
+    def outer(self, device: torch.device) -> Tensor:
+        """``V Vᵀ`` in float64, from a few samples' rows at a time."""
+        result = torch.zeros(self.size, self.size, dtype=torch.float64, device=wide_device(device))
+        limit = max(budgeted_limit(tuning.tile_entries) // self.size, tuning.outer_least_rows)
+        for band in progress.track(self.bands, [*map(length, self.columns)]):
+            samples, seeds = next(iter(band.values())).shape[:2]
+            for span in progress.track(spans(0, samples, limit // seeds)):
+                interrupts.deliver()
+                rows = result.new_zeros(length(span) * seeds, self.size)
+                for start, part in band.items():
+                    entries = part.of_samples(span).entries(slice(0, part.size))
+                    rows[:, start : start + part.size] = entries.to(rows.device)
+                add_lower_products(result, rows.T)
+        return result.tril_().add_(result.tril(-1).T)
 
     def triangle(self, device: torch.device) -> Tensor:
         """The factor `R` of ``V = Q R``. It is slower than `gram`, but squares nothing."""

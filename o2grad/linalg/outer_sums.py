@@ -16,6 +16,7 @@ from o2grad.linalg.tiles import consecutive, length, spans
 from o2grad.linalg.wide import widest_dtype
 from o2grad.memory.limits import budgeted_limit, trim_heap
 from o2grad.state import interrupts
+from o2grad.timing import progress
 from o2grad.tuning import tuning
 
 # A Gram matrix is summed in float64, in which a product takes this many times as long.
@@ -225,9 +226,13 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
     if are_alike and _cost_by_factors(shapes) < _cost_by_entries(shapes):
         return _add_gram_by_factors(gram, parts)
     for _, entries in stacked_entries(parts):
-        entries = entries.to(gram.device).to(gram.dtype)
-        for rows in spans(0, len(gram), _strip(len(gram))):
-            gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
+        add_lower_products(gram, entries.to(gram.device).to(gram.dtype))
+
+
+def add_lower_products(gram: Tensor, entries: Tensor) -> None:
+    """Add ``entries @ entries.T`` to the lower triangle of `gram`, and to a little of the rest."""
+    for rows in spans(0, len(gram), _strip(len(gram))):
+        gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
 
 
 def add_products(out: Tensor, first: OuterSums, second: OuterSums) -> None:
@@ -237,11 +242,12 @@ def add_products(out: Tensor, first: OuterSums, second: OuterSums) -> None:
         for span in first.tiles(first.count + second.count):
             out.addmm_(first.entries(span), second.entries(span).T)
         return
-    lefts, rights = _sample_tiles([first]), _sample_tiles([second])
+    pairs = _pairs([first, second])
+    lefts, rights = _sample_tiles([first], pairs), _sample_tiles([second], pairs)
     for left, rows in zip(lefts, consecutive([tile.count for tile in lefts]), strict=True):
         for right, columns in zip(rights, consecutive([t.count for t in rights]), strict=True):
             interrupts.deliver()
-            out[rows, columns] += _inner_products(left, right)
+            out[rows, columns] += (_paired if pairs else _carried)(left, right)
 
 
 def gram_cost(shapes: Sequence[RowShape]) -> float:
@@ -256,15 +262,28 @@ def _cost_by_entries(shapes: Sequence[RowShape]) -> int:
 
 
 def _cost_by_factors(shapes: Sequence[RowShape]) -> float:
-    first, count = shapes[0], sum(shape.rows for shape in shapes)
+    first = shapes[0]
     if first.columns == 1 or any(s.is_scaled or s.columns != first.columns for s in shapes):
         return math.inf
-    samples = sum(shape.samples for shape in shapes)
     patches = sum(shape.samples * shape.locations for shape in shapes)
-    deltas = sum(shape.rows * shape.locations for shape in shapes) * first.channels
-    passes = 0 if patches == samples else 2 * tuning.memory_pass_cost
-    moving = deltas * (patches + count + passes * samples)
+    moving = min(_cost_of_carrying(shapes), _cost_of_pairing(shapes))
     return 1.5 * WIDENING * (patches**2 * first.columns + moving)
+
+
+def _cost_of_carrying(shapes: Sequence[RowShape]) -> int:
+    """The cost of taking each ``δ`` to the other samples' locations, and multiplying there."""
+    samples, count = sum(s.samples for s in shapes), sum(s.rows for s in shapes)
+    patches = sum(shape.samples * shape.locations for shape in shapes)
+    deltas = sum(shape.rows * shape.locations for shape in shapes) * shapes[0].channels
+    passes = 0 if patches == samples else 2 * tuning.memory_pass_cost
+    return deltas * (patches + count + passes * samples)
+
+
+def _cost_of_pairing(shapes: Sequence[RowShape]) -> int:
+    """The cost of the inner products of all ``δ``, and of summing them over the locations."""
+    deltas = sum(shape.rows * shape.locations for shape in shapes)
+    passes = 0 if all(shape.locations == 1 for shape in shapes) else tuning.memory_pass_cost
+    return deltas**2 * (shapes[0].channels + passes)
 
 
 def _strip(count: int) -> int:
@@ -277,36 +296,54 @@ def _row_products(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(2, keepdim=True) if first.shape[1] == 1 else first @ second.mT
 
 
-def _sample_tiles(parts: Sequence[OuterSums]) -> list[OuterSums]:
-    """The `parts`, cut into so few samples that `_inner_products` of any two is small."""
-    limit = budgeted_limit(tuning.tile_entries)
+def _pairs(parts: Sequence[OuterSums]) -> bool:
+    """Whether `_paired` is the cheaper way to inner products from the factors."""
+    shapes = [part.shape for part in parts]
+    return _cost_of_pairing(shapes) <= _cost_of_carrying(shapes)
+
+
+def _sample_tiles(parts: Sequence[OuterSums], pairs: bool) -> list[OuterSums]:
+    """The `parts`, cut into so few samples that the inner products of any two are small."""
+    limit, count = budgeted_limit(tuning.tile_entries), sum(part.count for part in parts)
     tiles: list[OuterSums] = []
     for part in parts:
         seeds, channels, locations = part.left.shape[1:]
-        for_a_pair = max(seeds * channels * locations, locations**2, seeds**2)
-        cuts = spans(0, len(part.left), math.isqrt(limit // for_a_pair))
-        tiles += map(part.of_samples, cuts)
+        if pairs:
+            samples = min(math.isqrt(limit) // locations, 2 * _strip(count)) // seeds
+        else:
+            samples = math.isqrt(limit // max(seeds * channels * locations, locations**2, seeds**2))
+        tiles += map(part.of_samples, spans(0, len(part.left), samples))
     return tiles
 
 
 def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
     """`add_gram` from the inner products of the factors, for some pairs of samples at a time."""
-    tiles = _sample_tiles(parts)
-    places = consecutive([tile.count for tile in tiles])
-    for index, rows in enumerate(places):
+    tiles = _sample_tiles(parts, pairs := _pairs(parts))
+    places, products = consecutive([tile.count for tile in tiles]), _paired if pairs else _carried
+    for index, rows in enumerate(progress.track(places, range(1, len(places) + 1))):
         first = tiles[index].to(gram.dtype, gram.device)
+        if pairs:  # With the channels innermost, it is not copied again for each product.
+            first = replace(first, left=first.left.mT.contiguous().mT)
         for second, columns in zip(tiles[: index + 1], places, strict=False):
             interrupts.deliver()
             trim_heap()
-            gram[rows, columns] += _inner_products(first, second.to(gram.dtype, gram.device))
+            gram[rows, columns] += products(first, second.to(gram.dtype, gram.device))
 
 
-def _inner_products(first: OuterSums, second: OuterSums) -> Tensor:
+def _paired(first: OuterSums, second: OuterSums) -> Tensor:
+    """The rows' inner products as ``Σ_tu (δ_t · δ_u) (a_t · a_u)``, for few seeds or locations."""
+    (n, c, _, t), (m, d, _, u) = first.left.shape, second.left.shape
+    patches = first.right.flatten(0, 1) @ second.right.flatten(0, 1).T
+    deltas = first.left.mT.flatten(0, 2) @ second.left.mT.flatten(0, 2).T
+    products = deltas.view(n, c, t, m, d, u).mul_(patches.view(n, 1, t, m, 1, u))
+    # One axis at a time is faster, and the outer one first, since that sum is vectorised.
+    products = products.sum(2) if t > 1 else products
+    return (products.sum(-1) if u > 1 else products).view(first.count, second.count)
+
+
+def _carried(first: OuterSums, second: OuterSums) -> Tensor:
+    """The same with ``δ`` carried to the other sample's locations, which spares their pairs."""
     patches = torch.einsum("ntk,muk->ntmu", first.right, second.right)
-    if patches.shape[1] == patches.shape[3] == 1:
-        products = torch.einsum("ncot,mdot->ncmd", first.left, second.left) * patches
-    else:
-        # Carrying δ to the other sample's locations first spares a sum over pairs of them.
-        carried = torch.einsum("ncot,ntmu->ncomu", first.left, patches)
-        products = torch.einsum("ncomu,mdou->ncmd", carried, second.left)
+    carried = torch.einsum("ncot,ntmu->ncomu", first.left, patches)
+    products = torch.einsum("ncomu,mdou->ncmd", carried, second.left)
     return products.reshape(first.count, second.count)

@@ -60,6 +60,7 @@ class Split(Operation):
 
     def __init__(self, shape: Shape, axis: int, indices: Sequence[int | slice]) -> None:
         self._shape, self.axis = shape, axis
+        self.independent_parts = math.prod(shape[: axis - 1]) or 1
         self._keys = [(*[slice(None)] * axis, index) for index in indices]
         everything = range(shape[axis - 1])
         spans = [everything[i] if isinstance(i, slice) else [everything[i]] for i in indices]
@@ -100,6 +101,7 @@ class Join(Operation):
 
     def __init__(self, split: Split) -> None:
         self._split, self.axis = split, split.axis
+        self.independent_parts = split.independent_parts
 
     def push(self, tangents: Seeded) -> Seeded:
         return self._split.pull(tangents, [None], [True])

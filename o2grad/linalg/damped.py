@@ -1,0 +1,91 @@
+"""Solving ``(A + damping·I) x = b`` by Cholesky's method, for one matrix and many dampings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from o2grad.errors import require_finite
+from o2grad.linalg.frame import Frame
+from o2grad.linalg.wide import widened
+from o2grad.state import interrupts
+from o2grad.timing import progress
+
+# The matrix, its factor, and a copy while either is made.
+MATRICES_HELD = 3
+MOST_REFINEMENTS = 16
+
+
+class DampedSystem:
+    """A symmetric matrix `A`, given as the float64 `matrix` itself or, with a `frame`, as ``V Vᵀ``.
+
+    In the second case `matrix` is ``Vᵀ V``, and the inverse is
+    ``(I − V (Vᵀ V + damping·I)⁻¹ Vᵀ) / damping``. All arithmetic is in float64.
+    """
+
+    def __init__(self, matrix: Tensor, frame: Frame | None = None) -> None:
+        self._matrix, self._frame = matrix, frame
+        require_finite(norm := torch.linalg.vector_norm(matrix))
+        self.norm: float = norm.item()
+        """The Frobenius norm of `A`, which bounds its eigenvalues."""
+        self._latest: tuple[float, Tensor] | None = None
+
+    @staticmethod
+    def of(frame: Frame, device: torch.device) -> "DampedSystem":
+        """The system of ``V Vᵀ``, over the columns of `V` or over its rows, whichever are fewer."""
+        if frame.rank >= frame.size:
+            return DampedSystem(frame.outer(device))
+        gram = frame.gram(device)
+        return DampedSystem(gram, frame.to(gram.dtype, gram.device))
+
+    @staticmethod
+    def bytes(size: int) -> int:
+        """The memory for a `matrix` with this many rows."""
+        return MATRICES_HELD * 8 * size**2
+
+    def solve(self, b: Tensor, damping: float, tol: float = 0) -> Tensor | None:
+        """The solution for the columns `b`; `None` unless the damped matrix is positive definite.
+
+        The solution is refined until it has the relative error `tol`, or only rounding is left.
+        """
+        if (factor := self._factor(damping)) is None:
+            return None
+        b = widened(b)
+        if (frame := self._frame) is None:
+            return _substitute(factor, b)
+
+        def inverse(vectors: Tensor) -> Tensor:
+            inner = _substitute(factor, frame.project(vectors))
+            return frame.expand(inner).sub_(vectors).div_(-damping)
+
+        # The subtraction cancels about as many digits as the condition number has.
+        with progress.aside():
+            solution, sizes = inverse(b), b.new_full(b.shape[1:], math.inf)
+            for _ in range(MOST_REFINEMENTS):
+                residual = (b - frame.expand(frame.project(solution))).sub_(solution, alpha=damping)
+                before, sizes = sizes, torch.linalg.vector_norm(residual, dim=0)
+                # No eigenvalue is below the damping, so that bounds the error.
+                enough = tol * damping * torch.linalg.vector_norm(solution, dim=0)
+                if not ((sizes < before / 2) & (sizes > enough)).any():
+                    break
+                solution += inverse(residual)
+        return solution
+
+    def _factor(self, damping: float) -> Tensor | None:
+        if self._latest is None or self._latest[0] != damping:
+            interrupts.deliver()
+            self._latest, damped = None, self._matrix.clone()
+            damped.diagonal().add_(damping)
+            # LAPACK works on columns. The transpose is the same matrix, and is copied as it lies.
+            factor, failed = torch.linalg.cholesky_ex(damped.T)
+            if failed:
+                return None
+            self._latest = damping, factor
+        return self._latest[1]
+
+
+def _substitute(factor: Tensor, b: Tensor) -> Tensor:
+    """`torch.cholesky_solve`, which would copy the factor."""
+    half = torch.linalg.solve_triangular(factor, b, upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
+    return solution
