@@ -17,6 +17,10 @@ Each of these has its own ``help()``:
     O2Model            Wraps a net, and gives the Hessian of its last backward or over a dataset.
     Hessian            The matrix, blocks, diagonal, products, eigenvalues and linear solves.
     Spectrum           All eigenpairs, and functions of the Hessian.
+    SampleGradients    Each sample's gradient: norms, inner products and weighted sums.
+    Kronecker          The approximations KFAC and EKFAC.
+    Posterior          The Laplace approximation: evidence, predictive variances and samples.
+    influence          How much each training sample affects a loss.
     check              Compares a model's Hessian with finite differences.
     recompute          Makes a module store fewer activations, at second order too.
     Lyapunov           The Lyapunov exponents of a training run.
@@ -38,9 +42,13 @@ from o2grad.backprop import o2model  # noqa: F401 (the paper's path)
 from o2grad.capture.loss import O2Loss
 from o2grad.checkpointing.module import recompute
 from o2grad.curvature.hessian import Hessian
+from o2grad.curvature.kronecker import Kronecker
+from o2grad.curvature.sample_gradients import SampleGradients
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.dynamics import CGD, Lyapunov, game_jacobian
 from o2grad.errors import O2Error
+from o2grad.inference.influence import influence
+from o2grad.inference.posterior import Posterior
 from o2grad.linalg import twin_matmul
 from o2grad.model import O2Model
 from o2grad.modules.containers import Reshape, Residual
@@ -52,16 +60,20 @@ __version__ = "0.1.0"
 __all__ = [
     "CGD",
     "Hessian",
+    "Kronecker",
     "Lyapunov",
     "O2Error",
     "O2Loss",
     "O2Model",
     "O2Module",
+    "Posterior",
     "Reshape",
     "Residual",
+    "SampleGradients",
     "Spectrum",
     "check",
     "game_jacobian",
+    "influence",
     "plot",
     "recompute",
     "twin_matmul",

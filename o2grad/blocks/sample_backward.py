@@ -25,6 +25,7 @@ from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.linalg.outer_sums import OuterSums, RowShape
 from o2grad.linalg.tiles import consecutive, length, spans
+from o2grad.operations.embedding import Embedding
 from o2grad.operations.layer import WEIGHT, Layer
 from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
@@ -172,6 +173,17 @@ class SampleBackward:
         found = probe(self._tape, self._steps, roots, targets, backward=True)
         self._layouts = found or {}
         return found is not None
+
+    @property
+    def broadcasts_samples(self) -> bool:
+        """Whether a value that all samples share comes from the batch, as its mean does."""
+        calls = [site for site in self._shared_sites if not site.generic]
+        # A table of positions may be as long as the batch by chance.
+        return any(
+            site in self._sites
+            or (site.item_axes[0] == self.count and not isinstance(site.layer, Embedding))
+            for site in calls
+        )
 
     def shares_no_item(self, roots: Mapping[Site, BatchLayout]) -> bool:
         """Whether each item of a layer call belongs to one sample of `roots`, in whatever order."""

@@ -93,6 +93,13 @@ def finite(value: Any, name: str, least: float = -math.inf) -> float:
     return number
 
 
+def positive(value: Any, name: str) -> float:
+    """The argument `name` as a finite float above zero."""
+    if (number := real(value)) is None or not 0 < number < math.inf:
+        raise O2Error(f"{name} cannot be {value!r}. Pass a finite number above zero.")
+    return number
+
+
 def whole_number(value: Any, name: str, least: int = 1, most: float = math.inf) -> int:
     """The argument `name` as an integer from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

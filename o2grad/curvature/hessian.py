@@ -16,6 +16,7 @@ from o2grad.curvature import (
     explain,
     inverse,
     iterative,
+    kfac,
     outputs,
     preconditioning,
     spectrum,
@@ -33,8 +34,11 @@ from o2grad.curvature.arguments import (
 )
 from o2grad.curvature.dataset.sharded import by_rows
 from o2grad.curvature.exact import FactorisationCache
+from o2grad.curvature.fisher import Squares, fisher
 from o2grad.curvature.frames import Frames
+from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.operator import Operator, empty_block
+from o2grad.curvature.sample_gradients import SampleGradients
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.errors import O2Error
 from o2grad.state.modes import exact_arithmetic
@@ -331,6 +335,7 @@ class Hessian:
         method: Literal["auto", "exact", "iterative"] = "auto",
         tol: float | None = None,
         max_steps: int = 2000,
+        preconditioner: Kronecker | None = None,
     ) -> Tensor:
         """The solution ``x`` of ``(H + damping·I) x = b``. The matrix may be indefinite.
 
@@ -342,6 +347,8 @@ class Hessian:
             tol: The relative residual at which MINRES stops; by default, when only rounding is
                 left.
             max_steps: The most steps of MINRES.
+            preconditioner: An approximation of this matrix, from `kronecker`. The solve is then
+                iterative, and takes fewer steps to the same exact solution.
 
         Raises:
             O2Error: If the damped matrix is singular, if an argument is out of range, or if MINRES
@@ -357,6 +364,12 @@ class Hessian:
         one_of(method, "method", ("auto", "exact", "iterative"))
         tol = None if tol is None else finite(tol, "tol", least=0)
         max_steps = whole_number(max_steps, "max_steps")
+        if preconditioner is not None:
+            _check_preconditioner(preconditioner, self.shape, method)
+            found = iterative.solve(
+                self._operator, columns, damping, tol, max_steps, preconditioner
+            )
+            return found.reshape(b.shape)
         return self._exact.solve(columns, damping, method, tol, max_steps).reshape(b.shape)
 
     @progress.read(explain.FOR_SPECTRUM)
@@ -389,6 +402,65 @@ class Hessian:
             O2Error: If the loss did not come from the model's `criterion`.
         """
         return Hessian(self._operator.derive(derived.gauss_newton))
+
+    @progress.read()
+    def sample_gradients(self) -> SampleGradients:
+        """Each sample's share of `gradient`, as a lazy N × P matrix.
+
+        The samples lie along the batch's first axis. If they interact along that and not along the
+        second, as in a recurrent net that has time first, they lie along the second.
+
+        Raises:
+            O2Error: If samples interact, as in BatchNorm in training mode or in a loss that is no
+                sum or mean over them; or with a process group.
+        """
+        return SampleGradients(self._operator)
+
+    @progress.read()
+    def fisher(
+        self, kind: Literal["empirical", "sampled"], *, samples: int = 1, seed: int = 0
+    ) -> "Hessian":
+        """A Fisher matrix, as a lazy `Hessian`. Weight penalties are left out.
+
+        Args:
+            kind: ``"empirical"`` is the sum or the mean, as the loss is, of ``g gᵀ`` over the
+                gradients `g` of each sample's own loss. ``"sampled"`` is an unbiased estimate of
+                `gauss_newton`, from random directions of each sample's outputs.
+            samples: How many such directions each sample gets.
+            seed: The seed of those directions. The global generators are not used.
+
+        Raises:
+            O2Error: If an argument is out of range. For ``"empirical"``, if samples interact. For
+                ``"sampled"``, if the loss is not a convex `criterion`'s.
+        """
+        squares = Squares.checked(kind, samples, seed, ("empirical", "sampled"))
+        return Hessian(fisher(self._operator, squares))
+
+    @progress.read(kfac.FOR_KRONECKER)
+    def kronecker(
+        self,
+        kind: Literal["exact", "empirical", "sampled"] = "exact",
+        *,
+        corrected: bool = False,
+        samples: int = 1,
+        seed: int = 0,
+    ) -> Kronecker:
+        """The Kronecker-factored approximation KFAC, with a block for each parameter.
+
+        Args:
+            kind: What it approximates: `gauss_newton` if ``"exact"``, which takes a backward pass
+                for each output of a sample, and else that kind of `fisher`.
+            corrected: Give EKFAC, which keeps KFAC's eigenvectors and takes the exact curvature
+                along each as its eigenvalue. That needs a second pass over the data.
+            samples: As in `fisher`.
+            seed: As in `fisher`.
+
+        Raises:
+            O2Error: As `fisher` does, with ``"exact"`` like ``"sampled"``; if this Hessian has a
+                negative factor; or if the factors do not fit.
+        """
+        squares = Squares.checked(kind, samples, seed, ("exact", "empirical", "sampled"))
+        return kfac.kronecker(self._operator, squares, bool(corrected))
 
     def preconditioned(self, by: Tensor | torch.optim.Optimizer) -> "Hessian":
         """The lazy matrix ``D^-½ H D^-½``, which has the eigenvalues of ``D⁻¹ H``.
@@ -529,3 +601,13 @@ class Hessian:
 
     def _shows_progress(self) -> bool | None:
         return self._operator.shows_progress()
+
+
+def _check_preconditioner(preconditioner: Any, shape: torch.Size, method: str) -> None:
+    if not isinstance(preconditioner, Kronecker) or preconditioner.shape != shape:
+        raise O2Error(
+            f"The preconditioner must be a Kronecker of {shape[0]:,} rows, not {preconditioner!r}. "
+            "Pass h.kronecker(), restricted like this Hessian."
+        )
+    if method == "exact":
+        raise O2Error("method='exact' takes no preconditioner. Leave one of the two out.")

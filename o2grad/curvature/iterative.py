@@ -11,6 +11,7 @@ from torch import Tensor
 from o2grad.backprop.tape import Tape
 from o2grad.curvature import inverse
 from o2grad.curvature.arguments import as_columns, finite, one_of, whole_number
+from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error
@@ -132,7 +133,12 @@ def density(operator: Operator, steps: Any, probes: Any, seed: Any) -> Density:
 
 
 def solve(
-    operator: Operator, b: Tensor, damping: float, tol: float | None, max_steps: int
+    operator: Operator,
+    b: Tensor,
+    damping: float,
+    tol: float | None,
+    max_steps: int,
+    preconditioner: Kronecker | None = None,
 ) -> Tensor:
     """MINRES on the columns of `b`, P × k. It raises if the damped matrix is singular."""
     count = VECTORS_IN_MINRES * (b.shape[1] + 1) * len(b) * operator.layout.dtype.itemsize
@@ -144,7 +150,8 @@ def solve(
         rows = torch.cat([b.T.to(probe), probe.normal_(generator=_generator(operator, 0))])
         solver = Minres(lambda v: times(v).add_(v, alpha=damping), rows, tol, max_steps, _report)
         try:
-            return solver.solve()[: b.shape[1]].T
+            root = preconditioner._inverse_root(damping, probe) if preconditioner else None
+            return solver.solve(root)[: b.shape[1]].T
         except Singular:
             raise inverse.singular(
                 damping, "the solution grows past what rounding allows"

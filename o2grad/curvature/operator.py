@@ -39,34 +39,49 @@ class TapeSource(Protocol):
     tape_count: int
     """The number of tapes in its first pass."""
 
+    @property
+    def omits_samples(self) -> bool:
+        """Whether a pass has had no tape for some samples, because none of them counts."""
+
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """Each tape in turn, small enough for `dry_run` to fit the `budget` where that can be."""
 
 
-class _DerivedSource:
-    """The tapes of another source, with `change` applied to each."""
+class WrappedSource:
+    """The tapes of another `source`. A subclass changes them, or their weights."""
 
-    def __init__(self, source: TapeSource, change: Callable[[Tape], Tape]) -> None:
-        self.source, self.change = source, change
-        self.shelf, self.tape_count = source.shelf, source.tape_count
+    def __init__(self, source: TapeSource) -> None:
+        self.source, self.shelf, self.tape_count = source, source.shelf, source.tape_count
+
+    @property
+    def omits_samples(self) -> bool:
+        return self.source.omits_samples
+
+
+class _DerivedSource(WrappedSource):
+    """The tapes of another source, with `change` applied to each and its weight."""
+
+    def __init__(self, source: TapeSource, change: Callable[[Tape, float], Tape]) -> None:
+        super().__init__(source)
+        self.change = change
         self._derived: WeakKeyDictionary[Tape, Tape] = WeakKeyDictionary()
 
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         changed = dry_run._replace(
-            key=(dry_run.key, self.change), run=lambda tape: dry_run.run(self.change(tape))
+            key=(dry_run.key, self.change), run=lambda tape: dry_run.run(self.change(tape, 1))
         )
         with closing(self.source.tapes(budget, changed)) as tapes:
             for tape, weight in tapes:
-                yield self._derive(tape, budget), weight
+                yield self._derive(tape, weight, budget), weight
                 del tape
 
-    def _derive(self, tape: Tape, budget: Budget) -> Tape:
+    def _derive(self, tape: Tape, weight: float, budget: Budget) -> Tape:
         """The changed tape. It stays as long as `tape`, unless a limit would miss its bytes."""
         if budget.limit is not None:
-            return self.change(tape)
+            return self.change(tape, weight)
         if tape not in self._derived:
             # From a twin, since a value that refers to its key would never be dropped.
-            self._derived[tape] = self.change(replace(tape))
+            self._derived[tape] = self.change(replace(tape), weight)
         return self._derived[tape]
 
 
@@ -95,8 +110,13 @@ class Term(NamedTuple):
                 del tape
 
     def derive(self, change: Callable[[Tape], Tape]) -> "Term":
-        old, name = self.source, getattr(change, "func", change).__name__
-        source = change(old) if isinstance(old, Tape) else _DerivedSource(old, change)
+        name = getattr(change, "func", change).__name__
+        return self.derive_by_weight(lambda tape, _: change(tape), name)
+
+    def derive_by_weight(self, change: Callable[[Tape, float], Tape], name: str) -> "Term":
+        """`derive`, for a change that depends on each tape's weight within this term."""
+        old = self.source
+        source = change(old, 1) if isinstance(old, Tape) else _DerivedSource(old, change)
         return self._replace(source=source, changes=(*self.changes, name))
 
 

@@ -122,11 +122,11 @@ class Spectrum:
                 weights = self._project(columns)
             if self._has_frame:
                 result = self._expand(weights * (gains - null_gain).unsqueeze(1))
-                return _checked(result.add_(columns, alpha=null_gain)).reshape(v.shape)
+                return without_overflow(result.add_(columns, alpha=null_gain)).reshape(v.shape)
             result = self._expand(weights * gains.unsqueeze(1))
             if null_gain:
                 result.add_(columns - self._expand(weights), alpha=null_gain)
-            return _checked(result).reshape(v.shape)
+            return without_overflow(result).reshape(v.shape)
 
     @progress.read()
     def diagonal(self, f: Function) -> Tensor:
@@ -145,14 +145,14 @@ class Spectrum:
                 result = gains.new_full((size,), null_gain)
                 for rows, tile in self._basis.tiles():
                     result[rows].addmv_((tile @ self._coordinates).square_(), gains - null_gain)
-                return _checked(result)
+                return without_overflow(result)
             # The second column sums the squares alone. What they lack of one is the null space's.
             weights = torch.stack([gains, torch.ones_like(gains)], 1)
             sums = gains.new_zeros(size, 2)
             for part in progress.track(spans(0, len(gains), tuning.eigenvector_entries // size)):
                 interrupts.deliver()
                 sums.addmm_(self._basis.expand(self._coordinates[:, part]).square_(), weights[part])
-            return _checked(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
+            return without_overflow(sums[:, 0] + null_gain * (1 - sums[:, 1]).clamp_(min=0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this spectrum to a NumPy ``.npz`` file, for `load`.
@@ -198,22 +198,27 @@ class Spectrum:
 
     def _evaluate(self, f: Function) -> tuple[Tensor, float]:
         """`f` at `values`, and at zero if there is a null space."""
-        if not callable(f):
-            raise O2Error(f"f must be a function, not {f!r}. Pass one such as torch.sqrt.")
-        points = torch.cat([self.values, self.values.new_zeros(min(self.nullity, 1))])
-        gains = torch.as_tensor(f(points.clone()), device=points.device)
-        if gains.is_complex() or gains.shape not in (points.shape, ()):
-            raise O2Error(
-                f"f returned {gains.dtype} values of shape {tuple(gains.shape)} for "
-                f"{len(points)} eigenvalues. It must give one real number for each."
-            )
-        gains = gains.to(points.dtype).expand_as(points)
-        if not (defined := gains.isfinite()).all():
-            raise O2Error(
-                f"f is not finite at the eigenvalue {points[~defined][-1].item():.3g}. Define it "
-                "there, with a damping as in 1 / (x.abs() + 0.1), or with torch.where."
-            )
+        gains = evaluate(f, torch.cat([self.values, self.values.new_zeros(min(self.nullity, 1))]))
         return gains[: len(self.values)], gains[-1].item() if self.nullity else 0.0
+
+
+def evaluate(f: Function, points: Tensor) -> Tensor:
+    """A user's function at some eigenvalues, checked to give a finite number for each."""
+    if not callable(f):
+        raise O2Error(f"f must be a function, not {f!r}. Pass one such as torch.sqrt.")
+    gains = torch.as_tensor(f(points.clone()), device=points.device)
+    if gains.is_complex() or gains.shape not in (points.shape, ()):
+        raise O2Error(
+            f"f returned {gains.dtype} values of shape {tuple(gains.shape)} for "
+            f"{len(points)} eigenvalues. It must give one real number for each."
+        )
+    gains = gains.to(points.dtype).expand_as(points)
+    if not (defined := gains.isfinite()).all():
+        raise O2Error(
+            f"f is not finite at the eigenvalue {points[~defined][-1].item():.3g}. Define it "
+            "there, with a damping as in 1 / (x.abs() + 0.1), or with torch.where."
+        )
+    return gains
 
 
 def eigenvalues(factors: Factors) -> Tensor:
@@ -289,7 +294,7 @@ def _orthonormalised(vectors: Tensor, values: Tensor) -> Tensor:
     return vectors
 
 
-def _checked(result: Tensor) -> Tensor:
+def without_overflow(result: Tensor) -> Tensor:
     if not eigen.all_finite(result):
         raise O2Error(f"The result overflows {result.dtype}. Scale f down, or use float64.")
     return result

@@ -1,21 +1,14 @@
 """The file format of a `Spectrum`, which docs/spectrum.md describes."""
 
-import json
 import math
-import zipfile
-import zlib
-from collections.abc import Callable, Mapping
-from tokenize import TokenError
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from o2grad.errors import O2Error
-from o2grad.files import FileError, as_path, replacing
+from o2grad.curvature import archive
+from o2grad.curvature.archive import Tensors, expect
 from o2grad.linalg.basis import Basis, Block, KroneckerBlock, Whole
-from o2grad.linalg.eigen import all_finite
 from o2grad.linalg.frame import Frame
 from o2grad.linalg.outer_sums import OuterSums
 
@@ -25,11 +18,6 @@ VERSION = 2
 
 Contents = tuple[Basis | Frame, Tensor, Tensor, float]
 """The basis, the eigenvalues, their vectors' coordinates in the basis, and the tolerance."""
-# What NumPy, zipfile and the checks here raise on a damaged file.
-_DAMAGE = (
-    *(ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, RuntimeError),
-    *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
-)
 
 
 def save(
@@ -41,9 +29,7 @@ def save(
         header |= {"version": 2, "bands": _describe_bands(basis, tensors)}
     else:
         header |= {"version": 1, "blocks": _describe_blocks(basis, tensors)}
-    arrays: dict[str, Any] = {name: t.detach().cpu().numpy() for name, t in tensors.items()}
-    with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, header=np.array(json.dumps(header)), **arrays)
+    archive.save(path, header, tensors)
 
 
 def _describe_blocks(basis: Basis, tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
@@ -75,51 +61,21 @@ def _describe_bands(frame: Frame, tensors: dict[str, Tensor]) -> list[list[dict[
 
 def load(path: Any, device: torch.device) -> Contents:
     """The arguments of the `Spectrum` in a file, after checking that they fit together."""
-    name = repr(str(path))
-    try:
-        file = as_path(path).open("rb")
-    except OSError as error:
-        raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
-    try:
-        with file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            header = json.loads(str(archive["header"]))
-            _expect(header["format"] == FORMAT, "its header names another format")
-            known = header["version"] in range(1, VERSION + 1)
-            contents = _read(header, archive) if known else None
-    except _DAMAGE as error:
-        raise O2Error(
-            f"{name} is not a whole file from Spectrum.save: it is cut off, damaged or of another "
-            f"kind ({error}). Copy it again, or save the spectrum anew."
-        ) from error
-    if contents is None:
-        raise O2Error(
-            f"{name} has version {header['version']!r} of the format, but this o2grad reads "
-            f"versions up to {VERSION}. Upgrade o2grad."
-        )
-    basis, values, coordinates, tolerance = contents
+    basis, values, coordinates, tolerance = archive.load(path, FORMAT, VERSION, _read)
     return basis.to(values.dtype, device), values.to(device), coordinates.to(device), tolerance
 
 
-def _read(header: dict[str, Any], archive: Mapping[str, Any]) -> Contents:
-    """The contents of a file of a known version. Damage raises one of the `_DAMAGE` errors."""
-
-    def tensor(name: str, ndim: int) -> Tensor:
-        array = archive[name]
-        with torch.inference_mode(False):
-            found = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-        sound = found.dtype in (torch.float32, torch.float64) and found.ndim == ndim
-        _expect(sound and all_finite(found), f"{name} does not hold finite numbers")
-        return found
-
+def _read(header: dict[str, Any], tensor: Tensors) -> Contents:
+    """The contents of a file of a known version."""
     basis = (_read_basis if header["version"] == 1 else _read_frame)(header, tensor)
     values, coordinates = tensor("values", 1), tensor("coordinates", 2)
     agree = coordinates.shape == (basis.rank, len(values)) and coordinates.dtype == values.dtype
     tolerance = float(header["tolerance"])
-    _expect(agree and 0 <= tolerance < math.inf, "its sizes disagree")
+    expect(agree and 0 <= tolerance < math.inf, "its sizes disagree")
     return basis, values, coordinates, tolerance
 
 
-def _read_basis(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) -> Basis:
+def _read_basis(header: dict[str, Any], tensor: Tensors) -> Basis:
     blocks: list[Block] = []
     for index, fields in enumerate(header["blocks"]):
         block: Block
@@ -137,7 +93,7 @@ def _read_basis(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) ->
     return Basis(header["size"], blocks)
 
 
-def _read_frame(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) -> Frame:
+def _read_frame(header: dict[str, Any], tensor: Tensors) -> Frame:
     bands = []
     for index, parts in enumerate(header["bands"]):
         band = {}
@@ -148,8 +104,8 @@ def _read_frame(header: dict[str, Any], tensor: Callable[[str, int], Tensor]) ->
             scale = tensor(f"scale{index}_{start}", 1) if fields["scaled"] else None
             band[start] = part = OuterSums(left, right, bool(fields["transposed"]), scale)
             fits = fits and (scale is None or len(scale) == part.size)
-            _expect(bool(fits), "a part's sizes disagree")
-        _expect(len({part.count for part in band.values()}) == 1, "a band's sizes disagree")
+            expect(bool(fits), "a part's sizes disagree")
+        expect(len({part.count for part in band.values()}) == 1, "a band's sizes disagree")
         bands.append(band)
     places = {(start, part.size) for band in bands for start, part in band.items()}
     _check_places(sorted(places), header["size"])
@@ -160,9 +116,9 @@ def _check_places(places: list[tuple[int, int]], total: int) -> None:
     """Check that spans, each a start and a size, follow one another within `total` rows."""
     end = 0
     for start, size in places:
-        _expect(start >= end and size >= 0, "its blocks overlap")
+        expect(start >= end and size >= 0, "its blocks overlap")
         end = start + size
-    _expect(end <= total, "its sizes disagree")
+    expect(end <= total, "its sizes disagree")
 
 
 def _check(block: KroneckerBlock) -> None:
@@ -170,9 +126,4 @@ def _check(block: KroneckerBlock) -> None:
     last = sum((size - 1) * step for size, step in zip(block.shape, block.strides, strict=True))
     fits = (block.shape[0], block.shape[1] * block.shape[2]) == (channels, fan_in)
     complete = columns == (fan_in if mixed else block.spanned)
-    _expect(fits and complete and last == block.size - 1, "a block's sizes disagree")
-
-
-def _expect(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise ValueError(otherwise)
+    expect(fits and complete and last == block.size - 1, "a block's sizes disagree")

@@ -1,5 +1,7 @@
 """Solving a symmetric, indefinite system from products: MINRES (Paige and Saunders, 1975)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,13 @@ ROUNDING = 64
 
 class Singular(Exception):
     """Raised if the matrix is singular to working precision."""
+
+
+class InverseRoot(NamedTuple):
+    """A preconditioner ``R Rᵀ ≈ A⁻¹``, as the products with `R` and its transpose."""
+
+    times: Times
+    transposed_times: Times
 
 
 class Minres:
@@ -31,12 +40,12 @@ class Minres:
         self._norm = b.new_zeros(())
         """A lower bound on the matrix's norm, which soon gets close."""
 
-    def solve(self) -> Tensor:
+    def solve(self, root: InverseRoot | None = None) -> Tensor:
         """The solutions as rows. Raises `Singular` or `NotConverged`.
 
         The recurrence's own residual drifts from the true one, so it restarts from that.
         """
-        residual, errors = self._b, self._sizes
+        residual, errors = self._approach(root) if root else (self._b, self._sizes)
         while self._steps_left and (errors > self._goal(1)).any():
             self._descend(residual, errors)
             residual = self._b - self._times(self._x)
@@ -50,6 +59,35 @@ class Minres:
                 "The matrix may be singular. Raise damping, tol or max_steps, or use float64.",
             )
         return self._x
+
+    def _approach(self, root: InverseRoot) -> tuple[Tensor, Tensor]:
+        """Solve with ``Rᵀ A R`` while that lowers the true residual. Return it and its norms."""
+
+        def times(rows: Tensor) -> Tensor:
+            product = self._times(vectors := root.times(rows))
+            self._norm = self._norm.maximum((norms(product) * inverse(norms(vectors))).max())
+            return root.transposed_times(product)
+
+        residual, errors = self._b, self._sizes
+        if self._tol is None and len(residual):
+            # The vectors above avoid the largest eigenvalues, so they would miss the norm.
+            self._norm = (norms(self._times(residual)) * inverse(errors)).max()
+        while self._steps_left and (errors > (goal := self._goal(ROUNDING / 8))).any():
+            # That system measures the residual in another norm, so it aims a little lower.
+            tol = (goal / errors)[errors > goal].min().item() / 4
+            inner = Minres(
+                times, root.transposed_times(residual), tol, self._steps_left, self._report
+            )
+            inner._descend(inner._b, inner._sizes)
+            self._steps_left = inner._steps_left
+            self._x += root.times(inner._x)
+            residual = self._b - self._times(self._x)
+            before, errors = errors, norms(residual)
+            if ((errors <= goal) | (errors > before / 2)).all():
+                break
+        if not (ROUNDING * self._rounding() <= self._sizes).all():
+            raise Singular
+        return residual, errors
 
     def _rounding(self) -> Tensor:
         """For each row, the rounding error that computing its residual has."""

@@ -74,6 +74,12 @@ def whole_set():
     assert_exact(h.preconditioned(by).to_dense(), expected / by.outer(by).sqrt())
     assert_exact(h.by_layer()["0"].eigvalsh(), torch.linalg.eigvalsh(expected[:25, :25]))
     assert "seconds" in h.explain("eigh")
+    for kind in ("exact", "empirical"):
+        for corrected in (False, True):
+            ours, theirs = (each.kronecker(kind, corrected=corrected) for each in (h, alone))
+            assert_exact(ours @ v, theirs @ v, 1e-7)
+    assert_exact(h.fisher("empirical") @ v, alone.fisher("empirical") @ v)
+    assert_all_agree(h.fisher("sampled") @ v)
     own = world.rank()
     assert_exact((own * alone + 2 * h).to_dense(), (2 + own) * expected)
     for part, rows in ((h, slice(43)), (h.restrict("2.bias"), slice(40, 43))):

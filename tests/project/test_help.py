@@ -12,7 +12,14 @@ from o2grad.checkpointing.module import RecomputedModule
 
 PACKAGES = (o2grad, dynamics, linalg, plot)
 # The library makes these, so their constructors are private.
-RETURNED = (o2grad.Hessian, o2grad.Spectrum, dynamics.GameJacobian, RecomputedModule)
+RETURNED = (
+    o2grad.Hessian,
+    o2grad.Spectrum,
+    o2grad.Kronecker,
+    o2grad.SampleGradients,
+    dynamics.GameJacobian,
+    RecomputedModule,
+)
 
 
 def members(kind):

@@ -62,7 +62,7 @@ class LoaderTapes:
         keeps: bool = False,
     ) -> None:
         self._keeps, self._kept = keeps, KeptTapes()
-        self.shelf = self._kept.shelf
+        self.shelf, self.omits_samples = self._kept.shelf, False
         self._loader_state, self._largest_piece = LoaderState(loader), largest_piece
         self._loader = self._loader_state.loader
         self._own_pass, self._parameters = own_pass, own_pass.parameters()
@@ -94,6 +94,12 @@ class LoaderTapes:
                 "weight zero. Check the targets."
             )
 
+    @property
+    def loss(self) -> float:
+        """The loss of this rank's batches, as if they were one."""
+        averages = self._weights and self._weights.averages
+        return self._first.mean * (1 if averages else self._first.weight)
+
     def tapes(self, budget: Budget, dry_run: DryRun) -> Tapes:
         """The kept tapes if those are all, and else the tapes of a pass."""
         if not self._kept.replace_a_pass(budget, dry_run):
@@ -113,6 +119,7 @@ class LoaderTapes:
             for key, piece in pieces:
                 root, weight, graph_bytes = self._add_loss(piece, totals, budget)
                 if root is None:
+                    self.omits_samples = True
                     continue
                 may_be_kept = self._keeps and index <= len(self.shelf)
                 fingerprint = Fingerprint.of(key, piece, root.value) if may_be_kept else None

@@ -1,0 +1,172 @@
+"""The end of a loss, where it adds up its samples' terms, and which entries are whose."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, activate
+from o2grad.backprop.tape import Tape
+from o2grad.blocks.independence import probe
+from o2grad.blocks.sample_backward import value_site
+from o2grad.linalg.contract import BatchLayout
+from o2grad.operations.generic import Generic
+from o2grad.operations.layer import INPUT, Layer
+from o2grad.operations.node_view import Slot
+from o2grad.operations.operation import Shape
+from o2grad.operations.scale import Scale
+
+Layouts = dict[Slot, BatchLayout]
+"""Where the samples lie among the entries of some values."""
+
+
+class LossTerms:
+    """A loss as a sum of *terms*, which hold the samples, and of *penalties*, which do not.
+
+    The `reduction` is the last steps of the tape: those that give a scalar, and the linear ones
+    before them. A value that enters it is a penalty if it is a function of the parameters alone.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._steps = steps = activate(tape.instructions, dict(tape.parameter_slots).values())
+        self.reduction = reduction = _reduction(tape, steps)
+        inner = {slot for step in reduction for slot in step.writes}
+        entering = {*tape.roots, *(slot for step in reduction for slot in step.reads)} - inner
+        roots = dict(zip(tape.roots, tape.root_deltas, strict=True))
+        # Keeping the inner values too shows each step's factor to `averages`.
+        sweep = Sweep(tape, Reach(reduction, (), roots), (), entering | inner)
+        self._deltas = {s: d for s, d in sweep.run({}, roots)[1].items() if d is not None}
+        found = {slot: self._deltas[slot] for slot in sorted(entering) if slot in self._deltas}
+        alone = _of_parameters_alone(tape, steps)
+        self.terms = {slot: delta for slot, delta in found.items() if slot not in alone} or found
+        """The loss's gradient by each term, with one seed. Likewise for `penalties`."""
+        self.penalties = {slot: delta for slot, delta in found.items() if slot not in self.terms}
+
+    def penalty_gradients(self, parameters: dict[int, Slot]) -> dict[int, Tensor]:
+        """The penalties' gradient by those of the `parameters` that they depend on."""
+        reach = Reach([s for s in self._steps if s not in self.reduction], (), self.penalties)
+        found = Sweep(self._tape, reach, (), parameters.values()).run({}, self.penalties)[1]
+        return {p: g for p, slot in parameters.items() if (g := found.get(slot)) is not None}
+
+    def guesses(self) -> Iterator[tuple[Layouts, bool]]:
+        """Where the samples may lie: along the batch's first axis, or else along its second.
+
+        With each guess comes whether the terms' own shape shows that axis.
+        """
+        types = self._tape.types
+        largest = max(self.terms, key=self._tape.sizes.__getitem__)
+        axes = self._batch_axes(largest)
+        shapes = {slot: _without_a_leading_one(types[slot].shape, axes) for slot in self.terms}
+        first, *later = shapes[largest]
+        is_whole = first == math.prod(axes)
+        found: dict[tuple[int, int], bool] = {}
+        # The axes may have been flattened, after a shift of the tokens by one.
+        if is_whole or (first not in axes and (first > max(axes) or axes[0] == 1)):
+            found = {(count, axis): is_whole for axis, count in enumerate(axes[:2])}
+        found[first, 0] = True
+        if later and later[0] > 1 and later[0] in axes:
+            found[later[0], 1] = True
+        for (count, axis), is_shown in found.items():
+            layouts = {slot: _layout(shape, count, axis, axes) for slot, shape in shapes.items()}
+            if None not in layouts.values():
+                yield {slot: layout for slot, layout in layouts.items() if layout}, is_shown
+
+    def is_sum_over(self, layouts: Layouts) -> bool:
+        """Whether the gradient by each sample's terms depends on that sample alone."""
+        from_terms = Reach(self.reduction, self.terms).tangents
+        curved = [s for s in self.reduction if s.curved and not from_terms.isdisjoint(s.reads)]
+        from_penalties = Reach(self.reduction, self.penalties).tangents
+        if any(not from_penalties.isdisjoint(step.reads) for step in curved):
+            return False
+        sites = {value_site(self._tape, slot): layout for slot, layout in layouts.items()}
+        return not curved or probe(self._tape, self.reduction, sites, sites) is not None
+
+    def averages(self, count: int) -> bool:
+        """Whether the loss is a mean over its `count` samples. That of one sample is.
+
+        A sum counts as a mean if it is then divided by `count` or more.
+        """
+        summed = set(self.terms)
+        for step in self.reduction:
+            if not all(
+                self._divides(slot, min(step.writes), count) for slot in step.reads & summed
+            ):
+                summed |= step.writes
+        return count == 1 or summed.isdisjoint(self._tape.roots)
+
+    def _divides(self, before: Slot, after: Slot, count: int) -> bool:
+        """Whether the step between two slots is a mean over the samples, or divides as much."""
+        sizes = self._tape.sizes
+        if sizes[before] > 1:
+            return after in self._tape.means and sizes[after] % count != 0
+        if sizes[after] > 1 or not {before, after} <= self._deltas.keys():
+            return False
+        return (
+            count * self._deltas[before].abs().item() <= 1.0001 * self._deltas[after].abs().item()
+        )
+
+    def _batch_axes(self, slot: Slot) -> Shape:
+        """The leading axes of the last layer call before a value, as in `LayerCall.item_axes`."""
+        before = Reach(self._steps, (), [slot]).cotangents
+        calls = [call for call in self._tape.calls if call.output in before]
+        # What a gain is repeated over need not be the batch.
+        layers = [call for call in calls if not isinstance(call.layer, Scale)]
+        gains = [call for call in calls if call.layer.grid.items > 1]
+        if last := (layers or gains)[-1:]:
+            return last[0].item_axes
+        return self._tape.types[slot].shape[:1] or (1,)
+
+
+def _reduction(tape: Tape, steps: list[ActiveInstruction]) -> list[ActiveInstruction]:
+    calls = {call.layer for call in tape.calls}
+    reduced, feeds_others, found = set(tape.roots), set[Slot](), []
+    for step in reversed(steps):
+        size = sum(tape.sizes[slot] for slot in step.writes)
+        sizes = [tape.sizes[slot] for slot in step.reads]
+        is_linear = not (step.curved or isinstance(step.operation, Layer))
+        only_adds_up = is_linear and (max(sizes) == 1 or len(sizes) == 1) and size <= sum(sizes)
+        if not feeds_others.isdisjoint(step.writes):
+            feeds_others |= step.reads
+        elif reduced.isdisjoint(step.writes):
+            continue
+        elif only_adds_up or (size == 1 and step.operation not in calls):
+            found.append(step)
+            reduced |= step.reads
+        else:
+            feeds_others |= step.reads
+    return found[::-1]
+
+
+def _of_parameters_alone(tape: Tape, steps: list[ActiveInstruction]) -> set[Slot]:
+    """The values that are sure to hold no samples: no step on their way repeats a parameter."""
+    alone = {slot for number, slot in tape.parameter_slots if number not in tape.inputs}
+    for step in steps:
+        size = sum(tape.sizes[slot] for slot in step.writes)
+        before = sum(tape.sizes[slot] for slot in step.reads)
+        if isinstance(step.operation, Layer):
+            meets_data = step.inputs[INPUT] is None
+        elif isinstance(step.operation, Generic):  # It may look up rows, or multiply by a batch.
+            shapes = {tape.types[slot].shape for slot in step.reads | step.writes}
+            meets_data = size > 1 and len(shapes) > 1
+        else:
+            meets_data = size > before
+        if step.reads <= alone and not meets_data:
+            alone |= step.writes
+    return alone
+
+
+def _without_a_leading_one(shape: Shape, axes: Shape) -> Shape:
+    is_row = len(shape) > 1 and shape[0] == 1 and 1 not in axes and shape[1] in axes
+    return shape[1:] if is_row else shape or (1,)
+
+
+def _layout(shape: Shape, count: int, axis: int, axes: Shape) -> BatchLayout | None:
+    """The layout of a value with `count` samples along the first or second of the batch's axes."""
+    size = math.prod(shape)
+    if axis == 1 and shape[1:2] == (count,) and (len(axes) == 1 or shape[0] != math.prod(axes)):
+        return BatchLayout(shape[0], count, size // shape[0] // count)
+    if not count or shape[0] % count:
+        return None
+    outer = shape[0] // count if axis == 1 else 1
+    return BatchLayout(outer, count, size // outer // count)

@@ -1,0 +1,135 @@
+"""Influence functions: how a loss would change if a training sample counted more."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from o2grad.curvature.arguments import positive
+from o2grad.curvature.sample_gradients import SampleGradients
+from o2grad.errors import O2Error
+from o2grad.inference.structure import (
+    Kind,
+    Structure,
+    StructuredCurvature,
+    check_arguments,
+    hessian_over,
+)
+from o2grad.linalg.sample_rows import SampleRows
+from o2grad.linalg.tiles import length, spans
+from o2grad.memory import allocation
+from o2grad.memory.meter import bytes_held
+from o2grad.model import O2Model
+from o2grad.state.modes import exact_arithmetic
+from o2grad.timing import progress
+
+# The most memory for the test gradients that have been solved for.
+_SOLVED_BYTES = 2**28
+
+
+def influence(
+    model: O2Model,
+    train: Iterable[Any],
+    test: Iterable[Any] | None = None,
+    *,
+    damping: float,
+    structure: Structure = "kronecker",
+    kind: Kind = "exact",
+    corrected: bool = False,
+) -> Tensor:
+    """The influence ``g_testᵀ (G + damping·I)⁻¹ g_train`` of each training sample.
+
+    ``g`` is the gradient of a sample's own loss, and ``G`` the Gauss-Newton matrix of the mean
+    training loss. To first order, training without one of N samples raises a test loss by its
+    influence divided by N. A sample with a large influence on itself is atypical, or mislabelled.
+
+    Args:
+        model: A trained model with a criterion, in evaluation mode.
+        train: The training set in a fixed order: a loader or a list of batches, as for
+            `O2Model.hessian_over`, or one pair of tensors.
+        test: Test samples, likewise. Without them, each training sample is its own test.
+        damping: The positive number added to the diagonal, such as the weight decay.
+        structure: How ``G`` is held: as KFAC, as its diagonal, or in full.
+        kind: ``"sampled"`` or ``"empirical"`` takes that `Hessian.fisher` in place of ``G``, which
+            is faster where a sample has many outputs.
+        corrected: Take EKFAC in place of KFAC.
+
+    Returns:
+        A row for each test sample and a column for each training sample; without `test`, a vector.
+
+    Raises:
+        O2Error: If an argument is out of range, if a loader shuffles, if samples interact, or if
+            the structure or the result does not fit in memory.
+
+    >>> import torch
+    >>> model = O2Model(torch.nn.Linear(1, 1, bias=False), torch.nn.MSELoss())
+    >>> x = torch.ones(3, 1)
+    >>> y = model(x).detach() + torch.tensor([[1.0], [1.0], [-2.0]])
+    >>> influence(model, [(x, y)], damping=2).round()
+    tensor([1., 1., 4.])
+    """
+    check_arguments(model, structure, kind, corrected)
+    damping = positive(damping, "damping")
+    for loader in (train, test):
+        _check_order(loader)
+    with progress.reading("influence()", model._shows_progress()):
+        with progress.aside():
+            h = hessian_over(model, train)
+            trained = h.sample_gradients()
+            tested = None if test is None else hessian_over(model, test).sample_gradients()
+        with progress.part(2 / 3):
+            curvature = StructuredCurvature(h, structure, kind, corrected)
+        to_own = trained._census.to_own_loss
+
+        def damped(values: Tensor) -> Tensor:
+            return values * (to_own / trained.shape[0]) + damping
+
+        if tested is not None:
+            pairs = _pairs(
+                trained, tested, lambda v: curvature.matrix.apply(lambda x: 1 / damped(x), v)
+            )
+            return pairs.mul_(to_own * tested._census.to_own_loss)
+        return trained._stacked(
+            lambda rows: curvature.applied(lambda x: to_own * damped(x).rsqrt(), rows).squares()
+        )
+
+
+def _pairs(
+    train: SampleGradients, test: SampleGradients, solve: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """``test @ solve(trainᵀ)``, with one pass over `train` for as many test rows as fit."""
+    operator, remedy = train._operator, "Take fewer test samples at a time."
+    result = train._zeros(test.shape[0], train.shape[0], remedy=remedy)
+    layout = operator.layout
+    room = min(operator.budget.spare, allocation.free_bytes(layout.device), 8 * _SOLVED_BYTES) / 8
+    with progress.aside():
+        held = test._held(remedy)
+    for span in progress.track(
+        spans(0, len(result), int(room) // (layout.size * layout.dtype.itemsize))
+    ):
+        dense = operator.zeros(length(span), layout.size)
+        with exact_arithmetic(layout.device):
+            for own, rows in held:
+                low, high = max(own.start, span.start), min(own.stop, span.stop)
+                if low < high:
+                    rows.some(slice(low - own.start, high - own.start)).write(
+                        dense[low - span.start : high - span.start]
+                    )
+        with progress.aside():
+            solved = solve(dense.T)
+        del dense
+        beside = operator.reserving(solved.nbytes + bytes_held(held), "This influence", remedy)
+        train._stacked(partial(SampleRows.times, vectors=solved), beside, result[span].T)
+    return result
+
+
+def _check_order(loader: Any) -> None:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    if is_random or getattr(sampler, "shuffle", False) is True:
+        raise O2Error(
+            "This loader shuffles, so the results would not follow the order of its dataset. Pass "
+            "one with shuffle=False."
+        )
