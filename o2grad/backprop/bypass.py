@@ -26,11 +26,12 @@ _OUTSIDE = (
     "a reversible block. For the steps that you read, call that block plainly or under a "
     "checkpoint with use_reentrant=False."
 )
-_HOOKED = (
-    "A gradient hook changed what backward() gave {}, so the loss's Hessian is not the derivative "
-    "of that gradient. For the steps that you read, leave the hook out; in an equilibrium layer, "
-    "keep the solver's iterations in the graph instead. Hooks on parameters may stay."
+WITHOUT_THE_HOOK = (
+    "so the loss's Hessian is not the derivative of that gradient. For the steps that you read, "
+    "leave the hook out; in an equilibrium layer, keep the solver's iterations in the graph "
+    "instead. Hooks on parameters may stay."
 )
+_HOOKED = "A gradient hook changed what backward() gave {}, " + WITHOUT_THE_HOOK
 
 
 class BypassError(O2Error):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.backprop import bypass, places, unscaling
+from o2grad.backprop import bypass, hook_trials, places, unscaling
 from o2grad.backprop.chosen import StandIn, lies_between
 from o2grad.capture.predictions import predictions
 from o2grad.capture.produced import ProducedGradients
@@ -142,11 +142,16 @@ class ReadableGraph:
         is_any_unused = not reached.issuperset(self._numbers.values())
         suspects = [node for node in self._outside if is_any_unused or bypass.holds_layer(node)]
         bypass.refuse_hidden_uses(suspects, names, self.working_on)
-        for produced in ProducedGradients.among(inside := self._original):
+        backwards = ProducedGradients.among(inside := self._original)
+        for produced in backwards:
             ends = {e for node in inside for e in node.next_functions if e[0] not in inside}
             bypass.compare_with_training(
                 produced, names, None if self._chosen else ends, self.working_on
             )
+        has_fired = any(produced.sketches for produced in backwards)
+        trial = hook_trials.HookTrial(inside, names, has_fired)
+        if change := trial.first_change(self._roots, is_any_unused, self.working_on):
+            raise self.refusal(*change)
 
     def resolve(self, edge: Edge) -> Edge:
         """The edge that a read takes for `edge`, after all redirections and cuts."""

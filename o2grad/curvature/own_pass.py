@@ -18,6 +18,7 @@ from o2grad.curvature.batch import Batch, Criterion, Pair, Targets
 from o2grad.curvature.dataset.items import ItemReader
 from o2grad.curvature.dataset.ranks import check_local
 from o2grad.curvature.own_loss import own_loss, split_own_loss
+from o2grad.graph import hooks
 from o2grad.graph.walk import Root
 from o2grad.repairs import spectral
 from o2grad.state.autocast import autocast_ignored
@@ -111,6 +112,7 @@ class OwnPass:
         target to the output's.
         """
         check_local(self.net)
+        hooks.look_for_new()  # So that earlier hooks cast no suspicion on this graph.
         inputs, first = (batch.args, batch.kwargs), self.device
         # Inputs that are partly on the model's device have been placed on purpose.
         placed = not move or any(tensor.device == first for tensor in find(Tensor, inputs))

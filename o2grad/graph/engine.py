@@ -78,11 +78,13 @@ def backpropagate(
     *,
     dense: bool = True,
     running: Callable[[Node], AbstractContextManager[object]] = nullcontext,
+    observe: Callable[[Node, Gradients, Gradients], None] | None = None,
 ) -> dict[Edge, Tensor]:
     """Send back the gradients in `starts`, and return those that reach `ends` and the leaves.
 
     `starts` is emptied, so that a graph which nothing else holds is freed on the way. Each node
-    runs in the context that `running` gives for it.
+    runs in the context that `running` gives for it, and `observe` then sees the gradients that
+    entered and left it.
     """
     pending: dict[Edge, Tensor] = {}
     stops = set(ends)
@@ -103,6 +105,8 @@ def backpropagate(
         if any(gradient is not None for gradient in given):
             with running(node):
                 leaving = backward_through(node, given, dense=dense)
+            if observe:
+                observe(node, given, leaving)
             deposit(zip(node.next_functions, leaving, strict=True))
             del leaving
     return pending

@@ -1,16 +1,22 @@
-"""Telling whether a graph may have hooks of the user's.
+"""Telling whether a graph may have hooks of the user's, and finding them.
 
-A node does not show its hooks. But PyTorch numbers all hooks in the process, so a graph has none if
+Asking each node takes time. But PyTorch numbers all hooks in the process, so a graph has none if
 only o2grad has registered any since its first node was made.
 """
 
+import functools
 import threading
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from o2grad import internals
-from o2grad.internals import Node
+from o2grad.graph import marks
+from o2grad.graph.walk import LEAF, kind
+from o2grad.internals import Hook, Node
 
 _own_hooks = 0
 
@@ -45,3 +51,47 @@ def look_for_new() -> bool:
 def may_be_hooked(nodes: Iterable[Node]) -> bool:
     """Whether other code may have registered a hook since one of these nodes was made."""
     return look_for_new() or min(map(internals.sequence_number, nodes)) < _last.sequence_number
+
+
+class HookTable(NamedTuple):
+    """The hooks at one place of a node, in PyTorch's own dictionary."""
+
+    hooks: dict[int, Hook]
+    output: int | None = None
+    """For the hooks of a tensor: which of the node's outputs that is."""
+    is_after: bool = False
+    """Whether they run after the node, on the gradients that leave it."""
+
+
+def tables_of(node: Node) -> list[HookTable]:
+    """All hooks that a backward would call at `node`, in that order."""
+    noted = node.metadata.get(marks.HOOKS, {})
+    tables = [HookTable(table() or {}, output) for output, table in noted.items()]
+    if kind(node) == LEAF:
+        tables.append(HookTable(internals.tensor_hooks(node.variable), 0))
+    else:
+        # A node does not show its hooks, but the handle of a further one leads to them.
+        for register, is_after in ((node.register_prehook, False), (node.register_hook, True)):
+            with own(register(id)) as handle:
+                tables.append(HookTable(handle.hooks_dict_ref() or {}, None, is_after))
+    return [table for table in tables if table.hooks]
+
+
+def _noting_tensor_hooks(register: Hook) -> Hook:
+    """A pass-through for `Tensor.register_hook`, which marks the tensor's node.
+
+    The hooks of an activation outlive it in its node, and nothing else leads to them from there.
+    """
+
+    @functools.wraps(register)
+    def register_hook(self: Tensor, hook: Hook) -> Any:
+        handle = register(self, hook)
+        node: Node = None if torch.compiler.is_dynamo_compiling() else self.grad_fn
+        if node is not None:
+            node.metadata.setdefault(marks.HOOKS, {})[self.output_nr] = handle.hooks_dict_ref
+        return handle
+
+    return register_hook
+
+
+Tensor.register_hook = _noting_tensor_hooks(Tensor.register_hook)  # type: ignore[method-assign]

@@ -52,6 +52,8 @@ CONE = "o2grad.cone"
 """In a repair, on a power at zero that stands for the tip of a cone, as a norm has."""
 JUMP = "o2grad.jump"
 """In a repair, on a root at zero that stands for a jump, as an angle has at the origin."""
+HOOKS = "o2grad.hooks"
+"""On the node of a tensor with hooks: a weak reference to their table, by the output's number."""
 LISTENERS = "o2grad.listeners"
 """On a parameter's accumulator: its `Listeners`."""
 

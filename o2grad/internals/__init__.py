@@ -7,6 +7,7 @@ from o2grad.internals.backends import (
     until_backward_ends,
 )
 from o2grad.internals.engine import BackwardListener
+from o2grad.internals.hooks import Hook, functions_behind, tensor_hooks
 from o2grad.internals.modes import (
     all_keywords,
     backward_keeps_graph,
@@ -87,6 +88,7 @@ from o2grad.internals.tensors import (
 __all__ = [
     "BackwardListener",
     "ChannelNorm",
+    "Hook",
     "Node",
     "OperatorInfo",
     "OperatorMode",
@@ -106,6 +108,7 @@ __all__ = [
     "fit_gradient",
     "free_checkpoint",
     "function_class",
+    "functions_behind",
     "fused_weight_norm",
     "has_function_transform",
     "has_onednn_matmul",
@@ -148,6 +151,7 @@ __all__ = [
     "set_version",
     "sparse_indices",
     "takes_a_mean",
+    "tensor_hooks",
     "tensor_tables",
     "tensors_sharing",
     "tf32_getters",

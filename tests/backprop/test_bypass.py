@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from o2grad import O2Error, O2Model, recompute
+from o2grad import O2Error, O2Model, internals, recompute
 from o2grad.capture.produced import ProducedGradients
 from tests.helpers.oracle import assert_every_read_exact, assert_exact, flat, loop_hessian
 from tests.helpers.recomputed import stack
@@ -279,3 +279,186 @@ def test_a_selective_checkpoint_keeps_its_cache_for_training():
     assert_exact(before.to_dense(), expected)
     assert_exact(flat([p.grad for p in net.parameters()], net.parameters()), before.gradient)
     assert_every_read_exact(model, expected)
+
+
+UNWATCHED_READS = {
+    "of a loss": lambda model, x, y: model.hessian(MSE(model(x), y)).to_dense(),
+    "of the bare net": lambda model, x, y: model.hessian(MSE(model.module(x), y)).to_dense(),
+    "own pass": lambda model, x, y: model.get_hessian_from_input(x, y),
+    "loader": lambda model, x, y: model.hessian_over([(x[:2], y[:2]), (x[2:], y[2:])]).to_dense(),
+}
+
+
+def in_place(gradient):
+    gradient *= 2
+
+
+def through_a_helper(gradient):
+    in_place(gradient)
+
+
+def by_a_mask(gradient):
+    gradient[0] = 0
+
+
+def rebinding(gradient):
+    gradient = 2 * gradient
+    return gradient
+
+
+@pytest.mark.parametrize("read", UNWATCHED_READS)
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_read_with_no_backward_notices_a_hook(kind, read):
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    changes = [*CHANGES.values()]
+    if kind == "tensor":
+        changes += [in_place, through_a_helper, by_a_mask, rebinding, lambda g: g.neg_()]
+    for change in changes:
+        with pytest.raises(O2Error, match=r"'first.*gradient hook .* changes a gradient"):
+            UNWATCHED_READS[read](O2Model(hooked(kind, change), MSE), x, y)
+
+
+MODULE_HOOKS = {
+    "full": lambda m: m.register_full_backward_hook(lambda _, given, __: (-given[0],)),
+    "before": lambda m: m.register_full_backward_pre_hook(lambda _, given: (-given[0],)),
+    "legacy": lambda m: m.register_backward_hook(lambda _, given, __: (-given[0],)),
+    "forward": lambda m: m.register_forward_hook(lambda _, __, h: h.register_hook(torch.neg) and h),
+}
+
+
+@pytest.mark.parametrize("read", UNWATCHED_READS)
+@pytest.mark.parametrize("kind", MODULE_HOOKS)
+def test_a_read_with_no_backward_notices_a_module_hook_and_the_remedy_works(kind, read):
+    model, x, y = O2Model(net := mlp(), MSE), torch.randn(5, 3), torch.randn(5, 2)
+    with MODULE_HOOKS[kind](net[1]), pytest.raises(O2Error, match="leave the hook out"):
+        UNWATCHED_READS[read](model, x, y)
+    assert_exact(UNWATCHED_READS[read](model, x, y), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+class Camera:
+    """Keeps a gradient as Grad-CAM does."""
+
+    def __init__(self, seen):
+        self.seen = seen
+
+    def keep(self, gradient):
+        self.grad = gradient.detach()
+        self.seen.append(self.grad)
+        return gradient
+
+    def __call__(self, module, _, outputs):
+        self.seen.append(outputs[0].mean(0))
+
+    def log(self, value):
+        self.seen += [value]
+
+
+@pytest.mark.parametrize("read", UNWATCHED_READS)
+def test_hooks_that_visibly_only_look_do_not_fire(read):
+    def run(self, x):
+        h = self.body[0](x)
+        h.register_hook(seen.append)
+        h.register_hook(lambda g: seen.append(g.norm()))
+        h.register_hook(lambda g: camera.log(g.norm()))
+        h.register_hook(camera.keep)
+        h.retain_grad()
+        return self.body[1:](h)
+
+    body, x, y, seen = mlp(), torch.randn(5, 3), torch.randn(5, 2), []
+    expected, camera = loop_hessian(lambda: MSE(body(x), y), body), Camera(seen)
+    body[1].register_full_backward_hook(camera)
+    body[0].weight.register_hook(lambda g: seen.append(g) or -g)
+    assert_exact(UNWATCHED_READS[read](O2Model(Net(run, body=body), MSE), x, y), expected)
+    assert not seen
+
+
+@pytest.mark.parametrize("read", UNWATCHED_READS)
+@pytest.mark.parametrize("kind", HOOKS)
+def test_hooks_that_change_nothing_here_pass_their_trial(kind, read):
+    x, y = torch.randn(5, 3), torch.randn(5, 2)
+    for change in (torch.nan_to_num, lambda g: g.clamp(-100, 100)):
+        net = hooked(kind, change)
+        expected = loop_hessian(lambda net=net: MSE(net.last(net.first(x).tanh()), y), net)
+        assert_exact(UNWATCHED_READS[read](O2Model(net, MSE), x, y), expected)
+
+
+def test_a_hook_before_the_parameters_needs_no_trial():
+    generator, critic, y = mlp(out=3), mlp(), torch.randn(5, 2)
+    (fake := generator(torch.randn(5, 3))).register_hook(torch.neg)
+    critic[0].register_full_backward_hook(lambda _, given, __: (-given[0],))
+    found = O2Model(critic).hessian(MSE(critic(fake), y)).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(critic[1:](critic[0].forward(fake)), y), critic))
+
+
+class Equilibrium(nn.Linear):
+    def step(self, z, x):
+        return (0.5 * super().forward(z) + x).tanh()
+
+    def forward(self, x):
+        with torch.no_grad():
+            z = x
+            for _ in range(40):
+                z = self.step(z, x)
+        new = self.step(z.requires_grad_(), x)
+
+        def implicit(gradient):
+            self.handle.remove()
+            total = gradient + 0 * torch.rand(())
+            for _ in range(40):
+                total = gradient + torch.autograd.grad(new, z, total, retain_graph=True)[0]
+            return total
+
+        self.handle = new.register_hook(implicit)
+        return new
+
+
+def test_the_trial_of_an_equilibrium_layer_leaves_its_backward_as_it_was():
+    model, (x, y) = O2Model(net := Equilibrium(3, 3), MSE), torch.randn(2, 5, 3)
+    (expected,) = torch.autograd.grad(MSE(net(x), y), net.weight)
+    loss, state = MSE(model(x), y), torch.get_rng_state()
+    for read in (lambda: model.hessian(loss), lambda: model.get_hessian_from_input(x, y)):
+        with pytest.raises(O2Error, match=r"implicit' changes a gradient.*equilibrium"):
+            read()
+    assert net.weight.grad is None and torch.equal(torch.get_rng_state(), state)
+    loss.backward()
+    assert torch.equal(net.weight.grad, expected)
+
+
+def test_a_hook_that_would_go_on_with_another_backward():
+    net, x, y = mlp(), torch.randn(5, 3), torch.randn(5, 2)
+    rest = (hidden := net[:2](x)).detach().requires_grad_()
+    rest.register_hook(hidden.backward)
+    with pytest.raises(O2Error, match="outside the loss's graph"):
+        O2Model(net).hessian(MSE(net[2](rest), y))
+    assert net[0].weight.grad is None
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_that_met_a_gradient_of_zero(kind):
+    model, x = O2Model(hooked(kind, torch.neg), MSE), torch.randn(5, 3)
+    model.criterion(output := model(x), output.detach()).backward()
+    with pytest.raises(O2Error, match="changes a gradient"):
+        model.hessian()
+
+
+def test_a_hook_that_fails_its_trial_and_the_remedy():
+    def fussy(gradient):
+        assert internals.in_backward()
+        return gradient.clone()
+
+    model, x, y = O2Model(net := hooked("tensor", fussy), MSE), torch.randn(5, 3), torch.randn(5, 2)
+    with pytest.raises(O2Error, match="read after a watched backward"):
+        model.get_hessian_from_input(x, y)
+    model.criterion(model(x), y).backward()
+    assert_exact(model.get_hessian(), loop_hessian(lambda: MSE(net(x), y), net))
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+def test_a_tensor_hook_still_compiles():
+    def step(x):
+        (h := x.sin()).register_hook(lambda g: 2 * g)
+        return h.sum()
+
+    x = torch.randn(3, requires_grad=True)
+    torch.compile(step, backend="aot_eager", fullgraph=True)(x).backward()
+    assert_exact(x.grad, 2 * x.cos())
