@@ -27,8 +27,8 @@ AS_PAIRS = (
 _BY_KEYS = (
     f"Name the inputs as the net does and the target {TARGET!r}, with no other tensors. Or give "
     "pairs (inputs, target), from a collate_fn or in a list such as "
-    "[((b['x'], b['mask']), b['y']) for b in loader]. A net that takes the whole mapping needs "
-    "(b, b['y']), and several targets go in a tuple."
+    "[((b['x'], b['mask']), b['y']) for b in loader]. A net that takes the whole mapping gets it "
+    "from (b, b['y']), and several targets go in a tuple."
 )
 
 
@@ -61,6 +61,8 @@ class ItemReader:
         is_built_in = str(getattr(criterion, "__module__", "")).startswith("torch.")
         optional = {p.name for p in self._criterion.parameters.values() if p.default is not p.empty}
         self._criterion_options = set() if is_built_in else optional - self._keywords
+        self.takes_second = False
+        """Whether to use the second reading of each item that `has_second_reading`."""
         self.reading: str | None = None
         """How the latest item was dealt out, unless its form left no choice."""
         self.remedy = AS_PAIRS
@@ -72,13 +74,42 @@ class ItemReader:
             return item
         if (fields := _fields(item)) is not None:
             self.remedy = _BY_KEYS
-            return self._by_name(fields)
+            if self.takes_second and (batch := self._second_reading(item, fields)):
+                return batch
+            try:
+                return self._by_name(dict(fields))
+            except O2Error:
+                if batch := self._second_reading(item, fields):
+                    return batch
+                raise
         if isinstance(item, Tensor | tuple | list):
             return self._by_position([item] if isinstance(item, Tensor) else list(item))
         raise O2Error(
             f"Each batch must be a pair (inputs, target) or a mapping, not a "
             f"{type(item).__name__}. {AS_PAIRS}"
         )
+
+    def has_second_reading(self, item: Any) -> bool:
+        """Whether the item has a further reading, which is right if only that one runs."""
+        return (fields := _fields(item)) is not None and bool(self._second_reading(item, fields))
+
+    def _second_reading(self, item: Any, fields: dict[Any, Any]) -> Batch | None:
+        """For a net that takes the whole item, or whose ``**kwargs`` would swallow the target."""
+        keys = [TARGET] if TARGET in fields else [key for key in fields if key in _TARGETS]
+        if self._has_own_loss or len(keys) != 1 or not self._criterion_options.isdisjoint(fields):
+            return None
+        if any(name not in fields for name in self._more_targets):
+            return None
+        key, more = keys[0], [fields[name] for name in self._more_targets]
+        target = Targets([fields[key], *more]) if more else fields[key]
+        if len(_required(self._forward)) == 1 and self._keywords.isdisjoint(fields):
+            self.reading = f"all of it as the net's input, and {key!r} as its target"
+            return Batch((item,), {}, target)
+        if key != TARGET and key not in self._keywords and _binds(self._forward, **fields):
+            self.reading = f"{key!r} as its target, which the net must not use"
+            # It is not known whether the net is meant to get it, so a net that uses it must fail.
+            return Batch((), fields | {key: _HiddenTarget()}, target)
+        return None
 
     def _by_position(self, entries: list[Any]) -> Batch:
         """The criterion gets the last entries, as many as it needs, and the net the others."""
@@ -129,7 +160,9 @@ class ItemReader:
         more = [fields[n] if n in self._keywords else fields.pop(n) for n in self._more_targets]
         if len(keys := self._target_keys(fields)) > 1:
             raise unclear
-        target = fields.pop(keys[0]) if keys else None
+        target = fields[keys[0]] if keys else None
+        if keys and keys[0] not in _required(self._forward):
+            del fields[keys[0]]
         if not self._criterion_options.isdisjoint(fields):
             raise unclear
         if more:
@@ -154,6 +187,10 @@ class ItemReader:
         """The keys that may be the target's: by their names, or else the one that is left over."""
         if TARGET in fields:
             return [TARGET]
+        required = [key for key in _required(self._forward) if key in _TARGETS and key in fields]
+        needs_target = _binds(self._criterion, None, None) and not _binds(self._criterion, None)
+        if needs_target and required == [key for key in _TARGETS if key in fields] != []:
+            return required
         if _binds(self._forward, **fields):  # With `**kwargs`, the net may read any other key.
             return []
         spare = [key for key in fields if key not in self._keywords]
@@ -180,6 +217,10 @@ class ItemReader:
         elif type(inputs) is list and len(inputs) > 1 and _binds(self._forward, *inputs):
             self.reading = self.reading or "a list, which is not a tuple, as the net's one input"
         return Batch.of_input(inputs, target, self._net)
+
+
+class _HiddenTarget:
+    """Takes the place of a target among a net's keywords."""
 
 
 def _fields(item: Any) -> dict[Any, Any] | None:

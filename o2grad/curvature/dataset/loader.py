@@ -21,6 +21,7 @@ from o2grad.curvature.dataset.items import ItemReader
 from o2grad.curvature.dataset.kept import Fingerprint, KeptTapes
 from o2grad.curvature.dataset.probes import FAILURES, Unsplittable, map_tensors
 from o2grad.curvature.dataset.ranks import Ranks
+from o2grad.curvature.dataset.time_major import refuse_time_major
 from o2grad.curvature.dataset.totals import USED_UP, PassTotals
 from o2grad.curvature.dataset.weights import BatchWeights, OwnLossWeights
 from o2grad.curvature.operator import Tapes
@@ -39,6 +40,8 @@ Pieces = Generator[tuple[Hashable, Batch], None, None]
 
 # The most bytes of outputs and targets on which a criterion is tried at once.
 _JOINED_BYTES = 2**25
+# What a net or a criterion raises on arguments that were not meant for it.
+_MISREADINGS = (*FAILURES, TypeError, AttributeError, KeyError)
 
 
 class LoaderTapes:
@@ -158,8 +161,11 @@ class LoaderTapes:
         criterion, splits = self._own_pass.criterion, self._largest_piece is not None
         with self._replaying():
             own = 0
-            for _ in itertools.islice(self._loader, 2):
+            for item in itertools.islice(self._loader, 2):
                 interrupts.deliver()
+                if not own:
+                    self._settle_reading(item)
+                del item
                 own += 1
         self._first_count = own
         count = sum(ranks.gather("counting batches", 2 * own if splits else own))
@@ -177,6 +183,8 @@ class LoaderTapes:
             if piece:
                 rows = [0] * (3 if splitting.count_samples(piece) == 2 else 2)
                 weights.check_on(lambda: self._own_pass.predict(splitting.take(piece, rows)))
+            if piece and reference and criterion is not own_loss:
+                refuse_time_major(piece, reference, criterion, weights.averages, self._evaluate)
             found = ranks.gather("calibrating", reference is not None)
             if not any(found):
                 raise O2Error(
@@ -193,6 +201,30 @@ class LoaderTapes:
                 if isinstance(weights, BatchWeights) and ranks.rank != first:
                     weights.observe(*weights.weigh(shared))  # So the shards are compared too.
         return weights
+
+    def _evaluate(self, batch: Batch) -> Pair:
+        """The criterion's arguments in evaluation mode. It leaves no trace."""
+        with self._own_pass.isolated():
+            self._own_pass.net.eval()
+            return self._own_pass.predict(batch)
+
+    def _settle_reading(self, item: Any) -> None:
+        """Where an item can be read in two ways, take the second if only that one runs."""
+
+        def runs() -> bool:
+            batch = self._reader(item)
+            if self._largest_piece is not None:
+                batch = splitting.some_of(batch, splitting.SMALLEST)
+            try:
+                with self._own_pass.isolated():
+                    self._own_pass.loss(self._own_pass.predict(batch))
+            except _MISREADINGS:
+                return False
+            return True
+
+        if self._reader.has_second_reading(item) and not runs():
+            self._reader.takes_second = True
+            self._reader.takes_second = runs()
 
     def _predictions(self) -> Iterator[tuple[Batch, Pair]]:
         """Each batch with the criterion's arguments; in small pieces, if a whole may not fit."""
@@ -341,7 +373,7 @@ class LoaderTapes:
             yield
         except O2Error:
             raise
-        except (*FAILURES, TypeError, AttributeError, KeyError) as error:
+        except _MISREADINGS as error:
             (number, samples), cause = self._latest, str(error).rstrip(".")
             if number > 1 and samples == 1:
                 raise O2Error(

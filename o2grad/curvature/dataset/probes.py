@@ -53,7 +53,7 @@ class CriterionProbe:
 
     def __init__(self, criterion: Criterion, pair: Pair, shapes: list[torch.Size | None]) -> None:
         self._criterion, self._pair, self._shapes = criterion, pair, shapes
-        self._tensors = _tensors_of(pair)
+        self._tensors = tensors_of(pair)
         own = [(t, s) for t, s in zip(self._tensors, shapes, strict=True) if s and t.requires_grad]
         varying = [tensor for tensor, _ in own]
         # The criterion may overwrite its arguments.
@@ -75,7 +75,7 @@ class CriterionProbe:
         Shrinking keeps a probability in range, and gives a perfect fit a gradient. The probe `like`
         of another batch shows where the samples lie, since a batch of one may have lost that axis.
         """
-        tensors = _tensors_of(pair)
+        tensors = tensors_of(pair)
         shapes = _sample_shapes(tensors)
         if like and len(like._shapes) == len(tensors):
             shapes = [
@@ -106,10 +106,11 @@ class CriterionProbe:
     def nbytes(self) -> int:
         return sum(t.numel() * t.element_size() for t in (*self._tensors, *self._gradients))
 
-    @property
-    def _has_scalar_output(self) -> bool:
+    def refuse_scalar_output(self) -> None:
+        """Raise if the net returns a scalar, which is then the likely cause of a failed check."""
         pairs = zip(self._tensors, self._shapes, strict=True)
-        return any(t.requires_grad and not (t.ndim or shape) for t, shape in pairs)
+        if any(t.requires_grad and not (t.ndim or shape) for t, shape in pairs):
+            raise unsplittable(_SCALAR)
 
     def reads(self, parameters: Iterable[Tensor]) -> bool:
         """Whether the loss uses one of `parameters`, or a shared output, besides the samples."""
@@ -124,6 +125,8 @@ class CriterionProbe:
         """The batches as one; `None` if their shapes or the criterion do not allow it."""
         if any(other.form != self.form for other in others):
             return None
+        if axis and len({shape[0] for shape in self._shapes if shape}) > 1:
+            return None  # One of them has been flattened, so it has another second axis.
         try:
             tensors, shapes = list(self._tensors), list(self._shapes)
             for index in (index for index, shape in enumerate(shapes) if shape):
@@ -174,7 +177,8 @@ class CriterionProbe:
         additive = abs(self._value - sum(terms)) <= slack * sum(map(abs, terms))
         whole = share > 0 if averages else abs(share - 1) <= slack
         if not (additive and whole and abs(other - rest) <= slack):
-            raise unsplittable(_SCALAR if self._has_scalar_output else "This one is neither.")
+            self.refuse_scalar_output()
+            raise unsplittable("This one is neither.")
         return other / share if averages else 1
 
     def _share(self, part: "CriterionProbe", first: bool) -> float:
@@ -215,7 +219,7 @@ def _may_hold_tensors(value: Any) -> bool:
     return isinstance(value, Transform) or (is_data(value) and not isinstance(value, ModuleType))
 
 
-def _tensors_of(value: Any) -> list[Tensor]:
+def tensors_of(value: Any) -> list[Tensor]:
     """The tensors that `map_tensors` visits, in order."""
     found: list[Tensor] = []
 

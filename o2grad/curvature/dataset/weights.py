@@ -55,11 +55,15 @@ class BatchWeights:
         self._weight(pair)
         if not self.averages:
             if probe.reads(self._parameters):
+                probe.refuse_scalar_output()
                 raise unsplittable(
                     "This sum has a term in the parameters, which each batch repeats."
                 )
             if (wider := probe.joined(probe, axis=1)) and wider.halves(probe):
-                raise unsplittable("This one sums over that axis, but averages over the second.")
+                raise unsplittable(
+                    "This one sums over that axis, but averages over the second. Let it sum over "
+                    "both, and multiply the Hessian by the factor that you need."
+                )
         return True
 
     def check_on(self, other_size: Callable[[], Pair]) -> None:

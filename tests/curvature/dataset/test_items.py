@@ -139,7 +139,8 @@ def test_a_criterion_that_takes_no_target(form):
         (Conditional, lambda x, y, w, n: (x, y, w)),
         (Masked, lambda x, y, w, n: (x, y, w)),
         (Conditional, lambda x, y, w, n: {"x": x, "y": y}),
-        (Open, lambda x, y, w, n: {"x": x, "label": y}),
+        (Open, lambda x, y, w, n: {"x": x, "y": y}),
+        (Whole, lambda x, y, w, n: {"x": x, "mask": w, "answer": y}),
         (One, lambda x, y, w, n: {"image": x, "mask": y}),
         (One, lambda x, y, w, n: {"x": x, "label": y, "weight": w}),
         (One, lambda x, y, w, n: {"x": x, "label": y, "target": w}),
@@ -190,11 +191,37 @@ def test_a_key_that_the_criterion_requires_and_the_net_names_goes_to_both():
 
 
 def test_the_remedy_for_a_net_that_takes_the_whole_mapping():
-    net, (batches, x, y, w) = Whole(3, 3), loader(lambda x, y, w, n: {"x": x, "mask": w, "y": y})
-    with pytest.raises(O2Error, match=r"whole mapping needs \(b, b\['y'\]\)"):
+    net, (batches, x, y, w) = Whole(3, 3), loader(lambda x, y, w, n: {"x": x, "mask": w, "z": y})
+    with pytest.raises(O2Error, match=r"whole mapping gets it from \(b, b\['y'\]\)"):
         O2Model(net, MSE).hessian_over(batches)
-    found = O2Model(net, MSE).hessian_over([(b, b["y"]) for b in batches]).to_dense()
+    found = O2Model(net, MSE).hessian_over([(b, b["z"]) for b in batches]).to_dense()
     assert_exact(found, loop_hessian(lambda: MSE(net({"x": x, "mask": w}), y), net))
+
+
+class WholeOfOne(One):
+    def forward(self, batch):
+        return super().forward(batch["x"])
+
+
+class Told(One):
+    def forward(self, x, y):
+        return super().forward(x + y)
+
+
+@pytest.mark.parametrize("budget", [None, "20MB"])
+@pytest.mark.parametrize(
+    ("kind", "form", "output"),
+    [
+        (Whole, lambda x, y, w, n: {"x": x, "mask": w, "y": y}, lambda x, y, w: x * w),
+        (WholeOfOne, lambda x, y, w, n: {"x": x, "label": y}, lambda x, y, w: x),
+        (Open, lambda x, y, w, n: {"x": x, "label": y}, lambda x, y, w: x),
+        (Told, lambda x, y, w, n: {"x": x, "y": y}, lambda x, y, w: x + y),
+    ],
+)
+def test_a_form_that_runs_in_one_way_only(kind, form, output, budget):
+    net, (batches, x, y, w) = kind(3, 3), loader(form)
+    found = O2Model(net, MSE, memory_budget=budget).hessian_over(batches).to_dense()
+    assert_exact(found, loop_hessian(lambda: MSE(One.forward(net, output(x, y, w)), y), net))
 
 
 def test_the_remedy_for_a_target_that_the_net_names():

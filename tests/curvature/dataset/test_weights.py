@@ -111,15 +111,16 @@ def test_a_batch_on_which_the_criterion_cannot_be_checked_is_refused():
         O2Model(zoo.mlp(), criterion).hessian_over(split(x, y, [2, 4]))
 
 
-def test_a_scalar_output_is_refused_and_the_remedy_works():
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_scalar_output_is_refused_and_the_remedy_works(reduce):
     def criterion(o, y):
-        return MSE(o[0], y) + o[1].mean()
+        return reduce(errors(o[0], y)) + reduce(o[1])
 
     body, x, y = zoo.mlp(), torch.randn(9, 3), torch.randn(9, 2)
-    net = zoo.Net(lambda m, x: (m.body(x), m.body(x).pow(4).mean()), body=body)
+    net = zoo.Net(lambda m, x: (m.body(x), reduce(m.body(x).pow(4))), body=body)
     with pytest.raises(O2Error, match="return a value for each sample"):
         O2Model(net, criterion).hessian_over(split(x, y))
-    mended = zoo.Net(lambda m, x: (m.body(x), m.body(x).pow(4).mean(1)), body=body)
+    mended = zoo.Net(lambda m, x: (m.body(x), reduce(m.body(x).pow(4), 1)), body=body)
     found = O2Model(mended, criterion).hessian_over(split(x, y)).to_dense()
     assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
 
