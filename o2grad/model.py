@@ -1,9 +1,12 @@
 """`O2Model`, the wrapper that makes a network's Hessian readable."""
 
+import inspect
 import os
+import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
@@ -14,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from o2grad import internals
 from o2grad.backprop.builder import build_tape, build_tape_by
 from o2grad.backprop.chosen import checked_tensors
-from o2grad.capture import origins, scaler, signature
+from o2grad.capture import origins, resizing, scaler, signature
 from o2grad.capture.custom import CustomLayers, checked_layers
 from o2grad.capture.forward import run_readably
 from o2grad.capture.inventory import Inventory
-from o2grad.capture.loss import bound_loss, check_loss, watch
+from o2grad.capture.loss import OF_A_LAYER, bound_loss, check_loss, watch
 from o2grad.capture.record import Watcher
 from o2grad.curvature import explain, results
 from o2grad.curvature.batch import Batch
@@ -74,6 +77,7 @@ class O2Model(nn.Module):
     # The defaults for a pickled model that lacks these attributes.
     _memopt = False
     _memory_budget: int | None = None
+    _claimed: str | None = None
 
     def __init__(
         self,
@@ -110,6 +114,7 @@ class O2Model(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The output of ``module(*args, **kwargs)``, with a graph that a read can use."""
         if torch.compiler.is_dynamo_compiling():
+            resizing.check_all()
             return self.module(*args, **kwargs)
         if is_running(self):
             net = local_net(self.module)
@@ -386,6 +391,15 @@ class O2Model(nn.Module):
         self._watcher.clear()
         self._pages.release()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        is_overridden = type(inspect.getattr_static(cls, "forward")) is not signature.NetsSignature
+        if is_overridden and cls.__module__ != __name__ and not issubclass(cls, _PlainForward):
+            bases = list(cls.__bases__)
+            last = max(n for n, base in enumerate(bases) if issubclass(base, O2Model))
+            bases.insert(last if bases[last] is O2Model else last + 1, _PlainForward)
+            cls.__bases__ = tuple(bases)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "criterion":
             value = bound_loss(value, self._watcher)
@@ -395,9 +409,47 @@ class O2Model(nn.Module):
         elif type(self) is O2Model and self._is_the_nets(name):
             # Kept here, a new head would read back as the net's own, and never run.
             return setattr(self.module, name, value)
-        elif isinstance(value, nn.Parameter) and self._is_the_nets(name):
-            internals.tensor_tables(self)[0][name] = None  # Or PyTorch finds the name taken.
         super().__setattr__(name, value)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add a buffer to the wrapper itself, even under a name that the net has.
+
+        Args:
+            name: As for `torch.nn.Module.register_buffer`.
+            tensor: Likewise.
+            persistent: Likewise.
+        """
+        with self._claiming(name):
+            super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Add a parameter to the wrapper itself, even under a name that the net has.
+
+        Args:
+            name: As for `torch.nn.Module.register_parameter`.
+            param: Likewise.
+        """
+        with self._claiming(name):
+            super().register_parameter(name, param)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        """Add a child to the wrapper itself, even under a name that the net has.
+
+        Args:
+            name: As for `torch.nn.Module.add_module`.
+            module: Likewise.
+        """
+        with self._claiming(name):
+            super().add_module(name, module)
+
+    @contextmanager
+    def _claiming(self, name: str) -> Iterator[None]:
+        """Hide the net's attribute of this name, which PyTorch would take for a conflict."""
+        vars(self)["_claimed"] = name
+        try:
+            yield
+        finally:
+            del vars(self)["_claimed"]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name) if self._is_the_nets(name) else super().__getattr__(name)
@@ -406,10 +458,12 @@ class O2Model(nn.Module):
         """Whether `name` is a public attribute of the net, and none of the wrapper's own."""
         if name.startswith("_") or name == "module" or "_watcher" not in vars(self):
             return False
+        if name == self._claimed or name in OF_A_LAYER:
+            return False
         return not internals.has_own(self, name) and hasattr(self.module, name)
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """Call a function on each module inside. The wrapper would show it the weights twice.
+        """Call a function on each module inside. The wrapper would show it the net twice.
 
         Args:
             fn: As for `torch.nn.Module.apply`.
@@ -430,15 +484,15 @@ class O2Model(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The state as for any module, with the net's keys under ``"module."``.
 
-        A Hugging Face model's tied weights are copied for their second name, since `Trainer` saves
-        a wrapper in a format that refuses shared tensors.
+        Only while Hugging Face's `Trainer` saves it, tied weights are copied for their second name,
+        since that format refuses shared tensors.
 
         Args:
             *args: As for `torch.nn.Module.state_dict`.
             **kwargs: Likewise.
         """
         state = super().state_dict(*args, **kwargs)
-        if hasattr(self.module, "save_pretrained") and not (args or kwargs):
+        if not (args or kwargs) and _is_saved_by_trainer():
             named = dict(self.named_parameters(remove_duplicate=False))
             for name in (named.keys() - dict(self.named_parameters())) & state.keys():
                 state[name] = state[name].clone()
@@ -515,6 +569,24 @@ class O2Model(nn.Module):
         modules = (self._watcher.replicated_by, *self.module.modules())
         wrappers = (module for module in modules if isinstance(module, DistributedDataParallel))
         return Ranks(next((wrapper.process_group for wrapper in wrappers), None))
+
+
+class _PlainForward(O2Model):
+    """Goes before `O2Model` in the bases of each subclass that has a `forward` of its own.
+
+    `torch.compile` can trace ``super().forward(...)`` only if that finds a plain function.
+    """
+
+    forward = vars(O2Model)["forward"].function
+
+
+def _is_saved_by_trainer() -> bool:
+    """Whether Hugging Face's `Trainer` has called this code to write a checkpoint."""
+    return any(
+        frame.f_code.co_name in ("save_model", "_save")
+        and frame.f_globals.get("__name__") == "transformers.trainer"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def _is_distributed() -> bool:

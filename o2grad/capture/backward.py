@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
-from o2grad.capture import scaler
+from o2grad.capture import resizing, scaler
 from o2grad.capture.opaque import SpentNodes
 from o2grad.capture.produced import ProducedGradients
 from o2grad.capture.record import GraphListeners, Leftovers, Watcher
@@ -61,7 +61,12 @@ def backward(
             seal.forget_use()
         # A sealed graph is retained, so that a read can run its nodes. `Seal.spend` then frees it
         # for training, as autograd would have.
-        torch.autograd.backward(losses, weights, retain or bool(seal), create_graph, inputs=inputs)
+        keeps = retain or bool(seal)
+        try:
+            torch.autograd.backward(losses, weights, keeps, create_graph, inputs=inputs)
+        except RuntimeError as error:
+            resizing.explain(error, survey.leaves)
+            raise
 
     leftovers: list[Leftovers] = []
     if seal and not retain:

@@ -20,6 +20,8 @@ from o2grad.state.containers import tensors_in
 from o2grad.state.kernels import readable_on
 
 _LOSS_OPTIONS = ("reduction", "weight", "pos_weight", "ignore_index", "label_smoothing")
+OF_A_LAYER = ("weight", "bias", "reset_parameters", "reset_running_stats")
+"""Wrappers hide these, or a loop over ``modules()`` that finds layers by them would act twice."""
 
 
 class WatchedLoss(Tensor):
@@ -146,6 +148,9 @@ class O2Loss(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         is_option = self._may_be_option(name) and hasattr(self.function, name)
+        if is_option and name in OF_A_LAYER:  # The weights of classes are an option all the same.
+            value = getattr(self.function, name)
+            is_option = not (isinstance(value, nn.Parameter) or callable(value))
         return getattr(self.function, name) if is_option else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
+from o2grad.capture import resizing
 from o2grad.capture.inventory import Inventory
 from o2grad.capture.seal import Seal, Survey
 from o2grad.errors import O2Error
@@ -91,6 +92,7 @@ class Watcher:
         self._accumulators: dict[int, Node] = {}
         """The nodes at which it listens for backwards, by the id of their parameter."""
         self._leftovers: list[Leftovers] = []
+        self._alarm = resizing.ResizeAlarm(self.let_go_of_resized)
         wrapped_nets.add(module)
         if self.enabled:
             hooks.look_for_new()
@@ -107,6 +109,7 @@ class Watcher:
         """Whether to watch a loss now. A compiled one cannot be read, so its graph stays whole."""
         if self.is_on and torch.compiler.is_dynamo_compiling():
             self._saw_compiled_loss = True
+            resizing.check_all()
             return False
         return self.enabled
 
@@ -123,16 +126,21 @@ class Watcher:
         return self._inventory
 
     def before_forward(self) -> Inventory:
-        """The `inventory`, after letting go of parameters that were resized through ``.data``.
-
-        An accumulator has the shape that it was made with, and is reused for as long as it lives.
-        """
+        """The `inventory`, after letting go of parameters that were resized through ``.data``."""
         inventory = self.inventory()
         if [p.shape for p in inventory.parameters.values()] != inventory.shapes:
-            self.forget(_CHANGED)
-            self._listen_to({})
+            self.let_go_of_resized()
             self._inventory = None
         return self._inventory or self.inventory()
+
+    def let_go_of_resized(self) -> None:
+        """If a parameter has been resized through ``.data``, drop all that has its old shape."""
+        accumulators = list(self._accumulators.values())
+        if any(map(resizing.is_outgrown, accumulators)):
+            self.forget(_CHANGED)
+            self._listen_to({})
+            for accumulator in accumulators:  # Any of the others may be resized next.
+                resizing.retire(accumulator)
 
     def record(self) -> Record:
         """The last watched backward. It raises, with the reason, if there is none to read."""
@@ -195,6 +203,7 @@ class Watcher:
 
     def clear(self) -> None:
         """Drop the record, and all else that is kept from one step to the next."""
+        self.let_go_of_resized()
         self.forget()
         self._inventory = self._listed = None
         if not self.followers:
@@ -206,6 +215,7 @@ class Watcher:
         for node in self._accumulators.values():
             Listeners.of(node).watchers.discard(weakref.ref(self))
         self._accumulators = accumulators
+        self._alarm.set(accumulators.values())
         for node in accumulators.values():
             listeners = Listeners.of(node)
             listeners.watchers = {weakref.ref(w) for w in (self, *alive(listeners.watchers))}

@@ -65,6 +65,15 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """Have `torch.compile` run `function` as it traces a call, and leave it out of the graph.
+
+    The public `assume_constant_result` does the same, but imports the compiler, which is slow.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def is_traced() -> bool:
     """Whether `torch.compile` or `torch.jit.trace` is tracing this call."""
     # `is_compiling` would also be true while another thread compiles.

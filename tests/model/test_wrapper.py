@@ -40,9 +40,9 @@ def test_the_nets_public_attributes_are_read_and_set():
 
 def test_apply_meets_each_weight_once():
     model = O2Model(nn.Linear(1, 1), nn.CrossEntropyLoss(torch.ones(1)))
-    before = model.weight.item()
+    before = model.module.weight.item()
     model.apply(lambda module: hasattr(module, "weight") and module.weight.data.mul_(2))
-    assert (model.weight.item(), model.criterion.weight.item()) == (2 * before, 2)
+    assert (model.module.weight.item(), model.criterion.weight.item()) == (2 * before, 2)
 
 
 def test_a_wrapper_with_a_forward_of_its_own_is_copied():
@@ -75,6 +75,119 @@ def test_a_head_that_is_resized_through_data(classes):
         model.criterion(model(x), y).backward()
         assert_exact(model.get_hessian(), loop_hessian(lambda y=y: F.mse_loss(net(x), y), net))
         net[2].weight.data, net[2].bias.data = torch.randn(classes, 4), torch.randn(classes)
+
+
+PASSES = {
+    "bare net": lambda model, x, y: model.criterion(model.module(x), y),
+    "not watched": lambda model, x, y: F.mse_loss(model.module(x), y),
+    "compiled wrapper": lambda model, x, y: model.criterion(compiled(model)(x), y),
+    "compiled loss": lambda model, x, y: compiled(lambda: model.criterion(model.module(x), y))(),
+}
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("name", PASSES)
+def test_a_resized_head_in_any_pass(name):
+    torch.compiler.reset()
+    model, x, y = O2Model(net := zoo.mlp(), nn.MSELoss()), torch.randn(4, 3), torch.randn(4, 5)
+    model.criterion(model(x), y[:, :2]).backward()
+    old = []
+    for parameter in net[2].parameters():
+        parameter.data = parameter.data.clone()
+    hessian = model.hessian()
+    for parameter in net[2].parameters():
+        old += [parameter.data] if "compiled" in name else []
+        parameter.data = torch.cat([parameter.data, torch.randn(3, *parameter.shape[1:])])
+    model.zero_grad()
+    PASSES[name](model, x, y).backward()
+    plain = copy.deepcopy(net)
+    assert_exact(
+        net[2].weight.grad, torch.autograd.grad(F.mse_loss(plain(x), y), plain[2].weight)[0]
+    )
+    assert hessian.trace() > 0
+
+
+def test_a_resize_that_goes_unnoticed_is_explained_and_the_remedy_works():
+    model, x, y = (
+        O2Model(net := nn.Linear(3, 4), nn.MSELoss()),
+        torch.randn(4, 3),
+        torch.randn(4, 4),
+    )
+    model.criterion(model(x), y).backward()
+    model.zero_grad()
+    net.weight.data, net.bias.data, y = net.weight.data[:2], net.bias.data[:2], y[:, :2]
+    with pytest.raises(O2Error, match="clear_cache"):
+        model.criterion(net(x), y).backward()
+    model.clear_cache()
+    model.criterion(net(x), y).backward()
+    assert_exact(model.get_hessian(), loop_hessian(lambda: F.mse_loss(net(x), y), net))
+
+
+class Doubling(O2Model):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Idle(O2Model):
+    pass
+
+
+class Explicit(Idle):
+    def forward(self, x):
+        return O2Model.forward(self, x) + super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("kind", [Doubling, Explicit])
+def test_a_subclass_compiles_whole(kind):
+    model, x = kind(net := zoo.mlp()), torch.randn(4, 3)
+    assert_exact(torch.compile(model, backend="eager", fullgraph=True)(x), 2 * net(x))
+    assert_exact(pickle.loads(pickle.dumps(model))(x), 2 * net(x))
+    assert inspect.signature(Idle(net).forward) == inspect.signature(net.forward)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_takes_dynamic_shapes_for_either_signature(strict):
+    model, x, shapes = O2Model(zoo.mlp()), torch.randn(7, 3), ({0: torch.export.Dim("batch")},)
+    for form in ((shapes,), {"args": shapes}, shapes, {"input": shapes[0]}):
+        program = torch.export.export(model, (x[:4].clone(),), dynamic_shapes=form, strict=strict)
+        assert_exact(program.module()(x), model.module(x))
+
+
+@pytest.mark.parametrize(
+    ("method", "value"),
+    [
+        ("register_buffer", lambda: torch.ones(1)),
+        ("register_parameter", lambda: nn.Parameter(torch.ones(1))),
+        ("add_module", nn.Tanh),
+        ("register_module", nn.Tanh),
+    ],
+)
+def test_the_wrapper_registers_a_name_that_the_net_has(method, value):
+    model, value = O2Model(zoo.Net(None, head=(head := nn.Linear(3, 2)))), value()
+    getattr(model, method)("head", value)
+    assert model.head is value and model.module.head is head
+    with pytest.raises(KeyError, match="already exists"):
+        getattr(model, method)("watch", value)
+
+
+def test_a_loop_over_the_modules_meets_each_layer_once():
+    model = O2Model(net := nn.Linear(2, 2), criterion := nn.Bilinear(2, 2, 1))
+    for name in ("weight", "bias", "reset_parameters"):
+        assert [module for module in model.modules() if hasattr(module, name)] == [net, criterion]
+
+
+def test_the_state_of_tied_weights_is_shared():
+    sizes = {"vocab_size": 7, "n_positions": 4, "n_embd": 4, "n_head": 2, "n_layer": 1}
+    net = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    O2Model(net).state_dict()["module.lm_head.weight"].zero_()
+    assert not net.transformer.wte.weight.any()
 
 
 def test_memopt_is_no_budget():
