@@ -27,6 +27,7 @@ distilgpt2: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.traces
+	$(BIN)/python -m benchmarks.samples
 	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.speed

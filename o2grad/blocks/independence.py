@@ -18,6 +18,7 @@ from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep
 from o2grad.backprop.tape import Tape
+from o2grad.blocks.sample_axes import trace_samples
 from o2grad.blocks.sites import Site
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.tiles import length, spans
@@ -70,6 +71,8 @@ def probe(
         and all(step.separates(count) for step in sweep.steps)
     ):
         return in_order  # The operations guarantee it.
+    if backward and (traced := trace_samples(tape, sweep.steps, sources, targets)) is not None:
+        return traced
     codes = _codes(count, next(iter(sources)).layer.delta.device)
     if (guesses := _guesses.get()) is not None and sweep.cost > tuning.forecast_probe_cost:
         guesses.append(count)

@@ -185,6 +185,15 @@ class SampleBackward:
             for site in calls
         )
 
+    def own_cotangents(self) -> Values | None:
+        """What the sweep would give for the loss's own gradient, if the tape has kept all that."""
+        found: Values = {s.output: None if s.generic else s.layer.delta for s in self._sites}
+        for operation, _, (output, *_), *_ in self._broadcasts:
+            found[output] = (
+                operation.delta if isinstance(operation, Layer) else operation.broadcast_delta
+            )
+        return None if any(delta is None for delta in found.values()) else found
+
     def shares_no_item(self, roots: Mapping[Site, BatchLayout]) -> bool:
         """Whether each item of a layer call belongs to one sample of `roots`, in whatever order."""
         calls = [site for site in self._sites if not site.generic]
@@ -198,16 +207,18 @@ class SampleBackward:
         iterate: Iterate = iter,
         parameters: Collection[int] | None = None,
         observe: Observe = lambda site, delta: None,
+        known: Values | None = None,
     ) -> dict[int, OuterSums]:
         """Each sample's gradient by each parameter, for each seed of the cotangents `roots`.
 
         It forms those of the `parameters` alone, if they are given. `observe` sees every site.
+        For a single seed, cotangents that are `known` spare the sweep.
         """
         seeds = len(next(iter(roots.values())))
         wanted = [p for p in self._uses if parameters is None or p in parameters]
         rows = {parameter: self._empty_rows(parameter, seeds) for parameter in wanted}
         for span in iterate(progress.track(spans(0, seeds, self.chunk))):
-            cotangents = self._sweep.run({}, {slot: c[span] for slot, c in roots.items()})[1]
+            cotangents = known or self._sweep.run({}, {s: c[span] for s, c in roots.items()})[1]
             for parameter, each in rows.items():
                 self._write(parameter, each, span, cotangents)
             for site in self._sites:

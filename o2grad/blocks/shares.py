@@ -6,9 +6,10 @@ from torch import Tensor
 
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.loss_terms import Layouts, LossTerms
-from o2grad.blocks.sample_backward import SampleBackward, apart, value_site
+from o2grad.blocks.sample_backward import Iterate, SampleBackward, apart, value_site
 from o2grad.blocks.sites import find_sites
 from o2grad.errors import O2Error
+from o2grad.linalg.outer_sums import OuterSums
 from o2grad.operations.node_view import Slot
 
 _IN_THE_LOSS = (
@@ -66,6 +67,12 @@ class Shares:
         if self.passes == 1:
             return self.deltas
         return {slot: apart(d, self.layouts[slot], span) for slot, d in self.deltas.items()}
+
+    def rows(self, span: slice, iterate: Iterate = iter) -> dict[int, OuterSums]:
+        """By parameter, the gradients that some of the `passes` give."""
+        is_regular = self.backward.count == self.count > 1
+        known = self.backward.own_cotangents() if is_regular else None
+        return self.backward.rows(self.seeds(span), iterate, self._slots, known=known)
 
     def penalty_gradients(self) -> dict[int, Tensor]:
         """By parameter, the gradient of what belongs to no sample."""

@@ -252,8 +252,9 @@ class SampleGradients:
                 own = common[offsets[parameter] :][: gradient.numel()]
                 own.add_(gradient.flatten().to(own), alpha=weight / shares.count)
         for span in iterate(chunks(shares)):
-            seeds = {slot: weight * seed for slot, seed in shares.seeds(span).items()}
-            parts = placed(shares.backward.rows(seeds, iterate, layout.offsets), layout)
+            parts = placed(shares.rows(span, iterate), layout)
+            if weight != 1:
+                parts = {start: replace(p, left=weight * p.left) for start, p in parts.items()}
             count = shares.backward.count * length(span)
             yield SampleRows(self._operator.zeros(count, 0), layout.size, parts, common)
             del parts

@@ -11,9 +11,17 @@ from torch import Tensor
 from o2grad.linalg import kernels, seed_minor
 from o2grad.linalg.contract import BatchLayout, contract, contract_sparse, ordered_for
 from o2grad.linalg.seed_minor import is_seed_minor
+from o2grad.linalg.tiles import spans
 from o2grad.memory.limits import budgeted_limit
 from o2grad.operations.channels import own_copy, reordered, suits_channels_last
-from o2grad.operations.geometry import Geometry, convolve, convolve_seed_minor, correlate, tap_table
+from o2grad.operations.geometry import (
+    Geometry,
+    convolve,
+    convolve_seed_minor,
+    correlate,
+    correlate_each,
+    tap_table,
+)
 from o2grad.operations.layer import Grid, Layer, saved_input
 from o2grad.operations.linear import seeded_product
 from o2grad.operations.node_view import Instruction, NodeView
@@ -117,6 +125,9 @@ class Convolution(Layer):
         vars(self).pop("_delta_patches", None)
 
     def output_term(self, seeded: Tensor, samples: BatchLayout) -> Tensor:
+        is_used_once = len(seeded) == 1 and "patches" not in vars(self)
+        if is_used_once and 1 < samples.number == self.grid.items and not self.transposed:
+            return self._gradients_by_item(seeded[0]).unsqueeze(2)
         if self._unfolds(self.input, samples):
             self.patches = ordered_for(seeded, self.patches, samples)
             return contract(seeded, self.patches, samples)
@@ -133,6 +144,18 @@ class Convolution(Layer):
             product = self._correlate(seeded, self.delta[0], narrow=self.transposed)
             product = product[..., channels, :]
         return product.transpose(3, 4)
+
+    def _gradients_by_item(self, cotangent: Tensor) -> Tensor:
+        """``δ̇ aᵀ`` for each item, from patches that are so few at a time that they stay cached."""
+        items, positions, groups, _, fan_in = self.grid
+        narrow = cotangent.flatten(2).mT
+        most = budgeted_limit(tuning.tile_entries) // (positions * groups * fan_in)
+        return torch.cat(
+            [
+                correlate_each(narrow[s], self.input[s], self.geometry, groups)
+                for s in spans(0, items, most)
+            ]
+        )
 
     def _unfolds(self, image: Tensor, samples: BatchLayout) -> bool:
         """Whether to use the patches of `image`. `_correlate` needs none, but sums all samples."""

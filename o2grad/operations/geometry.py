@@ -79,6 +79,26 @@ def correlate(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> 
     return product
 
 
+def correlate_each(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> Tensor:
+    """`correlate` for each pair of images apart, as ``[image, group, channel, fan-in]``.
+
+    The patches have their channels innermost, so that copying them moves long runs.
+    """
+    count, axes = len(wide), len(geometry.kernel)
+    margins = [side for margin in reversed(geometry.padding) for side in (margin, margin)]
+    windows = F.pad(wide.movedim(1, -1), [0, 0, *margins])
+    for axis, (_, _, size, stride, _, dilation) in enumerate(zip(*geometry, strict=True), 1):
+        windows = windows.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    grouped = windows.unflatten(axes + 1, (groups, -1)).movedim((axes + 1, axes + 2), (1, -1))
+    patches = grouped.reshape(count * groups, math.prod(geometry.narrow), -1)
+    product = torch.bmm(narrow.reshape(count * groups, -1, patches.shape[1]), patches)
+    return (
+        product.unflatten(2, (math.prod(geometry.kernel), -1))
+        .mT.flatten(2)
+        .unflatten(0, (count, groups))
+    )
+
+
 def convolve_seed_minor(
     seeded: Tensor, weight: Tensor, geometry: Geometry, groups: int, widen: bool
 ) -> Tensor:

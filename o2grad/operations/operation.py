@@ -53,6 +53,8 @@ class Operation(ABC):
     """Whether it is linear around its input if it is not `curved`. ``x³`` at zero is not."""
     rearranges = False
     """Whether `push` only moves entries, so that it maps a view of a parameter to another."""
+    broadcast_delta: Tensor | None = None
+    """``δ``, if `bind` has kept it because an input is broadcast. That input has only its sum."""
     extra_flops = 0
     """The arithmetic of one push besides a pass over its values, for the cost model."""
     suits_seed_minor = True

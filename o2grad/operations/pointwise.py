@@ -200,6 +200,10 @@ class WeightedSum(Operation):
         # Broadcasting is what can mix entries. Without it, the count is zero: any number.
         self.independent_parts = int(any(given not in (None, shape) for given in shapes))
 
+    def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
+        self.broadcast_delta = deltas[0] if self.independent_parts else None
+        return super().bind(deltas, wanted)
+
     def push(self, tangents: Seeded) -> Seeded:
         result = None
         for tangent, weight in zip(tangents, self._weights, strict=True):
@@ -238,6 +242,7 @@ class Multiply(Operation):
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         if self.curved and deltas[0] is not None:
             self._delta = Factor(deltas[0][0])
+        self.broadcast_delta = deltas[0] if self.independent_parts else None
         return super().bind(deltas, wanted)
 
     def push(self, tangents: Seeded) -> Seeded:

@@ -42,6 +42,10 @@ class Permute(LinearMap):
         self._order = order
         self._inverse = sorted(range(len(order)), key=order.__getitem__)
 
+    def input_axis(self, axis: int) -> int:
+        """The input's axis that becomes this one of the output. Neither counts the seeds."""
+        return self._order[axis + 1] - 1
+
     def forward(self, tangent: Tensor) -> Tensor:
         return tangent.permute(self._order)
 

@@ -1,9 +1,14 @@
+import random
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from o2grad import O2Error, O2Model
+from o2grad.blocks import independence
+from o2grad.blocks.sample_axes import trace_samples
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact, flat
 from tests.helpers.zoo import Net
@@ -191,3 +196,54 @@ def test_bad_input():
         h.sample_gradients().gram(h.restrict("0").sample_gradients())
     with pytest.raises(O2Error, match=r"shape \(4,\)"):
         torch.ones(5) @ h.sample_gradients()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2, groups=2),
+        lambda: nn.Conv2d(4, 4, (2, 3), stride=(3, 1), padding=(0, 1), groups=4),
+        lambda: nn.Conv3d(4, 2, 2, padding=1, dilation=(1, 2, 1)),
+        lambda: nn.ConvTranspose2d(4, 2, 2, stride=2, groups=2),
+    ],
+)
+def test_convolutions(layer, tune):
+    tune(tile_entries=300)
+    out = (net := layer())(torch.randn(5, 4, *[6, 5, 3][: len(net.kernel_size)])).sin()
+    assert_finds(net, out.sum(), out.flatten(1).sum(1))
+
+
+def test_attention_needs_no_probe(monkeypatch):
+    monkeypatch.setattr(independence, "_codes", None)
+    out = (net := transformer())(torch.randint(6, (4, 4))).sin()
+    assert_finds(net, out.sum(), out.flatten(1).sum(1))
+
+
+def test_tracing_the_samples_agrees_with_the_probe(monkeypatch):
+    moves = [
+        lambda x, a, b: x.transpose(a, b),
+        lambda x, a, b: torch.stack(x.unbind(a), b),
+        lambda x, a, b: torch.cat(x.chunk(2, a)[::-1], a),
+        lambda x, a, b: x.softmax(a),
+        lambda x, a, b: x @ x.transpose(-1, -2),
+        lambda x, a, b: x.reshape(4, 2, 2).transpose(1, 2).reshape(2, 2, 2, 2),
+        lambda x, a, b: x * x.sum(a, keepdim=True),
+        lambda x, a, b: x.select(a, 0).unsqueeze(b).expand(2, 2, 2, 2),
+        lambda x, a, b: x + x.transpose(a, b),
+    ]
+    draw, proofs = random.Random(0), []
+
+    def trace(*arguments):
+        proofs.append(found := trace_samples(*arguments))
+        return found
+
+    monkeypatch.setattr(independence, "trace_samples", trace)
+    for _ in range(150):
+        x = (net := nn.Linear(3, 2))(torch.randn(2, 2, 2, 3))
+        for move in draw.choices(moves, k=3):
+            x = move(x, draw.randrange(4), draw.randrange(4)).tanh()
+        expected = [gradients_of(x.square().movedim(a, 0).flatten(1).sum(1), net) for a in (0, 1)]
+        with suppress(O2Error):
+            found = O2Model(net).hessian(x.square().sum()).sample_gradients().to_dense()
+            assert any(torch.allclose(found, each) for each in expected)
+    assert 20 < sum(map(bool, proofs)) < len(proofs) - 20
