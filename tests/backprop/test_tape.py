@@ -12,7 +12,7 @@ from o2grad import O2Model
 from o2grad.backprop import derived
 from o2grad.blocks.plan import SeedPlan
 from o2grad.memory.meter import bytes_held
-from tests.helpers.oracle import assert_every_read_exact, assert_exact, flat, watched
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, flat, watched, without_cudnn
 from tests.helpers.tapes import tape_of
 from tests.helpers.zoo import Net, bumpy, shake
 
@@ -68,7 +68,8 @@ NETS = {
 @pytest.mark.parametrize("name", NETS)
 def test_the_calls_add_up_to_the_gradient(name):
     net = shake(NETS[name]())
-    loss, parameters = net(torch.randn(3, 2, 4)).sin().sum(), list(net.parameters())
+    with without_cudnn():
+        loss, parameters = net(torch.randn(3, 2, 4)).sin().sum(), list(net.parameters())
     tape = tape_of(loss, net)
     expected = flat(torch.autograd.grad(loss, parameters), parameters)
     assert_exact(gradient_from_calls(tape, parameters), expected)

@@ -14,6 +14,7 @@ from tests.helpers.oracle import (
     assert_exact,
     assert_spectrum_exact,
     watched,
+    without_cudnn,
 )
 from tests.helpers.tapes import generic_parameters, plan_of, trainable
 from tests.helpers.zoo import Net, bumpy, frozen, last_state, shake
@@ -200,6 +201,7 @@ PARTLY_GENERIC = {
 
 
 @pytest.mark.parametrize("name", STACKED | PARTLY_GENERIC)
+@without_cudnn()
 def test_recurrence(name, every_strategy, tmp_path):
     cases = STACKED | PARTLY_GENERIC
     net, x = shake(cases[name]()), torch.randn(STEPS, 3, 2)

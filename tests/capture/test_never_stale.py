@@ -97,7 +97,9 @@ def state(model):
     return [t.clone() for t in model.state_dict().values()], gradients, modes, torch.get_rng_state()
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change", [pytest.param(c, marks=[pytest.mark.cpu] if "NumPy" in c else []) for c in CHANGES]
+)
 @pytest.mark.parametrize("net", NETS)
 def test_read_after_a_change(net, change):
     model, x, y = O2Model(NETS[net](), nn.MSELoss()), torch.randn(6, 3), torch.randn(6, 2)

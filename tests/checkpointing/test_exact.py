@@ -50,7 +50,10 @@ def derivatives(net, inputs, order, loss=loss_of):
 
 
 def assert_same(lean, plain, inputs, order, loss=loss_of, tolerance=1e-10):
-    actual, expected = (derivatives(net, inputs, order, loss) for net in (lean, plain))
+    actual = derivatives(lean, inputs, order, loss)
+    # On a device's thread, PyTorch's own double backward fails on views that are written in place.
+    with torch.autograd.set_multithreading_enabled(False):
+        expected = derivatives(plain, inputs, order, loss)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from o2grad import O2Error, O2Model
 from tests.helpers import zoo
 from tests.helpers.jacobians import hessian_by, jacobian
-from tests.helpers.oracle import assert_exact, assert_spectrum_exact
+from tests.helpers.oracle import assert_exact, assert_spectrum_exact, without_cudnn
 from tests.helpers.zoo import SOUND, after_backward
 
 MSE = nn.MSELoss()
@@ -24,7 +24,7 @@ def reference(net, loss_of, output):
 def test_zoo(name, every_strategy):
     net, criterion, inputs, target = zoo.CASES[name]()
     torch.manual_seed(0)
-    with sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH), without_cudnn():
         output = net(*inputs)
     if isinstance(output, dict):
         expected = reference(net, lambda o: criterion({"logits": o}, target), output["logits"])

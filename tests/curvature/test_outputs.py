@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from o2grad import O2Error, O2Model
 from tests.helpers import zoo
 from tests.helpers.jacobians import hessian_by
-from tests.helpers.oracle import assert_exact
+from tests.helpers.oracle import assert_exact, without_cudnn
 from tests.helpers.zoo import SOUND, after_backward
 
 MSE = nn.MSELoss()
@@ -24,7 +24,11 @@ def by_outputs(net, layer, compute_loss):
         shifts.append(torch.zeros_like(output, requires_grad=True))
         return output + shifts[-1]
 
-    with net.get_submodule(layer).register_forward_hook(shift), sdpa_kernel(SDPBackend.MATH):
+    with (
+        net.get_submodule(layer).register_forward_hook(shift),
+        sdpa_kernel(SDPBackend.MATH),
+        without_cudnn(),
+    ):
         torch.manual_seed(0)
         loss = compute_loss()
         return hessian_by(loss, shifts.copy())

@@ -201,9 +201,9 @@ def _reshaped_in_place(h):
 
 
 def _through_numpy(h):
-    mask = torch.zeros_like(h)
+    mask = torch.zeros_like(h, device="cpu")
     mask.numpy()[:, 1:] = 2
-    return (h * mask).sin()
+    return (h * mask.to(h.device)).sin()
 
 
 def _through_data(h):

@@ -8,7 +8,7 @@ import torch
 from o2grad import O2Error, O2Model, check
 from o2grad.state.containers import replace
 from tests.helpers import zoo
-from tests.helpers.oracle import assert_every_read_exact, assert_exact
+from tests.helpers.oracle import assert_every_read_exact, assert_exact, without_cudnn
 from tests.helpers.zoo import SOUND, after_backward
 
 
@@ -55,7 +55,8 @@ def test_hessian_taken_before_a_plain_backward(name):
     expected = zoo.reference(name)
     net, criterion, inputs, target = zoo.CASES[name]()
     torch.manual_seed(0)
-    loss = criterion(net(*inputs), target)
+    with without_cudnn():
+        loss = criterion(net(*inputs), target)
     hessian = O2Model(net).hessian(loss)
     loss.backward()
     for parameter in net.parameters():
