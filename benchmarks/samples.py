@@ -28,16 +28,25 @@ def compare(name):
     net, x, y = real_size.MODELS[name]()
     model = O2Model(net, F.cross_entropy)
 
-    def ours():
-        return model.hessian(model.criterion(model(x), y)).sample_gradients().norms()
-
-    torch.testing.assert_close(ours(), by_vmap(net, x, y), rtol=1e-3, atol=0)
-    jobs = ours, lambda: by_vmap(net, x, y), lambda: real_size.gradient(net, x, y)
-    seconds, theirs, gradient = interleaved_seconds(*jobs, patience=5)
+    loss = model.criterion(model(x), y)
+    h = model.hessian(loss)
+    ours = {
+        "from a Hessian": lambda: h.sample_gradients().norms(),
+        "from a loss": lambda: model.hessian(loss).sample_gradients().norms(),
+        "from the input": lambda: (
+            model.hessian(model.criterion(model(x), y)).sample_gradients().norms()
+        ),
+    }
+    torch.testing.assert_close(h.sample_gradients().norms(), by_vmap(net, x, y), rtol=1e-3, atol=0)
+    baselines = lambda: by_vmap(net, x, y), lambda: real_size.gradient(net, x, y)
+    *seconds, theirs, gradient = interleaved_seconds(*ours.values(), *baselines, patience=6)
     print(
-        f"{name}: {1e3 * seconds:.0f} ms from the input on, which is {seconds / gradient:.2f} "
-        f"gradients and {theirs / seconds:.2f}× as fast as vmap(grad)"
+        f"{name}: a gradient {1e3 * gradient:.0f} ms, vmap(grad) {theirs / gradient:.2f} gradients"
     )
+    for start, each in zip(ours, seconds, strict=True):
+        print(
+            f"  {start}: {each / gradient:.2f} gradients, {theirs / each:.2f}× vmap(grad)'s speed"
+        )
 
 
 def norms(_):

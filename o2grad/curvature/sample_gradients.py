@@ -20,7 +20,7 @@ from o2grad.errors import O2Error, require_finite
 from o2grad.linalg.outer_sums import OuterSums
 from o2grad.linalg.sample_rows import SampleRows, inner_products
 from o2grad.linalg.tiles import length
-from o2grad.memory import allocation
+from o2grad.memory import allocation, heap
 from o2grad.memory.budget import DryRun
 from o2grad.memory.meter import bytes_held
 from o2grad.state.modes import exact_arithmetic
@@ -218,6 +218,7 @@ class SampleGradients:
         tried: Callable[[SampleRows], object] | None = None,
     ) -> Iterator[tuple[slice, T]]:
         """What `read` makes of each run of rows. A budget measures that, or what is `tried`."""
+        heap.keep_temporaries_mapped()
         operator, stop = operator or self._operator, 0
         with operator.tapes(self._dry_run(tried or read)) as tapes:
             for tape, weight in tapes:

@@ -166,6 +166,9 @@ class OuterSums:
     def sample_grams(self) -> Tensor:
         """The inner products among each sample's own rows, as ``[n, c, d]``."""
         samples, seeds, channels, locations, columns, is_scaled = self.shape
+        if columns == seeds == locations == 1 and not is_scaled:
+            norms = torch.linalg.vector_norm(self.left, dim=2) * self.right
+            return norms.square_()
         if locations == 1:
             squares = self.right.square()
             if self.scale is None:

@@ -150,12 +150,11 @@ class Convolution(Layer):
         items, positions, groups, _, fan_in = self.grid
         narrow = cotangent.flatten(2).mT
         most = budgeted_limit(tuning.tile_entries) // (positions * groups * fan_in)
-        return torch.cat(
-            [
-                correlate_each(narrow[s], self.input[s], self.geometry, groups)
-                for s in spans(0, items, most)
-            ]
-        )
+        result = narrow.new_empty(items, groups, self.grid.channels, fan_in)
+        for span in spans(0, items, most):
+            product = correlate_each(narrow[span], self.input[span], self.geometry, groups)
+            result[span].view(product.shape).copy_(product)
+        return result
 
     def _unfolds(self, image: Tensor, samples: BatchLayout) -> bool:
         """Whether to use the patches of `image`. `_correlate` needs none, but sums all samples."""

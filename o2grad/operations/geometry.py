@@ -80,7 +80,7 @@ def correlate(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> 
 
 
 def correlate_each(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int) -> Tensor:
-    """`correlate` for each pair of images apart, as ``[image, group, channel, fan-in]``.
+    """`correlate` for each pair of images apart, as ``[image · group, narrow, wide, tap]``.
 
     The patches have their channels innermost, so that copying them moves long runs.
     """
@@ -92,11 +92,7 @@ def correlate_each(narrow: Tensor, wide: Tensor, geometry: Geometry, groups: int
     grouped = windows.unflatten(axes + 1, (groups, -1)).movedim((axes + 1, axes + 2), (1, -1))
     patches = grouped.reshape(count * groups, math.prod(geometry.narrow), -1)
     product = torch.bmm(narrow.reshape(count * groups, -1, patches.shape[1]), patches)
-    return (
-        product.unflatten(2, (math.prod(geometry.kernel), -1))
-        .mT.flatten(2)
-        .unflatten(0, (count, groups))
-    )
+    return product.unflatten(2, (math.prod(geometry.kernel), -1)).mT
 
 
 def convolve_seed_minor(

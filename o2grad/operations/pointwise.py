@@ -1,5 +1,6 @@
 """Operations that treat each entry on its own."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -47,8 +48,19 @@ def _silu(_: Node, x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * off).add_(1).mul_(on), (off - on).mul_(x).add_(2).mul_(on).mul_(off)
 
 
-# ``f'`` and ``f''`` from the input, where PyTorch's ``1 - sigmoid(x)`` loses a tail.
-_BY_INPUT = {
+def _gelu(node: Node, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    if internals.saved(node, "approximate") != "none":
+        return None
+    exponent = torch.addcmul(x.new_zeros(()), x, x, value=-1 / 2)
+    density, scale = exponent.exp(), (2 * math.pi) ** -0.5
+    slope = (x * -(2**-0.5)).erfc_().mul_(1 / 2).addcmul_(x, density, value=scale)
+    return slope, density.addcmul_(density, exponent).mul_(2 * scale)
+
+
+# ``f'`` and ``f''`` from the input, where PyTorch's ``1 - sigmoid(x)`` loses a tail, or its
+# derivative takes many more passes.
+_BY_INPUT: dict[str, Callable[[Node, Tensor], tuple[Tensor, Tensor] | None]] = {
+    "GeluBackward0": _gelu,
     "SoftplusBackward0": _softplus,
     "LogSigmoidBackward0": _log_sigmoid,
     "SiluBackward0": _silu,
@@ -172,8 +184,8 @@ class Pointwise(Operation):
                 return first, ratio.mul_(first).mul_(delta)
             if closed_form := _BY_INPUT.get(kind(self._node)):
                 x = internals.saved(self._node, "self").detach()
-                first, second = closed_form(self._node, in_order_of(delta, x))
-                return first, second.mul_(delta)
+                if found := closed_form(self._node, in_order_of(delta, x)):
+                    return found[0], found[1].mul_(delta)
         with torch.set_grad_enabled(not self._piecewise_linear):
             slope = backward_through(self._node, [delta.new_ones(delta.shape)])[self._index]
         assert slope is not None
