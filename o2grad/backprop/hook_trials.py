@@ -50,7 +50,7 @@ class HookTrial:
         If a parameter `is_any_unused`, a hook elsewhere in the graph may be what trains it.
         """
         edges = [behind(root.edge[:2]) or root.edge[:2] for root in roots]
-        nodes = self._inside
+        nodes, is_any_unused = self._inside, is_any_unused and not self._have_fired
         if is_any_unused:
             nodes = dict.fromkeys(forward_order(node for node, _ in edges))
         is_hooked = hooks.may_be_hooked(nodes)
@@ -151,7 +151,7 @@ def _nudged(gradients: Gradients) -> tuple[Tensor | None, ...]:
     """Copies that lie a little way off, and are the same each time."""
 
     def nudge(gradient: Tensor) -> Tensor:
-        largest = gradient.abs().max().item() if gradient.numel() else 0
+        largest = gradient.abs().nan_to_num(0, 0).max().item() if gradient.numel() else 0
         noise = torch.empty(gradient.shape, dtype=gradient.dtype, device=gradient.device)
         noise.uniform_(-1, 1, generator=torch.Generator(gradient.device).manual_seed(0))
         return noise.mul_(_NUDGE * largest or _NUDGE_AT_ZERO).add_(gradient)
@@ -162,4 +162,5 @@ def _nudged(gradients: Gradients) -> tuple[Tensor | None, ...]:
 def _differ(old: Tensor | None, new: Tensor | None) -> bool:
     if old is None or new is None:
         return old is not None
-    return bool((new - old).norm() > 16 * torch.finfo(old.dtype).eps * old.norm())
+    old, new = old.where(is_finite := old.isfinite(), 0), new.where(is_finite, 0)
+    return not (new - old).norm() <= 16 * torch.finfo(old.dtype).eps * old.norm()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from o2grad import internals
-from o2grad.capture import scaler, spent
+from o2grad.capture import resizing, scaler, spent
 from o2grad.capture.backward import backward
 from o2grad.capture.predictions import CriterionCall
 from o2grad.capture.record import Watcher
@@ -23,6 +23,8 @@ _LOSS_OPTIONS = ("reduction", "weight", "pos_weight", "ignore_index", "label_smo
 OF_A_LAYER = ("weight", "bias", "reset_parameters", "reset_running_stats")
 """Wrappers hide these, or a loop over ``modules()`` that finds layers by them would act twice."""
 
+_eagerly: Callable[[Callable[..., Any]], Callable[..., Tensor]] = torch.compiler.disable
+
 
 class WatchedLoss(Tensor):
     """A loss, or a result of arithmetic on one, whose `backward` keeps the graph readable.
@@ -33,6 +35,8 @@ class WatchedLoss(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() and internals.compiles_plainly():
+            return _eagerly(cls.__torch_function__)(func, types, args, kwargs)
         kwargs = kwargs or {}
         with internals.plain_tensors():
             if func is Tensor.backward:
@@ -99,6 +103,8 @@ def check_loss(loss: Any) -> None:
 
 def watch(loss: Tensor, watcher: Watcher) -> Tensor:
     """`loss`, watched by `watcher`. A leaf, a view or another subclass is copied first."""
+    if _leaves_compiler(watcher):
+        return _eagerly(watch)(loss, watcher)
     if not watcher.takes_loss():
         return loss
     with internals.plain_tensors():
@@ -110,6 +116,14 @@ def watch(loss: Tensor, watcher: Watcher) -> Tensor:
             loss = loss.clone()
         _mark(loss, watcher)
         return loss
+
+
+def _leaves_compiler(watcher: Watcher) -> bool:
+    """Whether to break a compiled graph for the loss: the eager backend's nodes can be read."""
+    if not (torch.compiler.is_dynamo_compiling() and watcher.is_on):
+        return False
+    resizing.check_all()
+    return torch.is_grad_enabled() and internals.compiles_plainly()
 
 
 def _mark(loss: Tensor, watcher: Watcher) -> None:
@@ -200,6 +214,8 @@ class O2Loss(nn.Module):
             O2Error: If there is no criterion.
         """
         function = self._require()
+        if self._watcher is not None and _leaves_compiler(self._watcher):
+            return _eagerly(O2Loss.forward)(self, *args, **kwargs)
         if self._watcher is None or not self._watcher.takes_loss():
             return function(*args, **kwargs)
         with internals.plain_tensors():

@@ -109,7 +109,6 @@ class Watcher:
         """Whether to watch a loss now. A compiled one cannot be read, so its graph stays whole."""
         if self.is_on and torch.compiler.is_dynamo_compiling():
             self._saw_compiled_loss = True
-            resizing.check_all()
             return False
         return self.enabled
 

@@ -65,13 +65,24 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+def run_while_compiling(function: Callable[[], T]) -> Callable[[], T]:
     """Have `torch.compile` run `function` as it traces a call, and leave it out of the graph.
 
     The public `assume_constant_result` does the same, but imports the compiler, which is slow.
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@run_while_compiling
+def compiles_plainly() -> bool:
+    """Whether the running `torch.compile` has ``backend="eager"``, and may break its graph."""
+    try:
+        tracer = sys.modules["torch._dynamo"].symbolic_convert.InstructionTranslator.current_tx()
+        must_be_whole = tracer.one_graph or tracer.error_on_graph_break
+        return not must_be_whole and tracer.output.compiler_fn.__name__ == "eager"
+    except (AttributeError, KeyError):
+        return False
 
 
 def is_traced() -> bool:

@@ -146,6 +146,33 @@ def test_a_compiled_step_is_the_plain_one(with_backward):
     assert_exact(model.get_hessian(), 2 * expected)
 
 
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+@pytest.mark.parametrize("with_backward", [False, True])
+@pytest.mark.parametrize("own", [False, True], ids=["criterion", "watch"])
+def test_a_step_with_the_eager_backend_is_read(own, with_backward):
+    def step(x, y):
+        loss = model.watch(F.mse_loss(model(x), y)) if own else model.criterion(model(x), y)
+        loss = 2 * loss
+        if with_backward:
+            loss.backward()
+            optimizer.step()
+        return loss
+
+    model, x, y, expected = setting()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    torch.compiler.reset()
+    whole = torch.compile(step, backend="eager")
+    for stance in ("default", "default", "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            whole(x, y) if with_backward else whole(x, y).backward()
+        assert_exact(model.get_hessian(), 2 * expected)
+    if not with_backward:
+        torch.compiler.reset()
+        torch.compile(step, backend="eager", fullgraph=True)(x, y).backward()
+        with pytest.raises(O2Error, match="force_eager"):
+            model.get_hessian()
+
+
 def lazy_net():
     return nn.Sequential(nn.LazyConv1d(2, 2), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(2))
 
