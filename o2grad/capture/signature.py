@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from o2grad import internals
+
 CACHE = "_forward_function"
 """The attribute in which a wrapper keeps its function. It must go when the net is replaced."""
-_EXPORTERS = ("torch.export", "torch._export", "torch._dynamo")
 
 
 class NetsSignature:
@@ -65,7 +66,7 @@ def _is_exported_for_varargs(caller: FrameType, wrapper: nn.Module) -> bool:
 
     Those must follow the signature. Programs have them for either, so it follows them instead.
     """
-    if not caller.f_globals.get("__name__", "").startswith(_EXPORTERS):
+    if not caller.f_globals.get("__name__", "").startswith(internals.EXPORTERS):
         return False
     frames = (frame for frame, _ in traceback.walk_stack(caller))
     call = next((f.f_locals for f in frames if f.f_code is torch.export.export.__code__), {})

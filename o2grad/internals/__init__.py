@@ -9,6 +9,7 @@ from o2grad.internals.backends import (
 from o2grad.internals.engine import BackwardListener
 from o2grad.internals.hooks import Hook, functions_behind, tensor_hooks
 from o2grad.internals.modes import (
+    EXPORTERS,
     all_keywords,
     backward_keeps_graph,
     bare_operators,
@@ -88,6 +89,7 @@ from o2grad.internals.tensors import (
 )
 
 __all__ = [
+    "EXPORTERS",
     "BackwardListener",
     "ChannelNorm",
     "Hook",

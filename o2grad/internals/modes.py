@@ -12,6 +12,9 @@ from o2grad.internals.nodes import Node
 
 T = TypeVar("T")
 
+EXPORTERS = tuple(f"torch.{name}" for name in ("export", "_export", "_dynamo"))
+"""The packages whose code looks at a module's signature during `torch.export.export`."""
+
 
 def plain_tensors() -> AbstractContextManager[Any]:
     """A context in which tensor subclasses behave as plain tensors."""
