@@ -32,6 +32,8 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.poisson
+	$(BIN)/python -m benchmarks.inference
+	$(BIN)/python -m benchmarks.approximations
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.spectrum
@@ -40,9 +42,9 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.dynamics
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
 
-bench-peers: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[peers]"
-	$(BIN)/python -m benchmarks.peers
+bench-peers: .venv/peers/installed
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.peers_kronecker
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.peers
 
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
@@ -53,6 +55,12 @@ support: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The peers get a folder of their own, since opt_einsum would change torch.einsum in the tests.
+.venv/peers/installed: .venv/installed benchmarks/peers.txt
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement benchmarks/peers.txt
+	touch $@
 
 .venv/installed: EXTRA := dev
 .venv-demo/installed: EXTRA := demo

@@ -1,6 +1,6 @@
 """Time top eigenpairs beside curvlinops, and the exact diagonal beside BackPACK.
 
-It needs the `peers` extra.
+It needs the packages in `peers.txt`, which `make bench-peers` installs.
 """
 
 import argparse
