@@ -15,6 +15,7 @@ from o2grad.backprop.tape import ParameterSlice
 from o2grad.blocks.loss_columns import LossColumns, chunks
 from o2grad.blocks.sample_backward import Iterate
 from o2grad.blocks.sites import Site
+from o2grad.linalg import kernels
 from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.kronecker import Place, Product, trace_of
 from o2grad.linalg.outer_sums import OuterSums
@@ -85,7 +86,7 @@ class FactorSums:
 
         def observe(site: Site, delta: Tensor) -> None:
             if own := [use for use in uses[site] if not use.is_exact]:
-                squares = _squares(delta.flatten(0, 2), own[0].outputs_are_diagonal)
+                squares = _squares(delta, own[0].outputs_are_diagonal)
                 for use in own:
                     self[use].outputs.add_(squares.to(self._like), alpha=weight)
 
@@ -141,7 +142,7 @@ class FactorSums:
             counts = site.layer.output_term(ones, BatchLayout.single(grid.items))
             sums.inputs.add_(counts.reshape(1, -1).to(self._like))
         else:
-            patches = site.layer.unfold(slice(0, grid.fan_in)).flatten(0, 1)
+            patches = site.layer.unfold(slice(0, grid.fan_in))
             sums.inputs.add_(_squares(patches, use.inputs_are_diagonal).to(self._like))
 
     def _add_exact(self, parameter: int, rows: OuterSums, weight: float) -> None:
@@ -196,20 +197,27 @@ def _place(part: ParameterSlice) -> tuple[Place, bool]:
 
 
 def _squares(vectors: Tensor, is_diagonal: bool) -> Tensor:
-    """``Σ v vᵀ`` by group for `vectors` ``[·, g, i]``: its diagonal, or else its lower triangle."""
+    """``Σ v vᵀ`` by group for `vectors` ``[…, g, i]``: its diagonal, or else its lower triangle."""
+    *leading, groups, size = vectors.shape
+    # The order of the sum is free, and in that of the memory it seldom needs a copy.
+    order = sorted(range(len(leading)), key=lambda axis: (leading[axis] > 1, -vectors.stride(axis)))
+    vectors = vectors.permute(*order, -2, -1)
     if is_diagonal:
-        return vectors.square().sum(0)
-    by_group, size = vectors.transpose(0, 1), vectors.shape[2]
+        return vectors.flatten(0, -3).square().sum(0)
+    if vectors.stride(-3) == 1 and vectors.shape[-3] >= size and groups == 1:
+        images = vectors.flatten(0, -4)[:, :, 0]  # Each has its pixels innermost.
+        return (images.mT @ images).sum(0, keepdim=True)
+    by_group = vectors.flatten(0, -3).transpose(0, 1)
     if size < 2 * tuning.triangle_rows:
         return by_group.mT @ by_group
-    squares = vectors.new_zeros(vectors.shape[1], size, size)
-    for rows in spans(0, size, max(tuning.triangle_rows, size // 4)):
+    squares = vectors.new_zeros(groups, size, size)
+    for rows in spans(0, size, max(tuning.triangle_rows, size // 8)):
         squares[:, rows, : rows.stop] = by_group[..., rows].mT @ by_group[..., : rows.stop]
     return squares
 
 
 def _symmetric(factor: Tensor) -> Tensor:
-    return factor if factor.ndim == 2 else factor.tril() + factor.tril(-1).mT
+    return factor if factor.ndim == 2 else factor.tril().add_(kernels.transposed(factor.tril(-1)))
 
 
 def _one_product(pairs: list[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ Sending them back gives the Gauss-Newton matrix as a sum of squares. Each seed h
 every sample that the backward pass can keep apart.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -16,7 +16,9 @@ from o2grad.blocks.curvature_seeds import CurvatureSeeds, CurvedSteps
 from o2grad.blocks.injections import Injection, loss_injections, loss_steps
 from o2grad.blocks.loss_terms import Layouts
 from o2grad.blocks.sample_backward import SampleBackward, value_site
+from o2grad.blocks.sites import Site
 from o2grad.errors import O2Error
+from o2grad.linalg.contract import BatchLayout
 from o2grad.linalg.tiles import consecutive, length, spans
 from o2grad.memory import allocation
 from o2grad.memory.limits import budgeted_limit
@@ -60,8 +62,11 @@ def chunks(columns: LossColumns, parameters: Collection[int] | None = None) -> I
     return progress.track(spans(0, columns.passes, min(most, 4 * backward.chunk)))
 
 
-def exact_columns(tape: Tape, parameters: set[int]) -> ExactColumns | None:
-    """The columns of a tape's Gauss-Newton part by some `parameters`; `None` if that is zero."""
+def exact_columns(tape: Tape, parameters: set[int], *, are_mixed: bool) -> ExactColumns | None:
+    """The columns of a tape's Gauss-Newton part by some `parameters`; `None` if that is zero.
+
+    If they `are_mixed` into a few passes, their number matters less than the time to find them.
+    """
     curved = CurvedSteps(gauss_newton(tape), parameters)
     if not curved.all:
         return None
@@ -70,7 +75,7 @@ def exact_columns(tape: Tape, parameters: set[int]) -> ExactColumns | None:
     slots = {injection.slot for injection in injections}
     is_whole = covered == curved.all and len(slots) == len(injections)
     if is_whole and all(injection.is_positive() for injection in injections):
-        return _KnownRoots(curved, injections)
+        return _KnownRoots(curved, injections, prefers_proof=are_mixed)
     return _DenseRoot(curved)
 
 
@@ -95,9 +100,9 @@ class SampledColumns:
 class _KnownRoots:
     """The columns for curvature whose square root is known, as that of a cross-entropy is."""
 
-    def __init__(self, curved: CurvedSteps, injections: list[Injection]) -> None:
+    def __init__(self, curved: CurvedSteps, injections: list[Injection], prefers_proof: bool) -> None:
         self._tape, self._injections = curved.tape, injections
-        self._separate(curved)
+        self.backward, self.layouts = self._separated(curved, prefers_proof)
         self._places = consecutive([layout.locations(1) for layout in self.layouts.values()])
         self.passes = self._places[-1].stop
 
@@ -115,19 +120,33 @@ class _KnownRoots:
             values[slot] = noise.reshape(len(weights), *self._tape.types[slot].shape)
         return values
 
-    def _separate(self, curved: CurvedSteps) -> None:
-        """Find the most samples that interact neither in a root nor on the way to it."""
+    def _separated(self, curved: CurvedSteps, prefers_proof: bool) -> tuple[SampleBackward, Layouts]:
+        """The most samples that interact neither in a root nor on the way to it.
+
+        If it `prefers_proof`, it takes fewer where that spares the probes: on a transformer,
+        finding that the tokens interact takes six backward passes.
+        """
+        if prefers_proof:
+            for backward, roots in self._guesses(curved):
+                is_proved = backward.count > 1 and backward.surely_separates(roots)
+                if is_proved and backward.separates(roots):
+                    return backward, {root.output: layout for root, layout in roots.items()}
+        return next(
+            (backward, {root.output: layout for root, layout in roots.items()})
+            for backward, roots in self._guesses(curved)
+            if backward.separates(roots)
+        )
+
+    def _guesses(self, curved: CurvedSteps) -> Iterator[tuple[SampleBackward, dict[Site, BatchLayout]]]:
+        """Where the samples may lie without cutting a root's fibres, from the most down to one."""
         slots = [injection.slot for injection in self._injections]
         roots = [value_site(self._tape, slot) for slot in slots]
         widths = [1 if each.bases is None else each.bases.shape[1] for each in self._injections]
         for count in curved.plausible_counts(slots):
-            self.backward = SampleBackward(self._tape, curved.steps, curved.sites, slots, count)
+            backward = SampleBackward(self._tape, curved.steps, curved.sites, slots, count)
             for layouts in zip(*(root.layouts(count) for root in roots), strict=False):
-                if any(each.inner % width for each, width in zip(layouts, widths, strict=True)):
-                    continue
-                if self.backward.separates(dict(zip(roots, layouts, strict=True))):
-                    self.layouts = dict(zip(slots, layouts, strict=True))
-                    return
+                if not any(each.inner % width for each, width in zip(layouts, widths, strict=True)):
+                    yield backward, dict(zip(roots, layouts, strict=True))
 
 
 class _DenseRoot:

@@ -21,6 +21,7 @@ from torch import Tensor
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, connect
 from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.independence import probe, shares_no_item
+from o2grad.blocks.sample_axes import trace_samples
 from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.linalg.outer_sums import OuterSums, RowShape
@@ -173,6 +174,13 @@ class SampleBackward:
         found = probe(self._tape, self._steps, roots, targets, backward=True)
         self._layouts = found or {}
         return found is not None
+
+    def surely_separates(self, roots: Mapping[Site, BatchLayout]) -> bool:
+        """Whether the operations alone show that `separates` holds, which then takes no probe."""
+        targets = [*self._sites, *self._borders.values()]
+        return self.may_separate and (
+            trace_samples(self._tape, self._sweep.steps, roots, targets) is not None
+        )
 
     @property
     def broadcasts_samples(self) -> bool:

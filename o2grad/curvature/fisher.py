@@ -35,7 +35,7 @@ class Squares(NamedTuple):
         """The vectors of one tape of `weighted`, for some `parameters`, if there are any."""
         if self.kind == "empirical":
             return Shares(tape, parameters)
-        exact = exact_columns(tape, parameters)
+        exact = exact_columns(tape, parameters, are_mixed=self.kind == "sampled")
         if self.kind == "exact" or exact is None:
             return exact
         # A loader's tape has the loader's identity, and then its place there.

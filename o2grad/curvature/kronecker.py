@@ -14,7 +14,7 @@ from o2grad.curvature.arguments import as_columns, as_rows, finite
 from o2grad.curvature.inverse import SignedLog
 from o2grad.curvature.spectrum import Function, evaluate, without_overflow
 from o2grad.errors import O2Error
-from o2grad.linalg.kronecker import Eigenbasis, Product, multiplied, trace_of
+from o2grad.linalg.kronecker import Eigenbasis, Product, decomposed, multiplied, trace_of
 from o2grad.linalg.minres import InverseRoot
 from o2grad.linalg.sample_rows import SampleRows
 from o2grad.linalg.wide import widened
@@ -196,7 +196,7 @@ class Kronecker:
     def _eigenpairs(self) -> tuple[Eigenbasis, Tensor]:
         """The eigenvectors, and each one's eigenvalue in the place of its coordinate."""
         with exact_arithmetic(self._like.device), torch.inference_mode(False):
-            pairs = [block.decomposed() for block in self._blocks.values()]
+            pairs = list(decomposed(self._blocks.values()))
             values = multiplied([values for _, values in pairs], self._covered[None])[0]
         return Eigenbasis([vectors for vectors, _ in pairs]), values
 

@@ -4,7 +4,8 @@ In shapes, `g` is a block's group, `r` its row and `c` its column. Vectors are t
 """
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from torch import Tensor
 
 from o2grad.linalg import eigen
 from o2grad.linalg.outer_sums import OuterSums
+
+# How many of the last factors a new one is compared with, before it is decomposed.
+_RECENT_FACTORS = 6
+
+_Eigenpairs = tuple[Tensor | None, Tensor | None]
 
 
 class Place(NamedTuple):
@@ -53,11 +59,6 @@ class Product(NamedTuple):
         if self.rows is not None:
             x = x * self.rows.unsqueeze(2) if self.rows.ndim == 2 else _times(x.mT, self.rows).mT
         view.copy_(x.reshape(view.shape))
-
-    def decomposed(self) -> tuple["Product", "Product"]:
-        """The eigenvectors, and the eigenvalues as diagonal factors."""
-        (rows, row_values), (columns, column_values) = map(_decomposed, self[1:])
-        return Product(self.place, rows, columns), Product(self.place, row_values, column_values)
 
 
 class Eigenbasis:
@@ -108,6 +109,29 @@ class Eigenbasis:
         )
 
 
+def decomposed(blocks: Iterable[Product]) -> Iterator[tuple[Product, Product]]:
+    """Each block's eigenvectors, and its eigenvalues as diagonal factors."""
+    # A bias repeats a factor of its weight, and attention's projections share one of theirs.
+    recent = deque[tuple[Tensor, _Eigenpairs]](maxlen=_RECENT_FACTORS)
+
+    def decompose(factor: Tensor | None) -> _Eigenpairs:
+        if factor is None or factor.ndim == 2:
+            return None, factor
+        if factor.shape[1] == 1:
+            return None, factor[:, 0]
+        for earlier, found in recent:
+            if torch.equal(earlier, factor):
+                return found
+        values, vectors = eigen.eigh(factor)
+        found = vectors, values.clamp_(min=0)  # A sum of squares is negative only by rounding.
+        recent.append((factor, found))
+        return found
+
+    for place, *factors in blocks:
+        (rows, row_values), (columns, column_values) = map(decompose, factors)
+        yield Product(place, rows, columns), Product(place, row_values, column_values)
+
+
 def multiplied(blocks: Sequence[Product], vectors: Tensor) -> Tensor:
     """A copy of the `vectors` in which each block has multiplied its own entries."""
     result = vectors.clone(memory_format=torch.contiguous_format)
@@ -129,12 +153,3 @@ def _times(x: Tensor, factor: Tensor) -> Tensor:
 
 def _transposed(block: Product) -> Product:
     return Product(block.place, *(None if q is None else q.mT for q in block[1:]))
-
-
-def _decomposed(factor: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    if factor is None or factor.ndim == 2:
-        return None, factor
-    if factor.shape[1] == 1:
-        return None, factor[:, 0]
-    values, vectors = eigen.eigh(factor)
-    return vectors, values.clamp_(min=0)  # A sum of squares is negative only by rounding.
