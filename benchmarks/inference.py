@@ -66,7 +66,9 @@ def resnet_job():
 
 def resnet(arguments):
     fit, predict, peak = in_fresh_process(resnet_job)
-    print(f"resnet20: fit on 16 images {fit:.1f} s, predict 256 {predict:.1f} s, {peak / 1e9:.2f} GB")
+    print(
+        f"resnet20: fit on 16 images {fit:.1f} s, predict 256 {predict:.1f} s, {peak / 1e9:.2f} GB"
+    )
 
 
 def tied_gpt():

@@ -94,7 +94,9 @@ def posterior_sides(size, noise, tests):
             laplace.fit(loader)
             results = [laplace.log_marginal_likelihood()]
             # It holds the Jacobians of all inputs that it gets at once, and is fastest with few.
-            pieces = [laplace._glm_predictive_distribution(p)[1] for p in x[:tests].split(8) if tests]
+            pieces = [
+                laplace._glm_predictive_distribution(p)[1] for p in x[:tests].split(8) if tests
+            ]
             return [*results, torch.cat(pieces)] if tests else results
 
         def ours():

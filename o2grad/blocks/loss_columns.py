@@ -100,7 +100,9 @@ class SampledColumns:
 class _KnownRoots:
     """The columns for curvature whose square root is known, as that of a cross-entropy is."""
 
-    def __init__(self, curved: CurvedSteps, injections: list[Injection], prefers_proof: bool) -> None:
+    def __init__(
+        self, curved: CurvedSteps, injections: list[Injection], prefers_proof: bool
+    ) -> None:
         self._tape, self._injections = curved.tape, injections
         self.backward, self.layouts = self._separated(curved, prefers_proof)
         self._places = consecutive([layout.locations(1) for layout in self.layouts.values()])
@@ -120,7 +122,9 @@ class _KnownRoots:
             values[slot] = noise.reshape(len(weights), *self._tape.types[slot].shape)
         return values
 
-    def _separated(self, curved: CurvedSteps, prefers_proof: bool) -> tuple[SampleBackward, Layouts]:
+    def _separated(
+        self, curved: CurvedSteps, prefers_proof: bool
+    ) -> tuple[SampleBackward, Layouts]:
         """The most samples that interact neither in a root nor on the way to it.
 
         If it `prefers_proof`, it takes fewer where that spares the probes: on a transformer,
@@ -137,7 +141,9 @@ class _KnownRoots:
             if backward.separates(roots)
         )
 
-    def _guesses(self, curved: CurvedSteps) -> Iterator[tuple[SampleBackward, dict[Site, BatchLayout]]]:
+    def _guesses(
+        self, curved: CurvedSteps
+    ) -> Iterator[tuple[SampleBackward, dict[Site, BatchLayout]]]:
         """Where the samples may lie without cutting a root's fibres, from the most down to one."""
         slots = [injection.slot for injection in self._injections]
         roots = [value_site(self._tape, slot) for slot in slots]

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from o2grad.curvature.arguments import positive, whole_number
 from o2grad.curvature.dataset.loader import LoaderTapes
+from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.own_pass import OwnPass
+from o2grad.curvature.sample_gradients import require_all_samples
 from o2grad.errors import O2Error, require_finite
+from o2grad.inference.census import CountedSource
 from o2grad.inference.jacobians import jacobians
 from o2grad.inference.structure import (
     Kind,
@@ -86,10 +89,17 @@ class Posterior:
         with progress.reading("Posterior()", self._shows_progress()):
             with progress.aside():
                 h = hessian_over(model, batches)
-                self._census = census = h.sample_gradients()._census
+            self._layout, (term,) = h._layout, h._operator.terms
+            source = term.source
+            assert isinstance(source, LoaderTapes)
+            # Measuring and holding the tapes pays only if a second pass follows.
+            source.keeps &= corrected or structure == "full" or kind == "empirical"
+            counted = CountedSource(source, self._layout.offsets)
+            h = Hessian(h._operator.replace([term._replace(source=counted)]))
             self._curvature = StructuredCurvature(h, structure, kind, corrected)
-        self._layout, source = h._layout, h._operator.terms[0].source
-        assert isinstance(source, LoaderTapes)
+        require_all_samples(h._operator)
+        assert counted.census is not None
+        self._census = census = counted.census
         self._loss = census.to_own_loss * source.loss
         """The sum of the samples' own losses."""
         self._implied_variance = census.outputs / census.samples / 2 if census.averages else 1 / 2

@@ -64,7 +64,7 @@ class LoaderTapes:
         ranks: Ranks | None = None,
         keeps: bool = False,
     ) -> None:
-        self._keeps, self._kept = keeps, KeptTapes()
+        self.keeps, self._kept = keeps, KeptTapes()
         self.shelf, self.omits_samples = self._kept.shelf, False
         self._loader_state, self._largest_piece = LoaderState(loader), largest_piece
         self._loader = self._loader_state.loader
@@ -124,7 +124,7 @@ class LoaderTapes:
                 if root is None:
                     self.omits_samples = True
                     continue
-                may_be_kept = self._keeps and index <= len(self.shelf)
+                may_be_kept = self.keeps and index <= len(self.shelf)
                 fingerprint = Fingerprint.of(key, piece, root.value) if may_be_kept else None
                 del piece
                 if not (tape := fingerprint and kept.find(index, fingerprint)):
