@@ -101,7 +101,7 @@ class Ranks:
                     "broadcast the vector first."
                 )
         with self._connected():
-            for result in results:
+            for result in map(torch.atleast_1d, results):
                 rows = result.T if result.ndim == 2 and result.T.is_contiguous() else result
                 for span in spans(0, len(rows), MESSAGE * len(rows) // max(rows.numel(), 1)):
                     dist.all_reduce(part := rows[span].contiguous(), group=self.group)
