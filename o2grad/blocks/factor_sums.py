@@ -200,7 +200,9 @@ def _squares(vectors: Tensor, is_diagonal: bool) -> Tensor:
     """``Σ v vᵀ`` by group for `vectors` ``[…, g, i]``: its diagonal, or else its lower triangle."""
     *leading, groups, size = vectors.shape
     # The order of the sum is free, and in that of the memory it seldom needs a copy.
-    order = sorted(range(len(leading)), key=lambda axis: (leading[axis] > 1, -vectors.stride(axis)))
+    order = sorted(
+        range(len(leading)), key=lambda axis: (leading[axis] > 1, -vectors.stride()[axis])
+    )
     vectors = vectors.permute(*order, -2, -1)
     if is_diagonal:
         return vectors.flatten(0, -3).square().sum(0)
