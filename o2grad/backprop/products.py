@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from torch import Tensor
 
-from o2grad.backprop.sweep import Reach, Sweep, Values, activate
+from o2grad.backprop.sweep import Reach, Sweep, Values, activate, connect
 from o2grad.backprop.tape import Tape
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory import heap
+from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
 from o2grad.timing import progress
 from o2grad.tuning import tuning
@@ -31,8 +33,18 @@ class Products:
             if parameter in offsets and tape.sizes[slot]
         }
         self._steps = activate(tape.instructions, self._spans)
-        self._sweep = Sweep(tape, Reach(self._steps, self._spans), (), self._spans)
-        self.cost, self.calls = self._sweep.cost, len(self._sweep.steps)
+
+    @cached_property
+    def _sweep(self) -> Sweep:
+        return Sweep(self._tape, Reach(self._steps, self._spans), (), self._spans)
+
+    @property
+    def cost(self) -> int:
+        return self._sweep.cost
+
+    @property
+    def calls(self) -> int:
+        return len(self._sweep.steps)
 
     @property
     def chunk(self) -> int:
@@ -52,7 +64,23 @@ class Products:
     def add_gradient(self, result: Tensor, scale: float) -> None:
         """Add `scale` times the gradient to the vector `result`."""
         roots = dict(zip(self._tape.roots, self._tape.root_deltas, strict=True))
-        sweep = Sweep(self._tape, Reach(self._steps, (), roots), (), self._spans)
+        # A layer has kept its δ, so nothing has to be pulled from one layer to the one before.
+        known = {
+            slot: step.operation.delta
+            for step in self._steps
+            if isinstance(step.operation, Layer)
+            for slot in step.writes
+        }
+        steps = [
+            step
+            if step.reads.isdisjoint(known)
+            else connect(
+                step.operation, tuple(None if s in known else s for s in step.inputs), step.outputs
+            )
+            for step in self._steps
+        ]
+        roots |= known
+        sweep = Sweep(self._tape, Reach(steps, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
         require_finite(result.sum())
 

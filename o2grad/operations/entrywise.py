@@ -3,22 +3,42 @@
 The commonest is an activation's backward, ``δ f'(x)``, in a loss that differentiates the net.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from o2grad import internals
 from o2grad.graph.engine import backpropagate, backward_through
-from o2grad.graph.walk import edge_of
+from o2grad.graph.walk import edge_of, kind
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
 from o2grad.operations.operation import Operation, Seeded, require_zero_at, undefined_entries
 from o2grad.operations.pointwise import Factor
+
+Derivatives = tuple[dict[int, Tensor], dict[tuple[int, int], Tensor]]
+"""``∂f/∂x_i`` and ``δ ∂²f/∂x_i ∂x_j``, by the numbers of the inputs."""
+
+# An activation's slope as a function of its result, and that function's derivative. The second
+# derivative is -2 for both.
+_BY_RESULT: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "TanhBackwardBackward0": lambda y: (torch.addcmul(y.new_ones(()), y, y, value=-1), y * -2),
+    "SigmoidBackwardBackward0": lambda y: (y * (1 - y), 1 - 2 * y),
+}
+
+
+def _of_backward(slope: Tensor, change: Tensor, incoming: Tensor, delta: Tensor) -> Derivatives:
+    """The derivatives of ``incoming · slope(y)`` by both, given the slope's `change` with `y`."""
+    mixed = delta * change
+    curvatures = {(0, 1): mixed, (1, 0): mixed, (1, 1): (delta * incoming).mul_(-2)}
+    return {0: slope, 1: incoming * change}, curvatures
 
 
 class Entrywise(Operation):
     """``y = f(x₀, x₁, …)`` entry by entry, where all inputs that vary have the output's shape.
 
-    `bind` takes each ``∂f/∂x_i`` and ``δ ∂²f/∂x_i ∂x_j`` from the node's own backward.
+    `bind` takes each ``∂f/∂x_i`` and ``δ ∂²f/∂x_i ∂x_j`` from the node's own backward, or for the
+    commonest activations from closed forms.
     """
 
     independent_parts = 0
@@ -35,23 +55,34 @@ class Entrywise(Operation):
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:
         assert deltas[0] is not None
-        delta, edges = deltas[0][0], self._node.next_functions
-        with torch.enable_grad():
-            slopes = backward_through(self._node, [delta.new_ones(delta.shape)])
-        for row in self._varying:
-            if (slope := slopes[row]) is None:
-                continue
-            self._slopes[row] = Factor(slope.detach())
-            found = backpropagate([(edge_of(slope), delta)] if slope.requires_grad else [], edges)
-            for column in self._varying:
-                if (curvature := found.get(edges[column])) is not None and curvature.any():
-                    if (undefined := undefined_entries(curvature)) is not None:
-                        self._undefined.append((column, undefined))
-                        curvature = curvature.masked_fill(undefined, 0)
-                    self._curvatures[row][column] = Factor(curvature)
+        slopes, curvatures = self._derivatives(deltas[0][0])
+        self._slopes = {row: Factor(slopes[row]) for row in self._varying if row in slopes}
+        for (row, column), curvature in curvatures.items():
+            # Unlike `any`, these reductions are vectorised. They pass a NaN on.
+            if row in self._varying and column in self._varying and any(curvature.aminmax()):
+                if (undefined := undefined_entries(curvature)) is not None:
+                    self._undefined.append((column, undefined))
+                    curvature = curvature.masked_fill(undefined, 0)
+                self._curvatures[row][column] = Factor(curvature)
         self.curved, self.singular = any(self._curvatures.values()), bool(self._undefined)
         del self._node
         return super().bind(deltas, wanted)
+
+    def _derivatives(self, delta: Tensor) -> Derivatives:
+        if formula := _BY_RESULT.get(kind(self._node)):
+            with suppress(AttributeError):  # The node's own backward needs no private name.
+                incoming, y = (internals.saved(self._node, n) for n in ("grad_output", "output"))
+                if incoming is not None and y is not None and incoming.shape == y.shape:
+                    return _of_backward(*formula(y.detach()), incoming.detach(), delta)
+        edges = self._node.next_functions
+        curvatures: dict[tuple[int, int], Tensor] = {}
+        with torch.enable_grad():
+            found = backward_through(self._node, [delta.new_ones(delta.shape)])
+        slopes = {row: slope for row in self._varying if (slope := found[row]) is not None}
+        for row, slope in slopes.items():
+            second = backpropagate([(edge_of(slope), delta)] if slope.requires_grad else [], edges)
+            curvatures |= {(row, c): second[edges[c]] for c in self._varying if edges[c] in second}
+        return {row: slope.detach() for row, slope in slopes.items()}, curvatures
 
     def push(self, tangents: Seeded) -> Seeded:
         result = None

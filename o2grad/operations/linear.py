@@ -53,6 +53,8 @@ class Linear(Layer):
     def pull_input(self, cotangent: Tensor, weight: Tensor) -> Tensor:
         if self.is_plain and cotangent.shape[0] > 1:
             return _times_matrix(cotangent, weight[0].T)
+        if self.is_plain and weight.shape[0] == 1:
+            return kernels.mm(cotangent[0], weight[0].T)[None]
         return self._restore(seeded_product(self._matrices(cotangent), self._matrices(weight).mT))
 
     def pull_weight(self, output: Tensor | None, input: Tensor | None) -> Tensor | None:
@@ -64,6 +66,8 @@ class Linear(Layer):
             if self._matrices(self.weight[None]).stride(2) == 1:
                 return self._restore(kernels.bmm(b.mT, a).mT[None])
             return self._restore(kernels.bmm(a.mT, b)[None])
+        if self.is_plain and input is None and output is not None and output.shape[0] == 1:
+            return kernels.mm(self.input.T, output[0])[None]
         pairs = [] if output is None else [(self.input[None], output)]
         pairs += [] if input is None else [(input, self.delta)]
         terms = [seeded_product(self._matrices(a).mT, self._matrices(b)) for a, b in pairs]
