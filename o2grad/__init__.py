@@ -23,6 +23,7 @@ Each of these has its own ``help()``:
     influence          How much each training sample affects a loss.
     check              Compares a model's Hessian with finite differences.
     recompute          Makes a module store fewer activations, at second order too.
+    GaussNewton        The Levenberg-Marquardt optimizer, as for a physics-informed net.
     Lyapunov           The Lyapunov exponents of a training run.
     CGD                SGD without the gradient's chaotic components.
     game_jacobian      The Jacobian of several players' gradients, as in a GAN.
@@ -47,6 +48,7 @@ from o2grad.curvature.sample_gradients import SampleGradients
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.dynamics import CGD, Lyapunov, game_jacobian
 from o2grad.errors import O2Error
+from o2grad.inference.gauss_newton import GaussNewton
 from o2grad.inference.influence import influence
 from o2grad.inference.posterior import Posterior
 from o2grad.linalg import twin_matmul
@@ -59,6 +61,7 @@ from o2grad.verify import check
 __version__ = "0.1.0"
 __all__ = [
     "CGD",
+    "GaussNewton",
     "Hessian",
     "Kronecker",
     "Lyapunov",

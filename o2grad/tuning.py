@@ -130,8 +130,8 @@ class Tuning:
     # Spectra
     direct_solve_rank: int = 3000
     """Past this size of the core, `solve` tries iterating before it takes the eigenvectors."""
-    outer_least_rows: int = 256
-    """With fewer rows of ``Vᵀ`` at a time, the passes over ``V Vᵀ`` outweigh its arithmetic."""
+    gram_least_terms: int = 256
+    """With fewer terms summed at a time, the passes over a Gram matrix outweigh its arithmetic."""
     deflation_least_units: int = 8
     """With fewer units, looking for each one's null directions costs more than it saves."""
     eigenvector_entries: int = 2**22

@@ -58,9 +58,12 @@ class _Factoring(NamedTuple):
     swapped: list[Site]
     """Those that give ``a δᵀ``. Their locations follow once for each seed."""
     transposed: bool
+    plain_locations: int
+    swapped_locations: int
+    """Each over all samples."""
 
     def shape(self, count: int, seeds: int) -> RowShape:
-        locations = (_locations(self.plain) + seeds * _locations(self.swapped)) // count
+        locations = (self.plain_locations + seeds * self.swapped_locations) // count
         return RowShape(count, seeds, self.plain[0].channels, locations, self.plain[0].fan_in)
 
 
@@ -114,10 +117,11 @@ class SampleBackward:
             for slot in step.writes
         )
         shared = borders + self._shared_sweep.cost + sum(map(_forming_cost, self._shared_sites))
+        factored = {p for p in self._factorings if self._factoring(p, seeds)}
         forming = sum(
             _forming_cost(site)
             for site in self._sites
-            if not (site.weight and self._factoring(site.weight.parameter, seeds))
+            if not (site.weight and site.weight.parameter in factored)
         )
         writing = 2 * tuning.memory_pass_cost * sum(self._entries(p, seeds) for p in self._uses)
         calls = -(-seeds // self.chunk) * self._sweep.fixed_cost
@@ -249,7 +253,8 @@ class SampleBackward:
         seeds, left, right = len(weights), rows.left, rows.right
         if not ((factoring := self._factoring(parameter, seeds)) and factoring.swapped):
             return replace(rows, left=left[:, :-1]), rows.mixed(weights[None])
-        start, each = (_locations(sites) // self.count for sites in factoring[:2])
+        start = factoring.plain_locations // self.count
+        each = factoring.swapped_locations // self.count
         first = replace(rows, left=left[..., : start + each], right=right[:, : start + each])
         mixed = first.mixed(weights[None]).left
         mixed[..., start:] = left[:, :1, :, start : start + each]
@@ -277,7 +282,8 @@ class SampleBackward:
             swapped = [site for site, part in uses if part.is_row_major != order]
             shapes = {(s.channels, s.fan_in) for s in plain}
             if shapes | {(s.fan_in, s.channels) for s in swapped} == {shape}:
-                found[parameter] = _Factoring(plain, swapped, transposed=not order)
+                locations = _locations(plain), _locations(swapped)
+                found[parameter] = _Factoring(plain, swapped, not order, *locations)
         return found
 
     def _factor_entries(self, parameter: int, seeds: int) -> float:
@@ -321,7 +327,7 @@ class SampleBackward:
     def _write(self, parameter: int, rows: OuterSums, span: slice, cotangents: Values) -> None:
         """Enter what the seeds in `span` gave at a parameter's layer calls."""
         if factoring := self._factoring(parameter, seeds := rows.left.shape[1]):
-            start = _locations(factoring.plain) // self.count
+            start = factoring.plain_locations // self.count
             self._write_deltas(factoring.plain, rows.left[:, span], cotangents)
             if factoring.swapped:
                 own = rows.right[:, start:].unflatten(1, (seeds, -1))

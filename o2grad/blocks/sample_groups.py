@@ -5,7 +5,9 @@ between some parts of the cut, each part can have seeds and a backward pass of i
 groups were concatenated, or sliced from one batch, the cut moves back to before that.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
@@ -36,14 +38,14 @@ def prepared_groups(
             groups = [make(partition._replace(cut=cut)) for cut in cuts]
             if all(seeds.are_valid for seeds in groups):
                 options.append(groups)
-    best: list[Seeds] = []
+    best, least = options[0], math.inf
     # Preparing can only raise a cost, and its probes are dear.
-    for groups in sorted(options, key=_cost):
-        if best and _cost(best) <= _cost(groups):
-            break
-        for seeds in groups:
-            seeds.prepare()
-        best = min(best or groups, groups, key=_cost)
+    for hoped, groups in sorted(((_cost(each), each) for each in options), key=itemgetter(0)):
+        if hoped < least:
+            for seeds in groups:
+                seeds.prepare()
+            if (cost := _cost(groups)) < least:
+                best, least = groups, cost
     return best
 
 

@@ -41,10 +41,10 @@ class GramFactors:
         with exact_arithmetic(self.signs.device), applying(self._limits):
             return self.frame.expand(self.signs.unsqueeze(1) * self.frame.project(vectors))
 
-    def damped_system(self) -> DampedSystem:
-        """The system of ``V Vᵀ``, which is the matrix unless some of the `signs` are negative."""
+    def damped_system(self, error: float) -> DampedSystem:
+        """That of ``V Vᵀ`` within `error`. It is the matrix unless some `signs` are negative."""
         with exact_arithmetic(self.signs.device), applying(self._limits):
-            return DampedSystem.of(self.frame, self.signs.device)
+            return DampedSystem.of(self.frame, self.signs.device, error)
 
     def solve(self, columns: Tensor, damping: float) -> Tensor | None:
         """``(H + damping·I)⁻¹ columns``, if that is known to be definite without eigenvalues."""

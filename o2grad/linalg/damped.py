@@ -14,6 +14,7 @@ from o2grad.timing import progress
 # The matrix, its factor, and a copy while either is made.
 MATRICES_HELD = 3
 MOST_REFINEMENTS = 16
+_EPSILON = torch.finfo(torch.float64).eps
 
 
 class DampedSystem:
@@ -31,10 +32,13 @@ class DampedSystem:
         self._latest: tuple[float, Tensor] | None = None
 
     @staticmethod
-    def of(frame: Frame, device: torch.device) -> "DampedSystem":
-        """The system of ``V Vᵀ``, over the columns of `V` or over its rows, whichever are fewer."""
+    def of(frame: Frame, device: torch.device, error: float = 0) -> "DampedSystem":
+        """The system of ``V Vᵀ``, over the columns of `V` or over its rows, whichever are fewer.
+
+        The matrix may be off by `error`, where that is faster.
+        """
         if frame.rank >= frame.size:
-            return DampedSystem(frame.outer(device))
+            return DampedSystem(frame.outer(device, error))
         gram = frame.gram(device)
         return DampedSystem(gram, frame.to(gram.dtype, gram.device))
 
@@ -54,21 +58,24 @@ class DampedSystem:
         if (frame := self._frame) is None:
             return _substitute(factor, b)
 
-        def inverse(vectors: Tensor) -> Tensor:
+        def inverse(vectors: Tensor) -> tuple[Tensor, Tensor]:
             inner = _substitute(factor, frame.project(vectors))
-            return frame.expand(inner).sub_(vectors).div_(-damping)
+            return frame.expand(inner).sub_(vectors).div_(-damping), inner
 
-        # The subtraction cancels about as many digits as the condition number has.
         with progress.aside():
-            solution, sizes = inverse(b), b.new_full(b.shape[1:], math.inf)
+            (solution, inner), sizes = inverse(b), b.new_full(b.shape[1:], math.inf)
+            # The rounding of Vᵀ b and of Vᵀ V, as the small system and the division magnify it.
+            rounding = self.norm**0.5 * _norms(b) + self.norm * _norms(inner)
+            if (_EPSILON * rounding <= tol * damping**1.5 * _norms(solution)).all():
+                return solution
             for _ in range(MOST_REFINEMENTS):
                 residual = (b - frame.expand(frame.project(solution))).sub_(solution, alpha=damping)
-                before, sizes = sizes, torch.linalg.vector_norm(residual, dim=0)
+                before, sizes = sizes, _norms(residual)
                 # No eigenvalue is below the damping, so that bounds the error.
-                enough = tol * damping * torch.linalg.vector_norm(solution, dim=0)
+                enough = tol * damping * _norms(solution)
                 if not ((sizes < before / 2) & (sizes > enough)).any():
                     break
-                solution += inverse(residual)
+                solution += inverse(residual)[0]
         return solution
 
     def _factor(self, damping: float) -> Tensor | None:
@@ -76,12 +83,18 @@ class DampedSystem:
             interrupts.deliver()
             self._latest, damped = None, self._matrix.clone()
             damped.diagonal().add_(damping)
-            # LAPACK works on columns. The transpose is the same matrix, and is copied as it lies.
-            factor, failed = torch.linalg.cholesky_ex(damped.T)
+            # LAPACK works on columns. The transpose is the same matrix, and needs no further copy.
+            factor, failed = damped.T, damped.new_zeros((), dtype=torch.int32)
+            torch.linalg.cholesky_ex(factor, out=(factor, failed))
             if failed:
                 return None
             self._latest = damping, factor
         return self._latest[1]
+
+
+def _norms(columns: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(columns, dim=0)
+    return norms
 
 
 def _substitute(factor: Tensor, b: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from o2grad.linalg.outer_sums import (
     add_gram,
     add_lower_products,
     gram_cost,
+    mirrored,
     stacked_entries,
 )
 from o2grad.linalg.tiles import consecutive, length, spans
@@ -74,25 +75,40 @@ class Frame:
         """``Vᵀ V`` in float64, since it has the squares of the singular values."""
         gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=wide_device(device))
         stacks = [parts for _, parts in self._stacks()]
+        # A narrow parameter, such as a bias, is not worth a pass over the Gram matrix of its own.
+        columns = tuning.gram_least_terms
+        if 2 * columns * self.rank <= budgeted_limit(tuning.tile_entries):
+            _add_joined(gram, [parts for parts in stacks if parts[0].size < columns])
+            stacks = [parts for parts in stacks if parts[0].size >= columns]
         costs = [gram_cost([part.shape for part in parts]) for parts in stacks]
         for parts in progress.track(stacks, costs):
             add_gram(gram, parts)
-        return gram.tril_().add_(gram.tril(-1).T)
+        return mirrored(gram)
 
-    def outer(self, device: torch.device) -> Tensor:
-        """``V Vᵀ`` in float64, from a few samples' rows at a time."""
+    def outer(self, device: torch.device, error: float = 0) -> Tensor:
+        """``V Vᵀ`` in float64, from a few samples' rows at a time.
+
+        Their products are taken in the dtype of `V`, if its rounding stays within `error`.
+        """
         result = torch.zeros(self.size, self.size, dtype=torch.float64, device=wide_device(device))
-        limit = max(budgeted_limit(tuning.tile_entries) // self.size, tuning.outer_least_rows)
+        parts = [part for part, _, _ in self.placed()]
+        dtype = next((part.left.dtype for part in parts), result.dtype)
+        if dtype != result.dtype:
+            trace = sum(part.square_norm().item() for part in parts)
+            dtype = dtype if torch.finfo(dtype).eps * trace <= error else result.dtype
+        limit = max(budgeted_limit(tuning.tile_entries) // self.size, tuning.gram_least_terms)
         for band in progress.track(self.bands, [*map(length, self.columns)]):
             samples, seeds = next(iter(band.values())).shape[:2]
-            for span in progress.track(spans(0, samples, limit // seeds)):
+            tiles = spans(0, samples, limit // seeds)
+            room = result.new_zeros(length(tiles[0]) * seeds, self.size, dtype=dtype)
+            for span in progress.track(tiles):
                 interrupts.deliver()
-                rows = result.new_zeros(length(span) * seeds, self.size)
+                rows = room[: length(span) * seeds]
                 for start, part in band.items():
                     entries = part.of_samples(span).entries(slice(0, part.size))
                     rows[:, start : start + part.size] = entries.to(rows.device)
                 add_lower_products(result, rows.T)
-        return result.tril_().add_(result.tril(-1).T)
+        return mirrored(result)
 
     def triangle(self, device: torch.device) -> Tensor:
         """The factor `R` of ``V = Q R``. It is slower than `gram`, but squares nothing."""
@@ -116,6 +132,16 @@ class Frame:
                     for band, columns in zip(self.bands, self.columns, strict=True)
                 ],
             )
+
+
+def _add_joined(gram: Tensor, stacks: list[list[OuterSums]]) -> None:
+    """`add_gram` for each of some narrow `stacks`, with several side by side."""
+    waiting: list[Tensor] = []
+    for index, parts in enumerate(stacks, 1):
+        waiting += [entries.to(gram.device).to(gram.dtype) for _, entries in stacked_entries(parts)]
+        if index == len(stacks) or sum(e.shape[1] for e in waiting) >= tuning.gram_least_terms:
+            add_lower_products(gram, torch.cat(waiting, 1))
+            waiting = []
 
 
 def _zeros(like: OuterSums, count: int) -> OuterSums:

@@ -4,6 +4,7 @@ In shapes, `n` and `m` are samples, `c` and `d` seeds, `t` and `u` locations, `o
 `k` the column of the weight. The rows run over ``(n, c)``.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -129,7 +130,7 @@ class OuterSums:
             return result
         for index, vector in enumerate(vectors.T):
             interrupts.deliver()
-            outputs = self._scaled(self._as_weight(vector)) @ self.right.mT  # [n, o, t]
+            outputs = (self.right @ self._scaled(self._as_weight(vector)).T).mT  # [n, o, t]
             result[:, index] = torch.bmm(
                 self.left.flatten(2), outputs.flatten(1)[..., None]
             ).ravel()
@@ -144,12 +145,13 @@ class OuterSums:
         for vector, each in zip(out.T, weights.T, strict=True):
             interrupts.deliver()
             mixed = self.mixed(each.reshape(len(self.left), 1, -1)).left[:, 0]
-            product = mixed.transpose(0, 1).flatten(1) @ self.right.flatten(0, 1)
+            product = mixed.mT.flatten(0, 1).T @ self.right.flatten(0, 1)
             self._as_weight(vector).add_(self._scaled(product))
 
     def mixed(self, weights: Tensor) -> "OuterSums":
         """The matrix whose row ``(n, d)`` is ``Σ_c weights[n, d, c]`` times row ``(n, c)``."""
-        left = weights.to(self.left) @ self.left.flatten(2)
+        weights, flat = weights.to(self.left), self.left.flatten(2)
+        left = weights * flat if weights.shape[-1] == 1 else weights @ flat
         return replace(self, left=left.unflatten(2, self.left.shape[2:]))
 
     def square_norm(self) -> Tensor:
@@ -226,6 +228,13 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
     They are taken in the dtype of `gram`. Its upper triangle is left undefined.
     """
     shapes, are_alike = [part.shape for part in parts], len({p.transposed for p in parts}) == 1
+    if are_alike and _cost_by_blocks(shapes) < gram_cost(shapes):
+        places = consecutive([part.count for part in parts])
+        for index, (part, rows) in enumerate(zip(parts, places, strict=True)):
+            add_gram(gram[rows, rows], [part])
+            for other, columns in zip(parts[:index], places, strict=False):
+                add_products(gram[rows, columns], part, other)
+        return None
     if are_alike and _cost_by_factors(shapes) < _cost_by_entries(shapes):
         return _add_gram_by_factors(gram, parts)
     for _, entries in stacked_entries(parts):
@@ -235,27 +244,62 @@ def add_gram(gram: Tensor, parts: Sequence[OuterSums]) -> None:
 def add_lower_products(gram: Tensor, entries: Tensor) -> None:
     """Add ``entries @ entries.T`` to the lower triangle of `gram`, and to a little of the rest."""
     for rows in spans(0, len(gram), _strip(len(gram))):
-        gram[rows, : rows.stop].addmm_(entries[rows], entries[: rows.stop].T)
+        pair = entries[rows], entries[: rows.stop].T
+        if entries.dtype == gram.dtype:
+            gram[rows, : rows.stop].addmm_(*pair)
+        else:
+            gram[rows, : rows.stop].add_(torch.mm(*pair))
+
+
+def mirrored(gram: Tensor) -> Tensor:
+    """`gram`, with its lower triangle copied to the upper one."""
+    for rows in spans(0, len(gram), 128):  # Strips that stay in the cache.
+        gram[: rows.start, rows] = gram[rows, : rows.start].T
+        square = gram[rows, rows]
+        square.copy_(square.tril() + square.tril(-1).T)
+    return gram
 
 
 def add_products(out: Tensor, first: OuterSums, second: OuterSums) -> None:
     """Add to `out` the inner product of each row of `first` with each row of `second`."""
-    shapes = [first.shape, second.shape]
-    if first.transposed != second.transposed or _cost_by_factors(shapes) > _cost_by_entries(shapes):
+    by_entries, by_factors = _product_costs(first.shape, second.shape)
+    if first.transposed != second.transposed or by_factors > by_entries:
         for span in first.tiles(first.count + second.count):
-            out.addmm_(first.entries(span), second.entries(span).T)
+            pair = (part.entries(span).to(out.device).to(out.dtype) for part in (first, second))
+            out.addmm_(next(pair), next(pair).T)
         return
     pairs = _pairs([first, second])
     lefts, rights = _sample_tiles([first], pairs), _sample_tiles([second], pairs)
     for left, rows in zip(lefts, consecutive([tile.count for tile in lefts]), strict=True):
+        left = left.to(out.dtype, out.device)
         for right, columns in zip(rights, consecutive([t.count for t in rights]), strict=True):
             interrupts.deliver()
+            right = right.to(out.dtype, out.device)
             out[rows, columns] += (_paired if pairs else _carried)(left, right)
 
 
 def gram_cost(shapes: Sequence[RowShape]) -> float:
     """The cost of `add_gram` for parts of these shapes, by the cheaper of its two routes."""
     return min(_cost_by_entries(shapes), _cost_by_factors(shapes))
+
+
+def _cost_by_blocks(shapes: Sequence[RowShape]) -> float:
+    """The cost if each pair of parts takes its own route, which helps only where they differ."""
+    kinds = {(shape.locations, shape.columns) for shape in shapes}
+    if len(kinds) == 1 or len(shapes) > tuning.most_sample_groups:
+        return math.inf
+    pairs = [min(_product_costs(*pair)) for pair in itertools.combinations(shapes, 2)]
+    own = [gram_cost([shape]) for shape in shapes]
+    return sum(cost + tuning.target_cost for cost in (*pairs, *own))
+
+
+def _product_costs(first: RowShape, second: RowShape) -> tuple[float, float]:
+    """The costs of `add_products` by entries and by factors."""
+    products = 2 * WIDENING * first.size * first.rows * second.rows
+    by_entries = products + first.entries_cost + second.entries_cost
+    if (both := _cost_by_factors([first, second])) == math.inf:
+        return by_entries, both
+    return by_entries, both - _cost_by_factors([first]) - _cost_by_factors([second])
 
 
 def _cost_by_entries(shapes: Sequence[RowShape]) -> int:
@@ -305,14 +349,17 @@ def _pairs(parts: Sequence[OuterSums]) -> bool:
     return _cost_of_pairing(shapes) <= _cost_of_carrying(shapes)
 
 
-def _sample_tiles(parts: Sequence[OuterSums], pairs: bool) -> list[OuterSums]:
-    """The `parts`, cut into so few samples that the inner products of any two are small."""
-    limit, count = budgeted_limit(tuning.tile_entries), sum(part.count for part in parts)
+def _sample_tiles(parts: Sequence[OuterSums], pairs: bool, rows: int = 0) -> list[OuterSums]:
+    """The `parts`, cut into so few samples that the inner products of any two are small.
+
+    For `pairs`, a tile also has at most so many `rows`, if that is given.
+    """
+    limit = budgeted_limit(tuning.tile_entries)
     tiles: list[OuterSums] = []
     for part in parts:
         seeds, channels, locations = part.left.shape[1:]
         if pairs:
-            samples = min(math.isqrt(limit) // locations, 2 * _strip(count)) // seeds
+            samples = min(math.isqrt(limit) // locations, rows or limit) // seeds
         else:
             samples = math.isqrt(limit // max(seeds * channels * locations, locations**2, seeds**2))
         tiles += map(part.of_samples, spans(0, len(part.left), samples))
@@ -321,7 +368,7 @@ def _sample_tiles(parts: Sequence[OuterSums], pairs: bool) -> list[OuterSums]:
 
 def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
     """`add_gram` from the inner products of the factors, for some pairs of samples at a time."""
-    tiles = _sample_tiles(parts, pairs := _pairs(parts))
+    tiles = _sample_tiles(parts, pairs := _pairs(parts), 2 * _strip(len(gram)))
     places, products = consecutive([tile.count for tile in tiles]), _paired if pairs else _carried
     for index, rows in enumerate(progress.track(places, range(1, len(places) + 1))):
         first = tiles[index].to(gram.dtype, gram.device)
