@@ -34,6 +34,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.poisson
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.approximations
+	$(BIN)/python -m benchmarks.gauss_newton
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.spectrum

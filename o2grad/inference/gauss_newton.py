@@ -57,7 +57,7 @@ class GaussNewton(Optimizer):
     >>> optimizer = GaussNewton(model)
     >>> for _ in range(3):
     ...     loss = optimizer.step(lambda: model.criterion(model(x), 2 * x + 1))
-    >>> round(model.weight.item(), 4), round(model.bias.item(), 4)
+    >>> round(model.module.weight.item(), 4), round(model.module.bias.item(), 4)
     (2.0, 1.0)
     """
 

@@ -192,27 +192,27 @@ def test_a_damping_too_large_to_move_comes_down():
 
 def test_a_step_that_raises_the_loss_is_tried_again_with_more_damping(unknowns):
     model, x = O2Model(nn.Linear(1, 1, bias=False), MSE), torch.ones(1, 1)
-    nn.init.constant_(model.weight, 3)
+    nn.init.constant_(model.module.weight, 3)
     tried = []
 
     def closure():
-        tried.append(model.weight.item())
+        tried.append(model.module.weight.item())
         return mean_square(model, model(x).atan())
 
     optimizer = GaussNewton(model, 1e-4)
     assert optimizer.step(closure).item() == pytest.approx(math.atan(3) ** 2)
     steps = [0.2 * math.atan(3) / (0.02 + 1e-4 * factor) for factor in (1, 2, 8, 64, 1024)]
     assert tried == pytest.approx([3, 3, *(3 - step for step in steps)])
-    assert model.weight.item() == tried[-1]
+    assert model.module.weight.item() == tried[-1]
     assert unknowns == [1]
     assert optimizer.param_groups[0]["damping"] == pytest.approx(1e-4 * 1024 / 3)
 
 
 def test_a_trial_that_is_not_finite_is_rejected():
     model, x = O2Model(nn.Linear(1, 1, bias=False), MSE), torch.ones(1, 1)
-    nn.init.constant_(model.weight, 9)
+    nn.init.constant_(model.module.weight, 9)
     GaussNewton(model).step(lambda: mean_square(model, model(x).log()))
-    assert 1 / 9 < model.weight.item() < 9
+    assert 1 / 9 < model.module.weight.item() < 9
 
 
 @pytest.mark.parametrize("samples", [6, 60])
