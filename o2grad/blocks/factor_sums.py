@@ -205,7 +205,8 @@ def _squares(vectors: Tensor, is_diagonal: bool) -> Tensor:
     )
     vectors = vectors.permute(*order, -2, -1)
     if is_diagonal:
-        return vectors.flatten(0, -3).square().sum(0)
+        tiles = vectors.flatten(0, -3).split(max(tuning.tile_entries // (groups * size), 1))
+        return sum((tile.square().sum(0) for tile in tiles), vectors.new_zeros(groups, size))
     if vectors.stride(-3) == 1 and vectors.shape[-3] >= size and groups == 1:
         images = vectors.flatten(0, -4)[:, :, 0]  # Each has its pixels innermost.
         return (images.mT @ images).sum(0, keepdim=True)

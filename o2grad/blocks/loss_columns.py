@@ -94,6 +94,8 @@ class SampledColumns:
             generator = torch.Generator().manual_seed(hash((self._seed, number)) % 2**32)
             each.random_(2, generator=generator)
         mixed = self._exact.mixed(signs.mul_(2).sub_(1))
+        if self.passes == 1:
+            return mixed
         return {slot: value * self.passes**-0.5 for slot, value in mixed.items()}
 
 

@@ -1,6 +1,6 @@
 """Finding a `Kronecker` over all tapes: KFAC's factors, and then EKFAC's eigenvalues."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -16,9 +16,13 @@ from o2grad.curvature.operator import Operator
 from o2grad.curvature.sample_gradients import placed
 from o2grad.errors import O2Error, require_finite
 from o2grad.linalg.kronecker import Eigenbasis, Product
+from o2grad.linalg.outer_sums import OuterSums
+from o2grad.linalg.tiles import spans
 from o2grad.memory import allocation
 from o2grad.memory.budget import DryRun
+from o2grad.memory.limits import budgeted_limit
 from o2grad.timing import progress
+from o2grad.tuning import tuning
 
 FOR_KRONECKER = "It takes a backward pass for each output of a sample. kind='sampled' takes one."
 _REMEDY = "Restrict the Hessian to fewer layers."
@@ -99,8 +103,9 @@ def _eigenvalues(operator: Operator, squares: Squares, basis: Eigenbasis) -> Ten
             )
             while rows:
                 start, part = rows.popitem()
-                weights = values.new_full((part.count,), weight)
-                basis.project_rows(start, part).add_squares(values[start:][: part.size], weights)
+                for some in _sample_tiles(part):
+                    weights, own = values.new_full((some.count,), weight), values[start:][: part.size]
+                    basis.project_rows(start, some).add_squares(own, weights)
 
     values = operator.zeros(layout.size)
     _over_tapes(
@@ -111,6 +116,13 @@ def _eigenvalues(operator: Operator, squares: Squares, basis: Eigenbasis) -> Ten
     )
     require_finite(values.sum())
     return values
+
+
+def _sample_tiles(rows: OuterSums) -> Iterator[OuterSums]:
+    """The rows of a few samples at a time, since projecting them makes several copies."""
+    each = rows.left[0].numel() + rows.right[0].numel()
+    most = budgeted_limit(tuning.sample_gradient_entries) // each
+    return map(rows.of_samples, spans(0, len(rows.left), most))
 
 
 def _columns(operator: Operator, squares: Squares, tape: Tape) -> LossColumns | None:
