@@ -104,8 +104,11 @@ def _eigenvalues(operator: Operator, squares: Squares, basis: Eigenbasis) -> Ten
             while rows:
                 start, part = rows.popitem()
                 for some in _sample_tiles(part):
-                    weights, own = values.new_full((some.count,), weight), values[start:][: part.size]
-                    basis.project_rows(start, some).add_squares(own, weights)
+                    weights, own = (
+                        values.new_full((some.count,), weight),
+                        values[start:][: part.size],
+                    )
+                    basis.project_rows({start: some})[start].add_squares(own, weights)
 
     values = operator.zeros(layout.size)
     _over_tapes(

@@ -253,8 +253,8 @@ class Kronecker:
     def _in_eigenbasis(self, rows: SampleRows, gains: Tensor) -> SampleRows:
         """The coordinates of factored `rows`, each multiplied by its gain."""
         parts = {
-            start: replace(self._basis.project_rows(start, part), scale=gains[start:][: part.size])
-            for start, part in rows.parts.items()
+            start: replace(part, scale=gains[start:][: part.size])
+            for start, part in self._basis.project_rows(rows.parts).items()
         }
         common = None if rows.common is None else self._basis.project(rows.common[None])[0] * gains
         return replace(rows, parts=parts, common=common)

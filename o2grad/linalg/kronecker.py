@@ -5,14 +5,14 @@ In shapes, `g` is a block's group, `r` its row and `c` its column. Vectors are t
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from o2grad.linalg import eigen
+from o2grad.linalg import eigen, kernels
 from o2grad.linalg.outer_sums import OuterSums
 
 # How many of the last factors a new one is compared with, before it is decomposed.
@@ -85,10 +85,14 @@ class Eigenbasis:
         ]
         return multiplied(squares, values[None])[0]
 
-    def project_rows(self, start: int, rows: OuterSums) -> OuterSums:
-        """`project` for rows of the entries from `start` on, which stay factored where they can."""
+    def project_rows(self, parts: Mapping[int, OuterSums]) -> dict[int, OuterSums]:
+        """`project` for rows in parts, each by its first entry. They stay factored if they can."""
+        turn = _Turner()
+        return {start: self._project_part(start, part, turn) for start, part in parts.items()}
+
+    def _project_part(self, start: int, rows: OuterSums, turn: "_Turner") -> OuterSums:
         own = [
-            _transposed(block)._replace(place=block.place._replace(start=block.place.start - start))
+            block._replace(place=block.place._replace(start=block.place.start - start))
             for block in self.blocks
             if start <= block.place.start < start + rows.size
         ]
@@ -99,14 +103,26 @@ class Eigenbasis:
         if rows.transposed:
             left, right, channels, columns = right, left, columns, channels
         is_matrix = place.shape[:2] == (1, channels) and place.strides[1] in (0, columns)
-        if not (is_matrix and place.size == rows.size and columns > 1):
-            entries = multiplied(own, rows.entries(slice(0, rows.size)))
+        if not (is_matrix and place.size == rows.size):
+            entries = multiplied([*map(_transposed, own)], rows.entries(slice(0, rows.size)))
             return OuterSums.of_entries(entries.unflatten(0, rows.left.shape[:2]))
         return replace(
             rows,
-            left=rows.left if left is None else (rows.left.mT.contiguous() @ left[0].T).mT,
-            right=rows.right if right is None else rows.right @ right[0].T,
+            left=rows.left if left is None else turn(rows.left, left),
+            right=rows.right if right is None else _in_basis(rows.right, right),
         )
+
+
+class _Turner:
+    """Projects left factors. It remembers the last, since a bias repeats that of its weight."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def __call__(self, left: Tensor, basis: Tensor) -> Tensor:
+        if not (self._last and self._last[0] is basis and torch.equal(self._last[1], left)):
+            self._last = basis, left, _in_basis(left.mT, basis).mT
+        return self._last[2]
 
 
 def decomposed(blocks: Iterable[Product]) -> Iterator[tuple[Product, Product]]:
@@ -145,10 +161,15 @@ def trace_of(factor: Tensor) -> Tensor:
     return (factor if factor.ndim == 2 else factor.diagonal(0, 1, 2)).sum(1)
 
 
+def _in_basis(vectors: Tensor, basis: Tensor) -> Tensor:
+    """The coordinates of `vectors`, along their last axis, in the `basis` of a single group."""
+    return kernels.mm(vectors.flatten(0, -2), basis[0]).view(vectors.shape)
+
+
 def _times(x: Tensor, factor: Tensor) -> Tensor:
     """``x[v, g] @ factor[g]ᵀ``, as one product for each group."""
     tall = x.transpose(0, 1)
-    return (tall.flatten(1, 2) @ factor.mT).view(tall.shape).transpose(0, 1)
+    return kernels.bmm(tall.flatten(1, 2), factor.mT).view(tall.shape).transpose(0, 1)
 
 
 def _transposed(block: Product) -> Product:

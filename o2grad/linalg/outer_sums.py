@@ -210,9 +210,11 @@ class OuterSums:
 
     def _mixes_first(self, vectors: int) -> bool:
         """Whether a product with so many vectors is cheaper if it does not form the rows."""
-        seeds, _, locations = self.left.shape[1:]
-        each = locations + tuning.memory_pass_cost
-        return self.right.shape[2] > 1 and vectors * each < seeds * (each + vectors)
+        passes = tuning.memory_pass_cost * (2 * self.left.numel() + self.right.numel())
+        each = 2 * self.right.shape[:2].numel() * self.size + passes
+        mixing = vectors * each + (vectors - 1) * tuning.call_cost
+        forming = self.shape.entries_cost + 2 * vectors * self.count * self.size
+        return self.right.shape[2] > 1 and mixing < forming
 
 
 def stacked_entries(parts: Sequence[OuterSums]) -> Iterator[tuple[slice, Tensor]]:

@@ -118,3 +118,23 @@ def test_bad_input():
     with pytest.raises(O2Error, match=r"net\.eval\(\)"):
         Posterior(O2Model(net, criterion), (x, y))
     assert Posterior(O2Model(net.eval(), criterion), (x, y)).predict(x)[1].shape == (5, 2, 2)
+
+
+@pytest.mark.parametrize("budget", [None, "2MB"])
+def test_it_counts_the_samples_of_unequal_batches_as_it_fits(budget):
+    net, x, y = nn.Linear(3, 2, bias=False), torch.randn(23, 3), torch.randn(23, 2)
+    batches = list(zip(x.split([8, 8, 6, 1]), y.split([8, 8, 6, 1]), strict=True))
+    posterior = Posterior(O2Model(net, nn.MSELoss(), memory_budget=budget), batches, noise=0.5)
+    variances = (x @ (x.T @ x / 0.5**2 + torch.eye(3)).inverse() * x).sum(1)
+    assert_exact(posterior.predict(x)[1], variances[:, None, None] * torch.eye(2))
+    whole = Posterior(O2Model(net, nn.MSELoss()), (x, y), noise=0.5)
+    assert_exact(posterior.log_evidence(), whole.log_evidence())
+
+
+def test_a_bias_shares_the_work_of_its_weight():
+    net = nn.Sequential(nn.Linear(20, 30), nn.Tanh(), nn.Linear(30, 4))
+    model, x, y = O2Model(net, nn.CrossEntropyLoss()), torch.randn(9, 20), torch.randint(4, (9,))
+    k, j = model.hessian_over([(x, y)]).kronecker(), jacobian(net, x)
+    assert k._basis.blocks[0].rows is k._basis.blocks[1].rows
+    precision = 9 * dense(k) + torch.eye(k.shape[0])
+    assert_exact(Posterior(model, (x, y)).predict(x)[1], j @ precision.inverse() @ j.mT)
