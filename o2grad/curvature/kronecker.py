@@ -250,11 +250,11 @@ class Kronecker:
             lambda rows: self._basis.project(rows.to(gains)).mul_(gains).to(like),
         )
 
-    def _in_eigenbasis(self, rows: SampleRows, gains: Tensor) -> SampleRows:
-        """The coordinates of factored `rows`, each multiplied by its gain."""
-        parts = {
-            start: replace(part, scale=gains[start:][: part.size])
-            for start, part in self._basis.project_rows(rows.parts).items()
-        }
-        common = None if rows.common is None else self._basis.project(rows.common[None])[0] * gains
+    def _in_eigenbasis(self, rows: SampleRows, gains: Tensor | None = None) -> SampleRows:
+        """The coordinates of factored `rows`, each multiplied by its gain if there are `gains`."""
+        parts = self._basis.project_rows(rows.parts)
+        common = None if rows.common is None else self._basis.project(rows.common[None])[0]
+        if gains is not None:
+            parts = {at: replace(p, scale=gains[at:][: p.size]) for at, p in parts.items()}
+            common = None if common is None else common * gains
         return replace(rows, parts=parts, common=common)

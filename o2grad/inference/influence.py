@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from o2grad.curvature.arguments import positive
+from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.sample_gradients import SampleGradients
+from o2grad.curvature.spectrum import Function, Spectrum, evaluate
 from o2grad.errors import O2Error
 from o2grad.inference.structure import (
     Kind,
@@ -87,9 +89,7 @@ def influence(
             return values * (to_own / trained.shape[0]) + damping
 
         if tested is not None:
-            pairs = _pairs(
-                trained, tested, lambda v: curvature.matrix.apply(lambda x: 1 / damped(x), v)
-            )
+            pairs = _pairs(trained, tested, curvature.matrix, lambda x: 1 / damped(x))
             return pairs.mul_(to_own * tested._census.to_own_loss)
         return trained._stacked(
             lambda rows: curvature.applied(lambda x: to_own * damped(x).rsqrt(), rows).squares()
@@ -97,32 +97,53 @@ def influence(
 
 
 def _pairs(
-    train: SampleGradients, test: SampleGradients, solve: Callable[[Tensor], Tensor]
+    train: SampleGradients, test: SampleGradients, matrix: Kronecker | Spectrum, f: Function
 ) -> Tensor:
-    """``test @ solve(trainᵀ)``, with one pass over `train` for as many test rows as fit."""
+    """``test f(matrix) trainᵀ``, with one pass over `train` for as many test rows as fit."""
     operator, remedy = train._operator, "Take fewer test samples at a time."
     result = train._zeros(test.shape[0], train.shape[0], remedy=remedy)
     layout = operator.layout
     room = min(operator.budget.spare, allocation.free_bytes(layout.device), 8 * _SOLVED_BYTES) / 8
     with progress.aside():
         held = test._held(remedy)
-    for span in progress.track(
-        spans(0, len(result), int(room) // (layout.size * layout.dtype.itemsize))
-    ):
+    row_bytes, held_bytes = layout.size * layout.dtype.itemsize, bytes_held(held)
+    for span in progress.track(spans(0, len(result), int(room) // row_bytes)):
         dense = operator.zeros(length(span), layout.size)
-        with exact_arithmetic(layout.device):
-            for own, rows in held:
-                low, high = max(own.start, span.start), min(own.stop, span.stop)
-                if low < high:
-                    rows.some(slice(low - own.start, high - own.start)).write(
-                        dense[low - span.start : high - span.start]
-                    )
-        with progress.aside():
-            solved = solve(dense.T)
+        read: Callable[..., Tensor] = SampleRows.times
+        with exact_arithmetic(layout.device), progress.aside():
+            if isinstance(matrix, Spectrum):
+                _write(dense, held, span, lambda rows: rows)
+                dense = matrix.apply(f, dense.T).T
+            else:
+                _write(dense, held, span, matrix._in_eigenbasis)
+                dense *= evaluate(f, matrix._values)
+                # A change of basis costs in proportion to the size of what it changes.
+                if train.shape[0] * held_bytes / len(result) < dense.nbytes:
+                    read = partial(_times_in_eigenbasis, matrix)
+                else:
+                    dense = matrix._basis.expand(dense)
+        beside = operator.reserving(dense.nbytes + held_bytes, "This influence", remedy)
+        train._stacked(partial(read, vectors=dense.T), beside, result[span].T)
         del dense
-        beside = operator.reserving(solved.nbytes + bytes_held(held), "This influence", remedy)
-        train._stacked(partial(SampleRows.times, vectors=solved), beside, result[span].T)
     return result
+
+
+def _write(
+    out: Tensor,
+    held: list[tuple[slice, SampleRows]],
+    span: slice,
+    change: Callable[[SampleRows], SampleRows],
+) -> None:
+    """Write the `held` rows in `span` to a matrix of zeros, after a `change` of their factors."""
+    for own, rows in held:
+        low, high = max(own.start, span.start), min(own.stop, span.stop)
+        if low < high:
+            some = change(rows.some(slice(low - own.start, high - own.start)))
+            some.write(out[low - span.start : high - span.start])
+
+
+def _times_in_eigenbasis(matrix: Kronecker, rows: SampleRows, vectors: Tensor) -> Tensor:
+    return matrix._in_eigenbasis(rows).times(vectors)
 
 
 def _check_order(loader: Any) -> None:

@@ -69,3 +69,17 @@ def test_bad_input():
         influence(model, DataLoader(TensorDataset(x, y), 4, shuffle=True), damping=1)
     with pytest.raises(O2Error, match="above zero"):
         influence(model, batches, damping=0)
+
+
+@pytest.mark.parametrize("tests", [1, 30])
+def test_pairs_are_the_same_whichever_side_changes_its_basis(tests):
+    """Few test samples are taken back from the eigenbasis; with many, the others go there."""
+    net = nn.Sequential(nn.Linear(20, 30), nn.Tanh(), nn.Linear(30, 4))
+    model, x, y = O2Model(net, nn.CrossEntropyLoss()), torch.randn(30, 20), torch.randint(4, (30,))
+    parameters, losses = list(net.parameters()), nn.CrossEntropyLoss(reduction="none")(net(x), y)
+    rows = [torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses]
+    rows = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    identity = torch.eye(rows.shape[1])
+    damped = model.hessian_over([(x, y)]).kronecker() @ identity + 0.1 * identity
+    found = influence(model, (x, y), (x[:tests], y[:tests]), damping=0.1)
+    assert_exact(found, rows[:tests] @ torch.linalg.solve(damped, rows.T))
