@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad.dynamics import graded
-from o2grad.dynamics.optimizers import THETA
+from o2grad.dynamics.updates import THETA
 from o2grad.errors import O2Error
 from o2grad.tuning import tuning
 
@@ -36,12 +36,6 @@ class Estimator(ABC):
         self.count = count
         self.scales = theta.new_zeros(count)
         """The logs of the factors that have been divided out of the columns."""
-
-    def block(self, name: str) -> Tensor:
-        """The tangents of the state with this name, which start at zero."""
-        if name not in self.blocks:
-            self.blocks[name] = torch.zeros_like(self.blocks[THETA])
-        return self.blocks[name]
 
     @abstractmethod
     def renormalise(self, carried: list[Tensor]) -> None:
@@ -99,6 +93,15 @@ class GrowthRates(Estimator):
         r.diagonal().clamp_min_(self._VANISHED)
         self._replace(q, r, slice(None), carried)
         self._pivots = None if others else [1.0] * self.count
+
+    def restart(self, carried: list[Tensor]) -> None:
+        """Count the growth from now on, along the directions that the columns have turned to."""
+        self.start, r = graded.orthonormal(self.blocks[THETA])
+        self.scales = 0 * (self.scales + self._logs_of(r))  # A vanished column stays NaN.
+        r.diagonal().clamp_min_(self._VANISHED)
+        for columns in (*self.blocks.values(), *carried):
+            columns.copy_(torch.linalg.solve_triangular(r, columns, upper=True, left=False))
+        self._pivots = None
 
     def logs(self) -> list[float]:
         if self._pivots is None or self.scales.isnan().any():
@@ -162,7 +165,7 @@ class WholeMap(Estimator):
         probes.copy_(self.probes)
         self.waited += 1
         if not math.isfinite(self.clock):
-            raise O2Error("The tangent of this step is not finite. With Adam, pass an eps above 0.")
+            raise O2Error("The tangent of this step is not finite. Pass an eps above 0.")
         if self.clock < self.alarm and self.waited < self.count / 2:
             return
         found = graded.qr(self._stacked(), self.scales, self.right)

@@ -5,7 +5,7 @@ The tangent of a step needs the Hessians of exactly those losses.
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor
 from o2grad import internals
 from o2grad.capture.seal import Seal, Survey
 from o2grad.curvature.hessian import Hessian
+from o2grad.dynamics.clipping import Clipping, ClipSlope
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
@@ -29,7 +30,14 @@ _MOST_AGE = 8
 _NO_SUM = (
     "The gradient of {} is not the sum of watched backwards since its last step, so this step "
     "cannot be followed. Take every loss from model.criterion or model.watch, call zero_grad() "
-    "between steps, and do not clip or rescale .grad, in a hook or otherwise: scale the loss."
+    "between steps, and do not change .grad, in a hook or otherwise. Clipping by torch.nn.utils "
+    "is followed if you declare it with clip_norm= or clip_value=."
+)
+_NOT_AS_DECLARED = (
+    "The gradients are not those of the watched backwards after {}, so this step cannot be "
+    "followed. Between the last backward and the step, call torch.nn.utils.clip_grad_norm_ (with "
+    "the 2-norm) or clip_grad_value_ with that threshold, on all parameters of the optimizer or of "
+    "the model, and change .grad in no other way."
 )
 
 
@@ -76,8 +84,8 @@ class WatchedBackward:
         """The parameters that have been stepped since the forward pass read them."""
         self.age = 0
         """The steps that other players have taken since."""
-        self.product: Tensor | None = None
-        """Its Hessian times the tangents, kept from before another player's step moved them."""
+        self.is_put_aside = False
+        """Whether another player's step has come between it and a step that may use it."""
 
     @cached_property
     def hessian(self) -> Hessian:
@@ -115,10 +123,15 @@ class Ledger:
     """Keeps, for each parameter, which watched backwards add up to its ``.grad``.
 
     `optimized` gives the numbers of the parameters that an optimizer has. Others are not traced.
+    Unless it `verifies`, it does not look for gradients that a hook has changed.
     """
 
-    def __init__(self, players: Players, optimized: Callable[[], Collection[int]]) -> None:
-        self._players, self._optimized = players, optimized
+    def __init__(
+        self, players: Players, optimized: Callable[[], Collection[int]], verifies: bool = True
+    ) -> None:
+        self._players, self._optimized, self._verifies = players, optimized, verifies
+        self._clipped_with: dict[int, dict[int, _PastGradient]] = {}
+        """For a parameter that has yet to step, the gradients whose joint norm scaled its own."""
         self._pasts = [deque[_PastGradient](maxlen=_REMEMBERED) for _ in players.parameters]
         self._last_steps: dict[int, _Moment] = {}
         """When each parameter was last stepped."""
@@ -148,6 +161,7 @@ class Ledger:
             if gradient is not None and now != stamp and earlier is not None:
                 value = gradient.detach().to_dense().clone()
                 self._pasts[number].appendleft(_PastGradient(value, (*earlier, backward), now))
+                self._clipped_with.pop(number, None)
 
     def _accumulated(self, number: int) -> tuple[WatchedBackward, ...] | None:
         """The backwards that a new one will be added to, or `None` if they are unknown.
@@ -158,26 +172,73 @@ class Ledger:
         untouched = pasts and pasts[0].stamp == _stamp(parameter)
         if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
             return ()
-        return self._backwards_behind(number)
+        return None if (past := self._past_behind(number)) is None else past.backwards
 
-    def _backwards_behind(self, number: int) -> tuple[WatchedBackward, ...] | None:
-        """The backwards that add up to this ``.grad``, or `None` if none do."""
-        if (gradient := self._players.parameters[number].grad) is None:
-            return ()
+    def _past_behind(self, number: int) -> _PastGradient | None:
+        """This parameter's ``.grad`` with the backwards that add up to it, or `None` if none do."""
+        gradient = self._players.parameters[number].grad
+        assert gradient is not None
         gradient = gradient.to_dense()
         for past in self._pasts[number]:
             if torch.equal(past.value, gradient):
-                return past.backwards
-        return None if gradient.any() else ()
+                return past
+        return None if gradient.any() else _PastGradient(gradient, (), None)
 
-    def sources(self, numbers: list[int]) -> GradientSources:
-        """The backwards behind these parameters' gradients. Raises unless all can be followed."""
+    def _unclipped(self, number: int) -> _PastGradient | None:
+        """`_past_behind`, or for a ``.grad`` that has been changed, what its last backward left."""
+        if self._players.parameters[number].grad is None:
+            return None
+        return self._past_behind(number) or next(iter(self._pasts[number]), None)
+
+    def _undo_clip(
+        self, own: dict[int, _PastGradient], clipping: Clipping
+    ) -> tuple[dict[int, _PastGradient], list[ClipSlope]]:
+        """All gradients that were clipped together with an optimizer's `own`, and the derivative.
+
+        One norm may span several optimizers, as where Muon and AdamW share a model.
+        """
         players = self._players
-        sources: GradientSources = {}
+
+        def slopes(
+            pasts: dict[int, _PastGradient], compared: Collection[int]
+        ) -> list[ClipSlope] | None:
+            return clipping.slopes(players, {n: past.value for n, past in pasts.items()}, compared)
+
+        earlier = self._clipped_with.get(next(iter(own)), {})
+        if own.keys() <= earlier.keys() and (found := slopes(earlier, own)):
+            return earlier, found
+        others = [n for n in self._optimized() if n not in own] if clipping.norm else []
+        traced = {n: past for n in others if (past := self._unclipped(n)) is not None}
+        owners = {players.owners[number] for number in own}
+        for more in (
+            traced,
+            {n: past for n, past in traced.items() if players.owners[n] in owners},
+        ):
+            found = slopes(joint := own | more, joint) if more else None
+            if found and any(slope.normal is not None for slope in found):
+                self._clipped_with |= dict.fromkeys(more, joint)
+                return joint, found
+        if (found := slopes(own, own)) is None:
+            raise self._no_sum(next(iter(own)), _NOT_AS_DECLARED.format(clipping))
+        return own, found
+
+    def sources(
+        self, numbers: list[int], clipping: Clipping | None
+    ) -> tuple[GradientSources, list[ClipSlope]]:
+        """The backwards behind these parameters' gradients, and the derivative of their clipping.
+
+        It raises unless all can be followed.
+        """
+        players = self._players
+        pasts: dict[int, _PastGradient] = {}
         for number in numbers:
-            if (backwards := self._backwards_behind(number)) is None:
+            if (past := (self._unclipped if clipping else self._past_behind)(number)) is None:
                 raise self._no_sum(number)
-            for backward in backwards:
+            pasts[number] = past
+        pasts, clips = self._undo_clip(pasts, clipping) if clipping and pasts else (pasts, [])
+        sources: GradientSources = {}
+        for number, past in pasts.items():
+            for backward in past.backwards:
                 sources.setdefault(backward, []).append(number)
         if numbers and not sources:
             raise self._no_sum(numbers[0])
@@ -189,11 +250,11 @@ class Ledger:
                     "pass and its backward(). Repeat the forward pass after that step, or call "
                     "every backward() before the first step."
                 )
-        if sources:
-            self._check_sum(sources)
-        return sources
+        if sources and self._verifies:
+            self._check_sum(sources, pasts)
+        return sources, clips
 
-    def _no_sum(self, number: int) -> O2Error:
+    def _no_sum(self, number: int, message: str = "") -> O2Error:
         """The error for a ``.grad`` that no watched backwards add up to."""
         name, gradient = self._players.names[number], self._players.parameters[number].grad
         if gradient is not None and not gradient.to_dense().isfinite().all():
@@ -201,19 +262,18 @@ class Ledger:
                 f"The gradient of {name!r} is not finite. Check the inputs for NaN, or lower the "
                 "learning rate if training has diverged."
             )
-        return O2Error(_NO_SUM.format(repr(name)))
+        return O2Error(message or _NO_SUM.format(repr(name)))
 
-    def _check_sum(self, sources: GradientSources) -> None:
+    def _check_sum(self, sources: GradientSources, pasts: Mapping[int, _PastGradient]) -> None:
         """Compare each ``.grad`` with the losses' own gradients, which a hook may have changed."""
-        spans, parameters = self._players.spans, self._players.parameters
+        spans = self._players.spans
         excess: dict[int, Tensor] = {}
         scale = 0.0
         for backward, reached in sources.items():
             gradient = backward.hessian.gradient
             for number in reached:
-                own, held = gradient[spans[number]], parameters[number].grad
-                assert held is not None
-                excess[number] = excess.get(number, held.to_dense().flatten()) - own
+                own = gradient[spans[number]]
+                excess[number] = excess.get(number, pasts[number].value.flatten()) - own
                 scale += own.norm().item()
         errors = {number: difference.norm().item() for number, difference in excess.items()}
         error = math.hypot(*errors.values()) - math.sqrt(self._epsilon) * scale
@@ -228,6 +288,7 @@ class Ledger:
         now = _Moment.now(self._players)
         for number in numbers:
             self._pasts[number].clear()
+            self._clipped_with.pop(number, None)
             if self._players.parameters[number].grad is not None:
                 self._last_steps[number] = now
         for backward in self.pending():
@@ -241,10 +302,14 @@ class Ledger:
 
         Their order is the same on all ranks.
         """
-        others = (pasts for n, pasts in enumerate(self._pasts) if n not in spent)
+        others: list[Iterable[_PastGradient]] = [
+            *(pasts for n, pasts in enumerate(self._pasts) if n not in spent),
+            *(joint.values() for n, joint in self._clipped_with.items() if n not in spent),
+        ]
         return list(dict.fromkeys(b for own in others for past in own for b in past.backwards))
 
     def clear(self) -> None:
+        self._clipped_with.clear()
         for pasts in self._pasts:
             pasts.clear()
 

@@ -4,23 +4,22 @@ import copy
 import math
 import warnings
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from o2grad import internals
 from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.layout import Layout
+from o2grad.dynamics.clipping import Threshold
 from o2grad.dynamics.estimators import Estimator, Growth, GrowthRates, WholeMap
 from o2grad.dynamics.graded import orthonormal
 from o2grad.dynamics.measures import orthonormal_columns
-from o2grad.dynamics.optimizers import THETA
-from o2grad.dynamics.players import Players
-from o2grad.dynamics.tracker import Tracker
+from o2grad.dynamics.step import TangentProduct, Tangents, TangentStep
+from o2grad.dynamics.tracker import Tracker, Training
+from o2grad.dynamics.updates import THETA
 from o2grad.errors import O2Error
 from o2grad.memory import allocation
 from o2grad.model import O2Model
@@ -52,7 +51,7 @@ class Lyapunov:
 
     Args:
         model: The `O2Model`, or a list with one for each player of a game.
-        optimizer: Its `SGD`, `Adam`, `AdamW` or `CGD`, or a list of the players' optimizers.
+        optimizer: Its optimizer, or a list of several: `CGD`, or any of `torch.optim` but `LBFGS`.
         k: ``"all"`` keeps the whole map, in about 14 P² float64 entries, and gives
             ``log σ_i(Y) / t``. An integer keeps that many tangent vectors, at one Hessian product
             each per step, and gives their growth rates by QR.
@@ -60,14 +59,21 @@ class Lyapunov:
             number of columns, to whose span the map is restricted.
         every: The steps between entries of `history`. By default it is 1 for an integer `k`, and
             grows with time for ``"all"``.
+        clip_norm: The threshold with which you call `clip_grad_norm_` before each step, or a list
+            with one, or `None`, for each optimizer. Each step is checked against it.
+        clip_value: Likewise for `clip_grad_value_`.
+        burn_in: The number of first steps whose growth is not counted. With an integer `k`, the
+            tangents turn towards the growing directions meanwhile, which lowers `bias`. With
+            ``"all"``, the map starts after them.
 
     Attributes:
         k: As given.
+        burn_in: As given.
 
     Raises:
         O2Error: If an argument is unfit, the optimizer is of another kind, or the tangents would
             not fit in memory. ``optimizer.step()`` raises it, before anything moves, for a step
-            that cannot be followed: after gradient clipping or an unwatched backward, say.
+            that cannot be followed: after undeclared clipping or an unwatched backward, say.
 
     Example:
         >>> model = O2Model(torch.nn.Linear(1, 1, bias=False))
@@ -89,10 +95,13 @@ class Lyapunov:
         k: int | Literal["all"],
         directions: Tensor | None = None,
         every: int | None = None,
+        clip_norm: Threshold = None,
+        clip_value: Threshold = None,
+        burn_in: int = 0,
     ) -> None:
-        internals.require_names()
-        models, optimizers = _as_list(model, O2Model), _as_list(optimizer, Optimizer)
-        self._players = Players(models)
+        training = Training.of("Lyapunov", model, optimizer, clip_norm, clip_value)
+        self._players = training.players
+        self.burn_in = whole_number(burn_in, "burn_in", 0)
         layout = self._players.layout
         whole = isinstance(k, str) and k == "all"
         self.k: int | Literal["all"] = (
@@ -102,11 +111,14 @@ class Lyapunov:
         self._random_start = not whole and directions is None
         with exact_arithmetic(layout.device):
             self._estimator = _make_estimator(layout, None if whole else int(self.k), directions)
-        self._counts = [0] * len(optimizers)
+        self._alignment = 0.0
+        """About the squared cosine of the first tangent to the top direction, at `burn_in`."""
+        self._counts = [0] * len(training.optimizers)
         # Flat arrays, because thousands of small tensors would fragment the heap.
         self._times, self._logs = array("q"), array("d")
         self._growth: Growth | None = None
-        self._tracker = Tracker(self._players, optimizers, self._estimator, self._count_step)
+        self._carrier = _Carrier(self._estimator, self._is_idle, self._count_step)
+        self._tracker = Tracker(training, self._carrier)
 
     @property
     def steps(self) -> int:
@@ -117,11 +129,15 @@ class Lyapunov:
     def bias(self) -> float:
         """About how far random start directions put the exponents too low: ``½ log P / t``.
 
-        It is 0 with ``k="all"`` or with given `directions`.
+        It is 0 with ``k="all"`` or with given `directions`. `t` counts the steps after `burn_in`,
+        and the bias is smaller the further the tangents have turned by then.
         """
         if not self._random_start:
             return 0.0
-        return math.log(self._players.layout.size) / 2 / self.steps if self.steps else math.inf
+        if self.steps <= self.burn_in:
+            return math.inf
+        alignment = max(self._alignment, 1 / self._players.layout.size)
+        return abs(math.log(alignment)) / 2 / (self.steps - self.burn_in)
 
     def exponents(self) -> Tensor:
         """The exponents per step, descending, in float64. Positive ones are chaotic.
@@ -130,14 +146,14 @@ class Lyapunov:
         exceeds half the size of the largest.
 
         Raises:
-            O2Error: If no step has been followed yet.
+            O2Error: If no step has been followed yet, after `burn_in`.
         """
-        exponents = self._read().logs / self.steps
+        exponents = self._read().logs / (self.steps - self.burn_in)
         if self.bias > abs(top := exponents[0].item()) / 2:
             warnings.warn(
                 f"After {self.steps} steps the start-up bias of these rates, about "
-                f"−{self.bias:.2g}, dominates the largest, {top:.2g}. Train for longer, or use "
-                "k='all'.",
+                f"−{self.bias:.2g}, dominates the largest, {top:.2g}. Train for longer, pass "
+                "a larger burn_in, or use TangentMap, which has no bias.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -148,7 +164,7 @@ class Lyapunov:
 
         Args:
             at: ``"now"`` for where each direction points after the last step, or ``"start"`` for
-                the change of the initial parameters that it has grown from.
+                the change that it has grown from: of the initial parameters, or at `burn_in`.
 
         Raises:
             O2Error: If `at` is neither, or no step has been followed yet.
@@ -160,13 +176,15 @@ class Lyapunov:
 
     @property
     def history(self) -> list[HistoryEntry]:
-        """A list of ``(step, exponents)`` for every `every`-th step, and for the latest."""
-        if not self.steps:
+        """``(step, exponents)`` for every `every`-th step after `burn_in`, and for the latest."""
+        if self.steps <= self.burn_in:
             return []
         present = self._read().logs
         logs = present.new_tensor(self._logs).view(-1, len(present))
         past = [(t, row) for t, row in zip(self._times, logs, strict=True) if t < self.steps]
-        return [HistoryEntry(t, row / t) for t, row in (*past, (self.steps, present))]
+        return [
+            HistoryEntry(t, row / (t - self.burn_in)) for t, row in (*past, (self.steps, present))
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a resumed run needs. In a game, take it between rounds.
@@ -177,6 +195,7 @@ class Lyapunov:
             "version": _VERSION,
             "setup": self._setup(),
             "random_start": self._random_start,
+            "alignment": self._alignment,
             "counts": list(self._counts),
             "times": torch.tensor(self._times, dtype=torch.int64, device="cpu"),
             "logs": torch.tensor(self._logs, dtype=torch.float64, device="cpu"),
@@ -190,8 +209,8 @@ class Lyapunov:
             state: The result of that run's `state_dict`.
 
         Raises:
-            O2Error: If it is no such state, or that run had another `k`, other parameter sizes or
-                another number of optimizers.
+            O2Error: If it is no such state, or that run had another `k` or `burn_in`, other
+                parameter sizes or another number of optimizers.
         """
         keys = {"version", "setup", "random_start", "counts", "times", "logs", "estimator"}
         if not isinstance(state, Mapping) or state.get("version") != _VERSION or keys - set(state):
@@ -213,14 +232,17 @@ class Lyapunov:
             copied = replace(Tensor, lambda t: t.to(device, copy=True), dict(state["estimator"]))
         vars(self._estimator).update(copied)
         self._random_start, self._counts = state["random_start"], list(state["counts"])
+        self._alignment = state.get("alignment", 0.0)
         self._times = array("q", state["times"].tolist())
         self._logs = array("d", state["logs"].tolist())
         self._growth = None
+        self._carrier.restart()
         self._tracker.restart()
 
     def close(self) -> None:
         """Stop following the optimizers. The results stay readable."""
         self._tracker.close()
+        self._carrier.restart()
 
     def __enter__(self) -> Self:
         return self
@@ -231,7 +253,8 @@ class Lyapunov:
     def _setup(self) -> dict[str, Any]:
         """What a run must have in common with this one for its state to be loaded."""
         sizes = [parameter.numel() for parameter in self._players.parameters]
-        return {"k": self.k, "parameter sizes": sizes, "optimizers": len(self._counts)}
+        setup = {"k": self.k, "parameter sizes": sizes, "optimizers": len(self._counts)}
+        return setup | ({"burn_in": self.burn_in} if self.burn_in else {})
 
     def _fits(self, state: Mapping[str, Any]) -> bool:
         """Whether a state with this run's setup has all of its parts, in the right shapes."""
@@ -258,36 +281,83 @@ class Lyapunov:
                 "No step has been followed yet. Call step() on each of the optimizers that were "
                 "passed, after making the Lyapunov."
             )
+        if self.steps <= self.burn_in:
+            raise O2Error(
+                f"All {self.steps} steps so far are within burn_in={self.burn_in}. Train on, or "
+                "pass a smaller burn_in."
+            )
         if self._growth is None:
             with exact_arithmetic(self._players.layout.device):
                 self._growth = self._estimator.growth()
         return self._growth
 
+    def _is_idle(self) -> bool:
+        """Whether the whole map has yet to start."""
+        return self.k == "all" and self.steps < self.burn_in
+
     def _count_step(self, optimizer: int) -> None:
         before, self._growth = self.steps, None
         self._counts[optimizer] += 1
-        if self.steps > before and self.steps % self._history_spacing() == 0:
+        if self.steps == before or self.steps < self.burn_in:
+            return
+        if self.steps == self.burn_in:
+            self._end_burn_in()
+        elif self.steps % self._history_spacing() == 0:
             self._times.append(self.steps)
             self._logs.extend(self._estimator.logs())
+
+    def _end_burn_in(self) -> None:
+        if not isinstance(estimator := self._estimator, GrowthRates):
+            return
+        drawn = estimator.start
+        estimator.restart(self._carrier.waiting_products())
+        assert drawn is not None and estimator.start is not None
+        # Most directions stay as they are, so what a tangent has turned by is what has grown.
+        self._alignment = 1 - (drawn[:, 0] @ estimator.start[:, 0]).item() ** 2
 
     def _history_spacing(self) -> int:
         if self._every or self.k != "all":
             return self._every or 1
         # An SVD costs as much as many steps: eight for each doubling of time, fewer for large maps.
-        doublings = max(self.steps.bit_length() - 4, 2 * self._estimator.count.bit_length() - 13, 0)
+        counted = self.steps - self.burn_in
+        doublings = max(counted.bit_length() - 4, 2 * self._estimator.count.bit_length() - 13, 0)
         return 2**doublings
 
 
-def _as_list(given: Any, kind: type) -> list[Any]:
-    items = list(given) if isinstance(given, list | tuple) else [given]
-    items = [item.module if isinstance(item, DistributedDataParallel) else item for item in items]
-    if not items or not all(isinstance(item, kind) for item in items):
-        found = ", ".join(type(item).__name__ for item in items) or "an empty list"
-        raise O2Error(
-            f"Lyapunov needs an {kind.__name__} or a list of them, not {found}. Call it as "
-            "Lyapunov(O2Model(net, criterion), optimizer, k=...)."
-        )
-    return items
+class _Carrier:
+    """Moves an estimator's tangents with each step, and then calls ``on_step(optimizer)``."""
+
+    def __init__(
+        self, estimator: Estimator, is_idle: Callable[[], bool], on_step: Callable[[int], None]
+    ) -> None:
+        self._estimator, self._is_idle, self._on_step = estimator, is_idle, on_step
+        self.restart()
+
+    def restart(self) -> None:
+        """Drop all but the estimator's present tangents."""
+        self._tangents = Tangents(self._estimator.blocks, isinstance(self._estimator, WholeMap))
+        self._gradient: TangentProduct | Tensor | None = None
+
+    def waiting_products(self) -> list[Tensor]:
+        return list(self._tangents.products.values())
+
+    def before_step(self, step: TangentStep) -> None:
+        if not self._is_idle():
+            self._gradient = step.begin(self._tangents)
+            return
+        # A gradient from before the map's start does not depend on the parameters there.
+        for hessian in step.put_aside:
+            self._tangents.products[hessian] = torch.zeros_like(self._tangents.blocks[THETA])
+
+    def after_step(self, step: TangentStep, optimizer: int) -> None:
+        tangents, gradient, self._gradient = self._tangents, self._gradient, None
+        if gradient is None:
+            tangents.keep_products(step.kept)
+        else:
+            step.finish(tangents, gradient)
+            del gradient
+            self._estimator.renormalise(self.waiting_products())
+        self._on_step(optimizer)
 
 
 def _make_estimator(layout: Layout, k: int | None, directions: Tensor | None) -> Estimator:
@@ -300,7 +370,7 @@ def _make_estimator(layout: Layout, k: int | None, directions: Tensor | None) ->
     count = (k or size) if start is None else start.shape[1]
     needed = 8 * size * count * _COPIES["rates" if k else "all"]
     what = f"Following {count:,} tangents of {size:,} parameters"
-    allocation.require(needed, device, what, "Pass a small integer k.")
+    allocation.require(needed, device, what, "Pass a small integer k, or use TangentMap.")
 
     def random(columns: int) -> Tensor:
         generator = torch.Generator().manual_seed(0x5EED)

@@ -1,114 +1,86 @@
-"""The tangent maps of optimizers: how one step moves a change of a parameter and of its state."""
+"""Which optimizers can be followed, and how the tangent map of each is found."""
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adam, Optimizer, SparseAdam
 
 from o2grad.dynamics.cgd import CGD
+from o2grad.dynamics.differentiated import differentiate
+from o2grad.dynamics.updates import AdamUpdate, SGDUpdate, TangentUpdate
 from o2grad.errors import O2Error
-
-THETA = "theta"
-"""The name of the parameters' own tangents, beside those of the optimizer's states."""
-
-
-class TangentUpdate(NamedTuple):
-    """The tangent map of one step, for one parameter."""
-
-    move: Callable[[Callable[[str], Tensor], Tensor], None]
-    """``move(tangent, gradient)`` updates each ``tangent(name)`` in place, where `name` is `THETA`
-    or that of an optimizer state. It may overwrite `gradient`, the tangents of ``.grad``. All are
-    the parameter's entries × directions."""
-    plain_rate: float | None = None
-    """The learning rate, if the step is no more than that times the gradient."""
-
 
 UpdateRule = Callable[[Tensor, Mapping[str, Any], Mapping[str, Any]], TangentUpdate]
 """Makes a `TangentUpdate` from a parameter, its group and its state, just before the step."""
 
+# The options that select the implementation in plain operators, one parameter at a time.
+_PLAIN = {"foreach": False, "fused": False, "capturable": False, "differentiable": False}
+
 
 def rule_for(optimizer: Optimizer) -> UpdateRule:
-    """The tangent map of an optimizer. A subclass has its parent's only if it keeps `step`."""
-    step = inspect.unwrap(getattr(type(optimizer), "step", rule_for))
-    for kind, rule in ((SGD, _sgd), (CGD, _sgd), (Adam, _adam), (AdamW, _adam)):
-        if step is inspect.unwrap(kind.step):
-            return rule
+    """The tangent map of an optimizer. A subclass has its parent's only if it keeps `step`.
+
+    Another `step` might couple the parameters, draw noise or detach a value, all unnoticed.
+    """
+    step = _step_of(type(optimizer))
+    if step in (_step_of(SGD), _step_of(CGD)):
+        return SGDUpdate
+    if step is _step_of(Adam):
+        return AdamUpdate
+    if step is _step_of(SparseAdam):
+        return _sparse_adam
+    is_torchs = getattr(step, "__module__", "").startswith("torch.optim.")
+    if is_torchs and step not in (_step_of(LBFGS), _step_of(Optimizer)):
+        return partial(_own_step, optimizer)
     raise O2Error(
-        f"The tangent map of {type(optimizer).__name__} is unknown. Use torch.optim's SGD, Adam or "
-        "AdamW, or o2grad.CGD."
+        f"The tangent map of {type(optimizer).__name__} is unknown. Use o2grad.CGD, or any "
+        "optimizer of torch.optim but LBFGS, without overriding its step()."
     )
 
 
-def _sgd(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> TangentUpdate:
-    lr, decay, momentum, dampening = (
-        float(group[name]) for name in ("lr", "weight_decay", "momentum", "dampening")
-    )
-    maximize, nesterov = group.get("maximize", False), group["nesterov"]
-    # PyTorch starts the buffer at the first gradient, undamped.
-    kept, added = (0.0, 1.0) if state.get("momentum_buffer") is None else (momentum, 1 - dampening)
-
-    def update(tangent: Callable[[str], Tensor], gradient: Tensor) -> None:
-        theta = tangent(THETA)
-        _add_sign_and_decay(gradient, theta, maximize, decay)
-        if momentum:
-            buffer = tangent("momentum").mul_(kept).add_(gradient, alpha=added)
-            gradient = gradient.add_(buffer, alpha=momentum) if nesterov else buffer
-        theta.sub_(gradient, alpha=lr)
-
-    return TangentUpdate(update, None if momentum or decay or maximize else lr)
+def _step_of(kind: type[Optimizer]) -> Any:
+    """The method `step` without its wrappers, which run hooks and switch gradients off."""
+    return inspect.unwrap(kind.step)
 
 
-def _adam(parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> TangentUpdate:
-    """The derivative of Adam's step, at the moments `m` and `v` that this step will reach."""
-    lr, decay, epsilon = (float(group[name]) for name in ("lr", "weight_decay", "eps"))
-    beta1, beta2 = map(float, group["betas"])
-    maximize, amsgrad = group["maximize"], group["amsgrad"]
-    shrink, decay = (1 - lr * decay, 0.0) if group["decoupled_weight_decay"] else (1.0, decay)
-    count = float(state.get("step", 0)) + 1
+def _own_step(
+    optimizer: Optimizer, parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]
+) -> TangentUpdate:
+    """The derivative of the optimizer's own `step`, as run by a copy that has one parameter."""
 
-    assert parameter.grad is not None
-    g = _column(parameter.grad)
-    _add_sign_and_decay(g, _column(parameter), maximize, decay)
-    m, v, peak = (
-        _column(state[name]) if name in state else torch.zeros_like(g)
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    )
-    is_fresh = "exp_avg" not in state  # At the first step, or after the state has been cleared.
-    m, v = m.lerp_(g, 1 - beta1), v.lerp_(g.square(), 1 - beta2)
-    rises = v >= peak
-    root = torch.maximum(v, peak).sqrt() if amsgrad else v.sqrt()
-    correction = math.sqrt(1 - beta2**count)
-    denominator = root / correction + epsilon
-    by_m = lr / (1 - beta1**count) / denominator
-    # At a dead unit v is 0, and so is the m that multiplies the change of its root.
-    by_v = torch.where(root > 0, by_m * m / denominator / (2 * correction * root), 0)
+    def step(theta: Tensor, own: dict[str, Any]) -> None:
+        stand_in = object.__new__(type(optimizer))
+        vars(stand_in).update(vars(optimizer))
+        stand_in.param_groups = [{**group, **_PLAIN, "params": [theta]}]
+        stand_in.state = defaultdict(dict, {theta: own})
+        _step_of(type(optimizer))(stand_in)
 
-    def update(tangent: Callable[[str], Tensor], gradient: Tensor) -> None:
-        theta = tangent(THETA)
-        _add_sign_and_decay(gradient, theta, maximize, decay)
-        for name in ("mean", "square", "peak")[: 2 + amsgrad] if is_fresh else ():
-            tangent(name).zero_()
-        first = tangent("mean").lerp_(gradient, 1 - beta1)
-        second = tangent("square").mul_(beta2).addcmul_(g, gradient, value=2 * (1 - beta2))
-        if amsgrad:
-            second = tangent("peak").copy_(torch.where(rises, second, tangent("peak")))
-        theta.mul_(shrink).addcmul_(by_m, first, value=-1).addcmul_(by_v, second)
-
-    return TangentUpdate(update)
+    return differentiate(step, parameter, state)
 
 
-def _add_sign_and_decay(gradient: Tensor, theta: Tensor, maximize: bool, decay: float) -> None:
-    """Apply `maximize` and the weight decay in place. Being linear, they suit tangents too."""
-    if maximize:
-        gradient.neg_()
-    if decay:
-        gradient.add_(theta, alpha=decay)
+def _sparse_adam(
+    parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]
+) -> TangentUpdate:
+    """The derivative of SparseAdam's step, restated densely, since autograd cannot follow it."""
+    if parameter.grad is None or not parameter.grad.is_sparse:
+        raise O2Error("SparseAdam needs sparse gradients. Use Adam for this parameter.")
+    listed = torch.zeros_like(parameter, dtype=torch.bool)
+    listed[tuple(parameter.grad.coalesce().indices())] = True
+    (beta1, beta2), count = group["betas"], state.get("step", 0) + 1
+    rate = float(group["lr"]) * math.sqrt(1 - beta2**count) / (1 - beta1**count)
 
+    def step(theta: Tensor, own: dict[str, Any]) -> None:
+        assert theta.grad is not None
+        g = -theta.grad if group.get("maximize") else theta.grad
+        for name, value, beta in (("exp_avg", g, beta1), ("exp_avg_sq", g * g, beta2)):
+            old = own.get(name, torch.zeros_like(g))
+            own[name] = torch.where(listed, old.lerp(value, 1 - beta), old)
+        theta -= rate * listed.double() * own["exp_avg"] / (own["exp_avg_sq"].sqrt() + group["eps"])
 
-def _column(tensor: Tensor) -> Tensor:
-    """A float64 copy, as entries × 1."""
-    return tensor.detach().to_dense().to(torch.float64, copy=True).reshape(-1, 1)
+    return differentiate(step, parameter, state)

@@ -10,7 +10,7 @@ import torch
 from o2grad import Lyapunov, O2Model
 from o2grad.dynamics import graded
 from o2grad.dynamics.estimators import GrowthRates, WholeMap
-from o2grad.dynamics.optimizers import THETA
+from o2grad.dynamics.updates import THETA
 from tests.helpers.dynamics import Point, descend, quadratic
 
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam
+from torch.optim import SGD, Adam, RMSprop
 
 from o2grad import Lyapunov, O2Error, O2Model
 from tests.helpers.dynamics import Point, classifier, descend, loss_at, position, train
@@ -23,10 +23,12 @@ def followed(k=2, make=None, **options):
     return model, optimizer, Lyapunov(model, optimizer, k=k, **options)
 
 
-@pytest.mark.parametrize("k", [3, "all"])
-def test_resumes_with_the_same_result(k):
-    make = partial(Adam, lr=0.1)
-    first = followed(k, make)
+@pytest.mark.parametrize(
+    ("k", "kind", "burn_in"), [(3, Adam, 0), ("all", Adam, 0), (3, RMSprop, 4), ("all", Adam, 9)]
+)
+def test_resumes_with_the_same_result(k, kind, burn_in):
+    make = partial(kind, lr=0.1)
+    first = followed(k, make, burn_in=burn_in)
     train(*first[:2], range(7))
     file = io.BytesIO()
     state = first[2].state_dict()
@@ -36,10 +38,11 @@ def test_resumes_with_the_same_result(k):
     states = torch.load(file)
     torch.save(state, file := io.BytesIO())
     file.seek(0)
-    second = followed(k, make)
+    second = followed(k, make, burn_in=burn_in)
     for part, saved in zip(second, [*states, torch.load(file, weights_only=True)], strict=True):
         part.load_state_dict(saved)
     train(*second[:2], range(7, 20))
+    assert first[2].bias == second[2].bias
     assert torch.equal(first[2].directions("start"), second[2].directions("start"))
     for ours, theirs in zip(first[2].history, second[2].history, strict=True):
         assert ours.step == theirs.step and torch.equal(ours.exponents, theirs.exponents)
@@ -214,7 +217,7 @@ def test_refuses_optimizers_that_it_does_not_know():
             return super().step()
 
     followed(make=Renamed)
-    for kind in (Changed, torch.optim.RMSprop):
+    for kind in (Changed, torch.optim.LBFGS):
         with pytest.raises(O2Error, match=f"{kind.__name__} is unknown"):
             followed(make=kind)
 
@@ -229,6 +232,9 @@ def test_bad_arguments():
         "needs an O2Model": partial(Lyapunov, model.module, optimizer, k=1),
         "none of the models'": partial(Lyapunov, classifier(), optimizer, k=1),
         "listed twice": partial(Lyapunov, model, [optimizer, SGD(model.parameters())], k=1),
+        "burn_in cannot": partial(followed, burn_in=-1),
+        "clip_norm cannot": partial(followed, clip_norm=0),
+        "2 thresholds for 1": partial(followed, clip_value=[1, 2]),
         "No step": run.exponents,
         "'now' or 'start'": partial(run.directions, "end"),
         "is of a run with": partial(run.load_state_dict, followed(3)[2].state_dict()),
