@@ -41,6 +41,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.budget
 	$(BIN)/python -m benchmarks.recompute
 	$(BIN)/python -m benchmarks.dynamics
+	$(BIN)/python -m benchmarks.monitor
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
 
 bench-peers: .venv/peers/installed

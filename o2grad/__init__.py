@@ -24,6 +24,7 @@ Each of these has its own ``help()``:
     check              Compares a model's Hessian with finite differences.
     recompute          Makes a module store fewer activations, at second order too.
     GaussNewton        The Levenberg-Marquardt optimizer, as for a physics-informed net.
+    Monitor            The sharpness during training, beside the optimizer's stability threshold.
     Lyapunov           The Lyapunov exponents of a training run.
     CGD                SGD without the gradient's chaotic components.
     game_jacobian      The Jacobian of several players' gradients, as in a GAN.
@@ -46,7 +47,7 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.sample_gradients import SampleGradients
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.dynamics import CGD, Lyapunov, game_jacobian
+from o2grad.dynamics import CGD, Lyapunov, Monitor, game_jacobian
 from o2grad.errors import O2Error
 from o2grad.inference.gauss_newton import GaussNewton
 from o2grad.inference.influence import influence
@@ -65,6 +66,7 @@ __all__ = [
     "Hessian",
     "Kronecker",
     "Lyapunov",
+    "Monitor",
     "O2Error",
     "O2Loss",
     "O2Model",

@@ -24,6 +24,10 @@ class MissingNameError(O2Error, AttributeError):
         )
 
 
+class DivergedError(O2Error):
+    """The loss itself is not finite."""
+
+
 class NotFiniteError(O2Error):
     """The loss is finite, but a derivative is not. `places` are the operations to suspect."""
 

@@ -21,7 +21,7 @@ from o2grad.backprop.hidden_curvature import warn_if_hiding
 from o2grad.backprop.readable import ReadableGraph, readable_graph
 from o2grad.backprop.steep import Marks, hidden_singularities
 from o2grad.backprop.tape import Tape
-from o2grad.errors import NO_PARAMETER, NotFiniteError, O2Error, not_scalar
+from o2grad.errors import NO_PARAMETER, DivergedError, NotFiniteError, O2Error, not_scalar
 from o2grad.graph import marks
 from o2grad.graph.walk import Edge, Root
 from o2grad.internals import Node, ValueType
@@ -86,7 +86,7 @@ def check_root(root: Root, parameters: dict[str, Tensor]) -> None:
     if not math.isfinite(value := root.value.item()):
         with readable_graph([root], parameters) as graph:
             place = graph.first_not_finite()
-        raise O2Error(
+        raise DivergedError(
             f"The loss is {value}, which is not finite, so it has no Hessian. "
             f"{f'The first such value is at {place}. ' if place else ''}Check the inputs and "
             "targets for NaN, or lower the learning rate if training has diverged."

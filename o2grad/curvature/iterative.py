@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -186,17 +187,22 @@ def _generator(operator: Operator, seed: Any) -> torch.Generator:
     return torch.Generator(operator.layout.device).manual_seed(number)
 
 
-def to_scipy(times: Callable[[Tensor], Tensor], layout: Layout) -> Any:
-    """The symmetric `LinearOperator` whose products are those of `times`."""
+def to_scipy(
+    times: Callable[[Tensor], Tensor],
+    layout: Layout,
+    transposed: Callable[[Tensor], Tensor] | None = None,
+) -> Any:
+    """The `LinearOperator` with these products. It is symmetric unless `transposed` is given."""
     # Imported late, because it adds a third of a second to `import o2grad`.
     from scipy.sparse.linalg import LinearOperator
 
     dtype = torch.empty(0, dtype=layout.dtype, device="cpu").numpy().dtype
 
-    def multiply(array: Any) -> Any:
+    def multiply(times: Callable[[Tensor], Tensor], array: Any) -> Any:
         if np.iscomplexobj(array):
-            return multiply(array.real) + 1j * multiply(array.imag)
+            return multiply(times, array.real) + 1j * multiply(times, array.imag)
         return times(torch.from_numpy(np.array(array, dtype)).to(layout.device)).cpu().numpy()
 
     shape = (layout.size, layout.size)
-    return LinearOperator(shape, multiply, multiply, multiply, dtype=dtype, rmatmat=multiply)
+    right, left = partial(multiply, times), partial(multiply, transposed or times)
+    return LinearOperator(shape, right, left, right, dtype=dtype, rmatmat=left)

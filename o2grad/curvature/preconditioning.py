@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,20 @@ def preconditioned(operator: Operator, by: Tensor | Optimizer) -> Operator:
     return operator.derive(change)
 
 
+def scale_so_far(optimizer: Optimizer, layout: Layout) -> Tensor | None:
+    """``D^-½``, with zeros for parameters that have had no step; `None` if there is no ``D``."""
+    if _denominator_of(optimizer) is None:
+        return None
+    pairs = zip(layout.entries, layout.parameters, strict=True)
+    moved = replace(layout, entries=tuple(e for e, p in pairs if optimizer.state.get(p)))
+    scale = torch.zeros(layout.size, dtype=layout.dtype, device=layout.device)
+    if moved.entries:
+        roots = _of_optimizer(optimizer, moved).rsqrt_().to(scale)
+        for entry, span in moved.spans.items():
+            scale[layout.spans[entry]] = roots[span]
+    return scale
+
+
 def _given(by: Any, layout: Layout) -> Tensor:
     if not isinstance(by, Tensor) or by.shape != (layout.size,) or by.is_complex():
         raise O2Error(
@@ -57,7 +72,11 @@ def _given(by: Any, layout: Layout) -> Tensor:
 
 
 def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
-    denominator = _denominator_of(optimizer)
+    if (denominator := _denominator_of(optimizer)) is None:
+        raise O2Error(
+            f"The denominator of {type(optimizer).__name__}'s step is unknown. Pass torch.optim's "
+            "Adam, AdamW or RMSprop, without any wrapper, or the diagonal as a vector."
+        )
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     parts = []
     for entry, parameter in zip(layout.entries, layout.parameters, strict=True):
@@ -76,16 +95,13 @@ def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
     return torch.cat([part.to(wide_device(layout.device)) for part in parts])
 
 
-def _denominator_of(optimizer: Optimizer) -> Denominator:
+def _denominator_of(optimizer: Optimizer) -> Denominator | None:
     """A subclass has its parent's denominator only if it keeps `step`."""
     step = inspect.unwrap(type(optimizer).step)
     for kind, denominator in ((Adam, _adam), (AdamW, _adam), (RMSprop, _rmsprop)):
         if step is inspect.unwrap(kind.step):
             return denominator
-    raise O2Error(
-        f"The denominator of {type(optimizer).__name__}'s step is unknown. Pass torch.optim's "
-        "Adam, AdamW or RMSprop, without any wrapper, or the diagonal as a vector."
-    )
+    return None
 
 
 def _adam(group: Mapping[str, Any], state: Mapping[str, Any]) -> Tensor:

@@ -4,6 +4,7 @@
 without the chaotic directions. `game_jacobian` is the Hessian's counterpart for several players.
 Twins are two runs that start slightly apart: `perturbation` gives their difference, in one of the
 kinds in `PERTURBATIONS`, and `fit_distance` fits how they separate.
+`Monitor` records the sharpness during training.
 
 The names in `__all__` are public; the modules are not.
 """
@@ -12,6 +13,7 @@ from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.game import GameJacobian, game_jacobian
 from o2grad.dynamics.lyapunov import Lyapunov
 from o2grad.dynamics.measures import local_exponents, subspace_similarity
+from o2grad.dynamics.monitor import Monitor
 from o2grad.dynamics.twins import PERTURBATIONS, DistanceFit, fit_distance, perturbation
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "DistanceFit",
     "GameJacobian",
     "Lyapunov",
+    "Monitor",
     "fit_distance",
     "game_jacobian",
     "local_exponents",

@@ -1,19 +1,30 @@
 """The Jacobian of a game's stacked gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from o2grad import internals
 from o2grad.blocks import sinks
+from o2grad.curvature import iterative
+from o2grad.curvature.arguments import as_rows, finite, one_of, whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import empty_block
 from o2grad.dynamics.players import Players
 from o2grad.errors import O2Error
 from o2grad.graph.walk import Root
+
+# For each end of the spectrum, ARPACK's name for it and what is largest there.
+_ENDS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "magnitude": ("LM", torch.abs),
+    "largest": ("LR", torch.real),
+    "smallest": ("SR", lambda values: -values.real),
+}
 
 
 class GameJacobian:
@@ -41,6 +52,77 @@ class GameJacobian:
     def __matmul__(self, v: Tensor) -> Tensor:
         """The product with `v`, a vector of length P or a P × k matrix."""
         return torch.cat([(h @ v)[self._layout.span_of(rows)] for rows, h in self._parts])
+
+    def __rmatmul__(self, v: Tensor) -> Tensor:
+        """The product ``v J`` with `v`, a vector of length P or a k × P matrix."""
+        rows, total = as_rows(v, self._layout.size, "v @ jacobian"), []
+        for own, hessian in self._parts:
+            span, masked = self._layout.span_of(own), torch.zeros_like(rows)
+            masked[:, span] = rows[:, span]
+            total.append(masked @ hessian)
+        return torch.stack(total).sum(0).reshape(v.shape)
+
+    def to_scipy(self) -> Any:
+        """This matrix as a `scipy.sparse.linalg.LinearOperator`, which works on NumPy arrays."""
+        return iterative.to_scipy(self.__matmul__, self._layout, lambda v: (v.t() @ self).t())
+
+    def top(
+        self,
+        k: int,
+        which: Literal["magnitude", "largest", "smallest"] = "magnitude",
+        *,
+        tol: float | None = None,
+        max_steps: int = 1000,
+        seed: int = 0,
+    ) -> tuple[Tensor, Tensor]:
+        """The `k` most extreme eigenpairs, by ARPACK's Arnoldi method, which needs only products.
+
+        It may pass over a copy of a repeated eigenvalue.
+
+        Args:
+            k: How many.
+            which: The largest in absolute value, or those with the largest or smallest real part.
+            tol: The largest residual, relative to each eigenvalue; by default 1e-5 in float32 and
+                1e-10 in float64.
+            max_steps: The most restarts.
+            seed: The seed of the start vector. The global generators are not used.
+
+        Returns:
+            The `k` complex eigenvalues, the most extreme first, and their P × k right eigenvectors.
+
+        Raises:
+            O2Error: If an argument is out of range, or if the search has not converged.
+        """
+        # Imported late, because it adds a third of a second to `import o2grad`.
+        from scipy.sparse.linalg import ArpackError, eigs
+
+        layout = self._layout
+        k, (code, key) = (
+            whole_number(k, "k", most=layout.size),
+            _ENDS[one_of(which, "which", _ENDS)],
+        )
+        default = 1e-10 if layout.dtype == torch.float64 else 1e-5
+        options = {
+            "tol": default if tol is None else finite(tol, "tol", least=0),
+            "maxiter": whole_number(max_steps, "max_steps"),
+            "v0": np.random.default_rng(whole_number(seed, "seed", least=0)).normal(
+                size=layout.size
+            ),
+        }
+        if 2 * k + 20 >= layout.size:  # ARPACK's basis would span everything.
+            values, vectors = torch.linalg.eig(self.to_dense())
+        else:
+            try:
+                # One more, since the last may be half of a conjugate pair.
+                found = eigs(self.to_scipy(), k + 1, which=code, **options)
+            except ArpackError as error:
+                raise O2Error(
+                    f"The search for {k} eigenvalues has failed: {error}. Raise max_steps or tol, "
+                    "or use eigvals()."
+                ) from error
+            values, vectors = (torch.from_numpy(each).to(layout.device) for each in found)
+        order = key(values).argsort(descending=True, stable=True)[:k]
+        return values[order], vectors[:, order]
 
     def to_dense(self) -> Tensor:
         """The P × P matrix.

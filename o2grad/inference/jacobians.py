@@ -64,6 +64,7 @@ def _of_piece(
     root = root_of(own_pass.loss((outputs,)), own_pass.module, parameters)
     with torch.no_grad():
         tape = build_tape([root], parameters)
+        tape.require_exact_by(layout.offsets)
         (slot,), width = tape.predictions, outputs[0].numel()
         sites, steps = find_sites(tape, layout.offsets, generic=())
         backward = SampleBackward(tape, steps, sites, [slot], count)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from o2grad.curvature.arguments import one_of
+from o2grad.curvature.dataset.loader import LoaderTapes
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.spectrum import Function, Spectrum
@@ -29,6 +30,13 @@ def hessian_over(model: O2Model, batches: Iterable[Any]) -> Hessian:
     """`O2Model.hessian_over`, which also takes a single pair of tensors."""
     is_pair = type(batches) is tuple and all(isinstance(each, Tensor) for each in batches)
     return model.hessian_over([batches] if is_pair else batches)
+
+
+def loss_of(h: Hessian) -> float:
+    """The loss behind a result of `hessian_over`."""
+    (term,) = h._operator.terms
+    assert isinstance(term.source, LoaderTapes)
+    return term.source.loss
 
 
 def check_arguments(model: Any, structure: Any, kind: Any, corrected: bool) -> None:

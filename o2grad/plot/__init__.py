@@ -13,6 +13,7 @@ from o2grad.plot.dynamics import (
     subspace_similarity,
     twin_distances,
 )
+from o2grad.plot.training import landscape, monitor
 
 __all__ = [
     "density",
@@ -20,7 +21,9 @@ __all__ = [
     "exponent_history",
     "exponents",
     "hessian",
+    "landscape",
     "local_exponents",
+    "monitor",
     "spectrum",
     "subspace_similarity",
     "traces",

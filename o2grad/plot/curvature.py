@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from o2grad.curvature import explain
+from o2grad.curvature.arguments import positive
 from o2grad.curvature.estimates import Trace
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.iterative import Density
@@ -116,19 +117,23 @@ def spectrum(
     return ax
 
 
-def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
-    """Plot the estimated spectral density, blurred by a Gaussian of 1% of the spectrum's width.
+def density(
+    source: Hessian | Density, ax: "Axes | None" = None, *, bandwidth: float | None = None
+) -> "Axes":
+    """Plot the estimated spectral density, blurred by a Gaussian.
 
     Args:
         source: A `Hessian`, or the result of its ``density()``.
         ax: The matplotlib `Axes` to draw on; by default a new figure's.
+        bandwidth: The Gaussian's standard deviation; by default, 1% of the spectrum's width.
 
     Returns:
         The `Axes`.
 
     Raises:
-        O2Error: If `source` is neither, or matplotlib is missing.
+        O2Error: If `source` is neither, `bandwidth` is not positive, or matplotlib is missing.
     """
+    width = None if bandwidth is None else positive(bandwidth, "bandwidth")
     estimate = source.density() if isinstance(source, Hessian) else source
     _expect(estimate, Density, "h.density()")
     ax = axes_or_new(ax)
@@ -136,8 +141,10 @@ def density(source: Hessian | Density, ax: "Axes | None" = None) -> "Axes":
         widened(t.flatten()).cpu().numpy() for t in (estimate.nodes, estimate.weights)
     )
     nodes, weights = nodes[weights > 0], weights[weights > 0]
-    width = 0.01 * (np.ptp(nodes) or abs(nodes).max() or 1)
+    width = width or 0.01 * (np.ptp(nodes) or abs(nodes).max() or 1)
     grid = np.linspace(nodes.min() - 6 * width, nodes.max() + 6 * width, 1000)
+    if grid[1] - grid[0] > width:  # The peaks would fall between the points.
+        grid = np.union1d(grid, nodes[:, None] + width * np.arange(-4, 5))
     peak = 1 / (width * math.sqrt(2 * math.pi))
     curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
     ax.plot(grid, curve)

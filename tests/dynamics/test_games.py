@@ -122,3 +122,18 @@ def test_bad_players(players):
     ]:
         with pytest.raises(O2Error, match=message):
             game_jacobian(bad)
+
+
+@pytest.mark.parametrize("k", [3, 20])
+def test_the_jacobians_top_and_its_transpose(k):
+    first, second = nn.Linear(4, 5), nn.Sequential(nn.Tanh(), nn.Linear(5, 3))
+    value = second(first(torch.randn(9, 4))).sin().sum()
+    jacobian = game_jacobian([(first, value), (second, -2 * value)])
+    matrix, v = jacobian.to_dense(), torch.randn(43, 2)
+    torch.testing.assert_close(v.T @ jacobian, v.T @ matrix)
+    transposed = torch.tensor(jacobian.to_scipy().T @ v.cpu().numpy())
+    torch.testing.assert_close(transposed, matrix.T @ v)
+    for which, key in [("magnitude", torch.abs), ("smallest", lambda values: -values.real)]:
+        values, vectors = jacobian.top(k, which)
+        torch.testing.assert_close(key(values), key(jacobian.eigvals()).topk(k).values)
+        torch.testing.assert_close(matrix.to(vectors) @ vectors, vectors * values)

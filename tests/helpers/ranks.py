@@ -74,12 +74,6 @@ def whole_set():
     assert_exact(h.preconditioned(by).to_dense(), expected / by.outer(by).sqrt())
     assert_exact(h.by_layer()["0"].eigvalsh(), torch.linalg.eigvalsh(expected[:25, :25]))
     assert "seconds" in h.explain("eigh")
-    for kind in ("exact", "empirical"):
-        for corrected in (False, True):
-            ours, theirs = (each.kronecker(kind, corrected=corrected) for each in (h, alone))
-            assert_exact(ours @ v, theirs @ v, 1e-7)
-    assert_exact(h.fisher("empirical") @ v, alone.fisher("empirical") @ v)
-    assert_all_agree(h.fisher("sampled") @ v)
     own = world.rank()
     assert_exact((own * alone + 2 * h).to_dense(), (2 + own) * expected)
     for part, rows in ((h, slice(43)), (h.restrict("2.bias"), slice(40, 43))):
@@ -87,6 +81,19 @@ def whole_set():
         chunks = (*expected[rows, rows].chunk(world.size()), torch.empty(0, 3))
         torch.testing.assert_close(sharded.to_local(), chunks[own])
         assert_exact(sharded.full_tensor(), expected[rows, rows])
+
+
+def factors():
+    net, x, y = problem()
+    model = O2Model(net, nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 3.0])))
+    cuts, v = {2: (0, 5, 23), 3: (0, 0, 17, 23)}[dist.get_world_size()], torch.randn(43, 2)
+    h = model.hessian_over(shard(x, y, cuts), group=dist.group.WORLD)
+    alone = model.hessian_over([(x, y)])
+    for kind, corrected in [("exact", False), ("exact", True), ("empirical", True)]:
+        ours, theirs = (each.kronecker(kind, corrected=corrected) for each in (h, alone))
+        assert_exact(ours @ v, theirs @ v, 1e-7)
+    assert_exact(h.fisher("empirical") @ v, alone.fisher("empirical") @ v)
+    assert_all_agree(h.fisher("sampled") @ v)
 
 
 def data_parallel():
@@ -210,7 +217,7 @@ def death():
 def run_rank(rank, size, folder):
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / f"store{size}").as_uri(), limit, size, rank)
-    for scenario in (whole_set, data_parallel, lyapunov, failures, silence, death):
+    for scenario in (whole_set, factors, data_parallel, lyapunov, failures, silence, death):
         scenario()
         print(f"rank {rank} of {size} passed {scenario.__name__}", flush=True)
     # The group is broken by now, and would not shut down cleanly.

@@ -7,6 +7,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -123,3 +124,27 @@ o2grad.plot.spectrum(torch.ones(3))
 """
     failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "O2Error: o2grad.plot needs matplotlib" in failed.stderr
+
+
+def test_a_narrow_bandwidth_shows_each_peak(case):
+    estimate = case[0].density(5, 2)
+    x, y = drawn(plot.density, estimate, bandwidth=1e-7).lines[0].get_data()
+    assert np.interp(estimate.nodes.max(), x, y) > 1e3
+    with pytest.raises(O2Error, match="above zero"):
+        plot.density(estimate, bandwidth=0)
+
+
+def test_monitor():
+    entry = {"sharpness": 3.0, "sharpness_residual": 0.1, "threshold": 4.0}
+    ax = drawn(plot.monitor, [entry | {"step": 0}, {"step": 1, "loss": 1}, entry | {"step": 5}])
+    assert [line.get_xydata().tolist() for line in ax.lines] == [[[0, 3], [5, 3]], [[0, 4], [5, 4]]]
+
+
+def test_landscape(monkeypatch):
+    model, x = O2Model(nn.Linear(2, 1, bias=False), nn.MSELoss()), torch.tensor([[2.0, 0], [0, 1]])
+    y, before, grids = model(x).detach(), model.module.weight.clone(), []
+    contourf = Axes.contourf
+    monkeypatch.setattr(Axes, "contourf", lambda *a, **k: grids.append(a[3]) or contourf(*a, **k))
+    ax = drawn(plot.landscape, model, (x, y), points=3)
+    assert np.allclose(grids[0], [[2.5, 0.5, 2.5], [2, 0, 2], [2.5, 0.5, 2.5]])
+    assert "λ = 4" in ax.get_xlabel() and torch.equal(model.module.weight, before)

@@ -27,7 +27,7 @@ from o2grad.curvature.dataset.weights import BatchWeights, OwnLossWeights
 from o2grad.curvature.operator import Tapes
 from o2grad.curvature.own_loss import own_loss
 from o2grad.curvature.own_pass import OwnPass, root_of
-from o2grad.errors import O2Error
+from o2grad.errors import DivergedError, O2Error
 from o2grad.graph.walk import Root
 from o2grad.memory.budget import PREPARATION, Budget, DryRun
 from o2grad.memory.meter import bytes_held
@@ -187,7 +187,7 @@ class LoaderTapes:
                 refuse_time_major(piece, reference, criterion, weights.averages, self._evaluate)
             found = ranks.gather("calibrating", reference is not None)
             if not any(found):
-                raise O2Error(
+                raise DivergedError(
                     "No batch has a finite loss with a gradient, so none can be weighted. Check "
                     "for NaN and for ignored targets, or use a criterion from torch.nn."
                 )

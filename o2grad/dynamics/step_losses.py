@@ -1,0 +1,43 @@
+"""The watched losses whose gradients an optimizer's next step takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from o2grad import internals
+from o2grad.capture.seal import Seal, Survey
+from o2grad.graph.walk import Root
+
+
+class StepLosses:
+    """A `Follower` that keeps each backward into the optimizer's gradients, until they are zeroed.
+
+    Unlike a `Ledger`, it copies no gradient, and does not mind if they are clipped afterwards.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.is_on = True
+        self.kept: list[tuple[list[Root], Seal | None]] = []
+        """The roots of each backward, with the seal that keeps their graph readable."""
+
+    @contextmanager
+    def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
+        if not self.is_on:
+            yield
+            return
+        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
+        # Holding the old gradients keeps their ids from going to new ones.
+        gradients = [p.grad for p in parameters]
+        stamps = [*map(_stamp, gradients)]
+        if self.kept and not any(g is not None and g.to_dense().any() for g in gradients):
+            self.kept.clear()
+        yield
+        if stamps != [_stamp(p.grad) for p in parameters]:
+            self.kept.append((roots, seal))
+
+
+def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), internals.version(gradient))

@@ -1,0 +1,174 @@
+import copy
+import io
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, RMSprop
+
+from o2grad import Monitor, O2Error, O2Model
+from o2grad.dynamics.stability import threshold
+from tests.helpers.oracle import loop_hessian
+
+
+def problem(*middle):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 4), *middle, nn.Tanh(), nn.Linear(4, 3))
+    return O2Model(net, nn.CrossEntropyLoss()), torch.randn(6, 8, 3), torch.randint(3, (6, 8))
+
+
+def train(model, optimizer, inputs, labels):
+    for x, y in zip(inputs, labels, strict=True):
+        optimizer.zero_grad(set_to_none=False)
+        for pair in zip(x.chunk(2), y.chunk(2), strict=True):
+            (model.criterion(model(pair[0]), pair[1]) / 2).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_each_entry_against_the_dense_hessian(fixed):
+    model, inputs, labels = problem()
+    optimizer, logged = Adam(model.parameters(), 0.05), []
+    batches = [(inputs[0], labels[0])] if fixed else None
+    options = {"top": 2, "traces": True, "batches": batches, "log": logged.append, "tol": 1e-6}
+    monitor = Monitor(model, optimizer, every=2, **options)
+    for step, pair in enumerate(zip(inputs, labels, strict=True)):
+        x, y = batches[0] if fixed else pair
+        expected = loop_hessian(lambda x=x, y=y: F.cross_entropy(model(x), y), model)
+        train(model, optimizer, inputs[step : step + 1], labels[step : step + 1])
+        entry, values = monitor.history[-1], torch.linalg.eigvalsh(expected).tolist()
+        if step % 2 == 0:
+            squares = torch.cat([s["exp_avg_sq"].flatten() for s in optimizer.state.values()])
+            root = ((squares / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8).sqrt()
+            scaled = torch.linalg.eigvalsh(expected / root.outer(root))[-1].item()
+            assert [entry["sharpness"], entry["eigenvalue_2"]] == pytest.approx(values[:-3:-1])
+            assert entry["preconditioned_sharpness"] == pytest.approx(scaled)
+            assert entry["sharpness_residual"] <= 1e-6 * values[-1]
+            assert entry["trace/0"] == pytest.approx(expected[:16, :16].trace().item())
+            assert entry["threshold"] == pytest.approx(38 / 0.05)
+    assert [entry["step"] for entry in logged] == [0, 2, 4] and logged == monitor.history
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("fixed", [False, True])
+def test_training_is_the_same_and_resumes(fixed):
+    def start(monitored):
+        model, inputs, labels = problem(nn.BatchNorm1d(4), nn.Dropout())
+        optimizer, batches = (
+            SGD(model.parameters(), 0.3),
+            [(inputs[0], labels[0])] if fixed else None,
+        )
+        monitor = monitored and Monitor(model, optimizer, traces=2, batches=batches)
+        return model, optimizer, monitor, inputs, labels
+
+    plain, optimizer, _, inputs, labels = start(False)
+    train(plain, optimizer, inputs, labels)
+    model, optimizer, whole, *_ = start(True)
+    train(model, optimizer, inputs[:3], labels[:3])
+    torch.save(
+        (whole.state_dict(), model.state_dict(), torch.get_rng_state()), file := io.BytesIO()
+    )
+    train(model, optimizer, inputs[3:], labels[3:])
+    assert all(map(torch.equal, model.state_dict().values(), plain.state_dict().values()))
+
+    model, optimizer, resumed, *_ = start(True)
+    states = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    resumed.load_state_dict(states[0])
+    model.load_state_dict(states[1])
+    torch.set_rng_state(states[2])
+    train(model, optimizer, inputs[3:], labels[3:])
+    assert resumed.history == whole.history
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_an_eigenvalue_that_overtakes_from_another_subspace_is_found(every):
+    model = O2Model(nn.Linear(500, 1, bias=False))
+    optimizer, curvature = SGD(model.parameters(), 0), torch.linspace(0, 0.7, 500)
+    curvature[-2:] = torch.tensor([0.8, 1.0])
+    monitor = Monitor(model, optimizer, every=every)
+    for step in range(101):
+        curvature[0] = step / 60
+        optimizer.zero_grad()
+        model.watch((curvature * model.module.weight.square()).sum() / 2).backward()
+        optimizer.step()
+    for entry in monitor.history:
+        assert entry["sharpness"] == pytest.approx(max(1, entry["step"] / 60), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda p: SGD(p, 0.1),
+        lambda p: SGD(p, 0.1, momentum=0.5, dampening=0.2, weight_decay=2),
+        lambda p: SGD(p, 0.1, momentum=0.5, nesterov=True),
+        lambda p: Adam(p, 0.1, (0.5, 0.9), eps=1),
+        lambda p: AdamW(p, 0.1, (0.5, 0.9), eps=1, weight_decay=2),
+        lambda p: RMSprop(p, 0.1, eps=1, momentum=0.3),
+    ],
+)
+def test_the_threshold_is_where_a_quadratic_becomes_unstable(make):
+    # So close to the minimum, a denominator is its epsilon of one.
+    optimizer = make([p := torch.full((2,), 1e-40, requires_grad=True)])
+    curvature = threshold(optimizer) * torch.tensor([0.98, 1.02])
+    sizes = []
+    for _ in range(200):
+        p.grad = curvature * p.detach()
+        optimizer.step()
+        sizes.append(p.detach().abs())
+    assert (sizes[-1] > sizes[100]).tolist() == [False, True]
+
+
+def test_a_game_a_closure_and_a_writer():
+    (first, inputs, labels), (second, *_) = problem(), problem()
+    optimizer, written = SGD(second.module[2].parameters(), 0.1), []
+    writer = SimpleNamespace(add_scalar=lambda *scalar: written.append(scalar))
+    expected = loop_hessian(lambda: F.cross_entropy(second(inputs[0]), labels[0]), second.module[2])
+
+    def closure():
+        optimizer.zero_grad()
+        second.criterion(second(inputs[0]), labels[0]).backward()
+
+    with Monitor(second, optimizer, log=writer, tol=1e-6):
+        second.criterion(second(first(inputs[1])), labels[1]).backward()  # Its gradient is zeroed.
+        optimizer.step(closure)
+    optimizer.step(closure)
+    sharpness = pytest.approx(torch.linalg.eigvalsh(expected)[-1].item())
+    assert written[0] == ("sharpness", sharpness, 0) and len(written) == 3
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_run_that_diverges_goes_on(fixed):
+    model, x = O2Model(nn.Linear(2, 1), nn.MSELoss()), torch.randn(4, 2)
+    optimizer = SGD(model.parameters(), 1e60)
+    monitor = Monitor(model, optimizer, batches=[(x, x[:, :1])] * 2 if fixed else None)
+    for _ in range(8):
+        optimizer.zero_grad()
+        model.criterion(model(x), x[:, :1]).backward()
+        optimizer.step()
+    assert monitor.history[0]["sharpness"] > 0 and math.isnan(monitor.history[-1]["sharpness"])
+
+
+def test_bad_input():
+    model, inputs, labels = problem()
+    optimizer = SGD(model.parameters(), 0.1)
+    for arguments, options, message in [
+        ((model.module, optimizer), {}, "needs an O2Model"),
+        ((copy.deepcopy(model), optimizer), {}, "none of the model's parameters"),
+        ((model, optimizer), {"top": 32}, "from 1 to 31"),
+        ((model, optimizer), {"traces": 1}, "at least 2"),
+        ((model, optimizer), {"log": "runs/"}, "wandb.log"),
+        ((model, optimizer), {"batches": iter([])}, "runs only once"),
+    ]:
+        with pytest.raises(O2Error, match=message):
+            Monitor(*arguments, **options)
+    optimizer.step()  # None of those is still attached.
+    monitor = Monitor(model, optimizer)
+    with pytest.raises(O2Error, match="not a whole Monitor state"):
+        monitor.load_state_dict(monitor.state_dict() | {"version": 2})
+    F.cross_entropy(model(inputs[0]), labels[0]).backward()
+    with pytest.raises(O2Error, match="no watched backward"):
+        optimizer.step()
