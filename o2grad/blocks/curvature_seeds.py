@@ -158,16 +158,18 @@ class CurvatureSeeds:
         self.layouts: dict[Slot, BatchLayout] = {}
         """Where the samples lie in the cut, once `prepare` has run."""
         is_coupled = self._head_sweep.couples_samples
-        counts = [1] if is_coupled else curved.plausible_counts(self._cut)
-        self.backward = next(each for each in map(self._backward, counts) if each.may_separate)
+        self._counts = [1] if is_coupled else curved.plausible_counts(self._cut)
+
+    @cached_property
+    def backward(self) -> SampleBackward:
         """Until `prepare` has run, it is the pass for as many samples as there may be."""
-        self._counts = counts[counts.index(self.backward.count) :]
+        return next(each for each in map(self._backward, self._counts) if each.may_separate)
 
     @property
     def are_valid(self) -> bool:
         """Whether the cut is real, and every derivative finite. Other seeds need neither."""
         is_complex = any(self._tape.types[slot].dtype.is_complex for slot in self._cut)
-        return not (is_complex or self._head_sweep.singular or self.backward.singular)
+        return not (is_complex or self._head_sweep.singular or self._is_body_singular())
 
     @property
     def passes(self) -> int:
@@ -188,7 +190,7 @@ class CurvatureSeeds:
     def prepare(self) -> None:
         """Find the most samples that interact neither in the head nor on the way to it."""
         cut = [value_site(self._tape, slot) for slot in self._cut]
-        for count in self._counts:
+        for count in self._counts[self._counts.index(self.backward.count) :]:
             if count != self.backward.count:
                 self.backward = self._backward(count)
             for layouts in zip(*(site.layouts(count) for site in cut), strict=False):
@@ -217,6 +219,9 @@ class CurvatureSeeds:
     def rows(self, seeds: Tensor, iterate: Iterate = iter) -> dict[int, OuterSums]:
         """The rows of ``Vᵀ`` for some `seeds` from `root`, by parameter."""
         return self.backward.rows(self.spread(seeds), iterate)
+
+    def _is_body_singular(self) -> bool:
+        return any(step.operation.singular for step in self._body) and self.backward.singular
 
     def _backward(self, count: int) -> SampleBackward:
         return SampleBackward(self._tape, self._body, self._sites, self._cut, count)

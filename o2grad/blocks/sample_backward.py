@@ -312,6 +312,8 @@ class SampleBackward:
         patches = [self._patches(site) for site in factoring.plain]
         left = patches[0].new_zeros(count, seeds, channels, locations)
         if factoring.swapped:
+            if seeds == 1:  # With the channels innermost, as they come, nothing is transposed.
+                left = left.view(count, seeds, locations, channels).mT
             inputs = torch.cat([self._patches(site) for site in factoring.swapped], 1)
             own = seeds * inputs.shape[1]
             blocks = left[..., locations - own :].unflatten(3, (seeds, -1))

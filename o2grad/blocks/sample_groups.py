@@ -38,6 +38,9 @@ def prepared_groups(
             groups = [make(partition._replace(cut=cut)) for cut in cuts]
             if all(seeds.are_valid for seeds in groups):
                 options.append(groups)
+    if len(options) > 1 and whole.rank == sum(seeds.rank for seeds in options[1]):
+        # The same entries in groups of their own never take more passes through the net.
+        options = options[1:] if len(options[1]) > 1 else options
     best, least = options[0], math.inf
     # Preparing can only raise a cost, and its probes are dear.
     for hoped, groups in sorted(((_cost(each), each) for each in options), key=itemgetter(0)):

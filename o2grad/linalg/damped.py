@@ -21,14 +21,14 @@ class DampedSystem:
     """A symmetric matrix `A`, given as the float64 `matrix` itself or, with a `frame`, as ``V Vᵀ``.
 
     In the second case `matrix` is ``Vᵀ V``, and the inverse is
-    ``(I − V (Vᵀ V + damping·I)⁻¹ Vᵀ) / damping``. All arithmetic is in float64.
+    ``(I − V (Vᵀ V + damping·I)⁻¹ Vᵀ) / damping``. Only its lower triangle is read.
     """
 
     def __init__(self, matrix: Tensor, frame: Frame | None = None) -> None:
         self._matrix, self._frame = matrix, frame
-        require_finite(norm := torch.linalg.vector_norm(matrix))
+        require_finite(norm := matrix.diagonal().abs().sum())
         self.norm: float = norm.item()
-        """The Frobenius norm of `A`, which bounds its eigenvalues."""
+        """A bound on the eigenvalues, if `A` is semidefinite: its trace."""
         self._latest: tuple[float, Tensor] | None = None
 
     @staticmethod
@@ -38,8 +38,8 @@ class DampedSystem:
         The matrix may be off by `error`, where that is faster.
         """
         if frame.rank >= frame.size:
-            return DampedSystem(frame.outer(device, error))
-        gram = frame.gram(device)
+            return DampedSystem(frame.lower_outer(device, error))
+        gram = frame.lower_gram(device)
         return DampedSystem(gram, frame.to(gram.dtype, gram.device))
 
     @staticmethod
@@ -83,12 +83,12 @@ class DampedSystem:
             interrupts.deliver()
             self._latest, damped = None, self._matrix.clone()
             damped.diagonal().add_(damping)
-            # LAPACK works on columns. The transpose is the same matrix, and needs no further copy.
-            factor, failed = damped.T, damped.new_zeros((), dtype=torch.int32)
-            torch.linalg.cholesky_ex(factor, out=(factor, failed))
+            # LAPACK works on columns, so the transpose needs no further copy.
+            columns, failed = damped.T, damped.new_zeros((), dtype=torch.int32)
+            torch.linalg.cholesky_ex(columns, upper=True, out=(columns, failed))
             if failed:
                 return None
-            self._latest = damping, factor
+            self._latest = damping, damped
         return self._latest[1]
 
 

@@ -34,6 +34,10 @@ def signed_root(matrices: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     The matrices' entries have the relative error `epsilon`. A direction that is only such rounding
     gets a row of zeros and the sign one, and a row that is zero in all matrices is left out.
     """
+    if matrices.shape[-1] == 1 and all_finite(matrices) and matrices.any():
+        return matrices.abs().sqrt_(), torch.ones_like(matrices).masked_fill_(matrices < 0, -1)[
+            :, 0
+        ]
     # With rows and columns scaled to a largest entry of one (Ruiz's method), a tiny entry is not
     # lost in the rounding of a large one. Each round halves the range of the exponents.
     scales = torch.ones_like(matrices[..., :1])

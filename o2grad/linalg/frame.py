@@ -73,6 +73,10 @@ class Frame:
 
     def gram(self, device: torch.device) -> Tensor:
         """``Vᵀ V`` in float64, since it has the squares of the singular values."""
+        return mirrored(self.lower_gram(device))
+
+    def lower_gram(self, device: torch.device) -> Tensor:
+        """The lower triangle of `gram`. The upper one is undefined."""
         gram = torch.zeros(self.rank, self.rank, dtype=torch.float64, device=wide_device(device))
         stacks = [parts for _, parts in self._stacks()]
         # A narrow parameter, such as a bias, is not worth a pass over the Gram matrix of its own.
@@ -83,10 +87,10 @@ class Frame:
         costs = [gram_cost([part.shape for part in parts]) for parts in stacks]
         for parts in progress.track(stacks, costs):
             add_gram(gram, parts)
-        return mirrored(gram)
+        return gram
 
-    def outer(self, device: torch.device, error: float = 0) -> Tensor:
-        """``V Vᵀ`` in float64, from a few samples' rows at a time.
+    def lower_outer(self, device: torch.device, error: float = 0) -> Tensor:
+        """The lower triangle of ``V Vᵀ`` in float64, from a few samples' rows at a time.
 
         Their products are taken in the dtype of `V`, if its rounding stays within `error`.
         """
@@ -108,7 +112,7 @@ class Frame:
                     entries = part.of_samples(span).entries(slice(0, part.size))
                     rows[:, start : start + part.size] = entries.to(rows.device)
                 add_lower_products(result, rows.T)
-        return mirrored(result)
+        return result
 
     def triangle(self, device: torch.device) -> Tensor:
         """The factor `R` of ``V = Q R``. It is slower than `gram`, but squares nothing."""

@@ -123,6 +123,9 @@ class OuterSums:
 
     def times(self, vectors: Tensor) -> Tensor:
         """The product with `vectors`, which has a row for each entry of the weight."""
+        if self._is_dense:
+            product = self.left.flatten(2) @ vectors
+            return product.mul_(self.right).view(self.count, -1)
         result = vectors.new_zeros(self.count, vectors.shape[1])
         if not self._mixes_first(vectors.shape[1]):
             for span in self.tiles():
@@ -131,13 +134,19 @@ class OuterSums:
         for index, vector in enumerate(vectors.T):
             interrupts.deliver()
             outputs = (self.right @ self._scaled(self._as_weight(vector)).T).mT  # [n, o, t]
-            result[:, index] = torch.bmm(
-                self.left.flatten(2), outputs.flatten(1)[..., None]
-            ).ravel()
+            if self.left.shape[1] == 1:
+                result[:, index] = outputs.mul_(self.left[:, 0]).sum((1, 2))
+            else:
+                product = torch.bmm(self.left.flatten(2), outputs.flatten(1)[..., None])
+                result[:, index] = product.ravel()
         return result
 
     def add_transposed_times(self, out: Tensor, weights: Tensor) -> None:
         """Add the combinations of the rows that the columns of `weights` give to those of `out`."""
+        if self._is_dense:
+            scaled = weights.unflatten(0, self.left.shape[:2]) * self.right
+            out.addmm_(self.left.reshape(self.count, -1).T, scaled.flatten(0, 1))
+            return
         if not self._mixes_first(weights.shape[1]):
             for span in self.tiles():
                 out[span].addmm_(self.entries(span).T, weights)
@@ -150,8 +159,9 @@ class OuterSums:
 
     def mixed(self, weights: Tensor) -> "OuterSums":
         """The matrix whose row ``(n, d)`` is ``Σ_c weights[n, d, c]`` times row ``(n, c)``."""
-        weights, flat = weights.to(self.left), self.left.flatten(2)
-        left = weights * flat if weights.shape[-1] == 1 else weights @ flat
+        if weights.shape[-1] == 1:
+            return replace(self, left=self.left * weights.to(self.left).unsqueeze(-1))
+        left = weights.to(self.left) @ self.left.flatten(2)
         return replace(self, left=left.unflatten(2, self.left.shape[2:]))
 
     def square_norm(self) -> Tensor:
@@ -198,6 +208,11 @@ class OuterSums:
             return
         for span in self.tiles():
             out[span].addmv_(self.entries(span).square_().T, weights)
+
+    @property
+    def _is_dense(self) -> bool:
+        """Whether `left` holds the entries, up to a number for each sample, and needs no copy."""
+        return self.right.shape[1:] == (1, 1) and self.scale is None and self.left.is_contiguous()
 
     def _as_weight(self, vector: Tensor) -> Tensor:
         """A view of a vector as ``[o, k]``."""
@@ -385,10 +400,11 @@ def _add_gram_by_factors(gram: Tensor, parts: Sequence[OuterSums]) -> None:
 def _paired(first: OuterSums, second: OuterSums) -> Tensor:
     """The rows' inner products as ``Σ_tu (δ_t · δ_u) (a_t · a_u)``, for few seeds or locations."""
     (n, c, _, t), (m, d, _, u) = first.left.shape, second.left.shape
+    if t < u:  # A sum over the first's locations is vectorised.
+        return _paired(second, first).T
     patches = first.right.flatten(0, 1) @ second.right.flatten(0, 1).T
     deltas = first.left.mT.flatten(0, 2) @ second.left.mT.flatten(0, 2).T
     products = deltas.view(n, c, t, m, d, u).mul_(patches.view(n, 1, t, m, 1, u))
-    # One axis at a time is faster, and the outer one first, since that sum is vectorised.
     products = products.sum(2) if t > 1 else products
     return (products.sum(-1) if u > 1 else products).view(first.count, second.count)
 

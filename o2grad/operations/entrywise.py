@@ -3,6 +3,7 @@
 The commonest is an activation's backward, ``δ f'(x)``, in a loss that differentiates the net.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from o2grad import internals
 from o2grad.graph.engine import backpropagate, backward_through
 from o2grad.graph.walk import edge_of, kind
 from o2grad.operations.node_view import Instruction, NodeView, Unsuited
-from o2grad.operations.operation import Operation, Seeded, require_zero_at, undefined_entries
+from o2grad.operations.operation import Operation, Seeded, require_zero_at
 from o2grad.operations.pointwise import Factor
 
 Derivatives = tuple[dict[int, Tensor], dict[tuple[int, int], Tensor]]
@@ -58,11 +59,13 @@ class Entrywise(Operation):
         slopes, curvatures = self._derivatives(deltas[0][0])
         self._slopes = {row: Factor(slopes[row]) for row in self._varying if row in slopes}
         for (row, column), curvature in curvatures.items():
-            # Unlike `any`, these reductions are vectorised. They pass a NaN on.
-            if row in self._varying and column in self._varying and any(curvature.aminmax()):
-                if (undefined := undefined_entries(curvature)) is not None:
-                    self._undefined.append((column, undefined))
-                    curvature = curvature.masked_fill(undefined, 0)
+            if row not in self._varying or column not in self._varying:
+                continue
+            # One fast pass tells that it is finite and not zero, unless its entries cancel.
+            if not math.isfinite(total := curvature.sum().item()):
+                self._undefined.append((column, undefined := ~curvature.isfinite()))
+                curvature = curvature.masked_fill(undefined, 0)
+            if total or curvature.any():
                 self._curvatures[row][column] = Factor(curvature)
         self.curved, self.singular = any(self._curvatures.values()), bool(self._undefined)
         del self._node

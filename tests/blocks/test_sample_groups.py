@@ -133,7 +133,7 @@ def test_a_damped_solve_needs_no_eigenvectors_and_one_gram_matrix(dtype, monkeyp
     matrix, b = least_squares(model, *terms)[0].double(), torch.randn(part.shape[0], 2)
     part.solve(b, 1)
     monkeypatch.setattr(eigen, "eigh", None)
-    monkeypatch.setattr("o2grad.linalg.frame.Frame.gram", None)
+    monkeypatch.setattr("o2grad.linalg.frame.Frame.lower_gram", None)
     for damping in (10, 1e-2):
         found = part.solve(b, damping)
         assert found.dtype == dtype
