@@ -47,7 +47,7 @@ def compare(name, net, residuals, direction):
 
     step(), Poisson(2).gauss_newton_step(DAMPING)  # The first calls import for seconds.
     # Each runs twice in a row, so that it finds the heap as it would in a training loop.
-    _, ours, _, theirs = interleaved_seconds(step, step, baseline, baseline, patience=6)
+    _, ours, _, theirs = interleaved_seconds(step, step, baseline, baseline, patience=3)
     gap = flat(net.parameters()) - found["after"] - found["expected"]
     print(
         f"{name}, P = {len(gap):,}: torch.func {theirs:.3f} s, o2grad {ours:.3f} s, "
