@@ -16,7 +16,7 @@ from benchmarks.real_size import Poisson, flat
 from benchmarks.workloads import mlp
 from o2grad import GaussNewton, O2Model
 
-# So large that the first trial is accepted, as it is in most steps of a run.
+# So large that the first trial is accepted.
 DAMPING = 100.0
 STEPS = 200
 REGRESSIONS = {
