@@ -150,7 +150,7 @@ class Convolution(Layer):
         items, positions, groups, _, fan_in = self.grid
         narrow = cotangent.flatten(2).mT
         most = budgeted_limit(tuning.tile_entries) // (positions * groups * fan_in)
-        result = narrow.new_empty(items, groups, self.grid.channels, fan_in)
+        result = narrow.new_empty(items, groups, cotangent.shape[-1], fan_in)
         for span in spans(0, items, most):
             product = correlate_each(narrow[span], self.input[span], self.geometry, groups)
             result[span].view(product.shape).copy_(product)
