@@ -1,4 +1,4 @@
-"""Time CGD, the whole tangent map and ten growth rates on the 256-20-10 MLP, at batch 8."""
+"""Time CGD, the whole tangent map, ten growth rates and `TangentMap` on an MLP, at batch 8."""
 
 import argparse
 import json
@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.common import print_hardware
-from benchmarks.workloads import WORKLOADS, autograd_hessian, baseline_seconds, best_seconds
+from benchmarks.common import in_fresh_process, print_hardware, status
+from benchmarks.workloads import WORKLOADS, autograd_hessian, baseline_seconds, best_seconds, mlp
 from experiments import __main__ as experiments
-from o2grad import CGD, Lyapunov, O2Model
+from o2grad import CGD, Lyapunov, O2Model, TangentMap
 
 WORKLOAD = "usps-mlp-b8"
 RATE = 1e-3
+STEPS = 1000
 
 
 def stepper(kind, k=None):
@@ -71,6 +72,47 @@ def rates():
     return f"{followed * 1e3:.2f} ms, plain {plain * 1e3:.3f} ms: {followed / plain:.1f} steps"
 
 
+def training_run(hidden=20):
+    """A 256-`hidden`-10 MLP, its SGD, and step `t` on 8 noisy copies of ten random patterns."""
+    torch.manual_seed(0)
+    model = O2Model(mlp(256, hidden, 10), nn.CrossEntropyLoss())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    labels = torch.randint(10, (STEPS, 8))
+    inputs = 0.15 * torch.randn(10, 256)[labels] + 0.5 * torch.randn(STEPS, 8, 256)
+
+    def step(t):
+        optimizer.zero_grad()
+        model.criterion(model(inputs[t]), labels[t]).backward()
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def top_three(hidden=20):
+    """The top exponents by `TangentMap`, the seconds with the run, and the process's peak."""
+    run, start = training_run(hidden), time.perf_counter()
+    exponents = TangentMap(*run, STEPS).exponents(3)
+    return exponents.tolist(), time.perf_counter() - start, status("VmHWM")
+
+
+def top():
+    """Takes several minutes and 4 GB, nearly all for `k="all"`."""
+    ours, seconds, _ = top_three()
+    (model, optimizer, step), start = training_run(), time.perf_counter()
+    with Lyapunov(model, optimizer, k="all", every=STEPS + 1) as run:
+        for t in range(STEPS):
+            step(t)
+    expected = run.exponents()[:3]
+    whole = time.perf_counter() - start
+    error = (expected.new_tensor(ours) / expected - 1).abs().max()
+    return f'{seconds:.1f} s, k="all" {whole:.0f} s: {whole / seconds:.0f}×, off by {error:.1e}'
+
+
+def large():
+    _, seconds, peak = in_fresh_process(top_three, 380)
+    return f"101,470 parameters in {seconds:.0f} s, the process peaks at {peak / 1e6:.0f} MB"
+
+
 def figure2a(folder):
     """Runs or resumes the experiment, which takes about half an hour."""
     out = Path("runs/figure2a-usps-seed0")
@@ -88,6 +130,8 @@ CASES = {
     "cgd": (cgd, "at least 1,000×"),
     "tangent": (tangent, "at least 40×"),
     "rates": (rates, "at most 15"),
+    "top": (top, "at least 5×, within 1e-2"),
+    "large": (large, "under 1,000 MB"),
 }
 
 

@@ -26,6 +26,7 @@ Each of these has its own ``help()``:
     GaussNewton        The Levenberg-Marquardt optimizer, as for a physics-informed net.
     Monitor            The sharpness during training, beside the optimizer's stability threshold.
     Lyapunov           The Lyapunov exponents of a training run.
+    TangentMap         The derivative of a whole run, and its top exponents at any size.
     CGD                SGD without the gradient's chaotic components.
     game_jacobian      The Jacobian of several players' gradients, as in a GAN.
     dynamics           More on training as a dynamical system.
@@ -47,7 +48,7 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.kronecker import Kronecker
 from o2grad.curvature.sample_gradients import SampleGradients
 from o2grad.curvature.spectrum import Spectrum
-from o2grad.dynamics import CGD, Lyapunov, Monitor, game_jacobian
+from o2grad.dynamics import CGD, Lyapunov, Monitor, TangentMap, game_jacobian
 from o2grad.errors import O2Error
 from o2grad.inference.gauss_newton import GaussNewton
 from o2grad.inference.influence import influence
@@ -76,6 +77,7 @@ __all__ = [
     "Residual",
     "SampleGradients",
     "Spectrum",
+    "TangentMap",
     "check",
     "game_jacobian",
     "influence",

@@ -12,6 +12,11 @@ from o2grad.dynamics.updates import THETA
 from o2grad.errors import O2Error
 from o2grad.tuning import tuning
 
+# Products may be in float32, so columns must stay within this factor of being orthonormal.
+SLACK = 4.0
+# A column that one step has shrunk by this factor is only rounding.
+VANISHED = 1e-14
+
 
 class Growth(NamedTuple):
     """How far some directions have grown, with each one's column at the `start` and `now`."""
@@ -69,10 +74,6 @@ class Estimator(ABC):
 class GrowthRates(Estimator):
     """The logs of the diagonal of R in ``Y start = Q R`` (Benettin et al., 1980)."""
 
-    # Products may be in float32, so columns must stay close to orthonormal.
-    _SLACK = 4.0
-    _VANISHED = 1e-14
-
     def __init__(self, start: Tensor) -> None:
         # Hessian products take and give each column contiguously.
         super().__init__(
@@ -83,14 +84,14 @@ class GrowthRates(Estimator):
 
     def renormalise(self, carried: list[Tensor]) -> None:
         own, *others = (block.T @ block for block in self.blocks.values())
-        pivots, longest = _cholesky(sum(others, own))
-        if min(pivots) > 1 / self._SLACK and longest < self._SLACK:
-            pivots = _cholesky(own)[0] if others else pivots
+        pivots, longest = cholesky_pivots(sum(others, own))
+        if min(pivots) > 1 / SLACK and longest < SLACK:
+            pivots = cholesky_pivots(own)[0] if others else pivots
             self._pivots = pivots if min(pivots) > 1e-3 else None
             return
         q, r = graded.orthonormal(self._stacked())
         self.scales += self._logs_of(r)
-        r.diagonal().clamp_min_(self._VANISHED)
+        r.diagonal().clamp_min_(VANISHED)
         self._replace(q, r, slice(None), carried)
         self._pivots = None if others else [1.0] * self.count
 
@@ -98,7 +99,7 @@ class GrowthRates(Estimator):
         """Count the growth from now on, along the directions that the columns have turned to."""
         self.start, r = graded.orthonormal(self.blocks[THETA])
         self.scales = 0 * (self.scales + self._logs_of(r))  # A vanished column stays NaN.
-        r.diagonal().clamp_min_(self._VANISHED)
+        r.diagonal().clamp_min_(VANISHED)
         for columns in (*self.blocks.values(), *carried):
             columns.copy_(torch.linalg.solve_triangular(r, columns, upper=True, left=False))
         self._pivots = None
@@ -117,11 +118,11 @@ class GrowthRates(Estimator):
 
     def _logs_of(self, r: Tensor) -> Tensor:
         """The logs of R's diagonal; NaN from the first column that has vanished, onwards."""
-        vanished = r.diagonal() < self._VANISHED * r.norm(dim=0).clamp_min(1)
+        vanished = r.diagonal() < VANISHED * r.norm(dim=0).clamp_min(1)
         return r.diagonal().log().masked_fill(vanished.cumsum(0) > 0, math.nan)
 
 
-def _cholesky(gram: Tensor) -> tuple[list[float], float]:
+def cholesky_pivots(gram: Tensor) -> tuple[list[float], float]:
     """R's diagonal and the longest column's length, from the columns' Gram matrix.
 
     That is far cheaper than a QR. The diagonal is a single zero if the factorisation fails.

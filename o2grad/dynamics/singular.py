@@ -1,0 +1,122 @@
+"""The largest singular values of a run's tangent map, from passes forward and back over the run.
+
+This is block Lanczos bidiagonalisation, written as a subspace that grows by its residuals. Rounding
+hides from it whatever is far below the largest value. So the values are found in levels, each with
+the directions of the earlier ones deflated along the way.
+"""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from o2grad.dynamics.estimators import Growth
+from o2grad.dynamics.graded import orthonormal
+from o2grad.dynamics.passes import ScaledColumns, deflated_product
+from o2grad.dynamics.recording import Recording
+from o2grad.errors import O2Error
+from o2grad.memory import allocation
+from o2grad.timing import progress
+
+# The columns that go along beside the wanted ones, since a close next value slows those down.
+_SPARE = 2
+# The subspace is halved when it has this many blocks.
+_BLOCKS = 6
+# The search gives up after this many rounds without a new smallest error.
+_PATIENCE = 15
+
+
+class SingularSearch:
+    """Finds singular triplets of the P × P map of a `run`, whose products are in `dtype`."""
+
+    def __init__(
+        self, run: Recording, size: int, dtype: torch.dtype, device: torch.device, tol: float
+    ) -> None:
+        self._run, self._size, self._device, self._tol = run, size, device, tol
+        self._range = torch.finfo(dtype).eps ** (1 / 3)
+        """A level has the values down to this share of its largest."""
+        self._generator = torch.Generator().manual_seed(0x5EED)
+        none = torch.zeros(size, 0, dtype=torch.float64, device=device)
+        self._found = Growth(none[0], none, none)
+        self._passes = 0
+
+    def top(self, k: int) -> Growth:
+        """The `k` largest, with their left vectors as `now` and their right ones as `start`."""
+        needed = 8 * self._size * min(_BLOCKS * (k + _SPARE), self._size) * 5
+        what = f"Finding {k:,} exponents of {self._size:,} parameters"
+        allocation.require(needed, self._device, what, "Pass a smaller k.")
+        while (count := len(self._found.logs)) < k:
+            pairs = zip(self._found, self._level(k - count), strict=True)
+            logs, now, start = (torch.cat(pair, -1) for pair in pairs)
+            self._found = Growth(logs, orthonormal(now)[0], orthonormal(start)[0])
+        order = self._found.logs.neg().argsort(stable=True)
+        return Growth(*(part[..., order] for part in self._found))
+
+    def _level(self, wanted: int) -> Growth:
+        """The next values: at least one, and at most `wanted`."""
+        known = self._found.start
+        free = self._size - known.shape[1]
+        width = min(wanted + _SPARE, free)
+        basis = _beyond(known, self._random(width))
+        images, scale = self._times(basis, backward=False)
+        if scale == -math.inf or not images.any():
+            unresolved = basis.new_full((wanted,), math.nan)
+            return Growth(
+                unresolved, _beyond(self._found.now, basis[:, :wanted]), basis[:, :wanted]
+            )
+        best, best_round = math.inf, 0
+        for number in itertools.count():
+            left, values, right = torch.linalg.svd(images, full_matrices=False)
+            pulled, log = self._times(left[:, :width], backward=True)
+            pulled *= math.exp(log - scale)
+            pulled -= known @ (known.T @ pulled)
+            residuals = pulled - basis @ (basis.T @ pulled)
+            count = int((values[:wanted] >= self._range * values[0]).sum())
+            error = self._error(residuals[:, :count], values[:count], scale)
+            # Where most directions stay as they are, so does a random one: it has no residual.
+            if basis.shape[1] == free or (number and error <= self._tol):
+                break
+            if error < best or not number:
+                best, best_round = error if number else math.inf, number
+            elif number > best_round + _PATIENCE:
+                raise O2Error(
+                    f"The exponents do not settle to tol={self._tol:g}, but only to {best:.2g}. "
+                    "Pass a larger tol, or train in float64."
+                )
+            progress.note("error", f"{error:.2g}")
+            if basis.shape[1] >= _BLOCKS * width:
+                kept = right[: _BLOCKS // 2 * width].T
+                basis, images = basis @ kept, images @ kept
+            new = _beyond(torch.cat([known, basis], 1), residuals)
+            moved, log = self._times(new, backward=False)
+            basis = torch.cat([basis, new], 1)
+            images = torch.cat([images, moved * math.exp(log - scale)], 1)
+        # The last pass back has taken the vectors half a round further.
+        start, values, turn = torch.linalg.svd(pulled, full_matrices=False)
+        now = left[:, :width] @ turn[:count].T
+        return Growth(values[:count].log() + scale, now, start[:, :count])
+
+    @staticmethod
+    def _error(residuals: Tensor, values: Tensor, scale: float) -> float:
+        """A bound on the error of each log σ, as a share of its size between 0.1 and 1."""
+        sizes = (values.log() + scale).abs().clamp(0.1, 1)
+        return float((residuals.norm(dim=0) / values / sizes).max())
+
+    def _times(self, columns: Tensor, backward: bool) -> ScaledColumns:
+        self._passes += 1
+        progress.note("pass", str(self._passes))
+        known = self._found.now if backward else self._found.start
+        # The number of passes is not known. It is about a dozen.
+        with progress.part(1 / max(13 - self._passes, 4)):
+            return deflated_product(self._run, known, columns, backward)
+
+    def _random(self, count: int) -> Tensor:
+        shape = self._size, count
+        draws = torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        return draws.to(self._device)
+
+
+def _beyond(basis: Tensor, columns: Tensor) -> Tensor:
+    """Orthonormal columns that extend `basis` by the span of `columns`, as far as there is room."""
+    return torch.linalg.qr(torch.cat([basis, columns], 1)).Q[:, basis.shape[1] :]
