@@ -104,7 +104,8 @@ class _MarkTracer:
             if index in used and given[0] is not None:
                 used[index] = given[0] != 0
             # A jump may wake a dead unit.
-            is_fixed = _is_linear(instruction) and not _has_kink(operation)
+            has_units = _has_kink(operation) or isinstance(operation, Entrywise)
+            is_fixed = _is_linear(instruction) and not has_units
             pulled = _pull(instruction, given if is_fixed else _as_nan(given))
             _collect(marked, inputs, self._renewed(pulled))
         return used
@@ -123,9 +124,7 @@ class _MarkTracer:
         for index in range(max(entries), -1, -1):
             operation, inputs, outputs = instruction = self._instructions[index]
             given = [marked.pop(slot, None) for slot in outputs]
-            # The backward of a ReLU, in a gradient penalty, masks a unit and does not bend it.
-            is_mask = isinstance(operation, Entrywise) and not operation.curved
-            bends = not (is_mask or _is_linear(instruction))
+            bends = not _is_linear(instruction)
             if bends and not are_cones and _is_smooth(operation):
                 sources, bends = _pull(instruction, given), False
             else:

@@ -26,6 +26,7 @@ _BY_RESULT: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
     "TanhBackwardBackward0": lambda y: (torch.addcmul(y.new_ones(()), y, y, value=-1), y * -2),
     "SigmoidBackwardBackward0": lambda y: (y * (1 - y), 1 - 2 * y),
 }
+_MASKS = ("HardtanhBackwardBackward0", "LeakyReluBackwardBackward0", "ThresholdBackwardBackward0")
 
 
 def _of_backward(slope: Tensor, change: Tensor, incoming: Tensor, delta: Tensor) -> Derivatives:
@@ -43,10 +44,10 @@ class Entrywise(Operation):
     """
 
     independent_parts = 0
-    linear_unless_curved = False
 
     def __init__(self, node: NodeView) -> None:
         self._node = node.grad_fn
+        self.linear_unless_curved = kind(self._node) in _MASKS
         self._varying = [index for index, slot in enumerate(node.inputs) if slot is not None]
         self._slopes: dict[int, Factor] = {}
         self._curvatures: dict[int, dict[int, Factor]] = {index: {} for index in self._varying}

@@ -172,3 +172,22 @@ def test_gradient_penalty_of_a_sample_whose_units_are_all_dead(gan):
 
     # Such a sample adds a constant to the loss, and NaN to autograd's Hessian.
     assert_exact(D.hessian(loss(False)).to_dense(), loop_hessian(lambda: loss(True), D))
+
+
+@pytest.mark.parametrize("length", [lambda g: g.norm(dim=1), lambda g: g.square().sum(1).sqrt()])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+@pytest.mark.parametrize("dead_layer", [0, 2])
+def test_gradient_penalty_behind_either_dead_layer(dead_layer, activation, length):
+    layers = nn.Linear(3, 3), activation(), nn.Linear(3, 3), activation(), nn.Linear(3, 1)
+    net, x = nn.Sequential(*layers, nn.Tanh()), torch.rand(4, 3) + 1
+    for parameter in net[:3].parameters():
+        parameter.data.uniform_(0.1, 0.3)
+    net[dead_layer].bias.data.fill_(-0.25)
+    x[0] = -9 if dead_layer == 0 else -0.1
+
+    def loss(x):
+        (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
+        assert slope.any(1).sum() == 3
+        return (length(slope) - 1).square().sum()
+
+    assert_exact(O2Model(net).hessian(loss(x)).to_dense(), loop_hessian(lambda: loss(x[1:]), net))
