@@ -83,7 +83,7 @@ class _HookReader:
     def _writes(self, node: ast.AST) -> bool:
         """Whether this part of the hook may change a gradient in place, or a ``.grad``."""
         match node:
-            case ast.Attribute(attr=name) if name.endswith("_") and not name.endswith("__"):
+            case ast.Attribute(attr=name) | ast.Call(func=ast.Name(id=name)) if _is_in_place(name):
                 return True
             case ast.Attribute(attr="backward") | ast.keyword(arg="out" | "inplace"):
                 return True
@@ -123,6 +123,10 @@ class _HookReader:
             case ast.Attribute(value=owner, attr=name):
                 return getattr(self._value(owner), name, None)
         return None
+
+
+def _is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
 
 
 def _is_stored(node: ast.Name | ast.Attribute | ast.Subscript) -> bool:

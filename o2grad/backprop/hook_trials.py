@@ -1,9 +1,11 @@
 """Finding a hook that would change a gradient, where no watched backward has shown that.
 
-A hook whose source shows that it only looks is left alone. Any other is called once, on a copy.
+A hook whose source shows that it only looks is left alone. Any other is called once, on a copy,
+and what it does to its own state is undone.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -19,6 +21,7 @@ from o2grad.graph.engine import Gradients, backpropagate
 from o2grad.graph.hooks import HookTable
 from o2grad.graph.walk import LEAF, Root, forward_order, kind
 from o2grad.internals import Hook, Node
+from o2grad.state.callbacks import CallbackState
 from o2grad.state.rng import RandomState
 from o2grad.state.snapshot import Snapshot, preserved
 
@@ -41,6 +44,7 @@ class HookTrial:
         self._inside, self._names, self._have_fired = inside, names, have_fired
         self._suspects: dict[Node, list[HookTable]] = {}
         self._change: tuple[Node, str] | None = None
+        self._state: AbstractContextManager[object] = nullcontext()
 
     def first_change(
         self, roots: Sequence[Root], is_any_unused: bool, running: Running
@@ -66,7 +70,11 @@ class HookTrial:
             for edge, root in zip(edges, roots, strict=True)
         ]
         ends = {edge for node in nodes for edge in node.next_functions if edge[0] not in nodes}
-        with torch.no_grad():
+        tables = [table for tables in self._suspects.values() for table in tables]
+        held = [part for table in tables for hook in _suspects_in(table) for part in _parts(hook)]
+        # Only at the end, since one hook may leave a value for the next.
+        with torch.no_grad(), ExitStack() as undo:
+            self._state = CallbackState(held, undo)
             reached = backpropagate(starts, ends, running=running, observe=self._try_all)
             for (node, _), gradient in reached.items():
                 self._try_all(node, [gradient], [])
@@ -105,7 +113,7 @@ class HookTrial:
         given = _nudged(original)
         arguments = given if table.output is not None else (given,)
         try:
-            with GradGuard(self._names):
+            with self._state, GradGuard(self._names):
                 result = hook(*arguments, *([_nudged(entering)] if table.is_after else []))
         except BypassError as error:
             if not any(id(leaf) in self._names for leaf in error.leaves):
@@ -136,6 +144,11 @@ def _suspects_in(table: HookTable) -> list[Hook]:
         return not (module.startswith("o2grad.") or only_looks(hook))
 
     return [h for h in table.hooks.values() if any(map(is_suspect, internals.functions_behind(h)))]
+
+
+def _parts(hook: Hook) -> list[object]:
+    """The user's functions behind a hook, and the module that they are given."""
+    return [*internals.functions_behind(hook), internals.module_behind(hook)]
 
 
 def _unwrapped(hook: Hook) -> Hook:

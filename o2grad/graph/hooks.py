@@ -4,13 +4,10 @@ Asking each node takes time. But PyTorch numbers all hooks in the process, so a 
 only o2grad has registered any since its first node was made.
 """
 
-import functools
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from o2grad import internals
@@ -77,21 +74,5 @@ def tables_of(node: Node) -> list[HookTable]:
     return [table for table in tables if table.hooks]
 
 
-def _noting_tensor_hooks(register: Hook) -> Hook:
-    """A pass-through for `Tensor.register_hook`, which marks the tensor's node.
-
-    The hooks of an activation outlive it in its node, and nothing else leads to them from there.
-    """
-
-    @functools.wraps(register)
-    def register_hook(self: Tensor, hook: Hook) -> Any:
-        handle = register(self, hook)
-        node: Node = None if torch.compiler.is_dynamo_compiling() else self.grad_fn
-        if node is not None:
-            node.metadata.setdefault(marks.HOOKS, {})[self.output_nr] = handle.hooks_dict_ref
-        return handle
-
-    return register_hook
-
-
-Tensor.register_hook = _noting_tensor_hooks(Tensor.register_hook)  # type: ignore[method-assign]
+# The hooks of an activation outlive it in its node, and nothing else leads to them from there.
+internals.note_tensor_hooks(marks.HOOKS)

@@ -7,7 +7,13 @@ from o2grad.internals.backends import (
     until_backward_ends,
 )
 from o2grad.internals.engine import BackwardListener
-from o2grad.internals.hooks import Hook, functions_behind, tensor_hooks
+from o2grad.internals.hooks import (
+    Hook,
+    functions_behind,
+    module_behind,
+    note_tensor_hooks,
+    tensor_hooks,
+)
 from o2grad.internals.modes import (
     EXPORTERS,
     all_keywords,
@@ -129,6 +135,8 @@ __all__ = [
     "is_transformed",
     "lost_tensors",
     "mode_is_on",
+    "module_behind",
+    "note_tensor_hooks",
     "onednn_matmul",
     "output_count",
     "output_type",

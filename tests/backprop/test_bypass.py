@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.init import zeros_
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from o2grad import O2Error, O2Model, internals, recompute
@@ -297,6 +299,10 @@ def through_a_helper(gradient):
     in_place(gradient)
 
 
+def through_a_library(gradient):
+    zeros_(gradient)
+
+
 def by_a_mask(gradient):
     gradient[0] = 0
 
@@ -312,7 +318,8 @@ def test_a_read_with_no_backward_notices_a_hook(kind, read):
     x, y = torch.randn(5, 3), torch.randn(5, 2)
     changes = [*CHANGES.values()]
     if kind == "tensor":
-        changes += [in_place, through_a_helper, by_a_mask, rebinding, lambda g: g.neg_()]
+        changes += [in_place, through_a_helper, through_a_library, by_a_mask, rebinding]
+        changes += [lambda g: g.neg_()]
     for change in changes:
         with pytest.raises(O2Error, match=r"'first.*gradient hook .* changes a gradient"):
             UNWATCHED_READS[read](O2Model(hooked(kind, change), MSE), x, y)
@@ -462,3 +469,59 @@ def test_a_tensor_hook_still_compiles():
     x = torch.randn(3, requires_grad=True)
     torch.compile(step, backend="aot_eager", fullgraph=True)(x).backward()
     assert_exact(x.grad, 2 * x.cos())
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler's own.
+def test_registering_a_hook_is_still_pytorchs_own_call():
+    class Log(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args)
+
+    seen, h = [], torch.ones(2, requires_grad=True).sin()
+    with Log():
+        h.register_hook(print)
+    assert seen == [torch.Tensor.register_hook] and not hasattr(seen[0], "__wrapped__")
+
+    def step(layer, x):
+        handle = layer.register_forward_hook(lambda _, __, output: -output)
+        return layer(x), handle
+
+    output, _ = torch.compile(step, backend="eager")(nn.Identity(), h.detach())
+    assert output.equal(-h)
+
+
+class Importance:
+    """Keeps statistics in ways that its source cannot tell from a change of the gradient."""
+
+    def __init__(self):
+        self.total, self.calls, self.log = torch.zeros(()), 0, {"norms": []}
+        self.generator = torch.Generator()
+
+    def __call__(self, module, _, outputs):
+        self.total.add_(outputs[0].abs().sum())
+        self.calls += 1
+        self.log["norms"].append(outputs[0].norm() + torch.rand((), generator=self.generator))
+        module.last = outputs[0]
+
+    def state(self):
+        return self.total.item(), self.calls, [*self.log["norms"]], self.generator.get_state().sum()
+
+
+@pytest.mark.parametrize("read", UNWATCHED_READS)
+def test_a_trial_leaves_the_state_of_a_hook_alone(read):
+    def clip(gradient):
+        nonlocal calls
+        calls += 1
+        kept["last"] = gradient
+        return gradient.clamp(-100, 100)
+
+    net, x, y = mlp(), torch.randn(5, 3), torch.randn(5, 2)
+    expected, calls, kept = loop_hessian(lambda: MSE(net(x), y), net), 0, {}
+    net[1].register_full_backward_hook(importance := Importance())
+    net[2].register_forward_hook(lambda _, __, h: h.register_hook(clip) and None)
+    MSE(net(x), y).backward()
+    before = importance.state(), net[1].last, kept["last"]
+    assert_exact(UNWATCHED_READS[read](O2Model(net, MSE), x, y), expected)
+    assert calls == 1 and importance.state() == before[0]
+    assert net[1].last is before[1] and kept["last"] is before[2]
