@@ -93,7 +93,9 @@ class _LeadingAxes:
                 if not any(tensor is each for each in changed):
                     return tensor
                 copy = tensor.detach().clone()
-                copy.select(axis, 0).copy_(tensor.detach().select(axis, -1))
+                first, *others = copy.unbind(axis)
+                # The last may equal the first, as where one token begins and ends each text.
+                first.copy_(next((o for o in reversed(others) if not o.equal(first)), first))
                 return copy
 
             found = next(t for t in tensors_of(predict(batch.map(change))) if t.requires_grad)

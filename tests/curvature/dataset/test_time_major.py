@@ -67,3 +67,10 @@ def test_other_reductions_and_batch_first_sequences_are_right(criterion, axis):
     net, (x, y) = recurrent(batch_first=not axis).eval(), torch.rand(2, 6, 6, 2)
     found = O2Model(net, criterion).hessian_over(batches(x, y, 4, axis)).to_dense()
     assert_exact(found, loop_hessian(lambda: criterion(net(x), y), net))
+
+
+def test_sequences_that_end_as_they_begin_are_recognised():
+    x, y = torch.rand(2, 5, 6, 2)
+    x[0] = x[-1] = 0
+    with pytest.raises(O2Error, match="time-major"):
+        O2Model(recurrent(), summed).hessian_over(batches(x, y, 3))
