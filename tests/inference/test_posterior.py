@@ -138,3 +138,12 @@ def test_a_bias_shares_the_work_of_its_weight():
     assert k._basis.blocks[0].rows is k._basis.blocks[1].rows
     precision = 9 * dense(k) + torch.eye(k.shape[0])
     assert_exact(Posterior(model, (x, y)).predict(x)[1], j @ precision.inverse() @ j.mT)
+
+
+def test_a_prediction_at_a_pole_is_refused():
+    net = zoo.Net(lambda m, x: m.head(m.body(x).sqrt()), body=nn.Linear(1, 1), head=nn.Linear(1, 1))
+    nn.init.ones_(net.body.weight)
+    nn.init.zeros_(net.body.bias)
+    posterior = Posterior(O2Model(net, nn.MSELoss()), [(torch.rand(4, 1) + 1, torch.rand(4, 1))])
+    with pytest.raises(O2Error, match="derivatives are not"):
+        posterior.predict(torch.zeros(1, 1))
