@@ -41,6 +41,7 @@ from o2grad.timing import progress
 
 AsType = Literal["dense", "sparse"]
 AsFile = str | os.PathLike[str] | bool | None
+_EVERY_NAME = "*"
 
 
 class O2Model(nn.Module):
@@ -406,10 +407,15 @@ class O2Model(nn.Module):
         elif name == "module" and "_watcher" in vars(self):
             self._watcher.wrap(value)
             vars(self).pop(signature.CACHE, None)
-        elif type(self) is O2Model and self._is_the_nets(name):
+        elif self._is_the_nets_to_set(name):
             # Kept here, a new head would read back as the net's own, and never run.
             return setattr(self.module, name, value)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_the_nets_to_set(name):
+            return delattr(self.module, name)
+        super().__delattr__(name)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add a buffer to the wrapper itself, even under a name that the net has.
@@ -445,14 +451,15 @@ class O2Model(nn.Module):
     @contextmanager
     def _claiming(self, name: str) -> Iterator[None]:
         """Hide the net's attribute of this name, which PyTorch would take for a conflict."""
-        vars(self)["_claimed"] = name
+        before, vars(self)["_claimed"] = self._claimed, name
         try:
             yield
         finally:
-            del vars(self)["_claimed"]
+            vars(self)["_claimed"] = before
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name) if self._is_the_nets(name) else super().__getattr__(name)
+        is_shown = self._claimed != _EVERY_NAME and self._is_the_nets(name)
+        return getattr(self.module, name) if is_shown else super().__getattr__(name)
 
     def _is_the_nets(self, name: str) -> bool:
         """Whether `name` is a public attribute of the net, and none of the wrapper's own."""
@@ -462,14 +469,24 @@ class O2Model(nn.Module):
             return False
         return not internals.has_own(self, name) and hasattr(self.module, name)
 
+    def _is_the_nets_to_set(self, name: str) -> bool:
+        """Whether an assignment goes to the net. Its methods and read-only properties stay."""
+        if type(self) is not O2Model or not self._is_the_nets(name):
+            return False
+        defined = getattr(type(self.module), name, None)
+        is_read_only = isinstance(defined, property) and defined.fset is None
+        return not (is_read_only or inspect.isroutine(defined))
+
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """Call a function on each module inside. The wrapper would show it the net twice.
+        """Call a function on each module. It sees the net's attributes only on the net itself.
 
         Args:
             fn: As for `torch.nn.Module.apply`.
         """
         for child in self.children():
             child.apply(fn)
+        with self._claiming(_EVERY_NAME):
+            fn(self)
         return self
 
     def _get_name(self) -> str:

@@ -232,3 +232,32 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_without_the_wrapper(bf16,
     words = torch.randint(7, (2, 4))
     batches, plain = [{"input_ids": words, "labels": words}], O2Model(model.module.eval())
     assert_exact(model.hessian_over(batches).gradient, plain.hessian_over(batches).gradient, 1e-6)
+
+
+class Described(nn.Linear):
+    label = "first"
+
+    @property
+    def device(self):
+        return self.weight.device
+
+    def loss(self):
+        return 1
+
+
+def test_an_assignment_spares_the_nets_methods_and_read_only_properties():
+    model = O2Model(net := Described(2, 2))
+    model.device, model.loss = "mine", 0.5
+    assert (model.device, model.loss, net.loss()) == ("mine", 0.5, 1)
+    model.label = "second"
+    assert net.label == "second"
+    del model.label, model.device
+    assert (net.label, model.device) == ("first", net.device)
+
+
+def test_apply_reaches_the_wrapper_but_sees_each_attribute_once():
+    model, seen = O2Model(Described(2, 2)), []
+    model.register_parameter("gain", nn.Parameter(torch.ones(())))
+    model.apply(lambda m: [p.data.zero_() for p in m.parameters(recurse=False)])
+    model.apply(lambda m: hasattr(m, "label") and seen.append(m))
+    assert model.gain == 0 and seen == [model.module] and model.label == "first"
