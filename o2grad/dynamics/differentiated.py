@@ -128,7 +128,7 @@ class _GraphUpdate(TangentUpdate):
         self._seeds = {n: torch.zeros_like(v, requires_grad=True) for n, v in outputs.items()}
         pulled = _backward(outputs, inputs, [*self._seeds.values()], create_graph=True)
         self._pulled = dict(zip(inputs, pulled, strict=True))
-        self._saved = saved
+        self._held = saved
         """What the graphs hold, listed so that a budget can count it."""
 
     def push(self, tangent: TangentByName, gradient: Tensor) -> None:
