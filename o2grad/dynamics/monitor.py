@@ -19,6 +19,7 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.dynamics import stability
 from o2grad.dynamics.players import Players
 from o2grad.dynamics.step_losses import StepLosses
+from o2grad.dynamics.tracker import is_replay
 from o2grad.errors import DivergedError, NotFiniteError, O2Error
 from o2grad.linalg import tracking
 from o2grad.model import O2Model
@@ -178,12 +179,14 @@ class Monitor:
         self._losses.kept.clear()
 
     def _before(self, *_: Any) -> None:
-        if self._losses.is_on:
+        if self._losses.is_on and not is_replay():
             assert self._batches is not None
             with suppress(DivergedError, NotFiniteError):
                 self._fixed = self._model.hessian_over(self._batches)
 
     def _after(self, *_: Any) -> None:
+        if is_replay():
+            return
         try:
             entry = self._entry() if self._losses.is_on else None
         finally:

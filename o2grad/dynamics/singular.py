@@ -101,14 +101,15 @@ class SingularSearch:
     def _error(residuals: Tensor, values: Tensor, scale: float) -> float:
         """A bound on the error of each log σ, as a share of its size between 0.1 and 1."""
         sizes = (values.log() + scale).abs().clamp(0.1, 1)
-        return float((residuals.norm(dim=0) / values / sizes).max())
+        # The residual of the pass forward is zero, which tightens the bound by √2.
+        return float((residuals.norm(dim=0) / values / sizes).max()) / math.sqrt(2)
 
     def _times(self, columns: Tensor, backward: bool) -> ScaledColumns:
         self._passes += 1
         progress.note("pass", str(self._passes))
         known = self._found.now if backward else self._found.start
-        # The number of passes is not known. It is about a dozen.
-        with progress.part(1 / max(13 - self._passes, 4)):
+        # The number of passes is not known. It is 10 to 20.
+        with progress.part(1 / max(17 - self._passes, 4)):
             return deflated_product(self._run, known, columns, backward)
 
     def _random(self, count: int) -> Tensor:

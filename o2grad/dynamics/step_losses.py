@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from o2grad import internals
 from o2grad.capture.seal import Seal, Survey
+from o2grad.dynamics.tracker import is_replay
 from o2grad.graph.walk import Root
 
 
@@ -25,7 +26,7 @@ class StepLosses:
 
     @contextmanager
     def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
-        if not self.is_on:
+        if not self.is_on or is_replay():
             yield
             return
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]

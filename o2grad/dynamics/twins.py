@@ -8,6 +8,7 @@ from torch import Tensor
 
 from o2grad.curvature.arguments import as_columns, finite
 from o2grad.dynamics.lyapunov import Lyapunov
+from o2grad.dynamics.tangent_map import TangentMap
 from o2grad.errors import O2Error
 
 Perturbation = Literal["max_chaos", "randn_chaos", "max_convergence", "randn_convergence", "randn"]
@@ -21,7 +22,7 @@ Series = Tensor | Sequence[float]
 
 def perturbation(
     kind: Perturbation,
-    run: Lyapunov,
+    run: Lyapunov | TangentMap,
     epsilon: float = 0.1,
     *,
     generator: torch.Generator | None = None,
@@ -34,6 +35,7 @@ def perturbation(
             ``"randn_convergence"`` are random among those with positive and with negative
             exponents. ``"randn"`` is random among all.
         run: The earlier run's `Lyapunov`, made with ``k="all"`` unless `kind` is ``"randn"``.
+            For that kind and ``"max_chaos"``, a `TangentMap` will do.
         epsilon: The length of the change.
         generator: The source of the random kinds; by default PyTorch's global one.
 
@@ -45,12 +47,17 @@ def perturbation(
     """
     if kind not in PERTURBATIONS:
         raise O2Error(f"Unknown perturbation {kind!r}. Pass one of {PERTURBATIONS}.")
-    if not isinstance(run, Lyapunov) or (kind != "randn" and run.k != "all"):
+    if isinstance(run, TangentMap) and kind in ("max_chaos", "randn"):
+        layout = run._layout
+    elif isinstance(run, Lyapunov) and (kind == "randn" or run.k == "all"):
+        layout = run._players.layout
+    else:
         raise O2Error(
-            "The perturbations need the finite-time directions of the whole tangent map. Pass the "
-            "Lyapunov(model, optimizer, k='all') of an earlier run."
+            "The perturbations need the finite-time directions of the tangent map. For "
+            "'max_chaos', pass the TangentMap of an earlier run. The other directions need its "
+            "Lyapunov(model, optimizer, k='all'), which fits a few thousand parameters."
         )
-    length, layout = finite(epsilon, "epsilon", 0), run._players.layout
+    length = finite(epsilon, "epsilon", 0)
     device = layout.device if generator is None else generator.device
 
     def draw(count: int) -> Tensor:
@@ -59,6 +66,10 @@ def perturbation(
 
     if kind == "randn":
         vector = draw(layout.size)
+    elif isinstance(run, TangentMap):
+        if run._growth is None:
+            run.exponents(1)
+        vector = run.directions("start")[:, 0]
     elif kind.startswith("max"):
         vector = run.directions("start")[:, 0 if kind == "max_chaos" else -1]
     else:

@@ -13,8 +13,8 @@ import torch
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from o2grad import CGD, Lyapunov, O2Error, O2Model, TangentMap
-from o2grad.dynamics import recording
+from o2grad import CGD, Lyapunov, Monitor, O2Error, O2Model, TangentMap
+from o2grad.dynamics import perturbation, recording
 from tests.dynamics import test_lyapunov_tangents as loops
 from tests.dynamics.test_any_step import muon_and_adamw, plain_step, single
 from tests.helpers.dynamics import (
@@ -241,6 +241,38 @@ def test_cgd_with_checkpoints():
     assert Y._run._checkpoints
     assert_is(Y, tangent_map(whole), 1e-9)
     assert whole.steps == 10
+
+
+def test_sparse_gradients_and_momenta_are_rewound():
+    def make(**options):
+        torch.manual_seed(0)
+        model = O2Model(nn.Embedding(3, 2, sparse=True))
+        optimizer = optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
+
+        def step(t):
+            descend(model, optimizer, lambda: model(torch.tensor([0, t % 3])).prod().sin(), 1)
+
+        return TangentMap(model, optimizer, step, 20, **options)
+
+    Y = make(memory_budget=least_budget(make))
+    assert Y._run._checkpoints
+    assert torch.equal(torch.ones(6) @ Y, torch.ones(6) @ make())
+
+
+def test_a_monitor_sees_each_step_once():
+    model = classifier()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    monitor = Monitor(model, optimizer)
+    TangentMap(model, optimizer, partial(plain_step, model, optimizer), 2)
+    plain_step(model, optimizer, 2)
+    assert [entry["step"] for entry in monitor.history] == [0, 1, 2]
+
+
+def test_a_twin_starts_along_the_top_direction():
+    Y, vectors = at_rest([3.0, 1, 0.5], 2)
+    assert (perturbation("max_chaos", Y, 0.1) @ vectors[:, 0]).abs() == pytest.approx(0.1)
+    with pytest.raises(O2Error, match="few thousand"):
+        perturbation("max_convergence", Y)
 
 
 def following(function, steps=3, **options):
