@@ -128,6 +128,8 @@ class Tape:
     """The parameters that are not the model's, such as a batch, and so may hold samples."""
     means: frozenset[Slot] = frozenset()
     """The results of `mean`, and of the loss functions that take one."""
+    averages: bool | None = None
+    """Whether the loss is a mean over the samples, if that was found when weighting batches."""
     derived_from: "Tape | None" = None
     """The tape of the loss itself, if this one stands for another matrix than its Hessian."""
 

@@ -1,20 +1,23 @@
 """The end of a loss, where it adds up its samples' terms, and which entries are whose."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor
 
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, activate
-from o2grad.backprop.tape import Tape
+from o2grad.backprop.tape import LayerCall, Tape
 from o2grad.blocks.independence import probe
+from o2grad.blocks.sample_axes import of_parameters_alone
 from o2grad.blocks.sample_backward import value_site
 from o2grad.linalg.contract import BatchLayout
-from o2grad.operations.generic import Generic
-from o2grad.operations.layer import INPUT, Layer
+from o2grad.operations.layer import Layer
+from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Shape
 from o2grad.operations.scale import Scale
+from o2grad.operations.shapes import Reduce
 
 Layouts = dict[Slot, BatchLayout]
 """Where the samples lie among the entries of some values."""
@@ -38,7 +41,7 @@ class LossTerms:
         sweep = Sweep(tape, Reach(reduction, (), roots), (), entering | inner)
         self._deltas = {s: d for s, d in sweep.run({}, roots)[1].items() if d is not None}
         found = {slot: self._deltas[slot] for slot in sorted(entering) if slot in self._deltas}
-        alone = _of_parameters_alone(tape, steps)
+        self._alone = alone = of_parameters_alone(tape)
         self.terms = {slot: delta for slot, delta in found.items() if slot not in alone} or found
         """The loss's gradient by each term, with one seed. Likewise for `penalties`."""
         self.penalties = {slot: delta for slot, delta in found.items() if slot not in self.terms}
@@ -56,21 +59,30 @@ class LossTerms:
         """
         types = self._tape.types
         largest = max(self.terms, key=self._tape.sizes.__getitem__)
-        axes = self._batch_axes(largest)
-        shapes = {slot: _without_a_leading_one(types[slot].shape, axes) for slot in self.terms}
+        calls = self._calls_before(largest)
+        axes = calls[-1].item_axes if calls else types[largest].shape[:1] or (1,)
+        shapes = {slot: types[slot].shape or (1,) for slot in self.terms}
+        if all(call.layer.grid.items > 1 for call in calls):
+            shapes = {slot: _without_a_leading_one(shape, axes) for slot, shape in shapes.items()}
         first, *later = shapes[largest]
         is_whole = first == math.prod(axes)
         found: dict[tuple[int, int], bool] = {}
         # The axes may have been flattened, after a shift of the tokens by one.
         if is_whole or (first not in axes and (first > max(axes) or axes[0] == 1)):
             found = {(count, axis): is_whole for axis, count in enumerate(axes[:2])}
-        found[first, 0] = True
-        if later and later[0] > 1 and later[0] in axes:
-            found[later[0], 1] = True
-        for (count, axis), is_shown in found.items():
-            layouts = {slot: _layout(shape, count, axis, axes) for slot, shape in shapes.items()}
+        second = {(later[0], 1): True} if later and later[0] > 1 and later[0] in axes else {}
+        if first not in axes and not is_whole:  # Such as the stacked outputs of several heads.
+            found |= second
+        found |= {(first, 0): True} | second
+        options = [(*place, axes, is_shown) for place, is_shown in found.items()]
+        if axes == (first,) and first > 1:
+            options += [(*each, False) for each in _before_flattening(calls, first)]
+        for count, axis, among, is_shown in options:
+            layouts = {slot: _layout(shape, count, axis, among) for slot, shape in shapes.items()}
             if None not in layouts.values():
                 yield {slot: layout for slot, layout in layouts.items() if layout}, is_shown
+        if axes == (first,) and later[:-1] == [1] and self._may_be_one_sequence(calls, first):
+            yield {slot: BatchLayout.single(self._tape.sizes[slot]) for slot in shapes}, False
 
     def is_sum_over(self, layouts: Layouts) -> bool:
         """Whether the gradient by each sample's terms depends on that sample alone."""
@@ -82,40 +94,63 @@ class LossTerms:
         sites = {value_site(self._tape, slot): layout for slot, layout in layouts.items()}
         return not curved or probe(self._tape, self.reduction, sites, sites) is not None
 
-    def averages(self, count: int) -> bool:
-        """Whether the loss is a mean over its `count` samples. That of one sample is.
+    def averages(self, layouts: Layouts) -> bool:
+        """Whether the loss is a mean over the samples.
 
-        A sum counts as a mean if it is then divided by `count` or more.
+        A sum counts as a mean if it is then divided by their number or more.
         """
+        if self._tape.averages is not None:
+            return self._tape.averages
         summed = set(self.terms)
         for step in self.reduction:
-            if not all(
-                self._divides(slot, min(step.writes), count) for slot in step.reads & summed
-            ):
+            if not all(self._divides(step, slot, layouts) for slot in step.reads & summed):
                 summed |= step.writes
-        return count == 1 or summed.isdisjoint(self._tape.roots)
+        return summed.isdisjoint(self._tape.roots)
 
-    def _divides(self, before: Slot, after: Slot, count: int) -> bool:
-        """Whether the step between two slots is a mean over the samples, or divides as much."""
-        sizes = self._tape.sizes
+    def _divides(self, step: ActiveInstruction, before: Slot, layouts: Layouts) -> bool:
+        """Whether a step takes the mean of one input over the samples, or divides as much."""
+        sizes, after = self._tape.sizes, min(step.writes)
+        count = next(iter(layouts.values())).number
         if sizes[before] > 1:
-            return after in self._tape.means and sizes[after] % count != 0
+            kept = sizes[after]
+            if isinstance(step.operation, Reduce) and layouts.get(before, (0,))[0] == 1:
+                kept = step.operation.independent_parts  # The samples lie along the first axis.
+            return after in self._tape.means and (count == 1 or kept % count != 0)
         if sizes[after] > 1 or not {before, after} <= self._deltas.keys():
             return False
         return (
             count * self._deltas[before].abs().item() <= 1.0001 * self._deltas[after].abs().item()
         )
 
-    def _batch_axes(self, slot: Slot) -> Shape:
-        """The leading axes of the last layer call before a value, as in `LayerCall.item_axes`."""
+    def _may_be_one_sequence(self, calls: list[LayerCall], steps: int) -> bool:
+        """Whether terms of the shape ``[steps, 1, ·]`` may be one sample with time first."""
+        if not calls or not isinstance(calls[-1].layer, Linear):
+            return False
+        if any(step.operation.couples_samples for step in self._steps):
+            return False
+        sizes = self._tape.sizes
+        by_step = {slot: BatchLayout(1, steps, sizes[slot] // steps) for slot in self.terms}
+        return not any(sizes[slot] % steps for slot in self.terms) and self.is_sum_over(by_step)
+
+    def _calls_before(self, slot: Slot) -> list[LayerCall]:
+        """The layer calls before a value whose `LayerCall.item_axes` may show the batch."""
         before = Reach(self._steps, (), [slot]).cotangents
+        before = before - self._alone or before
         calls = [call for call in self._tape.calls if call.output in before]
         # What a gain is repeated over need not be the batch.
         layers = [call for call in calls if not isinstance(call.layer, Scale)]
-        gains = [call for call in calls if call.layer.grid.items > 1]
-        if last := (layers or gains)[-1:]:
-            return last[0].item_axes
-        return self._tape.types[slot].shape[:1] or (1,)
+        return layers or [call for call in calls if call.layer.grid.items > 1]
+
+
+def _before_flattening(calls: list[LayerCall], items: int) -> list[tuple[int, int, Shape]]:
+    """The samples' number, their axis and the batch's axes, as calls saw some flattened `items`."""
+    whole = [call.item_axes for call in calls if call.layer.grid.items == items]
+    found = [(n, axis, axes) for axes in whole if len(axes) > 1 for axis, n in enumerate(axes[:2])]
+    # A recurrent net calls a weight once for each step.
+    for (_, count), steps in Counter((c.weight, c.layer.grid.items) for c in calls).items():
+        if steps > 1 and steps * count == items:
+            found += [(count, 0, (count, steps)), (count, 1, (steps, count))]
+    return [*dict.fromkeys(found)]
 
 
 def _reduction(tape: Tape, steps: list[ActiveInstruction]) -> list[ActiveInstruction]:
@@ -138,27 +173,9 @@ def _reduction(tape: Tape, steps: list[ActiveInstruction]) -> list[ActiveInstruc
     return found[::-1]
 
 
-def _of_parameters_alone(tape: Tape, steps: list[ActiveInstruction]) -> set[Slot]:
-    """The values that are sure to hold no samples: no step on their way repeats a parameter."""
-    alone = {slot for number, slot in tape.parameter_slots if number not in tape.inputs}
-    for step in steps:
-        size = sum(tape.sizes[slot] for slot in step.writes)
-        before = sum(tape.sizes[slot] for slot in step.reads)
-        if isinstance(step.operation, Layer):
-            meets_data = step.inputs[INPUT] is None
-        elif isinstance(step.operation, Generic):  # It may look up rows, or multiply by a batch.
-            shapes = {tape.types[slot].shape for slot in step.reads | step.writes}
-            meets_data = size > 1 and len(shapes) > 1
-        else:
-            meets_data = size > before
-        if step.reads <= alone and not meets_data:
-            alone |= step.writes
-    return alone
-
-
 def _without_a_leading_one(shape: Shape, axes: Shape) -> Shape:
     is_row = len(shape) > 1 and shape[0] == 1 and 1 not in axes and shape[1] in axes
-    return shape[1:] if is_row else shape or (1,)
+    return shape[1:] if is_row else shape
 
 
 def _layout(shape: Shape, count: int, axis: int, axes: Shape) -> BatchLayout | None:

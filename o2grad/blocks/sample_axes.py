@@ -7,11 +7,12 @@ Unlike `Operation.independent_parts` alone, this follows attention's transposes 
 import math
 from collections.abc import Collection, Mapping
 
-from o2grad.backprop.sweep import ActiveInstruction
+from o2grad.backprop.sweep import ActiveInstruction, activate
 from o2grad.backprop.tape import Tape
 from o2grad.blocks.sites import Site
 from o2grad.linalg.contract import BatchLayout
-from o2grad.operations.layer import BIAS
+from o2grad.operations.generic import Generic
+from o2grad.operations.layer import BIAS, INPUT, Layer
 from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Shape
@@ -47,6 +48,24 @@ def trace_samples(
             return None
         found[site] = BatchLayout(outer, count, site.grid.items // outer // count)
     return found
+
+
+def of_parameters_alone(tape: Tape) -> set[Slot]:
+    """The values that are sure to hold no samples: no step on their way repeats a parameter."""
+    alone = {slot for number, slot in tape.parameter_slots if number not in tape.inputs}
+    for step in activate(tape.instructions, dict(tape.parameter_slots).values()):
+        size = sum(tape.sizes[slot] for slot in step.writes)
+        before = sum(tape.sizes[slot] for slot in step.reads)
+        if isinstance(step.operation, Layer):
+            meets_data = step.inputs[INPUT] is None
+        elif isinstance(step.operation, Generic):  # It may look up rows, or multiply by a batch.
+            shapes = {tape.types[slot].shape for slot in step.reads | step.writes}
+            meets_data = size > 1 and len(shapes) > 1
+        else:
+            meets_data = size > before
+        if step.reads <= alone and not meets_data:
+            alone |= step.writes
+    return alone
 
 
 def _outer_before(

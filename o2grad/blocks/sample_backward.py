@@ -21,7 +21,7 @@ from torch import Tensor
 from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, connect
 from o2grad.backprop.tape import ParameterSlice, Tape
 from o2grad.blocks.independence import probe, shares_no_item
-from o2grad.blocks.sample_axes import trace_samples
+from o2grad.blocks.sample_axes import of_parameters_alone, trace_samples
 from o2grad.blocks.sites import Site, SiteSlice
 from o2grad.linalg.contract import BatchLayout, by_sample
 from o2grad.linalg.outer_sums import OuterSums, RowShape
@@ -33,6 +33,7 @@ from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import add
 from o2grad.operations.pointwise import Multiply, WeightedSum
 from o2grad.operations.scale import Scale
+from o2grad.operations.shapes import Join
 from o2grad.timing import progress
 from o2grad.tuning import tuning
 
@@ -85,7 +86,9 @@ class SampleBackward:
         self._tape, self.count = tape, count
         reached = Reach(steps, (), roots).cotangents
         steps = [step for step in steps if not reached.isdisjoint(step.writes)]
-        self._steps, self._broadcasts = _split(tape, steps) if count > 1 else (steps, [])
+        self._steps, self._broadcasts = (
+            _separated(tape, steps, sites, roots, count) if count > 1 else (steps, [])
+        )
         own = Reach(self._steps, (), roots)
         self._broadcasts = [b for b in self._broadcasts if b.writes <= own.cotangents]
         self._sites = [site for site in sites if site.size and site.output in own.cotangents]
@@ -188,14 +191,8 @@ class SampleBackward:
 
     @property
     def broadcasts_samples(self) -> bool:
-        """Whether a value that all samples share comes from the batch, as its mean does."""
-        calls = [site for site in self._shared_sites if not site.generic]
-        # A table of positions may be as long as the batch by chance.
-        return any(
-            site in self._sites
-            or (site.item_axes[0] == self.count and not isinstance(site.layer, Embedding))
-            for site in calls
-        )
+        """Whether a matrix that all samples share comes from the batch, as contrastive keys do."""
+        return bool(_on_the_batch(self._tape, self._shared_sites, self._sites, self.count))
 
     def own_cotangents(self) -> Values | None:
         """What the sweep would give for the loss's own gradient, if the tape has kept all that."""
@@ -397,14 +394,62 @@ def _forming_cost(site: Site) -> int:
     return math.prod(site.grid[:4]) * (2 * site.width + tuning.memory_pass_cost)
 
 
+def _on_the_batch(
+    tape: Tape, shared: Collection[Site], own: Collection[Site], count: int
+) -> list[Site]:
+    """Those layer calls among the `shared` ones that seem to work on the `count` samples."""
+    found = [
+        site
+        for site in shared
+        if not site.generic
+        # A table of positions may be as long as the batch by chance.
+        and (site in own or (site.item_axes[0] == count and not isinstance(site.layer, Embedding)))
+    ]
+    alone = of_parameters_alone(tape) if found else ()
+    return [site for site in found if site.output not in alone]
+
+
+def _separated(
+    tape: Tape,
+    steps: list[ActiveInstruction],
+    sites: Collection[Site],
+    roots: Collection[Slot],
+    count: int,
+) -> tuple[list[ActiveInstruction], list[ActiveInstruction]]:
+    """`_split` at the values that all samples share.
+
+    Shapes alone do not tell those from a sample's own value that is broadcast over its tokens, such
+    as its condition or its mean. But that one comes from the batch.
+    """
+    layers = [s.output for s in sites if not (s.generic or isinstance(s.layer, Embedding))]
+    computed = Reach(steps, layers).tangents
+    own, broadcasts = _split(tape, steps, computed, ())
+    if not (starts := [slot for step in broadcasts for slot in step.reads]):
+        return own, broadcasts
+    shared, direct = Reach(steps, (), starts).cotangents, Reach(own, (), roots).cotangents
+    both = [s for s in sites if s.output in shared], {s for s in sites if s.output in direct}
+    if not (found := _on_the_batch(tape, *both, count)):
+        return own, broadcasts
+    return _split(tape, steps, computed, Reach(steps, [site.output for site in found]).tangents)
+
+
 def _split(
-    tape: Tape, steps: list[ActiveInstruction]
+    tape: Tape,
+    steps: list[ActiveInstruction],
+    computed: Collection[Slot],
+    from_batch: Collection[Slot],
 ) -> tuple[list[ActiveInstruction], list[ActiveInstruction]]:
     """The steps without the inputs that they broadcast over the batch, and with only those."""
     own: list[ActiveInstruction] = []
     broadcasts: list[ActiveInstruction] = []
     for step in steps:
-        shared = [_is_broadcast(tape, step, index) for index in range(len(step.inputs))]
+        excluded = () if isinstance(step.operation, Linear) else from_batch
+        if not isinstance(step.operation, Layer | WeightedSum | Multiply):
+            excluded = computed  # By its shapes, stacking a net's states looks like a broadcast.
+        shared = [
+            slot not in excluded and _is_broadcast(tape, step, index)
+            for index, slot in enumerate(step.inputs)
+        ]
         if not any(shared):
             own.append(step)
             continue
@@ -419,13 +464,18 @@ def _split(
 def _is_broadcast(tape: Tape, step: ActiveInstruction, index: int) -> bool:
     """Whether all samples seem to share an input. Either answer gives the right gradients."""
     operation, slot = step.operation, step.inputs[index]
-    if slot is None or not isinstance(operation, Layer | WeightedSum | Multiply):
+    if slot is None or len(step.outputs) > 1 or isinstance(operation, Join):
         return False
     before, after = tape.types[slot].shape, tape.types[min(step.writes)].shape
     if isinstance(operation, Layer):
         is_batched = isinstance(operation, Linear) and len(after) > 2  # As in attention.
         return index >= WEIGHT and not is_batched
     padded = (1,) * (len(after) - len(before)) + before
+    if not isinstance(operation, WeightedSum | Multiply):  # Such as `where`, `div` or `repeat`.
+        fits = len(padded) == len(after) and all(
+            size in (1, full) for size, full in zip(padded, after, strict=True)
+        )
+        return fits and padded[:1] != after[:1]
     # The batch is the first axis, or the second if time comes first.
     return padded[:1] != after[:1] or (len(after) == 3 and padded[1] != after[1] and padded[2] > 1)
 

@@ -55,7 +55,7 @@ class Shares:
     @property
     def averages(self) -> bool:
         """Whether the loss is a mean over the samples, and not a sum."""
-        return self._loss.averages(self.count)
+        return self._loss.averages(self.layouts)
 
     @property
     def deltas(self) -> dict[Slot, Tensor]:

@@ -50,7 +50,8 @@ class Batch(NamedTuple):
 def _names_arguments(inputs: Any, net: nn.Module) -> bool:
     """Whether `inputs` is a mapping of keywords for the net's `forward`, and not its one argument.
 
-    It is if its keys name several parameters, or one of several that are all optional.
+    It is if its keys name several parameters, or one of several that are all optional. A
+    wrapper that names none, as those of `peft` do, is judged by the one module inside it.
     """
     if not isinstance(inputs, Mapping):
         return False
@@ -60,6 +61,8 @@ def _names_arguments(inputs: Any, net: nn.Module) -> bool:
     except (TypeError, ValueError):  # A traced module has no signature.
         return False
     if not (named := sum(name in signature.parameters for name in inputs)):
-        return False
+        kinds = [parameter.kind.name for parameter in signature.parameters.values()]
+        only_passes_on = kinds == ["VAR_POSITIONAL", "VAR_KEYWORD"] and len([*net.children()]) == 1
+        return only_passes_on and _names_arguments(inputs, next(net.children()))
     first, *others = signature.parameters.values()
     return named > 1 or (bool(others) and first.default is not first.empty)

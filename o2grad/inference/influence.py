@@ -147,7 +147,9 @@ def _times_in_eigenbasis(matrix: Kronecker, rows: SampleRows, vectors: Tensor) -
 
 
 def _check_order(loader: Any) -> None:
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
+    sampler = getattr(sampler, "sampler", sampler)  # It may be a BatchSampler itself.
     is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
     if is_random or getattr(sampler, "shuffle", False) is True:
         raise O2Error(

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tests.curvature.test_fisher import CRITERIA, dense
 from tests.curvature.test_sample_gradients import transformer
 from tests.helpers import zoo
 from tests.helpers.oracle import assert_exact
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def hessian(net, criterion, x, y, **options):
@@ -210,3 +213,22 @@ def test_files(corrected, tmp_path):
     path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(O2Error, match=r"not a whole file from Kronecker\.save"):
         Kronecker.load(path)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_layer_gets_the_sum_of_its_cotangents_where_its_mean_is_broadcast(axis):
+    def run(m, x):
+        return (hidden := m.layer(x)) - hidden.mean(axis, keepdim=True)
+
+    model = O2Model(zoo.Net(run, layer=nn.Linear(3, 2)), nn.MSELoss(reduction="sum"))
+    out = model(x := torch.randn(4, 5, 3))
+    k = model.hessian(model.criterion(out, torch.zeros_like(out))).kronecker()
+    # The Jacobian by the layer's output is a projection, with this rank for each channel.
+    assert_exact(k.factors["layer.weight"][0], 2 * (20 - 20 // x.shape[axis]) * torch.eye(2))
+
+
+def test_a_file_of_version_1_opens():
+    """It holds the matrix in the text file: EKFAC of an embedding, a LayerNorm and a Linear."""
+    loaded = Kronecker.load(STORED / "kronecker-v1.npz")
+    assert_exact(dense(loaded), torch.from_numpy(np.loadtxt(STORED / "kronecker-v1.txt")))
+    assert [factor.shape for factor in loaded.factors["0.weight"]] == [(3,), (2, 2)]

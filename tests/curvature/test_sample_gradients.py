@@ -247,3 +247,91 @@ def test_tracing_the_samples_agrees_with_the_probe(monkeypatch):
             found = O2Model(net).hessian(x.square().sum()).sample_gradients().to_dense()
             assert any(torch.allclose(found, each) for each in expected)
     assert 20 < sum(map(bool, proofs)) < len(proofs) - 20
+
+
+def conditioned(m, x):
+    return m.head((m.a(x) * m.b(x.mean(1))[:, None]).tanh())
+
+
+def centred(m, x):
+    return m.head(((hidden := m.a(x)) - hidden.mean(1, keepdim=True)).tanh())
+
+
+def with_context(m, x):
+    states, last = m.gru(x.transpose(0, 1))
+    return m.head((states + last[0]).tanh()).transpose(0, 1)
+
+
+def masked_table(m, x):
+    table = m.table(torch.arange(x.shape[1]))[None]
+    return m.head(torch.where(x[..., :1] > 0, table, 0.0) * m.a(x))
+
+
+def small_net(run):
+    layers = {"a": nn.Linear(3, 6), "b": nn.Linear(3, 6), "head": nn.Linear(6, 2)}
+    table, p = nn.Embedding(5, 6), nn.Parameter(torch.randn(4, 3))
+    return Net(run, **layers, gru=nn.GRU(3, 6), table=table, p=p)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (4, 4), (1, 4)])
+@pytest.mark.parametrize(
+    "run",
+    [
+        conditioned,
+        centred,
+        with_context,
+        masked_table,
+        lambda m, x: (m.a(x[:, :1]) - m.b(m.p)).square().sum(2),
+        lambda m, x: m.head((m.b(m.p) @ m.a(x).mT).softmax(2) @ m.a(x)),
+    ],
+)
+def test_a_samples_own_value_may_be_broadcast(run, shape):
+    out = (net := small_net(run))(torch.randn(*shape, 3)).square()
+    assert_finds(net, out.sum(), out.flatten(1).sum(1))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("form", ["time first", "flattened", "flattened by sample"])
+def test_a_recurrent_nets_states_in_any_form(form, count):
+    net = small_net(None)
+    states = net.gru(torch.randn(4, count, 3))[0]
+    given = {"time first": states, "flattened": states.flatten(0, 1)}.get(form)
+    given = states.transpose(0, 1).flatten(0, 1) if given is None else given
+    assert_finds(net, net.head(given).square().sum(), net.head(states).square().sum((0, 2)))
+
+
+def test_stacked_heads_are_no_samples():
+    net, x = small_net(None), torch.randn(5, 3)
+    out = torch.stack([net.a(x), net.b(x)]).square()
+    assert_finds(net, out.sum(), out.sum((0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("mix", "loss"),
+    [
+        (lambda x: F.batch_norm(x, None, None, training=True), torch.sum),
+        (torch.tanh, torch.linalg.vector_norm),
+    ],
+)
+def test_an_axis_of_one_hides_no_interaction(mix, loss):
+    net = small_net(None)
+    out = net.head(mix(net.a(torch.randn(5, 3)))[:, None]).square()
+    with pytest.raises(O2Error, match="no gradient of its own"):
+        O2Model(net).hessian(loss(out)).sample_gradients()
+
+
+@pytest.mark.parametrize("size", [1, 2, 6])
+@pytest.mark.parametrize(
+    ("criterion", "divisor"),
+    [
+        (nn.MSELoss(reduction="sum"), 1),
+        (lambda out, y: (out - y).square().sum(), 1),
+        (lambda out, y: (out - y).square().sum() / len(y), 6),
+        (lambda out, y: (out - y).square().mean(0).sum(), 6),
+    ],
+)
+def test_sum_or_mean_does_not_depend_on_the_batch_size(criterion, divisor, size):
+    net, x, y = nn.Linear(3, 6), torch.randn(6, 3), torch.randn(6, 6)
+    h = O2Model(net, criterion).hessian_over(list(zip(x.split(size), y.split(size), strict=True)))
+    own = gradients_of((net(x) - y).square().sum(1), net)
+    assert_exact(h.fisher("empirical").to_dense(), own.T @ own / divisor)

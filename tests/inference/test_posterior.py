@@ -147,3 +147,26 @@ def test_a_prediction_at_a_pole_is_refused():
     posterior = Posterior(O2Model(net, nn.MSELoss()), [(torch.rand(4, 1) + 1, torch.rand(4, 1))])
     with pytest.raises(O2Error, match="derivatives are not"):
         posterior.predict(torch.zeros(1, 1))
+
+
+def test_keywords_pass_through_a_wrapper():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x * mask)
+
+    class Wrapper(nn.Sequential):
+        def forward(self, *args, **kwargs):
+            return self[0](*args, **kwargs)
+
+    net, x = Wrapper(Masked(3, 2)), torch.randn(5, 3)
+    posterior = Posterior(O2Model(net, nn.MSELoss()), [((x, x), torch.randn(5, 2))])
+    assert_exact(posterior.predict({"mask": x, "x": x})[1], posterior.predict((x, x))[1])
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_summed_loss_over_single_samples(count):
+    net, x, y = nn.Linear(3, 2), torch.randn(count, 3), torch.randn(count, 2)
+    singles = list(zip(x.split(1), y.split(1), strict=True))
+    summed = Posterior(O2Model(net, nn.MSELoss(reduction="sum")), singles, noise=1)
+    mean = Posterior(O2Model(net, nn.MSELoss()), (x, y), noise=1)
+    assert_exact(summed.log_evidence(), mean.log_evidence())

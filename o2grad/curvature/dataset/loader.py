@@ -6,6 +6,7 @@ import operator
 import warnings
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -130,6 +131,8 @@ class LoaderTapes:
                 if not (tape := fingerprint and kept.find(index, fingerprint)):
                     budget.make_room(2 * graph_bytes)
                     tape = build_tape([root], self._parameters, key, graph_bytes)
+                    if self._weights:
+                        tape = replace(tape, averages=self._weights.takes_means)
                 del root
                 with torch.no_grad():
                     yield tape, weight / divisor

@@ -38,6 +38,11 @@ class BatchWeights:
         self._denominator, self._axes = 0.0, 0
         self.averages = False
 
+    @property
+    def takes_means(self) -> bool:
+        """Whether the loss of all batches is a mean over their samples."""
+        return self.averages
+
     def calibrate(self, pair: Pair) -> bool:
         """Take `pair` as the reference. It returns `False` if that loss is too degenerate."""
         self._trusted = self._trusted and not _pairs_all_samples(*pair)
@@ -126,6 +131,11 @@ class OwnLossWeights:
         self._axes: list[int] = []
         self._totals: list[float] = []
         self._is_finished = self.averages = False
+
+    @property
+    def takes_means(self) -> bool:
+        """Whether every term is a mean. If there are several, `weigh` divides them itself."""
+        return all(averages for _, averages in self._form)
 
     def calibrate(self, pair: Pair) -> bool:
         """Take the terms of `pair` as those of every batch. It returns whether any counts."""
