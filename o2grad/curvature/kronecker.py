@@ -99,7 +99,7 @@ class Kronecker:
         total = self._like.new_zeros(())
         for _, rows, columns in self._blocks.values():
             assert rows is not None and columns is not None
-            total = total + trace_of(rows) @ trace_of(columns)
+            total = total + (trace_of(rows) * trace_of(columns)).sum()
         return total
 
     def eigvalsh(self) -> Tensor:

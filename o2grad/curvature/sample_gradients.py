@@ -274,8 +274,8 @@ def require_all_samples(operator: Operator) -> None:
     sources = [term.source for term in operator.terms]
     if any(not isinstance(source, Tape) and source.omits_samples for source in sources):
         raise O2Error(
-            "Every target of one batch is ignored, so its samples cannot be counted. Leave the "
-            "samples without a target out of the batches."
+            "Every target of one batch is ignored, or of a piece that the memory_budget cut from "
+            "it, so its samples cannot be counted. Leave out the samples without a target."
         )
 
 

@@ -62,8 +62,8 @@ def influence(
         A row for each test sample and a column for each training sample; without `test`, a vector.
 
     Raises:
-        O2Error: If an argument is out of range, if a loader shuffles, if samples interact, or if
-            the structure or the result does not fit in memory.
+        O2Error: If an argument is out of range, if a loader shuffles, if samples interact or
+            dropout is on, or if the structure or the result does not fit in memory.
 
     >>> import torch
     >>> model = O2Model(torch.nn.Linear(1, 1, bias=False), torch.nn.MSELoss())

@@ -40,6 +40,8 @@ def jacobians(
     start, size = 0, _FIRST_PIECE
     while start < count:
         stop = min(start + size, count)
+        if stop == count - 1 and size > 1:
+            stop = count  # A net that ends in `squeeze()` would drop the axis of a single sample.
         with progress.part((stop - start) / (count - start)):
             piece = splitting.take(batch, slice(start, stop))
             outputs, rows, held = _of_piece(own_pass, piece, stop - start, layout)

@@ -41,6 +41,8 @@ class Posterior:
     around zero. The precision is ``Σ_n G_n + prior·I``, where ``G_n`` is the Gauss-Newton matrix
     of sample `n`'s own loss. It stays at the model's present state, whatever happens to that later.
     Frozen parameters are constants, so freezing all layers but the last gives last-layer Laplace.
+    With several labels to a sample, or with ignored targets, a mean is no log-likelihood: give such
+    a criterion ``reduction="sum"``. `nn.MSELoss` is right either way.
 
     Args:
         model: A trained model with a criterion, in evaluation mode.
@@ -59,8 +61,8 @@ class Posterior:
         mean: The trainable parameters, as a vector in the order of a `Hessian`'s rows.
 
     Raises:
-        O2Error: If an argument is out of range, if samples interact, if the criterion is not
-            convex, or if the structure does not fit in memory.
+        O2Error: If an argument is out of range, if samples interact or dropout is on, if the
+            criterion is not convex, or if the structure does not fit in memory.
 
     >>> model = O2Model(nn.Linear(1, 1, bias=False), nn.MSELoss())
     >>> posterior = Posterior(model, [(torch.ones(3, 1), torch.zeros(3, 1))], noise=1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from o2grad.curvature.arguments import one_of
 from o2grad.curvature.dataset.loader import LoaderTapes
@@ -20,6 +20,8 @@ from o2grad.model import O2Model
 Structure = Literal["kronecker", "diagonal", "full"]
 Kind = Literal["exact", "empirical", "sampled"]
 
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _NOT_CONVEX = (
     "The Gauss-Newton matrix has negative curvature, so the criterion is not convex in the net's "
     "outputs. Move any softmax or sigmoid from the criterion into the net, or use kind='empirical'."
@@ -48,6 +50,18 @@ def check_arguments(model: Any, structure: Any, kind: Any, corrected: bool) -> N
     one_of(kind, "kind", ("exact", "empirical", "sampled"))
     if corrected and structure != "kronecker":
         raise O2Error("corrected=True is for structure='kronecker' alone. Leave it out.")
+    for name, module in model.module.named_modules():
+        if module.training and (cause := _effect_of_training(module)):
+            raise O2Error(
+                f"The layer {name!r} is in training mode, in which {cause}. Call net.eval() first."
+            )
+
+
+def _effect_of_training(module: nn.Module) -> str | None:
+    """What is wrong with a module in training mode. No tape would show it in a frozen part."""
+    if isinstance(module, _DROPOUTS) and module.p:
+        return "it drops entries at random"
+    return "the samples interact" if isinstance(module, _BATCH_NORMS) else None
 
 
 class StructuredCurvature:

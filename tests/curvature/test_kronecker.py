@@ -232,3 +232,13 @@ def test_a_file_of_version_1_opens():
     loaded = Kronecker.load(STORED / "kronecker-v1.npz")
     assert_exact(dense(loaded), torch.from_numpy(np.loadtxt(STORED / "kronecker-v1.txt")))
     assert [factor.shape for factor in loaded.factors["0.weight"]] == [(3,), (2, 2)]
+
+
+def test_autocast_changes_no_result():
+    x = torch.randn(5, 3, dtype=torch.float32)
+    k = hessian(zoo.mlp(out=3).float(), nn.MSELoss(), x, x).kronecker()
+    v = torch.ones(k.shape[0], dtype=torch.float32)
+    reads = k.trace, k.diagonal, lambda: k @ v, lambda: k.solve(v, 1), lambda: k.slogdet(1)[1]
+    with torch.autocast(x.device.type):
+        found = [read() for read in reads]
+    assert all(torch.equal(each, read()) for each, read in zip(found, reads, strict=True))

@@ -83,3 +83,10 @@ def test_pairs_are_the_same_whichever_side_changes_its_basis(tests):
     damped = model.hessian_over([(x, y)]).kronecker() @ identity + 0.1 * identity
     found = influence(model, (x, y), (x[:tests], y[:tests]), damping=0.1)
     assert_exact(found, rows[:tests] @ torch.linalg.solve(damped, rows.T))
+
+
+def test_a_loader_of_ready_batches_must_not_shuffle_them():
+    batches = [(torch.randn(2, 3), torch.randn(2, 1))] * 2
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, shuffle=True)
+    with pytest.raises(O2Error, match="shuffles"):
+        influence(O2Model(nn.Linear(3, 1), nn.MSELoss()), loader, damping=1)

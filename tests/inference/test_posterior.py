@@ -170,3 +170,18 @@ def test_a_summed_loss_over_single_samples(count):
     summed = Posterior(O2Model(net, nn.MSELoss(reduction="sum")), singles, noise=1)
     mean = Posterior(O2Model(net, nn.MSELoss()), (x, y), noise=1)
     assert_exact(summed.log_evidence(), mean.log_evidence())
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(3, affine=False)])
+def test_a_frozen_part_in_training_mode_is_refused(layer):
+    model = O2Model(nn.Sequential(layer(), nn.Linear(3, 2)), nn.MSELoss())
+    pair = torch.randn(5, 3), torch.randn(5, 2)
+    with pytest.raises(O2Error, match="layer '0' is in training mode"):
+        Posterior(model, pair)
+    assert Posterior(model.eval(), pair).log_evidence().isfinite()
+
+
+def test_no_piece_has_a_single_sample_for_squeeze_to_drop():
+    net, x = zoo.Net(lambda m, x: m.layer(x).squeeze(), layer=nn.Linear(3, 1)), torch.randn(6, 3)
+    posterior = Posterior(O2Model(net, nn.MSELoss()), (x, x[:, 0]))
+    assert_exact(posterior.predict(x[:5])[1], posterior.predict(x)[1][:5])
