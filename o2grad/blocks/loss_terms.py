@@ -136,7 +136,12 @@ class LossTerms:
         """The layer calls before a value whose `LayerCall.item_axes` may show the batch."""
         before = Reach(self._steps, (), [slot]).cotangents
         before = before - self._alone or before
-        calls = [call for call in self._tape.calls if call.output in before]
+        calls = [
+            call
+            for call in self._tape.calls
+            if call.output in before
+            and not (call.weight and call.weight.parameter in self._tape.inputs)
+        ]
         # What a gain is repeated over need not be the batch.
         layers = [call for call in calls if not isinstance(call.layer, Scale)]
         return layers or [call for call in calls if call.layer.grid.items > 1]

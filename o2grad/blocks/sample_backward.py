@@ -204,8 +204,16 @@ class SampleBackward:
         return None if any(delta is None for delta in found.values()) else found
 
     def shares_no_item(self, roots: Mapping[Site, BatchLayout]) -> bool:
-        """Whether each item of a layer call belongs to one sample of `roots`, in whatever order."""
-        calls = [site for site in self._sites if not site.generic]
+        """Whether each item of a layer call belongs to one sample of `roots`, in whatever order.
+
+        So must each entry of a broadcast's result, which is all that shows of a soft prompt.
+        """
+        calls = [*self._borders.values()]
+        for site in self._sites:
+            if any(part.parameter in self._tape.inputs for part in site.slices):
+                calls.append(value_site(self._tape, site.output))  # The batch may be its weight.
+            elif not site.generic:
+                calls.append(site)
         if self._sweep.couples_samples:
             return False
         return shares_no_item(self._tape, self._steps, roots, calls)

@@ -286,7 +286,7 @@ def small_net(run):
     ],
 )
 def test_a_samples_own_value_may_be_broadcast(run, shape):
-    out = (net := small_net(run))(torch.randn(*shape, 3)).square()
+    out = O2Model(net := small_net(run))(torch.randn(*shape, 3)).square()
     assert_finds(net, out.sum(), out.flatten(1).sum(1))
 
 
@@ -294,7 +294,7 @@ def test_a_samples_own_value_may_be_broadcast(run, shape):
 @pytest.mark.parametrize("form", ["time first", "flattened", "flattened by sample"])
 def test_a_recurrent_nets_states_in_any_form(form, count):
     net = small_net(None)
-    states = net.gru(torch.randn(4, count, 3))[0]
+    states = O2Model(net.gru)(torch.randn(4, count, 3))[0]
     given = {"time first": states, "flattened": states.flatten(0, 1)}.get(form)
     given = states.transpose(0, 1).flatten(0, 1) if given is None else given
     assert_finds(net, net.head(given).square().sum(), net.head(states).square().sum((0, 2)))
@@ -335,3 +335,18 @@ def test_sum_or_mean_does_not_depend_on_the_batch_size(criterion, divisor, size)
     h = O2Model(net, criterion).hessian_over(list(zip(x.split(size), y.split(size), strict=True)))
     own = gradients_of((net(x) - y).square().sum(1), net)
     assert_exact(h.fisher("empirical").to_dense(), own.T @ own / divisor)
+
+
+@pytest.mark.parametrize("deep", [False, True])
+def test_by_the_inputs(deep):
+    model = O2Model(zoo.mlp() if deep else nn.Linear(3, 2))
+    each = model(x := torch.randn(5, 3, requires_grad=True)).square().sum(1)
+    expected = [torch.autograd.grad(term, x, retain_graph=True)[0].flatten() for term in each]
+    s = model.hessian(each.sum(), by={"x": x}).sample_gradients()
+    assert_every_method_exact(s, torch.stack(expected))
+
+
+def test_a_soft_prompt_shows_that_time_comes_first():
+    net = Net(lambda m, x: (x + m.prompt).cumsum(0).tanh(), prompt=nn.Parameter(torch.randn(3)))
+    out = net(torch.randn(5, 4, 3)).square()
+    assert_finds(net, out.sum(), out.sum((0, 2)))
