@@ -17,6 +17,7 @@ from o2grad.dynamics.passes import ScaledColumns, deflated_product
 from o2grad.dynamics.recording import Recording
 from o2grad.errors import O2Error
 from o2grad.memory import allocation
+from o2grad.memory.heap import HeapTrimmer
 from o2grad.timing import progress
 
 # The columns that go along beside the wanted ones, since a close next value slows those down.
@@ -40,6 +41,7 @@ class SingularSearch:
         none = torch.zeros(size, 0, dtype=torch.float64, device=device)
         self._found = Growth(none[0], none, none)
         self._passes = 0
+        self._trim_heap = HeapTrimmer(2**24)
 
     def top(self, k: int) -> Growth:
         """The `k` largest, with their left vectors as `now` and their right ones as `start`."""
@@ -67,8 +69,9 @@ class SingularSearch:
             )
         best, best_round = math.inf, 0
         for number in itertools.count():
-            left, values, right = torch.linalg.svd(images, full_matrices=False)
-            pulled, log = self._times(left[:, :width], backward=True)
+            _, values, right = torch.linalg.svd(torch.linalg.qr(images, mode="r").R)
+            left = orthonormal(images @ right[:width].T)[0]
+            pulled, log = self._times(left, backward=True)
             pulled *= math.exp(log - scale)
             pulled -= known @ (known.T @ pulled)
             residuals = pulled - basis @ (basis.T @ pulled)
@@ -94,7 +97,7 @@ class SingularSearch:
             images = torch.cat([images, moved * math.exp(log - scale)], 1)
         # The last pass back has taken the vectors half a round further.
         start, values, turn = torch.linalg.svd(pulled, full_matrices=False)
-        now = left[:, :width] @ turn[:count].T
+        now = left @ turn[:count].T
         return Growth(values[:count].log() + scale, now, start[:, :count])
 
     @staticmethod
@@ -105,6 +108,8 @@ class SingularSearch:
         return float((residuals.norm(dim=0) / values / sizes).max()) / math.sqrt(2)
 
     def _times(self, columns: Tensor, backward: bool) -> ScaledColumns:
+        # The subspace's matrices keep growing, so none fits into the gap that the last one left.
+        self._trim_heap()
         self._passes += 1
         progress.note("pass", str(self._passes))
         known = self._found.now if backward else self._found.start
@@ -120,4 +125,5 @@ class SingularSearch:
 
 def _beyond(basis: Tensor, columns: Tensor) -> Tensor:
     """Orthonormal columns that extend `basis` by the span of `columns`, as far as there is room."""
-    return torch.linalg.qr(torch.cat([basis, columns], 1)).Q[:, basis.shape[1] :]
+    whole: Tensor = torch.linalg.qr(torch.cat([basis, columns], 1)).Q
+    return whole[:, basis.shape[1] :].clone()
