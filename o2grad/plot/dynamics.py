@@ -94,7 +94,8 @@ def exponent_history(
     ax.axhline(0, color="0.6", linewidth=0.8)
     ax.plot(steps, values, label=[f"$\\lambda_{{{i + 1}}}$" for i in range(values.shape[1])])
     if isinstance(run, dynamics.Lyapunov) and run.bias:
-        ax.fill_between(steps, -run.bias * run.steps / steps, color="0.9", label="start-up bias")
+        bias = run.bias * (run.steps - run.burn_in) / (steps - run.burn_in)
+        ax.fill_between(steps, -bias, color="0.9", label="start-up bias")
     ax.set(xlabel="step", ylabel="exponent per step", xscale="log")
     ax.legend()
     return ax

@@ -90,3 +90,16 @@ def test_plots_show_the_numbers():
     ax = plot.subspace_similarity({"$a^$": vectors[:, :2], "b": vectors[:, 1:]}, ax=next(axes))
     assert ax.images[0].get_array()[0, 1] == pytest.approx(0.5)
     ax.figure.draw_without_rendering()
+
+
+@pytest.mark.parametrize("burn_in", [0, 3])
+def test_the_history_shows_the_whole_bias_band(burn_in):
+    model, loss, _ = quadratic(torch.linspace(0, 1, 30))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = Lyapunov(model, optimizer, k=1, burn_in=burn_in)
+    descend(model, optimizer, loss, burn_in + 1)
+    first = run.bias
+    descend(model, optimizer, loss, 4)
+    ax = plot.exponent_history(run, ax=Figure().subplots())
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].min() == pytest.approx(-first)
+    assert ax.get_ylim()[0] <= -first
