@@ -114,7 +114,7 @@ class Monitor:
             model._watcher.follow(self._losses)
         else:
             check_loader(batches)
-            self._hooks.append(optimizer.register_step_pre_hook(self._before))
+        self._hooks.append(optimizer.register_step_pre_hook(self._before))
         self._hooks.append(optimizer.register_step_post_hook(self._after))
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,11 +176,14 @@ class Monitor:
     def _go_to(self, step: int) -> None:
         self._step, self._fixed = step, None
         self._losses.is_on = step % self._every == 0
+        self._losses.mark(is_in_step=False)
         self._losses.kept.clear()
 
     def _before(self, *_: Any) -> None:
-        if self._losses.is_on and not is_replay():
-            assert self._batches is not None
+        if is_replay():
+            return
+        self._losses.mark(is_in_step=True)
+        if self._losses.is_on and self._batches is not None:
             with suppress(DivergedError, NotFiniteError):
                 self._fixed = self._model.hessian_over(self._batches)
 

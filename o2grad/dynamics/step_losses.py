@@ -15,7 +15,8 @@ from o2grad.graph.walk import Root
 class StepLosses:
     """A `Follower` that keeps each backward into the optimizer's gradients, until they are zeroed.
 
-    Unlike a `Ledger`, it copies no gradient, and does not mind if they are clipped afterwards.
+    Unlike a `Ledger`, it copies no gradient, and does not mind if they are clipped afterwards. If
+    a step calls its closure several times, as L-BFGS does, it keeps the first call's.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -23,6 +24,11 @@ class StepLosses:
         self.is_on = True
         self.kept: list[tuple[list[Root], Seal | None]] = []
         """The roots of each backward, with the seal that keeps their graph readable."""
+        self._is_in_step = self._has_own = self._is_complete = False
+
+    def mark(self, *, is_in_step: bool) -> None:
+        """Note that the optimizer's step begins, or is over."""
+        self._is_in_step, self._has_own, self._is_complete = is_in_step, False, False
 
     @contextmanager
     def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
@@ -34,10 +40,13 @@ class StepLosses:
         gradients = [p.grad for p in parameters]
         stamps = [*map(_stamp, gradients)]
         if self.kept and not any(g is not None and g.to_dense().any() for g in gradients):
-            self.kept.clear()
+            self._is_complete = self._has_own
+            if not self._is_complete:
+                self.kept.clear()
         yield
-        if stamps != [_stamp(p.grad) for p in parameters]:
+        if not self._is_complete and stamps != [_stamp(p.grad) for p in parameters]:
             self.kept.append((roots, seal))
+            self._has_own = self._is_in_step
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

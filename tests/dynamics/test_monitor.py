@@ -172,3 +172,21 @@ def test_bad_input():
     F.cross_entropy(model(inputs[0]), labels[0]).backward()
     with pytest.raises(O2Error, match="no watched backward"):
         optimizer.step()
+
+
+def test_the_first_of_a_steps_closure_calls_counts():
+    model, inputs, labels = problem()
+    x, y, optimizer = inputs[0], labels[0], torch.optim.LBFGS(model.parameters(), max_iter=3)
+    monitor = Monitor(model, optimizer, tol=1e-6)
+
+    def closure():
+        optimizer.zero_grad()
+        for pair in zip(x.chunk(2), y.chunk(2), strict=True):
+            (model.criterion(model(pair[0]), pair[1]) / 2).backward()
+        return F.cross_entropy(model(x), y).detach()
+
+    for _ in range(2):
+        expected = loop_hessian(lambda: F.cross_entropy(model(x), y), model)
+        optimizer.step(closure)
+        top = torch.linalg.eigvalsh(expected)[-1].item()
+        assert monitor.history[-1]["sharpness"] == pytest.approx(top)
