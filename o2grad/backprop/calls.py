@@ -9,6 +9,7 @@ from torch import Tensor
 
 from o2grad.backprop.tape import LayerCall, ParameterSlice
 from o2grad.operations.layer import BIAS, WEIGHT, Layer
+from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Instruction, Slot
 from o2grad.operations.operation import Shape
 from o2grad.operations.shapes import ChangeShape
@@ -54,6 +55,8 @@ class ParameterViews(dict[Slot, _ParameterView]):
             bias = self._slice(layer, inputs[BIAS], is_weight=False)
             if weight or bias:
                 shapes = [layer.output_shape, *reshapes.get(output, ())]
+                if isinstance(layer, Linear) and shapes[1:] and shapes[0][:-2] == (1,):
+                    del shapes[0]  # The single group of an `einsum` is no batch of one.
                 axes = _item_axes(shapes, layer.grid.items)
                 yield LayerCall(layer, index, output, weight, bias, axes, sequence_numbers[output])
 

@@ -17,7 +17,7 @@ from o2grad.operations.linear import Linear
 from o2grad.operations.node_view import Slot
 from o2grad.operations.operation import Shape
 from o2grad.operations.scale import Scale
-from o2grad.operations.shapes import Reduce
+from o2grad.operations.shapes import Join, Reduce
 
 Layouts = dict[Slot, BatchLayout]
 """Where the samples lie among the entries of some values."""
@@ -62,7 +62,7 @@ class LossTerms:
         calls = self._calls_before(largest)
         axes = calls[-1].item_axes if calls else types[largest].shape[:1] or (1,)
         shapes = {slot: types[slot].shape or (1,) for slot in self.terms}
-        if all(call.layer.grid.items > 1 for call in calls):
+        if all(call.layer.grid.items > 1 for call in calls) and len(shapes[largest]) == 2:
             shapes = {slot: _without_a_leading_one(shape, axes) for slot, shape in shapes.items()}
         first, *later = shapes[largest]
         is_whole = first == math.prod(axes)
@@ -70,8 +70,10 @@ class LossTerms:
         # The axes may have been flattened, after a shift of the tokens by one.
         if is_whole or (first not in axes and (first > max(axes) or axes[0] == 1)):
             found = {(count, axis): is_whole for axis, count in enumerate(axes[:2])}
+        if len(axes) == 2 and axes[0] == 1 and _recurs_on(calls, axes[1]):
+            found = {(axes[1], 1): False} | found  # A recurrent net's last state has that axis.
         second = {(later[0], 1): True} if later and later[0] > 1 and later[0] in axes else {}
-        if first not in axes and not is_whole:  # Such as the stacked outputs of several heads.
+        if first not in axes and not is_whole and self._stacks_heads(calls, first):
             found |= second
         found |= {(first, 0): True} | second
         options = [(*place, axes, is_shown) for place, is_shown in found.items()]
@@ -122,6 +124,16 @@ class LossTerms:
             count * self._deltas[before].abs().item() <= 1.0001 * self._deltas[after].abs().item()
         )
 
+    def _stacks_heads(self, calls: list[LayerCall], count: int) -> bool:
+        """Whether the first axis may be that of `count` stacked outputs of different layers."""
+        stacks = any(
+            isinstance(step.operation, Join)
+            and (step.operation.axis, len(step.reads)) == (1, count)
+            for step in self._steps
+        )
+        is_own = sum(call.weight == calls[-1].weight for call in calls) == 1
+        return count > 1 and stacks and is_own
+
     def _may_be_one_sequence(self, calls: list[LayerCall], steps: int) -> bool:
         """Whether terms of the shape ``[steps, 1, ·]`` may be one sample with time first."""
         if not calls or not isinstance(calls[-1].layer, Linear):
@@ -145,6 +157,12 @@ class LossTerms:
         # What a gain is repeated over need not be the batch.
         layers = [call for call in calls if not isinstance(call.layer, Scale)]
         return layers or [call for call in calls if call.layer.grid.items > 1]
+
+
+def _recurs_on(calls: list[LayerCall], count: int) -> bool:
+    """Whether some weight is called several times on a plain batch of `count` rows."""
+    weights = [call.weight for call in calls if call.weight and call.item_axes == (count,)]
+    return len(set(weights)) < len(weights)
 
 
 def _before_flattening(calls: list[LayerCall], items: int) -> list[tuple[int, int, Shape]]:

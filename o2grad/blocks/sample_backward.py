@@ -86,9 +86,10 @@ class SampleBackward:
         self._tape, self.count = tape, count
         reached = Reach(steps, (), roots).cotangents
         steps = [step for step in steps if not reached.isdisjoint(step.writes)]
-        self._steps, self._broadcasts = (
-            _separated(tape, steps, sites, roots, count) if count > 1 else (steps, [])
-        )
+        parts = _separated(tape, steps, sites, roots, count) if count > 1 else (steps, [], False)
+        self._steps, self._broadcasts = parts[:2]
+        self.has_guessed = parts[2]
+        """Whether a broadcast value was taken for the samples' own by its length alone."""
         own = Reach(self._steps, (), roots)
         self._broadcasts = [b for b in self._broadcasts if b.writes <= own.cotangents]
         self._sites = [site for site in sites if site.size and site.output in own.cotangents]
@@ -99,6 +100,9 @@ class SampleBackward:
 
         shared = Reach(steps, (), [slot for step in self._broadcasts for slot in step.reads])
         self._shared_sites = [s for s in sites if s.size and s.output in shared.cotangents]
+        self._meets_shared = not shared.cotangents.isdisjoint(
+            [*self._borders, *(site.output for site in self._sites)]
+        )
         self._shared_sweep = Sweep(tape, shared, (), [s.output for s in self._shared_sites])
         self.singular = any(step.operation.singular for step in steps)
         self._layouts: dict[Site, BatchLayout] = {}
@@ -196,6 +200,8 @@ class SampleBackward:
 
     def own_cotangents(self) -> Values | None:
         """What the sweep would give for the loss's own gradient, if the tape has kept all that."""
+        if self._meets_shared:  # Then the tape's cotangents include the way through a broadcast.
+            return None
         found: Values = {s.output: None if s.generic else s.layer.delta for s in self._sites}
         for operation, _, (output, *_), *_ in self._broadcasts:
             found[output] = (
@@ -423,8 +429,8 @@ def _separated(
     sites: Collection[Site],
     roots: Collection[Slot],
     count: int,
-) -> tuple[list[ActiveInstruction], list[ActiveInstruction]]:
-    """`_split` at the values that all samples share.
+) -> tuple[list[ActiveInstruction], list[ActiveInstruction], bool]:
+    """`_split` at the values that all samples share, and `SampleBackward.has_guessed`.
 
     Shapes alone do not tell those from a sample's own value that is broadcast over its tokens, such
     as its condition or its mean. But that one comes from the batch.
@@ -433,12 +439,13 @@ def _separated(
     computed = Reach(steps, layers).tangents
     own, broadcasts = _split(tape, steps, computed, ())
     if not (starts := [slot for step in broadcasts for slot in step.reads]):
-        return own, broadcasts
+        return own, broadcasts, False
     shared, direct = Reach(steps, (), starts).cotangents, Reach(own, (), roots).cotangents
     both = [s for s in sites if s.output in shared], {s for s in sites if s.output in direct}
     if not (found := _on_the_batch(tape, *both, count)):
-        return own, broadcasts
-    return _split(tape, steps, computed, Reach(steps, [site.output for site in found]).tangents)
+        return own, broadcasts, False
+    from_batch = Reach(steps, [site.output for site in found]).tangents
+    return *_split(tape, steps, computed, from_batch), not both[1].issuperset(found)
 
 
 def _split(

@@ -21,6 +21,10 @@ _IN_THE_NET = (
     "The samples interact in this net, as they do in BatchNorm in training mode, so a sample has "
     "no gradient of its own. Call net.eval(), and keep the samples along the first or second axis."
 )
+_IN_DOUBT = (
+    "The batch's first two axes are equally long, and it is unclear which of them holds samples "
+    "with a gradient of their own. Take another batch size."
+)
 
 
 class Shares:
@@ -38,6 +42,7 @@ class Shares:
         # Which axis holds the samples must not depend on the layers that are asked for.
         judged = self._slots if len(guesses) == 1 else dict(tape.parameter_slots)
         reason = _IN_THE_LOSS
+        self._counts = [next(iter(layouts.values())).number for layouts, _ in guesses]
         for layouts, is_shown in guesses:
             self.layouts: Layouts = layouts
             self.count = next(iter(layouts.values())).number
@@ -88,6 +93,8 @@ class Shares:
             return None
         if backward.separates(roots):
             return backward
+        if backward.has_guessed and self._counts.count(self.count) > 1:
+            raise O2Error(_IN_DOUBT)
         if not (may_be_ragged and backward.shares_no_item(roots)):
             return None
         backward = SampleBackward(tape, steps, sites, self.layouts, 1)

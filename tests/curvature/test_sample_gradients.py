@@ -350,3 +350,27 @@ def test_a_soft_prompt_shows_that_time_comes_first():
     net = Net(lambda m, x: (x + m.prompt).cumsum(0).tanh(), prompt=nn.Parameter(torch.randn(3)))
     out = net(torch.randn(5, 4, 3)).square()
     assert_finds(net, out.sum(), out.sum((0, 2)))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: (h := x + m.table(torch.arange(5))[:, :3]) - h.mean(1, keepdim=True) / 2,
+        lambda m, x: torch.einsum("btd,ed->bte", x, m.p),
+        lambda m, x: torch.einsum("bd,ed->be", x[:, 0], m.p),
+        lambda m, x: torch.stack([m.a(sample) for sample in x]),
+        lambda m, x: m.head(m.gru(x.transpose(0, 1))[1]).squeeze(0),
+    ],
+)
+def test_the_last_layer_need_not_show_the_batch(run, count):
+    out = O2Model(net := small_net(run))(torch.randn(count, 5, 3)).square()
+    assert_finds(net, out.sum(), out.flatten(1).sum(1))
+
+
+def test_two_equally_long_axes_are_not_mixed_up():
+    net = small_net(lambda m, x: m.head(m.a(x) + m.b(torch.eye(3))))
+    with pytest.raises(O2Error, match="Take another batch size"):
+        O2Model(net).hessian(net(torch.randn(3, 3, 3)).square().sum()).sample_gradients()
+    out = net(torch.randn(4, 3, 3)).square()
+    assert_finds(net, out.sum(), out.sum((1, 2)))
