@@ -30,8 +30,8 @@ _MOST_AGE = 8
 _NO_SUM = (
     "The gradient of {} is not the sum of watched backwards since its last step, so this step "
     "cannot be followed. Take every loss from model.criterion or model.watch, call zero_grad() "
-    "between steps, and do not change .grad, in a hook or otherwise. Clipping by torch.nn.utils "
-    "is followed if you declare it with clip_norm= or clip_value=."
+    "between steps, and do not change or rescale .grad, in a hook or with a GradScaler. Clipping "
+    "by torch.nn.utils is followed if you declare it with clip_norm= or clip_value=."
 )
 _NOT_AS_DECLARED = (
     "The gradients are not those of the watched backwards after {}, so this step cannot be "
