@@ -28,7 +28,7 @@ from o2grad.operations.operation import Operation, Seeded
 from o2grad.operations.pointwise import Multiply, Pointwise
 
 Marks = dict[Slot | None, Tensor]
-"""By slot."""
+"""The marks that have reached each slot."""
 Rebind = Callable[[Marks], Iterable[Instruction]]
 """Gives the instructions that lead to some marks anew, with those in place of the loss's ``δ``."""
 

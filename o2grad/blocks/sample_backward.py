@@ -136,7 +136,7 @@ class SampleBackward:
 
     @property
     def sites(self) -> list[Site]:
-        """Those that the pass reaches."""
+        """The sites that the backward pass reaches, including those that all samples share."""
         return [*dict.fromkeys([*self._sites, *self._shared_sites])]
 
     @property

@@ -74,7 +74,7 @@ class Shares:
         return {slot: apart(d, self.layouts[slot], span) for slot, d in self.deltas.items()}
 
     def rows(self, span: slice, iterate: Iterate = iter) -> dict[int, OuterSums]:
-        """By parameter, the gradients that some of the `passes` give."""
+        """By parameter, the samples' gradients from this `span` of the `passes`."""
         is_regular = self.backward.count == self.count > 1
         known = self.backward.own_cotangents() if is_regular else None
         return self.backward.rows(self.seeds(span), iterate, self._slots, known=known)

@@ -506,8 +506,7 @@ class Hessian:
         """
         if not isinstance(other, Hessian):
             return NotImplemented
-        mine, theirs = self._layout, other._layout
-        if (mine.entries, mine.dtype, mine.device) != (theirs.entries, theirs.dtype, theirs.device):
+        if not self._layout.is_like(other._layout):
             raise O2Error(
                 f"Cannot add {self} and {other}: their parameters differ in name, shape, dtype or "
                 "device. Take both from one model, and restrict them alike."

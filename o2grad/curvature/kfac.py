@@ -104,10 +104,8 @@ def _eigenvalues(operator: Operator, squares: Squares, basis: Eigenbasis) -> Ten
             while rows:
                 start, part = rows.popitem()
                 for some in _sample_tiles(part):
-                    weights, own = (
-                        values.new_full((some.count,), weight),
-                        values[start:][: part.size],
-                    )
+                    weights = values.new_full((some.count,), weight)
+                    own = values[start:][: part.size]
                     basis.project_rows({start: some})[start].add_squares(own, weights)
 
     values = operator.zeros(layout.size)

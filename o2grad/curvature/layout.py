@@ -81,6 +81,10 @@ class Layout:
             all_parameters=tuple(t if t.is_leaf else t.detach() for t in tensors.values()),
         )
 
+    def is_like(self, other: "Layout") -> bool:
+        """Whether both have the same parameters' names and shapes, dtype and device."""
+        return (self.entries, self.dtype, self.device) == (other.entries, other.dtype, other.device)
+
     @property
     def parameters(self) -> list[Tensor]:
         """The live parameter of each entry, in the order of the rows."""

@@ -48,7 +48,7 @@ class TapeSource(Protocol):
 
 
 class WrappedSource:
-    """The tapes of another `source`. A subclass changes them, or their weights."""
+    """The base of tape sources that hand on the tapes of another `source`."""
 
     def __init__(self, source: TapeSource) -> None:
         self.source, self.shelf, self.tape_count = source, source.shelf, source.tape_count
@@ -59,7 +59,7 @@ class WrappedSource:
 
 
 class _DerivedSource(WrappedSource):
-    """The tapes of another source, with `change` applied to each and its weight."""
+    """The tapes of another source, each replaced by ``change(tape, weight)``."""
 
     def __init__(self, source: TapeSource, change: Callable[[Tape, float], Tape]) -> None:
         super().__init__(source)

@@ -95,11 +95,16 @@ def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
     return torch.cat([part.to(wide_device(layout.device)) for part in parts])
 
 
+def step_of(kind: type[Optimizer]) -> Any:
+    """The method `step` without its wrappers, which run hooks and switch gradients off."""
+    return inspect.unwrap(kind.step)
+
+
 def _denominator_of(optimizer: Optimizer) -> Denominator | None:
     """A subclass has its parent's denominator only if it keeps `step`."""
-    step = inspect.unwrap(type(optimizer).step)
+    step = step_of(type(optimizer))
     for kind, denominator in ((Adam, _adam), (AdamW, _adam), (RMSprop, _rmsprop)):
-        if step is inspect.unwrap(kind.step):
+        if step is step_of(kind):
             return denominator
     return None
 

@@ -17,7 +17,7 @@ from o2grad.curvature.arguments import as_columns, as_rows
 from o2grad.curvature.layout import Layout
 from o2grad.curvature.operator import Operator
 from o2grad.errors import O2Error, require_finite
-from o2grad.linalg.outer_sums import OuterSums
+from o2grad.linalg.outer_sums import OuterSums, mirrored
 from o2grad.linalg.sample_rows import SampleRows, inner_products
 from o2grad.linalg.tiles import length
 from o2grad.memory import allocation, heap
@@ -123,7 +123,7 @@ class SampleGradients:
             O2Error: If `other` has other parameters, or if the result or those factors do not fit.
         """
         other = self if other is None else other
-        if not isinstance(other, SampleGradients) or not _are_alike(self._layout, other._layout):
+        if not isinstance(other, SampleGradients) or not self._layout.is_like(other._layout):
             raise O2Error(
                 f"gram() needs the sample_gradients() of the same parameters, not {other!r}. Take "
                 "both from one model, and restrict them alike."
@@ -138,7 +138,7 @@ class SampleGradients:
                     for columns, earlier in held[: index + 1]:
                         result[span, columns] = inner_products(rows, earlier)
                 require_finite(result.sum())
-                return result.tril_().add_(result.tril(-1).T)
+                return mirrored(result)
             return self._stacked(
                 lambda rows: torch.cat([inner_products(rows, each) for _, each in held], 1),
                 self._operator.reserving(bytes_held(held), "The factors of `other`", remedy),
@@ -179,10 +179,8 @@ class SampleGradients:
         return self._operator.shows_progress()
 
     def _zeros(self, rows: int, columns: int, remedy: str) -> Tensor:
-        count, what = (
-            rows * columns * self._layout.dtype.itemsize,
-            f"A {rows:,} × {columns:,} result",
-        )
+        count = rows * columns * self._layout.dtype.itemsize
+        what = f"A {rows:,} × {columns:,} result"
         allocation.require(count, self._layout.device, what, remedy)
         return self._operator.zeros(rows, columns)
 
@@ -283,11 +281,3 @@ def placed(rows: dict[int, OuterSums], layout: Layout) -> dict[int, OuterSums]:
     """Rows by parameter as rows by their first entry in a `layout`, with its dtype and device."""
     offsets = layout.offsets
     return {offsets[p]: part.to(layout.dtype, layout.device) for p, part in rows.items()}
-
-
-def _are_alike(first: Layout, second: Layout) -> bool:
-    return (first.entries, first.dtype, first.device) == (
-        second.entries,
-        second.dtype,
-        second.device,
-    )

@@ -295,6 +295,7 @@ def _orthonormalised(vectors: Tensor, values: Tensor) -> Tensor:
 
 
 def without_overflow(result: Tensor) -> Tensor:
+    """The `result` of a matrix function `f`. It raises an `O2Error` if an entry is not finite."""
     if not eigen.all_finite(result):
         raise O2Error(f"The result overflows {result.dtype}. Scale f down, or use float64.")
     return result

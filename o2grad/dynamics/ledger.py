@@ -108,7 +108,7 @@ class WatchedBackward:
 
 
 class _PastGradient(NamedTuple):
-    """A value that a ``.grad`` had, the backwards that add up to it, and its `_stamp` then."""
+    """A value that a ``.grad`` had, the backwards that add up to it, and its stamp then."""
 
     value: Tensor
     backwards: tuple[WatchedBackward, ...]
@@ -153,11 +153,12 @@ class Ledger:
         backward = WatchedBackward(self._players, roots, seal, self._last_steps)
         # Holding the old tensor keeps its id from going to a new one.
         before = [
-            (n, parameters[n].grad, _stamp(parameters[n]), self._accumulated(n)) for n in reached
+            (n, parameters[n].grad, gradient_stamp(parameters[n]), self._accumulated(n))
+            for n in reached
         ]
         yield
         for number, _, stamp, earlier in before:
-            gradient, now = parameters[number].grad, _stamp(parameters[number])
+            gradient, now = parameters[number].grad, gradient_stamp(parameters[number])
             if gradient is not None and now != stamp and earlier is not None:
                 value = gradient.detach().to_dense().clone()
                 self._pasts[number].appendleft(_PastGradient(value, (*earlier, backward), now))
@@ -169,7 +170,7 @@ class Ledger:
         Zeros count as a backward's result if nothing has touched them since, and else as a reset.
         """
         parameter, pasts = self._players.parameters[number], self._pasts[number]
-        untouched = pasts and pasts[0].stamp == _stamp(parameter)
+        untouched = pasts and pasts[0].stamp == gradient_stamp(parameter)
         if parameter.grad is None or not (untouched or parameter.grad.to_dense().any()):
             return ()
         return None if (past := self._past_behind(number)) is None else past.backwards
@@ -314,7 +315,7 @@ class Ledger:
             pasts.clear()
 
 
-def _stamp(parameter: Tensor) -> tuple[int, int] | None:
+def gradient_stamp(parameter: Tensor) -> tuple[int, int] | None:
     """A value that changes whenever the parameter's ``.grad`` is replaced or written to."""
     gradient = parameter.grad
     return None if gradient is None else (id(gradient), internals.version(gradient))

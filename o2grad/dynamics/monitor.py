@@ -27,9 +27,11 @@ from o2grad.state.modes import exact_arithmetic
 from o2grad.timing import progress
 
 _VERSION = 1
-# The guard is searched once in this many steps, since a Krylov space gains far more than single
-# products do. It then gets the first number of products, or the second if it is old or random.
+# `tracking.follow` keeps one more vector, its guard, for the eigenvalue below those recorded. That
+# is refined once in this many steps, since a Krylov space gains far more than single products do.
 _SEARCH_STEPS = 8
+# The guard then gets one product for each step between entries, within these bounds. A random
+# guard gets the most.
 _SHORT_SEARCH, _LONG_SEARCH = 8, 16
 _NO_LOSS = (
     "The Monitor has seen no watched backward before this step. Take the loss from "
@@ -96,7 +98,7 @@ class Monitor:
         if not (isinstance(model, O2Model) and isinstance(optimizer, Optimizer)):
             raise O2Error(
                 f"Monitor needs an O2Model and its optimizer, not a {type(model).__name__} and a "
-                f"{type(optimizer).__name__}. Pass O2Model(net, criterion), and then that."
+                f"{type(optimizer).__name__}. Pass O2Model(net, criterion), and then its optimizer."
             )
         self._model, self._optimizer, self._log = model, optimizer, _as_callable(log)
         size = sum(p.numel() for p in self._optimized())
@@ -109,13 +111,14 @@ class Monitor:
         self._losses = StepLosses(optimizer)
         self._fixed: Hessian | None = None
         """The Hessian of the `batches`, from just before a step until just after it."""
-        self._hooks = []
         if batches is None:
             model._watcher.follow(self._losses)
         else:
             check_loader(batches)
-        self._hooks.append(optimizer.register_step_pre_hook(self._before))
-        self._hooks.append(optimizer.register_step_post_hook(self._after))
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a resumed run needs, which loads with ``weights_only=True``."""
@@ -213,7 +216,7 @@ class Monitor:
         return entry
 
     def _hessian(self) -> Hessian | None:
-        """That of the step that has just been taken, unless its loss is not finite."""
+        """The Hessian of the step just taken, or `None` if its loss is not finite."""
         h = self._fixed
         if self._batches is None:
             if not (kept := self._losses.kept):

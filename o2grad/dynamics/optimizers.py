@@ -1,6 +1,5 @@
 """Which optimizers can be followed, and how the tangent map of each is found."""
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD, Adam, Optimizer, SparseAdam
 
+from o2grad.curvature.preconditioning import step_of
 from o2grad.dynamics.cgd import CGD
 from o2grad.dynamics.differentiated import differentiate
 from o2grad.dynamics.updates import AdamUpdate, SGDUpdate, TangentUpdate
@@ -28,25 +28,20 @@ def rule_for(optimizer: Optimizer) -> UpdateRule:
 
     Another `step` might couple the parameters, draw noise or detach a value, all unnoticed.
     """
-    step = _step_of(type(optimizer))
-    if step in (_step_of(SGD), _step_of(CGD)):
+    step = step_of(type(optimizer))
+    if step in (step_of(SGD), step_of(CGD)):
         return SGDUpdate
-    if step is _step_of(Adam):
+    if step is step_of(Adam):
         return AdamUpdate
-    if step is _step_of(SparseAdam):
+    if step is step_of(SparseAdam):
         return _sparse_adam
     is_torchs = getattr(step, "__module__", "").startswith("torch.optim.")
-    if is_torchs and step not in (_step_of(LBFGS), _step_of(Optimizer)):
+    if is_torchs and step not in (step_of(LBFGS), step_of(Optimizer)):
         return partial(_own_step, optimizer)
     raise O2Error(
         f"The tangent map of {type(optimizer).__name__} is unknown. Use o2grad.CGD, or any "
         "optimizer of torch.optim but LBFGS, without overriding its step()."
     )
-
-
-def _step_of(kind: type[Optimizer]) -> Any:
-    """The method `step` without its wrappers, which run hooks and switch gradients off."""
-    return inspect.unwrap(kind.step)
 
 
 def _own_step(
@@ -59,7 +54,7 @@ def _own_step(
         vars(stand_in).update(vars(optimizer))
         stand_in.param_groups = [{**group, **_PLAIN, "params": [theta]}]
         stand_in.state = defaultdict(dict, {theta: own})
-        _step_of(type(optimizer))(stand_in)
+        step_of(type(optimizer))(stand_in)
 
     return differentiate(step, parameter, state)
 

@@ -1,11 +1,12 @@
 """The sharpness above which an optimizer's steps on a quadratic grow (Cohen et al., 2021, 2022)."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+
+from o2grad.curvature.preconditioning import step_of
 
 Group = Mapping[str, Any]
 
@@ -15,9 +16,9 @@ def threshold(optimizer: Optimizer) -> float | None:
 
     For Adam and RMSprop it bounds the preconditioned sharpness.
     """
-    step = inspect.unwrap(type(optimizer).step)
+    step = step_of(type(optimizer))
     for kind, of_group in _THRESHOLDS.items():
-        if step is inspect.unwrap(kind.step):
+        if step is step_of(kind):
             found = [of_group(group) for group in optimizer.param_groups if group["params"]]
             # Groups that differ only in their weight decay are close.
             return min(found) if math.isclose(min(found), max(found), rel_tol=0.01) else None
@@ -31,9 +32,8 @@ def _over_rate(factor: float, group: Group) -> float:
 def _sgd(group: Group) -> float:
     beta = group["momentum"]
     gain = 1 + 2 * beta if group["nesterov"] else 1 - group["dampening"] if beta else 1
-    return (_over_rate(2 * (1 + beta) / gain, group) if gain else math.inf) - float(
-        group["weight_decay"]
-    )
+    without_decay = _over_rate(2 * (1 + beta) / gain, group) if gain else math.inf
+    return without_decay - float(group["weight_decay"])
 
 
 def _adam(group: Group) -> float:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from o2grad import internals
 from o2grad.capture.seal import Seal, Survey
+from o2grad.dynamics.ledger import gradient_stamp
 from o2grad.dynamics.tracker import is_replay
 from o2grad.graph.walk import Root
 
@@ -38,16 +37,12 @@ class StepLosses:
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
         # Holding the old gradients keeps their ids from going to new ones.
         gradients = [p.grad for p in parameters]
-        stamps = [*map(_stamp, gradients)]
+        stamps = [*map(gradient_stamp, parameters)]
         if self.kept and not any(g is not None and g.to_dense().any() for g in gradients):
             self._is_complete = self._has_own
             if not self._is_complete:
                 self.kept.clear()
         yield
-        if not self._is_complete and stamps != [_stamp(p.grad) for p in parameters]:
+        if not self._is_complete and stamps != [*map(gradient_stamp, parameters)]:
             self.kept.append((roots, seal))
             self._has_own = self._is_in_step
-
-
-def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
-    return None if gradient is None else (id(gradient), internals.version(gradient))

@@ -34,7 +34,10 @@ class TangentUpdate(ABC):
 
 
 class SGDUpdate(TangentUpdate):
-    """The derivative of SGD's step, which is linear. The names of its tangents are stored."""
+    """The derivative of SGD's step, which is linear.
+
+    Saved `Lyapunov` states hold its tangents by name, so those names must not change.
+    """
 
     def __init__(self, _: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]) -> None:
         self._lr, self._decay, self._momentum, dampening = (
@@ -69,7 +72,7 @@ class SGDUpdate(TangentUpdate):
 class AdamUpdate(TangentUpdate):
     """The derivative of Adam's step, at the moments `m` and `v` that this step will reach.
 
-    The names of its tangents are stored.
+    Saved `Lyapunov` states hold its tangents by name, so those names must not change.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""Jobs that are built on a model's curvature, such as fitting it by Gauss-Newton steps."""
+"""Methods built on a model's curvature: Gauss-Newton steps, Laplace posteriors and influence."""

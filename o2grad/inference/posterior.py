@@ -30,7 +30,7 @@ from o2grad.timing import progress
 
 # The memory for the Jacobians of one piece of a batch, unless the model's budget is smaller.
 _PIECE_BYTES = 2**27
-# `tune` looks for a prior precision within e to this power of one, times the likelihood's.
+# `tune` searches log(prior precision / likelihood's factor) between minus and plus this bound.
 _SEARCH_RANGE = 60
 
 

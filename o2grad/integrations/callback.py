@@ -12,7 +12,7 @@ from o2grad.model import O2Model
 
 
 class DeferredMonitor:
-    """Holds a `Monitor`'s options and state until `start`, and its results after `stop`."""
+    """Holds a `Monitor`'s options and state until `_start`, and its results after `_stop`."""
 
     def __init__(self, **options: Any) -> None:
         inspect.signature(Monitor).bind(None, None, **options)

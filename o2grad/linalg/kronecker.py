@@ -87,10 +87,10 @@ class Eigenbasis:
 
     def project_rows(self, parts: Mapping[int, OuterSums]) -> dict[int, OuterSums]:
         """`project` for rows in parts, each by its first entry. They stay factored if they can."""
-        turn = _Turner()
-        return {start: self._project_part(start, part, turn) for start, part in parts.items()}
+        project = _LeftProjector()
+        return {start: self._project_part(start, part, project) for start, part in parts.items()}
 
-    def _project_part(self, start: int, rows: OuterSums, turn: "_Turner") -> OuterSums:
+    def _project_part(self, start: int, rows: OuterSums, project: "_LeftProjector") -> OuterSums:
         own = [
             block._replace(place=block.place._replace(start=block.place.start - start))
             for block in self.blocks
@@ -108,12 +108,12 @@ class Eigenbasis:
             return OuterSums.of_entries(entries.unflatten(0, rows.left.shape[:2]))
         return replace(
             rows,
-            left=rows.left if left is None else turn(rows.left, left),
+            left=rows.left if left is None else project(rows.left, left),
             right=rows.right if right is None else _in_basis(rows.right, right),
         )
 
 
-class _Turner:
+class _LeftProjector:
     """Projects left factors. It remembers the last, since a bias repeats that of its weight."""
 
     def __init__(self) -> None:

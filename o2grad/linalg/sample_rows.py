@@ -13,7 +13,7 @@ class SampleRows:
     """Rows of `size` entries: the `parts` side by side, each by its first entry, plus `common`."""
 
     empty: Tensor
-    """It has the rows' number, dtype and device, and no columns."""
+    """A matrix without columns, which gives the rows' number, dtype and device."""
     size: int
     parts: Mapping[int, OuterSums]
     common: Tensor | None = None

@@ -74,10 +74,8 @@ class _Read:
         spent = time.monotonic() - self._began
         clock, share = tqdm.format_interval(spent), 0.0
         if not math.isnan(left):
-            clock, share = (
-                f"{clock}<{tqdm.format_interval(left)}",
-                spent / (spent + left) if left else 1,
-            )
+            clock = f"{clock}<{tqdm.format_interval(left)}"
+            share = spent / (spent + left) if left else 1
         status = ", ".join([clock, *(f"{name} {text}" for name, text in self.notes.items())])
         layout = ("{desc}: " if math.isnan(left) else "{l_bar}{bar}| ") + f"[{status}]"
         if self._bar is None:
