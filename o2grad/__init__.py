@@ -60,7 +60,7 @@ from o2grad.modules.custom import O2Module
 from o2grad.modules.o2layer import o2reshape  # noqa: F401 (the paper's path)
 from o2grad.verify import check
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CGD",
     "GaussNewton",
