@@ -1,14 +1,16 @@
 PYTHON ?= python3
 DEVICE ?= cpu
+ARGS ?= pruning --quick
 BIN := .venv/bin
-# The demo needs few packages. It gets an environment of its own, unless the full one is there.
+# The demo and the experiments need few packages. They get a small environment, unless the full one
+# is there.
 DEMO_ENV := $(if $(wildcard .venv/installed),.venv,.venv-demo)
 
 # Packages are installed without bytecode, since most of their modules are never imported. Python
 # must then be free to cache the others, or each process compiles PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo distilgpt2 bench bench-peers bench-gpu support format
+.PHONY: test demo experiment distilgpt2 bench bench-peers bench-gpu support format
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -20,6 +22,10 @@ test: .venv/installed
 #   make demo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 demo: $(DEMO_ENV)/installed
 	$(DEMO_ENV)/bin/python examples/demo.py
+
+# For example: make experiment ARGS="figure2a --data usps"
+experiment: $(DEMO_ENV)/installed
+	$(DEMO_ENV)/bin/python -m experiments $(ARGS)
 
 distilgpt2: .venv/installed
 	$(BIN)/python examples/distilgpt2.py
