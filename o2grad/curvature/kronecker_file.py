@@ -1,4 +1,4 @@
-"""The file format of a `Kronecker`, which docs/kronecker.md describes."""
+"""The file format of a `Kronecker`, which docs/reference.md describes."""
 
 from collections.abc import Mapping
 from functools import partial

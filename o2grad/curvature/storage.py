@@ -1,4 +1,4 @@
-"""The file format of a `Spectrum`, which docs/spectrum.md describes."""
+"""The file format of a `Spectrum`, which docs/reference.md describes."""
 
 import math
 from typing import Any

@@ -15,6 +15,7 @@ from tests.helpers.zoo import shake
 PAGE = Path(__file__).parents[2] / "docs/support.md"
 START = "| Module | Path | Under an input derivative |\n|---|---|---|\n"
 NO_TRAINING = "PyTorch cannot train it"
+USUAL = "| fast path | exact |"
 
 
 class Sandwich(nn.Module):
@@ -70,14 +71,15 @@ def outcome(case, slope):
 
 
 def rows(name):
-    """The table's lines for one class."""
+    """The table's lines for one class. It lists only the cases that are not fast and exact."""
     found = {}
     for case in (case for case in CASES if case.name == name):
         columns = found.setdefault(f"`{name}` {case.remark}".strip(), (set(), set()))
         for slope, column in zip((False, True), columns, strict=True):
             column.add(outcome(case, slope))
     cells = [[title, *(" or ".join(sorted(c)) for c in found[title])] for title in found]
-    return [f"| {' | '.join(line)} |" for line in cells]
+    lines = (f"| {' | '.join(line)} |" for line in cells)
+    return [line for line in lines if not line.endswith(USUAL)]
 
 
 if __name__ == "__main__":
