@@ -1,5 +1,6 @@
 """The Jacobian of a game's stacked gradients."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Literal
@@ -82,8 +83,8 @@ class GameJacobian:
         Args:
             k: How many.
             which: The largest in absolute value, or those with the largest or smallest real part.
-            tol: The largest residual, relative to each eigenvalue; by default 1e-5 in float32 and
-                1e-10 in float64.
+            tol: The largest residual, relative to the size of each eigenvalue or of a typical one;
+                by default 1e-5 in float32 and 1e-10 in float64.
             max_steps: The most restarts.
             seed: The seed of the start vector. The global generators are not used.
 
@@ -93,36 +94,42 @@ class GameJacobian:
         Raises:
             O2Error: If an argument is out of range, or if the search has not converged.
         """
+        size = self._layout.size
+        k = whole_number(k, "k", most=size)
+        code, key = _ENDS[one_of(which, "which", _ENDS)]
+        default = 1e-10 if self._layout.dtype == torch.float64 else 1e-5
+        tol = default if tol is None else finite(tol, "tol", least=0)
+        max_steps = whole_number(max_steps, "max_steps")
+        start = np.random.default_rng(whole_number(seed, "seed", least=0)).normal(size=size)
+        if 2 * k + 20 >= size:  # ARPACK's basis would span everything.
+            values, vectors = torch.linalg.eig(self.to_dense())
+        else:
+            values, vectors = self._arnoldi(k, code, start, tol, max_steps)
+        order = key(values).argsort(descending=True, stable=True)[:k]
+        return values[order], vectors[:, order]
+
+    def _arnoldi(
+        self, k: int, code: str, start: Any, tol: float, max_steps: int
+    ) -> tuple[Tensor, Tensor]:
+        """At least `k` eigenpairs at the end that ARPACK names `code`, in any order."""
         # Imported late, because it adds a third of a second to `import o2grad`.
         from scipy.sparse.linalg import ArpackError, eigs
 
-        layout = self._layout
-        k, (code, key) = (
-            whole_number(k, "k", most=layout.size),
-            _ENDS[one_of(which, "which", _ENDS)],
-        )
-        default = 1e-10 if layout.dtype == torch.float64 else 1e-5
-        options = {
-            "tol": default if tol is None else finite(tol, "tol", least=0),
-            "maxiter": whole_number(max_steps, "max_steps"),
-            "v0": np.random.default_rng(whole_number(seed, "seed", least=0)).normal(
-                size=layout.size
-            ),
-        }
-        if 2 * k + 20 >= layout.size:  # ARPACK's basis would span everything.
-            values, vectors = torch.linalg.eig(self.to_dense())
-        else:
-            try:
-                # One more, since the last may be half of a conjugate pair.
-                found = eigs(self.to_scipy(), k + 1, which=code, **options)
-            except ArpackError as error:
-                raise O2Error(
-                    f"The search for {k} eigenvalues has failed: {error}. Raise max_steps or tol, "
-                    "or use eigvals()."
-                ) from error
-            values, vectors = (torch.from_numpy(each).to(layout.device) for each in found)
-        order = key(values).argsort(descending=True, stable=True)[:k]
-        return values[order], vectors[:, order]
+        # ARPACK searches the matrix's range, and so misses an eigenvalue of exactly 0. A shift
+        # moves that away, and π keeps it from moving another one there.
+        typical = float(np.linalg.norm(self.to_scipy() @ start) / np.linalg.norm(start))
+        shift = 0.0 if code == "LM" and typical else (typical or 1) / math.pi
+        shifted = iterative.to_scipy(lambda v: self @ v + shift * v, self._layout)
+        try:
+            # One more, since the last may be half of a conjugate pair.
+            found = eigs(shifted, k + 1, which=code, v0=start, tol=tol, maxiter=max_steps)
+        except ArpackError as error:
+            raise O2Error(
+                f"The search for {k} eigenvalues has failed: {error}. Raise max_steps or tol, "
+                "or use eigvals()."
+            ) from error
+        values, vectors = (torch.from_numpy(each).to(self._layout.device) for each in found)
+        return values - shift, vectors
 
     def to_dense(self) -> Tensor:
         """The P × P matrix.

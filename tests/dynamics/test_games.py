@@ -137,3 +137,12 @@ def test_the_jacobians_top_and_its_transpose(k):
         values, vectors = jacobian.top(k, which)
         torch.testing.assert_close(key(values), key(jacobian.eigvals()).topk(k).values)
         torch.testing.assert_close(matrix.to(vectors) @ vectors, vectors * values)
+
+
+@pytest.mark.parametrize(("which", "sign"), [("smallest", 1), ("largest", -1), ("magnitude", 0)])
+def test_the_top_finds_an_eigenvalue_of_zero(which, sign):
+    first, second = Point(torch.ones(15)), Point(torch.ones(15))
+    x, y, slopes = first.value, second.value, sign * torch.arange(15.0)
+    pair = (slopes * x * (x + y / 3)).sum(), (slopes * y * (y - x / 3)).sum()
+    values, _ = game_jacobian(zip((first, second), pair, strict=True)).top(1, which)
+    assert values.abs() < 1e-9
