@@ -48,11 +48,13 @@ def _own_step(
     optimizer: Optimizer, parameter: Tensor, group: Mapping[str, Any], state: Mapping[str, Any]
 ) -> TangentUpdate:
     """The derivative of the optimizer's own `step`, as run by a copy that has one parameter."""
+    # A rate in a tensor would turn the numbers that a step passes as `alpha=` into tensors.
+    options = {**group, **_PLAIN, "lr": float(group["lr"])}
 
     def step(theta: Tensor, own: dict[str, Any]) -> None:
         stand_in = object.__new__(type(optimizer))
         vars(stand_in).update(vars(optimizer))
-        stand_in.param_groups = [{**group, **_PLAIN, "params": [theta]}]
+        stand_in.param_groups = [{**options, "params": [theta]}]
         stand_in.state = defaultdict(dict, {theta: own})
         step_of(type(optimizer))(stand_in)
 

@@ -63,7 +63,7 @@ def muon_and_adamw(**options):
 
 OPTIMIZERS = {
     "Adadelta": {"lr": 20, "weight_decay": 0.1},
-    "Adafactor": {"lr": 0.2, "weight_decay": 0.1, "d": 1.01},
+    "Adafactor": {"lr": torch.tensor(0.25, dtype=torch.float64), "weight_decay": 0.1, "d": 1.01},
     "Adagrad": {"lr": 0.2, "lr_decay": 0.1, "initial_accumulator_value": 0.01, "fused": True},
     "Adamax": {"lr": 0.1, "betas": (0.5, 0.7), "maximize": True},
     "ASGD": {"lr": 0.5, "lambd": 0.1, "t0": 1, "foreach": True},
