@@ -148,7 +148,8 @@ def density(
     peak = 1 / (width * math.sqrt(2 * math.pi))
     curve = peak * np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) @ weights
     ax.plot(grid, curve)
-    floor = 0.01 * peak * max(np.quantile(weights, 0.05), 1e-12)
+    # The outermost peaks are the lowest that matter: each may be a single eigenvalue's.
+    floor = 0.01 * max(np.interp([nodes.min(), nodes.max()], grid, curve).min(), 1e-12 * peak)
     ax.set(yscale="log", ylim=(floor, 3 * curve.max()))
     ax.set(xlabel="eigenvalue", ylabel="estimated density")
     return ax

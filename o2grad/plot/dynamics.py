@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from o2grad import dynamics
+from o2grad.curvature.arguments import whole_number
 from o2grad.curvature.hessian import Hessian
 from o2grad.curvature.spectrum import Spectrum
 from o2grad.dynamics.twins import Series
@@ -74,6 +75,8 @@ def exponent_history(
 ) -> "Axes":
     """Plot the largest Lyapunov exponents over time, with any start-up bias shaded.
 
+    Where the bias dwarfs the exponents, the axis is logarithmic beyond them.
+
     Args:
         run: A `Lyapunov`, or its `history`.
         top: How many exponents to plot.
@@ -83,9 +86,12 @@ def exponent_history(
         The `Axes`.
 
     Raises:
-        O2Error: If the history is empty, or matplotlib is missing.
+        O2Error: If an argument is unfit, the history is empty, or matplotlib is missing.
     """
     history = run.history if isinstance(run, dynamics.Lyapunov) else run
+    if not isinstance(history, Sequence):
+        raise O2Error(f"A {type(run).__name__} has no history of exponents. Pass a Lyapunov.")
+    top = whole_number(top, "top")
     if not history:
         raise O2Error("The history is empty. Take some steps before plotting it.")
     steps = np.array([step for step, _ in history])
@@ -96,7 +102,11 @@ def exponent_history(
     if isinstance(run, dynamics.Lyapunov) and run.bias:
         bias = run.bias * (run.steps - run.burn_in) / (steps - run.burn_in)
         ax.fill_between(steps, -bias, color="0.9", label="start-up bias")
-    ax.set(xlabel="step", ylabel="exponent per step", xscale="log")
+        reach = 1.1 * max(np.nan_to_num(abs(values)).max(), bias[-1])
+        if bias[0] > 10 * reach:
+            _compress_below(ax, reach, bias[0])
+    ax.set(xlabel="step", ylabel="exponent per step")
+    ax.set_xscale("log" if steps[-1] >= 20 * steps[0] else "linear")
     ax.legend()
     return ax
 
@@ -180,6 +190,18 @@ def subspace_similarity(subspaces: Mapping[str, Tensor], *, ax: "Axes | None" = 
     return ax
 
 
+def _compress_below(ax: "Axes", reach: float, depth: float) -> None:
+    """Make the y axis linear within ±`reach`, and logarithmic from there down to −`depth`."""
+    from matplotlib.ticker import MaxNLocator
+
+    ax.set_yscale("symlog", linthresh=reach, linscale=2)
+    near = np.asarray(MaxNLocator(4, steps=[1, 2, 5]).tick_values(-reach, reach))
+    decades = np.arange(np.ceil(np.log10(2 * reach)), np.log10(depth))
+    ticks = [*-(10**decades), *near[abs(near) <= reach]]
+    ax.set_yticks(ticks, [f"{tick:g}".replace("-", "−") for tick in ticks])
+    ax.set_ylim(-1.3 * depth, 2 * reach)
+
+
 def _by_rank(values: NDArray[Any], what: str, label: str | None, ax: "Axes | None") -> "Axes":
     ax = axes_or_new(ax)
     ax.axhline(0, color="0.6", linewidth=0.8)
@@ -192,4 +214,9 @@ def _by_rank(values: NDArray[Any], what: str, label: str | None, ax: "Axes | Non
 
 
 def _array(values: Series) -> NDArray[Any]:
-    return torch.as_tensor(values, dtype=torch.float64).detach().cpu().numpy()
+    try:
+        return torch.as_tensor(values, dtype=torch.float64).detach().cpu().numpy()
+    except (TypeError, ValueError) as error:
+        raise O2Error(
+            f"This plot needs numbers, not a {type(values).__name__}. Pass a tensor or a list."
+        ) from error

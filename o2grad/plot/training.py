@@ -35,9 +35,11 @@ def monitor(run: Monitor | Sequence[Mapping[str, float]], *, ax: "Axes | None" =
         The `Axes`.
 
     Raises:
-        O2Error: If the history is empty, or matplotlib is missing.
+        O2Error: If `run` is none of those, its history is empty, or matplotlib is missing.
     """
     entries: Any = getattr(run, "history", run)
+    if not (isinstance(entries, Sequence) and all(isinstance(e, Mapping) for e in entries)):
+        raise O2Error(f"This plot needs a Monitor, not a {type(run).__name__}. Pass one.")
     history = [entry for entry in entries if "sharpness" in entry]
     if not history:
         raise O2Error("The history is empty. Take some steps before plotting it.")
@@ -47,9 +49,10 @@ def monitor(run: Monitor | Sequence[Mapping[str, float]], *, ax: "Axes | None" =
         return np.array([entry.get(key, np.nan) for entry in history])
 
     steps = column("step")
+    marker = "o" if len(steps) == 1 else None
     for key in (key for key in keys if f"{key}_residual" in keys):
         values, residuals = column(key), column(f"{key}_residual")
-        (line,) = ax.plot(steps, values, label=key.replace("_", " "), linewidth=1.2)
+        (line,) = ax.plot(steps, values, label=key.replace("_", " "), linewidth=1.2, marker=marker)
         ax.fill_between(
             steps,
             values - residuals,
@@ -59,7 +62,7 @@ def monitor(run: Monitor | Sequence[Mapping[str, float]], *, ax: "Axes | None" =
             linewidth=0,
         )
     if "threshold" in keys:
-        ax.plot(steps, column("threshold"), "k--", linewidth=1, label="stability threshold")
+        ax.plot(steps, column("threshold"), "k--", lw=1, marker=marker, label="stability threshold")
     ax.set(xlabel="step", ylabel="eigenvalue")
     ax.set_yscale("log" if "preconditioned_sharpness" in keys else "linear")
     ax.legend()
@@ -122,5 +125,6 @@ def landscape(
     shown = ax.contourf(grid, grid, np.reshape(losses, (points, points)), levels=20)
     ax.figure.colorbar(shown, ax=ax, label="loss")
     ax.plot(0, 0, "w+")
+    ax.locator_params(nbins=5)
     ax.set(xlabel=labels[0], ylabel=labels[1], aspect="equal")
     return ax

@@ -1,6 +1,7 @@
 """Local exponents, perturbations, subspaces, the twins' fit, and their plots."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -103,3 +104,14 @@ def test_the_history_shows_the_whole_bias_band(burn_in):
     ax = plot.exponent_history(run, ax=Figure().subplots())
     assert ax.collections[0].get_paths()[0].vertices[:, 1].min() == pytest.approx(-first)
     assert ax.get_ylim()[0] <= -first
+    descend(model, optimizer, loss, 10)
+    ax = plot.exponent_history(run, ax=Figure().subplots())
+    assert ax.get_ylim()[0] <= -first
+    if not burn_in:
+        assert ax.get_yscale() == "symlog"  # Or else the band would flatten the curve.
+    for bad in (partial(plot.exponent_history, run, 0), partial(plot.exponent_history, model)):
+        with pytest.raises(O2Error, match="Pass"):
+            bad()
+    for draw in (plot.exponents, plot.monitor):
+        with pytest.raises(O2Error, match="This plot needs"):
+            draw(model)

@@ -1,6 +1,5 @@
 """The pictures show the right numbers."""
 
-import subprocess
 import sys
 from collections import OrderedDict
 
@@ -12,6 +11,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from o2grad import O2Error, O2Model, plot
+from o2grad.curvature.iterative import Density
 from tests.helpers.oracle import watched
 
 pytestmark = pytest.mark.cpu
@@ -75,6 +75,9 @@ def test_density(case):
     grid, curve = ax.lines[0].get_data()
     assert curve.sum() * (grid[1] - grid[0]) == pytest.approx(1, abs=1e-6)
     assert "estimate" in ax.get_ylabel()
+    nodes, weights = torch.tensor([[0, 0.5, 1]]), torch.tensor([[0.999, 1e-15, 0.001]])
+    ax = drawn(plot.density, Density(nodes.repeat(2, 1), weights.repeat(2, 1) / 2))
+    assert 1e-4 < ax.get_ylim()[0] < 1e-2  # Below the last peak, and far above the ghost.
 
 
 def test_traces(case):
@@ -116,14 +119,11 @@ def test_a_zero_hessian_and_bad_arguments(draw, case):
         draw(case[0], Figure())
 
 
-def test_matplotlib_is_optional():
-    script = """
-import sys; sys.modules["matplotlib"] = None
-import torch, o2grad
-o2grad.plot.spectrum(torch.ones(3))
-"""
-    failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "O2Error: o2grad.plot needs matplotlib" in failed.stderr
+def test_matplotlib_is_optional(monkeypatch):
+    """The test of the wheel imports the package without it."""
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(O2Error, match="needs matplotlib"):
+        plot.spectrum(torch.ones(3))
 
 
 def test_a_narrow_bandwidth_shows_each_peak(case):

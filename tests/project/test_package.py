@@ -13,6 +13,7 @@ pytestmark = pytest.mark.cpu
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
+import sys; sys.modules["matplotlib"] = None  # It is optional.
 import torch, o2grad
 from o2grad.backprop.o2model import O2Model
 model = O2Model(torch.nn.Linear(1, 1, bias=False), torch.nn.MSELoss())
