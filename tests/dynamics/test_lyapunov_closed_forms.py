@@ -55,14 +55,18 @@ def test_both_estimators_hold_up_over_20000_steps():
     torch.testing.assert_close(rates.growth().logs, 20_000 * logs[:3], rtol=0, atol=math.log(60))
 
 
-@pytest.mark.parametrize("k", [1, "all"])
-def test_logistic_map(k):
+def test_logistic_map():
     model = O2Model(Point([0.3]))
     x = model.module.value
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    run = Lyapunov(model, optimizer, k=k)
-    descend(model, optimizer, lambda: (4 / 3 * x**3 - 1.5 * x**2).sum(), 500)
-    assert run.exponents().item() == pytest.approx(math.log(2), abs=0.01)
+    runs = [Lyapunov(model, optimizer, k=k) for k in (1, "all")]
+    slopes = []
+    for _ in range(60):
+        slopes.append(4 - 8 * x.detach())
+        descend(model, optimizer, lambda: (4 / 3 * x**3 - 1.5 * x**2).sum(), 1)
+    expected = torch.cat(slopes).abs().log().mean().item()
+    assert expected == pytest.approx(math.log(2), abs=0.05)
+    assert [run.exponents().item() for run in runs] == pytest.approx([expected] * 2, abs=1e-10)
 
 
 @pytest.mark.parametrize("k", [2, "all"])
@@ -70,14 +74,18 @@ def test_henon_map(k):
     players = [O2Model(Point([0.1])), O2Model(Point([0.1]))]
     x, y = (player.module.value for player in players)
     optimizers = [torch.optim.SGD([p], lr=1) for p in (x, y)]
-    run = Lyapunov(players, optimizers, k=k)
-    for _ in range(600):
+    run = Lyapunov(players, optimizers, k=k, directions=torch.eye(2))
+    along_orbit = torch.eye(2)
+    for _ in range(60):
+        along_orbit = torch.tensor([[-2.8 * x.item(), 1], [0.3, 0]]) @ along_orbit
         x.grad = y.grad = None
         players[0].watch((x**2 / 2 - x + 1.4 / 3 * x**3 - x * y).sum()).backward(inputs=[x])
         players[1].watch((y**2 / 2 - 0.3 * x * y).sum()).backward(inputs=[y])
         for optimizer in optimizers:
             optimizer.step()
-    assert run.exponents().tolist() == pytest.approx([0.42, -1.62], abs=0.03)
+    growth = torch.linalg.matrix_norm(along_orbit, 2) if k == "all" else along_orbit[:, 0].norm()
+    assert run.exponents()[0].item() == pytest.approx(growth.log().item() / 60, abs=1e-10)
+    assert run.exponents().tolist() == pytest.approx([0.42, -1.62], abs=0.1)
     assert run.exponents().sum().item() == pytest.approx(math.log(0.3), abs=1e-9)
 
 
