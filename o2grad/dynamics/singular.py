@@ -26,6 +26,8 @@ _SPARE = 2
 _BLOCKS = 6
 # The search gives up after this many rounds without a new smallest error.
 _PATIENCE = 15
+# The most rounds for which it looks for a value that hides behind many equal ones.
+_MOST_LOOKS = 15
 
 
 class SingularSearch:
@@ -60,7 +62,7 @@ class SingularSearch:
         known = self._found.start
         free = self._size - known.shape[1]
         width = min(wanted + _SPARE, free)
-        basis = _beyond(known, self._random(width))
+        basis = drawn = _beyond(known, self._random(width))
         images, scale = self._times(basis, backward=False)
         if scale == -math.inf or not images.any():
             unresolved = basis.new_full((wanted,), math.nan)
@@ -76,8 +78,10 @@ class SingularSearch:
             pulled -= known @ (known.T @ pulled)
             residuals = pulled - basis @ (basis.T @ pulled)
             count = int((values[:wanted] >= self._range * values[0]).sum())
-            error = self._error(residuals[:, :count], values[:count], scale)
-            # Where most directions stay as they are, so does a random one: it has no residual.
+            errors = self._errors(residuals[:, :count], values[:count], scale)
+            if number < _MOST_LOOKS:
+                errors *= _dilution(drawn.T @ basis @ right[:count].T, free)
+            error = float(errors.max())
             if basis.shape[1] == free or (number and error <= self._tol):
                 break
             if error < best or not number:
@@ -101,11 +105,11 @@ class SingularSearch:
         return Growth(values[:count].log() + scale, now, start[:, :count])
 
     @staticmethod
-    def _error(residuals: Tensor, values: Tensor, scale: float) -> float:
+    def _errors(residuals: Tensor, values: Tensor, scale: float) -> Tensor:
         """A bound on the error of each log σ, as a share of its size between 0.1 and 1."""
         sizes = (values.log() + scale).abs().clamp(0.1, 1)
         # The residual of the pass forward is zero, which tightens the bound by √2.
-        return float((residuals.norm(dim=0) / values / sizes).max()) / math.sqrt(2)
+        return residuals.norm(dim=0) / values / sizes / math.sqrt(2)
 
     def _times(self, columns: Tensor, backward: bool) -> ScaledColumns:
         # The subspace's matrices keep growing, so none fits into the gap that the last one left.
@@ -121,6 +125,18 @@ class SingularSearch:
         shape = self._size, count
         draws = torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu")
         return draws.to(self._device)
+
+
+def _dilution(overlaps: Tensor, size: int) -> Tensor:
+    """By how much each vector's residual may understate its distance from a larger value.
+
+    Where most directions stay as they are, so does a random one. It has only ``1 / √size`` of a
+    growing direction, and so hardly any residual. A vector is suspect as far as its `overlaps` with
+    the random columns exceed three times those by chance.
+    """
+    chance = math.sqrt(len(overlaps) / size)
+    dilution: Tensor = overlaps.norm(dim=0) / (3 * chance)
+    return dilution.clamp_min(1)
 
 
 def _beyond(basis: Tensor, columns: Tensor) -> Tensor:
