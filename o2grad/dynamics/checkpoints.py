@@ -1,9 +1,7 @@
 """Keeping all that a step of training changes, so that the step can be taken again."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,15 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from o2grad import internals
 from o2grad.dynamics.tracker import Training, moments
 from o2grad.memory.meter import bytes_held
 from o2grad.state import interrupts
-from o2grad.state.containers import is_ours
-from o2grad.state.snapshot import Snapshot
+from o2grad.state.reach import Variables, is_installed, reached_from
+from o2grad.state.snapshot import Snapshot, is_writable
 
-# How many references are followed from the user's function, and through how long a container.
-_DEPTH, _LONGEST = 4, 256
-_LIBRARIES = {"torch", "numpy", "o2grad"}
+# How many references are followed from the user's function.
+_DEPTH = 7
 # The states of the global generators, with Python's objects around the tensors.
 _OVERHEAD = 2**16
 
@@ -27,15 +25,59 @@ _OVERHEAD = 2**16
 class Stateful:
     """The modules, optimizers, schedulers and generators that a function `step` may change.
 
-    They are those of the `training`, and those that the function names.
+    They are those of the `training`, and those that the function reaches. Only they are rewound for
+    a repeat. Any other value that a step hands to the next might depend on the parameters unseen,
+    so a step that needs one should fail to repeat.
     """
 
     def __init__(self, training: Training, step: Callable[..., object]) -> None:
-        reached = _reached_from([*training.models, *training.optimizers, step])
+        self._roots = [*training.models, *training.players.modules, *training.optimizers, step]
+        reached = reached_from(self._roots, _DEPTH)
         self.net = nn.ModuleList(value for value in reached if isinstance(value, nn.Module))
         self.optimizers = [value for value in reached if isinstance(value, Optimizer)]
         self.schedulers = [value for value in reached if isinstance(value, LRScheduler)]
         self.random = Snapshot.of(self.net, *reached).random
+        # A copy of a parameter may be written through `.data`, which leaves its version as it is.
+        shapes = {parameter.shape for parameter in training.players.parameters}
+        self._versions = {
+            id(tensor): internals.version(tensor)
+            for tensor in _tensors_among(reached)
+            if tensor.shape not in shapes
+        }
+        """Those of the tensors that may be data, which is too large to copy."""
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Undo a block's steps, also in the logs, counters and averages that `step` reaches."""
+        reached = reached_from(self._roots, _DEPTH, _may_be_put_back)
+        variables, written = Variables(filter(_may_be_put_back, reached)), Snapshot()
+        covered = {id(parameter) for parameter in self.net.parameters()}
+        covered |= {id(value) for own in self.optimizers for value in moments(own).values()}
+        written.add_tensors(
+            tensor
+            for tensor in _tensors_among(reached)
+            if id(tensor) not in covered
+            and internals.version(tensor) != self._versions.get(id(tensor))
+        )
+        present = Checkpoint(self)
+        try:
+            yield
+        finally:
+            with interrupts.deferred():
+                present.restore()
+                variables.restore()
+                written.restore()
+
+
+def _may_be_put_back(value: Any) -> bool:
+    """Whether an object is state of the run, and no iterator or logger that a process serves."""
+    if isinstance(value, Iterator):
+        return False
+    return not is_installed(value) or hasattr(type(value), "load_state_dict")
+
+
+def _tensors_among(values: list[Any]) -> list[Tensor]:
+    return [v for v in values if isinstance(v, Tensor) and is_writable(v) and v.is_leaf]
 
 
 class Checkpoint:
@@ -49,7 +91,7 @@ class Checkpoint:
         tables: list[dict[Any, Any]] = [vars(scheduler) for scheduler in stateful.schedulers]
         for own in stateful.optimizers:
             tables += [vars(own), own.state, *own.state.values(), *own.param_groups]
-        self._tables = [(table, copy.copy(table)) for table in tables]
+        self._tables = Variables([*tables, *(own.param_groups for own in stateful.optimizers)])
         values = [v for table in tables for v in table.values()] + [g for _, g in self._gradients]
         tensors = [value for value in values if isinstance(value, Tensor)]
         self._snapshot.add_tensors(tensors)
@@ -62,9 +104,7 @@ class Checkpoint:
                 tensor.copy_(value)
             for parameter, gradient in self._gradients:
                 parameter.grad = gradient
-            for table, items in self._tables:
-                table.clear()
-                table.update(items)
+            self._tables.restore()
 
     def nbytes(self) -> int:
         """About its memory: the copies, and the gradients that training has replaced since."""
@@ -80,42 +120,3 @@ def fingerprint(training: Training) -> list[float]:
         flat = tensor.detach().to_dense().flatten().double()
         sums.append(flat @ torch.linspace(1, 2, len(flat), dtype=flat.dtype, device=flat.device))
     return [total.nan_to_num().item() for total in sums]
-
-
-def _reached_from(roots: list[Any]) -> list[Any]:
-    """The `roots`, and what they lead to through closures, globals, attributes and containers."""
-    found = {id(root): root for root in roots}
-    for _ in range(_DEPTH):
-        new = {id(v): v for root in roots for v in _references(root) if id(v) not in found}
-        found |= new
-        roots = list(new.values())
-    return list(found.values())
-
-
-def _references(value: Any) -> Iterable[Any]:
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, FunctionType):
-        return () if str(value.__module__).partition(".")[0] in _LIBRARIES else _named_by(value)
-    if isinstance(value, list | tuple | dict):
-        items = dict.values(value) if isinstance(value, dict) else value
-        return items if len(items) <= _LONGEST else ()
-    if isinstance(value, Tensor | nn.Module | Optimizer | ModuleType | type) or is_ours(value):
-        return ()
-    return getattr(value, "__dict__", {}).values()
-
-
-def _named_by(function: FunctionType) -> Iterator[Any]:
-    """A function's defaults, and the variables outside it that it uses."""
-    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable has not been assigned yet.
-            continue
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        yield from (function.__globals__.get(name) for name in code.co_names)

@@ -36,8 +36,8 @@ _NO_SUM = (
 _NOT_AS_DECLARED = (
     "The gradients are not those of the watched backwards after {}, so this step cannot be "
     "followed. Between the last backward and the step, call torch.nn.utils.clip_grad_norm_ (with "
-    "the 2-norm) or clip_grad_value_ with that threshold, on all parameters of the optimizer or of "
-    "the model, and change .grad in no other way."
+    "the 2-norm) or clip_grad_value_ with that threshold, on all parameters of one optimizer or of "
+    "several, and change .grad in no other way."
 )
 
 

@@ -29,8 +29,8 @@ _INSTRUCTION_BYTES, _HESSIAN_BYTES = 2**12, 2**14
 _DEFAULT_BYTES = 2**28
 _REPEATABLE = (
     "Make step(t) depend only on t, the models, the optimizers, their schedulers and random "
-    "generators: take batch t from a list, not from an iterator. On a GPU, call "
-    "torch.use_deterministic_algorithms(True)."
+    "generators: take batch t from a list, not from an iterator, and use t in place of a counter. "
+    "On a GPU, call torch.use_deterministic_algorithms(True)."
 )
 _REPLAYED = (
     "A TangentMap has repeated steps of training since the last backward. Run forward and "
@@ -232,12 +232,10 @@ class Recording:
     def _replay(self) -> Iterator[None]:
         """A block that may restore checkpoints and repeat steps, all of which is then undone."""
         with torch.inference_mode(False), torch.enable_grad():
-            present = Checkpoint(self._stateful)
             try:
-                with replaying():
+                with self._stateful.undone(), replaying():
                     yield
             finally:
-                present.restore()
                 for model in self._training.models:
                     model._watcher.forget(_REPLAYED)
 

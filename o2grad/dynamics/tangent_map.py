@@ -29,7 +29,8 @@ class TangentMap:
 
     `step` is called again: once for step 0 as a check, and in each pass for the steps that did not
     fit in the budget. Modules, optimizers, schedulers and generators that it names are rewound for
-    that and put back afterwards. Its other effects, such as logging, happen again.
+    that. They are put back afterwards, and so are its lists, counters and running averages. What it
+    prints, or sends to a library's logger, appears again.
 
     Args:
         model: The `O2Model`, or a list with one for each player of a game.

@@ -1,10 +1,8 @@
 """An optimizer's closure as a function of the parameters alone."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +14,13 @@ from o2grad.curvature.hessian import Hessian
 from o2grad.errors import NO_PARAMETER, O2Error, not_scalar
 from o2grad.graph.saved import GraphFreedError
 from o2grad.model import O2Model
+from o2grad.state.reach import is_function, reached_from
 from o2grad.state.snapshot import Snapshot, preserved
 
 # Two losses count as the same within this share, since some GPU kernels sum in no fixed order.
 SAME_LOSS = 1e-4
+# Through how many functions the generators that a closure draws from are looked for.
+_DEPTH = 3
 
 _ONE_BACKWARD = (
     "Add up all the losses from model.criterion, and return that sum as a tensor. The closure "
@@ -44,7 +45,7 @@ class RepeatedClosure:
 
     def __init__(self, model: O2Model, closure: Callable[[], Any]) -> None:
         self._model, self._closure = model, closure
-        self._before = Snapshot.of(model, *_held_by(closure))
+        self._before = Snapshot.of(model, *reached_from([closure], _DEPTH, is_function))
 
     def start(self) -> Hessian:
         """Make the first call, and return the Hessian of its loss."""
@@ -115,19 +116,3 @@ class RepeatedClosure:
 
 def _are_same(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=SAME_LOSS)
-
-
-def _held_by(value: Any, depth: int = 3) -> list[Any]:
-    """What a function refers to, also through those that it calls. Generators may be among that."""
-    if isinstance(value, partial):
-        held = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value):
-        held = [value.__self__, value.__func__]
-    elif inspect.isfunction(value):
-        held = [*map(value.__globals__.get, value.__code__.co_names), *(value.__defaults__ or ())]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # A variable that has no value yet.
-                held.append(cell.cell_contents)
-    else:
-        return [value]
-    return [each for part in held for each in _held_by(part, depth - 1)] if depth else []

@@ -38,6 +38,13 @@ def is_uninitialised(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*parameters.values(), *buffers.values())))
 
 
+def is_writable(tensor: Tensor) -> bool:
+    """Whether a tensor has plain memory that a `Snapshot` can copy and write back."""
+    if tensor.layout != torch.strided or nn.parameter.is_lazy(tensor):
+        return False
+    return not (tensor.is_inference() or tensor.is_meta or tensor.is_nested)
+
+
 class _TensorState(NamedTuple):
     tensor: Tensor
     value: Tensor
@@ -71,8 +78,7 @@ class Snapshot:
 
     def add_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            writable = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
-            if writable and id(tensor) not in self._tensors and not tensor.is_inference():
+            if id(tensor) not in self._tensors and is_writable(tensor):
                 self._keep_tensor(tensor)
 
     def _keep_tensor(self, tensor: Tensor) -> None:

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import weakref
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -124,12 +125,12 @@ def noisy_run():
     return model, optimizer, step, state
 
 
-@pytest.mark.parametrize("spare", [1, 1.5])
-def test_checkpoints_change_no_result_and_leave_what_one_run_would(spare, monkeypatch):
+def test_checkpoints_change_no_result_and_leave_what_one_run_would(monkeypatch):
     steps = 24
     model, optimizer, step, _ = noisy_run()
     v = torch.randn(10, 2, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
     kept = TangentMap(model, optimizer, step, steps)
+    forward, back = kept @ v, v.T @ kept
     least = least_budget(partial(TangentMap, *noisy_run()[:3], steps))
     *_, step, state = noisy_run()
     for t in range(steps + 1):
@@ -145,16 +146,54 @@ def test_checkpoints_change_no_result_and_leave_what_one_run_would(spare, monkey
             peaks.append(sum(checkpoint.nbytes() for checkpoint in alive))
 
     monkeypatch.setattr(recording, "Checkpoint", Counted)
-    model, optimizer, step, state = noisy_run()
-    Y = TangentMap(model, optimizer, step, steps, memory_budget=spare * least)
-    assert Y._run._checkpoints and not kept._run._checkpoints
-    step(steps)  # Training may go on.
-    with torch.no_grad():
-        assert torch.equal(Y @ v, kept @ v) and torch.equal(v.T @ Y, v.T @ kept)
-    torch.testing.assert_close(state(), expected, rtol=0, atol=0)
-    assert max(peaks) <= spare * least
-    with pytest.raises(O2Error, match="repeated steps"):
-        model.hessian()
+    for spare in (1, 1.5):
+        alive.clear(), peaks.clear()
+        model, optimizer, step, state = noisy_run()
+        Y = TangentMap(model, optimizer, step, steps, memory_budget=spare * least)
+        assert Y._run._checkpoints and not kept._run._checkpoints
+        step(steps)  # Training may go on.
+        with torch.no_grad():
+            assert torch.equal(Y @ v, forward) and torch.equal(v.T @ Y, back)
+        torch.testing.assert_close(state(), expected, rtol=0, atol=0)
+        assert max(peaks) <= spare * least
+        with pytest.raises(O2Error, match="repeated steps"):
+            model.hessian()
+
+
+class Trainer(nn.Module):
+    """A step with its own log, averages and scheduler, which adds a group on the way."""
+
+    def __init__(self):
+        super().__init__()
+        self.model = classifier()
+        self.optimizer = optim.SGD(self.model.module[0].parameters(), lr=0.1)
+        self.configs = [{"scheduler": optim.lr_scheduler.ReduceLROnPlateau(self.optimizer)}]
+        self.averages = [parameter.detach().clone() for parameter in self.parameters()]
+        self.log, self.total, self.seen = defaultdict(list), torch.zeros(()), 0
+        self.unused = [nn.LazyLinear(1), nn.Linear(1, 1, device="meta")]
+
+    def forward(self, t):
+        if t == 1:
+            self.optimizer.add_param_group({"params": self.model.module[2].parameters()})
+        plain_step(self.model, self.optimizer, t)
+        self.configs[0]["scheduler"].step(t)
+        for average, parameter in zip(self.averages, self.parameters(), strict=True):
+            average.data.lerp_(parameter.detach(), 0.1)
+        self.log["step"].append(t)
+        self.total += 1
+        self.seen += 1
+
+    def state(self):
+        epoch = self.configs[0]["scheduler"].last_epoch
+        return self.averages, self.log, self.total, self.seen, epoch
+
+
+def test_a_repeat_leaves_no_trace_in_what_the_step_reaches():
+    plain, followed = Trainer(), Trainer()
+    for t in range(3):
+        plain(t)
+    TangentMap(followed.model, followed.optimizer, followed, 3)
+    torch.testing.assert_close(followed.state(), plain.state(), rtol=0, atol=0)
 
 
 def test_the_gradient_of_a_final_loss_by_the_initial_parameters():
@@ -186,6 +225,14 @@ def test_slight_growth_among_many_neutral_directions(dtype):
     torch.testing.assert_close(Y.exponents(3), values[:3].log(), rtol=1e-3, atol=0)
     for at in ("now", "start"):
         assert_exact((Y.directions(at).T @ vectors[:, :3].double()).abs(), torch.eye(3), 0.05)
+
+
+def test_slight_growth_does_not_hide_behind_the_neutral_directions():
+    factors = torch.cat([torch.tensor([1.01]), torch.rand(4), torch.ones(10_000)])
+    model = O2Model(Point(torch.zeros_like(factors)))
+    optimizer, x = optim.SGD(model.parameters(), lr=1), model.module.value
+    step = lambda t: descend(model, optimizer, lambda: (1 - factors) @ x.square() / 2, 1)  # noqa: E731
+    assert_exact(TangentMap(model, optimizer, step, 1).exponents(1), factors[:1].log(), 1e-4)
 
 
 def test_a_dense_spectrum_needs_restarts():
@@ -287,6 +334,18 @@ def test_a_step_that_does_not_repeat_is_refused(length):
     batches = iter(range(length))
     with pytest.raises(O2Error, match="not from an iterator"):
         following(lambda model, optimizer, t: plain_step(model, optimizer, next(batches)))
+
+
+def test_a_value_that_one_step_hands_to_the_next_is_refused():
+    """Rewinding it would hide how it depends on the parameters."""
+    target = [1.0]
+
+    def step(model, optimizer, t):
+        descend(model, optimizer, lambda: target[0] * loss_at(model, t), 1)
+        target[0] = loss_at(model, t).item()
+
+    with pytest.raises(O2Error, match="does not repeat"):
+        following(step)
 
 
 def test_a_later_step_that_changes_is_refused_and_undone():
