@@ -139,7 +139,7 @@ class TangentMap:
         """The `k` largest Lyapunov exponents ``log σ_i(Y) / steps``, descending, in float64.
 
         The growth may be far beyond the range of float64. A direction that a step has wiped out
-        has NaN.
+        has NaN. One that grows by less than about 1% in all may need a smaller `tol` to be found.
 
         Args:
             k: How many.
