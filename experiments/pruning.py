@@ -30,10 +30,10 @@ def pruning(run: Run, data: Data) -> None:
     outcomes = _train(run, data, {"SGD": {}, **variants})
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for ax, column in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
-        _draw(ax, outcomes, column)
+        draw(ax, outcomes, column)
     summary = {}
     for name, (columns, findings) in outcomes.items():
-        summary[name] = findings | {"final loss": _smooth(columns["loss"])[-1].item()}
+        summary[name] = findings | {"final loss": smooth(columns["loss"])[-1].item()}
         if "pruned" in columns:
             summary[name]["mean pruned"] = columns["pruned"].mean().item()
             summary[name]["top eigenvalue"] = columns["top_eigenvalue"].nan_to_num().max().item()
@@ -49,14 +49,14 @@ def figure2a(run: Run, data: Data) -> None:
     variants = {f"CGD from {scaled(s)}": {"prune_start": scaled(s)} for s in _PUBLISHED if s}
     outcomes = _train(run, data, {"SGD": {}, **variants})
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
-    _draw(ax := figure.subplots(), outcomes, "accuracy")
+    draw(ax := figure.subplots(), outcomes, "accuracy")
     if (run.settings.data, run.settings.steps) == ("usps", FIGURE_2A_STEPS):
         for number, accuracies in enumerate(_PUBLISHED.values()):
             ax.plot(_MARKS, accuracies, "o", color=f"C{number}", markeredgecolor="black")
         ax.set_title("Lines: measured. Dots: the paper.")
     summary = {}
     for name, (columns, findings) in outcomes.items():
-        curve = _smooth(columns["accuracy"])
+        curve = smooth(columns["accuracy"])
         marks = {f"step {scaled(m)}": curve[max(scaled(m) - 1, 0)].item() for m in _MARKS}
         summary[name] = marks | findings
     run.report(figure, summary)
@@ -70,17 +70,17 @@ def _train(run: Run, data: Data, variants: dict[str, dict[str, Any]]) -> dict[st
     }
 
 
-def _smooth(values: Tensor) -> Tensor:
+def smooth(values: Tensor) -> Tensor:
     """The moving average over ±100 steps, or fewer in a short run."""
     reach = min(_WINDOW, len(values) // 10)
     pool = torch.nn.AvgPool1d(2 * reach + 1, 1, reach, count_include_pad=False)
     return pool(values[None])[0]
 
 
-def _draw(ax: Axes, outcomes: dict[str, Outcome], column: str) -> None:
+def draw(ax: Axes, outcomes: dict[str, Outcome], column: str) -> None:
     """Plot one column of each variant's results, smoothed."""
     for name, (columns, _) in outcomes.items():
-        curve = _smooth(columns[column])
+        curve = smooth(columns[column])
         # Dashed, because it usually lies on the chaotic set's curve.
         ax.plot(range(1, len(curve) + 1), curve, "--" if name == "neg" else "-", label=name)
     ax.set(xlabel="step", ylabel=f"minibatch {column}")

@@ -39,6 +39,12 @@ class Settings:
     horizon: int = 0
     epsilon: float = 0.0
     training_images: int = 0
+    momentum: float = 0.0
+    k: int = 0
+    noise: bool = False
+    noise_fac: float = 0.0
+    adam_lr: float = 0.0
+    every: int = 0
 
 
 class Task(ABC):
@@ -68,6 +74,8 @@ class Run:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.settings = folder, settings
+        self.summary: dict[str, Any] = {}
+        """What `report` was given."""
         self._outcomes: dict[str, Outcome] = {}
         used = {key: value for key, value in asdict(settings).items() if value or key == "seed"}
         wanted = {"version": VERSION} | used
@@ -80,19 +88,28 @@ class Run:
                 raise ValueError("it is missing, although there are checkpoints")
         except (OSError, ValueError, TypeError) as error:
             raise O2Error(f"Cannot use {path}: {error}. Pass another --out.") from error
-        _write_json(path, wanted)
+        write_json(path, wanted)
 
     def stage(self, name: str, steps: int, build: Callable[[], Task]) -> Outcome:
         """Run the task that `build` makes for `steps` steps, resuming from the stage's checkpoint.
 
         A stage that has finished before is only loaded.
         """
-        path = self.folder / "checkpoints" / f"{name.replace(' ', '-')}.pt"
+        path = self._checkpoint(name)
         saved: dict[str, Any] = _load(path) if path.exists() else {"done": 0, "columns": {}}
         if "findings" not in saved:
             saved = _finish(build(), saved, path, name, steps)
         self._outcomes[name] = Outcome(saved["columns"], saved["findings"])
         return self._outcomes[name]
+
+    def once(self, name: str, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """What `measure` returns. It is a stage without steps, so an interruption restarts it."""
+        if not (path := self._checkpoint(name)).exists():
+            _save(path, {"done": 0, "columns": {}, "findings": measure()})
+        return _load(path)["findings"]
+
+    def _checkpoint(self, stage: str) -> Path:
+        return self.folder / "checkpoints" / f"{stage.replace(' ', '-')}.pt"
 
     def report(self, figure: Figure, summary: dict[str, Any]) -> None:
         """Write every stage's columns to `results.csv`, and the figure and summary beside it."""
@@ -107,7 +124,8 @@ class Run:
                     writer.writerow({"run": run, "step": step, **values})
         with replacing(self.folder / "figure.png") as draft:
             figure.savefig(draft, format="png", dpi=90)
-        print(_write_json(self.folder / "summary.json", summary))
+        self.summary = summary
+        print(write_json(self.folder / "summary.json", summary))
         print(f"The results are in {self.folder}")
 
 
@@ -120,10 +138,7 @@ def _finish(task: Task, saved: dict[str, Any], path: Path, name: str, steps: int
 
     def save(done: int, **more: Any) -> dict[str, Any]:
         tensors = {key: torch.tensor(c, dtype=torch.float64) for key, c in columns.items()}
-        contents = {"done": done, "columns": tensors, **more}
-        with replacing(path) as draft:
-            torch.save(contents, draft)
-        return contents
+        return _save(path, {"done": done, "columns": tensors, **more})
 
     due = time.monotonic() + CHECKPOINT_SECONDS
     done = saved["done"]
@@ -134,6 +149,12 @@ def _finish(task: Task, saved: dict[str, Any], path: Path, name: str, steps: int
             save(number + 1, parts=[part.state_dict() for part in task.stateful])
             due = now + CHECKPOINT_SECONDS * max(1, 4 * (time.monotonic() - now))
     return save(steps, findings=task.findings())
+
+
+def _save(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+    with replacing(path) as draft:
+        torch.save(contents, draft)
+    return contents
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -156,7 +177,8 @@ def _require_same(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -
             )
 
 
-def _write_json(path: Path, contents: dict[str, Any]) -> str:
+def write_json(path: Path, contents: dict[str, Any]) -> str:
+    """Write the file whole or not at all, and return its text."""
     text = json.dumps(contents, indent=2)
     with replacing(path) as draft:
         draft.write_text(text + "\n")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from experiments.data import Data, Split
 from experiments.formats import SIDE
@@ -45,14 +46,22 @@ def minibatch(train: Split, settings: Settings, step: int) -> Split:
 
 
 class Training(Task):
-    """Trains the classifier by CGD with these `options`, or by SGD if there are none."""
+    """Trains the classifier by CGD with these `options`, or by SGD if there are none.
+
+    The settings add their momentum to both, and their `k` and noise to CGD.
+    """
 
     def __init__(self, settings: Settings, data: Data, **options: Any) -> None:
         self.settings, self.data = settings, data
-        self.model = O2Model(classifier(settings), nn.CrossEntropyLoss())
+        net = classifier(settings).to(data.train.images.dtype)
+        self.model = O2Model(net, nn.CrossEntropyLoss())
         kind = CGD if options else torch.optim.SGD
-        self.optimizer = kind(self.model.parameters(), lr=settings.lr, **options)
-        self._prune_start = options.get("prune_start", 0)
+        if options:
+            options |= {"k": settings.k or None, "noise": settings.noise}
+            options |= {"noise_fac": settings.noise_fac or None}
+        self.optimizer = kind(self.model.parameters(), settings.lr, settings.momentum, **options)
+        self._first_read = math.inf if "prune_global" in options else options.get("prune_start", 0)
+        """The first step at which CGD needs the Hessian."""
         self.stateful = [self.model, self.optimizer]
 
     def step(self, number: int) -> dict[str, float]:
@@ -65,10 +74,19 @@ class Training(Task):
         if not isinstance(self.optimizer, CGD):
             self.optimizer.step()
             return row
-        spectrum = self.model.hessian().eigh() if number >= self._prune_start else None
+        spectrum = self.model.hessian().eigh() if number >= self._first_read else None
+        # CGD takes the seed of its noise from here, and twins must get the same noise.
+        torch.default_generator.manual_seed(self.settings.seed)
         self.optimizer.step(hessian=spectrum)
         top = spectrum.values[-1].item() if spectrum and len(spectrum.values) else math.nan
         return row | {"pruned": self.optimizer.last_pruned, "top_eigenvalue": top}
+
+    def position(self) -> Tensor:
+        """A copy of the parameters, as one vector."""
+        return parameters_to_vector(self.model.parameters()).detach()
+
+    def move_to(self, position: Tensor) -> None:
+        vector_to_parameters(position.clone(), self.model.parameters())
 
     @torch.no_grad()
     def findings(self) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from experiments.data import Data
 from experiments.runner import Run, Settings, Task
@@ -45,7 +44,7 @@ class Twins(Task):
         self.base = Training(settings, data, **options)
         self.twins = {kind: Training(settings, data, **options) for kind in shifts}
         for kind, twin in self.twins.items():
-            vector_to_parameters(_position(twin) + shifts[kind], twin.model.parameters())
+            twin.move_to(twin.position() + shifts[kind])
             if not options:
                 twin.model.disable_o2backprop()
         self.lyapunov = Lyapunov(
@@ -58,20 +57,16 @@ class Twins(Task):
         if beyond := number >= self.base.settings.horizon:
             self.lyapunov.close()
         row = self.base.step(number)
-        base = _position(self.base)
+        base = self.base.position()
         for kind, twin in self.twins.items():
             twin.step(number)
-            row[kind] = (_position(twin) - base).norm().item()
+            row[kind] = (twin.position() - base).norm().item()
         growth = (self.lyapunov.exponents() * self.lyapunov.steps).exp().item()
         return row | {"linearised": math.nan if beyond else self.base.settings.epsilon * growth}
 
     def findings(self) -> dict[str, Any]:
         self.lyapunov.close()
         return self.base.findings()
-
-
-def _position(training: Training) -> Tensor:
-    return parameters_to_vector(training.model.parameters()).detach()
 
 
 def twins(run: Run, data: Data) -> None:
