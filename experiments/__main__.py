@@ -59,7 +59,7 @@ EXPERIMENTS = {
         edge,
         _TANH
         | {"hidden": 64, "batch_size": 1_000, "steps": 3_000}
-        | {"lr": 0.04, "adam_lr": 1e-3, "every": 10},
+        | {"lr": 0.16, "adam_lr": 1e-3, "every": 20},
     ),
     "rates": Experiment(rates, _TANH | {"hidden": 380, "batch_size": 16, "lr": 1.0, "steps": 456}),
     "gan": Experiment(gan, {"hidden": 16, "batch_size": 64, "lr": 0.05, "steps": 2_000}),
