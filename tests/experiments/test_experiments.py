@@ -1,5 +1,6 @@
 """Each experiment runs and resumes, and the notebooks run."""
 
+import copy
 import csv
 import json
 import re
@@ -10,10 +11,17 @@ from pathlib import Path
 import matplotlib
 import pytest
 import torch
+import torch.nn.functional as F
 from matplotlib import pyplot
 
 from experiments import runner
 from experiments.__main__ import EXPERIMENTS, main
+from experiments.data import Data, Split
+from experiments.runner import Settings
+from experiments.subspace import Snapshots
+from experiments.training import minibatch
+from experiments.twins import Twins
+from tests.helpers.oracle import loop_hessian
 
 pytestmark = pytest.mark.cpu
 
@@ -27,7 +35,17 @@ def as_a_user_starts(tmp_path, monkeypatch):
 
 
 def quick(name, folder, *options):
-    return main([name, "--quick", "--steps", "12", "--out", folder, *options])
+    return main([name, "--quick", "--steps", "12", "--batch-size", "8", "--out", folder, *options])
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def tiny(**more):
+    torch.manual_seed(0)
+    split = Split(torch.randn(32, 1, 16, 16), torch.randint(10, (32,)))
+    return Settings("", 0, 4, 0.1, 8, 1, "", "mlp", "tanh", **more), Data(split, split)
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -38,7 +56,11 @@ def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys
     assert Path("whole/figure.png").read_bytes().startswith(b"\x89PNG")
     with Path("whole/results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert len({row["run"] for row in rows}) >= 3
+    assert {row["step"] for row in rows} == set(map(str, range(1, 13)))
+    if name == "rates":
+        for row in summary("whole").values():
+            assert row["top twin"] == pytest.approx(row["TangentMap"], rel=1e-3)
+            assert row["random twin"] < row["top twin"]
 
     bar, taken = runner.trange, []
 
@@ -60,15 +82,49 @@ def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys
 
 
 def test_the_seed_matters_and_a_folder_keeps_its_run(capsys):
-    assert quick("pruning", "a") == quick("pruning", "b", "--seed", "1") == 0
+    assert quick("pruning", "both", "--seed", "0", "1", "--k", "2", "--steps", "4") == 0
+    losses = [summary(f"both/seed{seed}")["SGD"]["final loss"] for seed in (0, 1)]
+    spread = json.loads(Path("both/spread.json").read_text())
+    expected = {"mean": sum(losses) / 2, "min": min(losses), "max": max(losses)}
+    assert spread["SGD"]["final loss"] == expected and len(set(losses)) == 2
+    assert spread["pos"]["mean pruned"]["max"] == 2
+
+    assert quick("pruning", "a") == 0
     results = Path("a/results.csv").read_text()
-    assert results != Path("b/results.csv").read_text()
     assert quick("pruning", "a", "--seed", "1") == 1
     assert "seed = 0, not 1" in capsys.readouterr().err
     Path("a/checkpoints/pos.pt").write_bytes(b"half")
     assert quick("pruning", "a") == 1
     assert "pos.pt is damaged" in capsys.readouterr().err
     assert Path("a/results.csv").read_text() == results
+
+
+def test_twins_get_the_same_noise_and_momentum():
+    def run(**more):
+        twins = Twins(
+            *tiny(horizon=3, **more), {"max_chaos": torch.full((277,), 1e-30)}, prune_set="pos"
+        )
+        assert [twins.step(number)["max_chaos"] for number in range(3)] == [0, 0, 0]
+        return tuple(twins.base.position().tolist())
+
+    assert len({run(), run(momentum=0.9), run(noise=True), run(noise=True, noise_fac=0.5)}) == 4
+
+
+def test_subspace_similarity_against_dense_hessians():
+    settings, data = tiny()
+    task, projectors = Snapshots(settings, data), []
+    for number in range(settings.steps):
+        x, y = minibatch(data.train, settings, number)
+        net = copy.deepcopy(task.model.module).double()
+        values, vectors = torch.linalg.eigh(
+            loop_hessian(lambda net=net, x=x, y=y: F.cross_entropy(net(x.double()), y), net)
+        )
+        chaotic = vectors[:, (1 - settings.lr * values).abs() > 1 + 1e-9]
+        projectors.append(chaotic @ chaotic.T)
+        task.step(number)
+    expected = [[(p * q).sum() / min(p.trace(), q.trace()) for p in projectors] for q in projectors]
+    found = task.findings()["tables"]["each step's minibatch"]
+    torch.testing.assert_close(found, torch.tensor(expected).float(), atol=1e-3, rtol=0)
 
 
 def test_the_cnn():
@@ -82,6 +138,7 @@ def test_the_cnn():
         (["--help"], 0, "figure2a"),
         (["twins", "--help"], 0, "--horizon"),
         (["gan", "--lr", "nan"], 2, "finite"),
+        (["pruning", "--momentum", "1"], 2, "below 1"),
     ],
 )
 def test_usage(arguments, status, shown, capsys):
