@@ -30,7 +30,7 @@ def compare(name, lr, steps):
             criterion(each(x), y).backward()
             optimizer.step()
             seconds[index] += (time.perf_counter() - start) * bool(step)  # The first starts cold.
-        if step in (15, steps - 1):  # Just before a search, when the guard is oldest.
+        if step % 16 == 7 or step == steps - 1:  # Just before a search, when the guard is oldest.
             exact = model.hessian().top(1, tol=1e-3)[0].item()
             errors.append(abs(monitor.history[-1]["sharpness"] / exact - 1))
     first, last = (monitor.history[index]["sharpness"] for index in (0, -1))

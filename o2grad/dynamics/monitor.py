@@ -22,6 +22,7 @@ from o2grad.dynamics.step_losses import StepLosses
 from o2grad.dynamics.tracker import is_replay
 from o2grad.errors import DivergedError, NotFiniteError, O2Error
 from o2grad.linalg import tracking
+from o2grad.linalg.tracking import Guard
 from o2grad.model import O2Model
 from o2grad.state.modes import exact_arithmetic
 from o2grad.timing import progress
@@ -57,7 +58,8 @@ class Monitor:
         batches: A loader or a list, as for `O2Model.hessian_over`, to read in place of the step's
             own batches. That needs no watched loss, and also works under autocast.
         log: Gets each entry: a callable such as ``wandb.log``, or TensorBoard's `SummaryWriter`.
-        tol: The largest residual of an eigenvalue, relative to the sharpness.
+        tol: The largest residual of an eigenvalue, relative to the sharpness. The eigenvalue's
+            error is usually below a third of that.
 
     Attributes:
         history: The entries, each a flat dict of numbers. ``"step"`` counts the steps before it.
@@ -90,7 +92,7 @@ class Monitor:
         traces: int | bool | None = None,
         batches: Iterable[Any] | None = None,
         log: Any = None,
-        tol: float = 0.01,
+        tol: float = 0.03,
     ) -> None:
         internals.require_names()
         inner: Any = model.module if isinstance(model, DistributedDataParallel) else model
@@ -107,7 +109,7 @@ class Monitor:
         self._probes = None if is_flag else whole_number(traces, "traces", least=2)
         self._has_traces, self._tol, self._batches = bool(traces), positive(tol, "tol"), batches
         self.history: list[dict[str, float]] = []
-        self._step, self._vectors = 0, dict[str, Tensor]()
+        self._step, self._vectors, self._guards = 0, dict[str, Tensor](), dict[str, Guard]()
         self._losses = StepLosses(optimizer)
         self._fixed: Hessian | None = None
         """The Hessian of the `batches`, from just before a step until just after it."""
@@ -123,7 +125,8 @@ class Monitor:
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that a resumed run needs, which loads with ``weights_only=True``."""
         state = {"step": self._step, "history": self.history, "vectors": self._vectors}
-        return {"version": _VERSION, **copy.deepcopy(state)}
+        guards = {name: list(guard) for name, guard in self._guards.items()}
+        return {"version": _VERSION, **copy.deepcopy(state), "guards": guards}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue an earlier run. The model and the optimizer load their own states.
@@ -140,13 +143,16 @@ class Monitor:
                 "step": int(step),
                 "history": [*history],
                 "vectors": {**vectors},
+                "guards": {**guards},
             } if (
                 step >= 0
                 and all(isinstance(entry, Mapping) for entry in history)
                 and all(isinstance(rows, Tensor) for rows in vectors.values())
+                and all(isinstance(g, list) and len(g) == len(Guard()) for g in guards.values())
             ):
                 self.history[:] = map(dict, history)
                 self._vectors = copy.deepcopy(dict(state["vectors"]))
+                self._guards = {name: Guard(*g) for name, g in state["guards"].items()}
                 self._go_to(step)
             case _:
                 raise O2Error(
@@ -257,12 +263,16 @@ class Monitor:
         generator = torch.Generator(layout.device).manual_seed(self._step)
         is_due = self._step % _SEARCH_STEPS < self._every
         patience = is_due * min(max(self._every, _SHORT_SEARCH), _LONG_SEARCH)
-        start = self._vectors.get(names[0])
+        key = names[0]
+        start, guard = self._vectors.get(key), self._guards.get(key, Guard())
         if start is None or start.shape != shape:
             start, patience = operator.zeros(*shape).normal_(generator=generator), _LONG_SEARCH
+            guard = Guard()
         start = start.to(layout.device, layout.dtype)
-        found = tracking.follow(times, start, len(names), self._tol, patience, generator)
-        self._vectors[names[0]] = found.vectors
+        found, self._guards[key] = tracking.follow(
+            times, start, guard, len(names), self._tol, patience, generator
+        )
+        self._vectors[key] = found.vectors
         entries: dict[str, float] = {}
         for name, value, residual in zip(names, found.values, found.residuals, strict=False):
             entries |= {name: value, f"{name}_residual": residual}

@@ -20,7 +20,7 @@ class NullSpaceDeflation:
 
     def __init__(self, basis: Basis, core: Tensor) -> None:
         self._rotations: list[tuple[slice, Tensor]] = []
-        self._kept = core.any(1)
+        self._kept = core.abs().sum(1) != 0  # Several times as fast as `any`.
         for block, _, rows in basis.placed():
             if (
                 isinstance(block, KroneckerBlock)

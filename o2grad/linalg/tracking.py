@@ -2,9 +2,11 @@
 
 This is Davidson's method without a preconditioner: the search space starts from the last vectors,
 and grows by the residuals of those that have moved too far. One more vector, the *guard*, follows
-the next eigenvalue, so that one which rises from below is there when it overtakes.
+the next eigenvalue, so that one which rises from below is there when it overtakes. The guard rests
+while the others are still good and it cannot have caught up with them.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,33 @@ MOST_BLOCKS = 10
 MOST_ROUNDS = 200
 # Before a search, the guard gets a random vector of this length, so that it lacks no direction.
 _NOISE = 0.5
+# A resting guard is taken to rise in each call by this share of the largest eigenvalue, and by
+# twice as much as it last did.
+_LEAST_RISE = 0.01
+# The residual of a vector that is followed closely lies mostly in the bulk of the spectrum, where
+# it changes the value little. So it may be this many times the error that is aimed at.
+_SLACK = 3
+
+
+class Guard(NamedTuple):
+    """What is known of the eigenvalue below the followed ones, from the guard's last product."""
+
+    value: float = math.nan
+    error: float = math.inf
+    rise: float = math.inf
+    """How far the value may rise from one call to the next."""
+    age: int = 0
+    """The calls since that product."""
+
+    @property
+    def ceiling(self) -> float:
+        """How high that eigenvalue may be by now."""
+        return self.value + self.error + (self.age and self.age * self.rise)
+
+    def renewed(self, value: float, error: float, top: float) -> "Guard":
+        """After a new product, where `top` is the largest eigenvalue."""
+        seen = math.inf if math.isnan(self.value) else max(value - self.value, 0) / self.age
+        return Guard(value, error, _LEAST_RISE * abs(top) + 2 * seen)
 
 
 class RitzPairs(NamedTuple):
@@ -32,42 +61,67 @@ class RitzPairs(NamedTuple):
 
 
 def follow(
-    times: Times, start: Tensor, count: int, tol: float, patience: int, generator: torch.Generator
-) -> RitzPairs:
-    """The `count` largest eigenpairs and the guard, from the rows of `start`, which has as many.
+    times: Times,
+    start: Tensor,
+    guard: Guard,
+    count: int,
+    tol: float,
+    patience: int,
+    generator: torch.Generator,
+) -> tuple[RitzPairs, Guard]:
+    """The `count` largest eigenpairs, and what the next call needs as its `guard`.
 
-    Each residual ends below `tol` times the size of the largest value. The guard gets at least
-    `patience` further products, and more while its residual reaches above the last value.
+    The rows of `start` are the last call's vectors: `count` of them, and the guard's if the matrix
+    has room for it. Each residual ends below `tol` times the size of the largest value. The guard
+    gets at least `patience` further products, and more while it may reach above the last value.
     """
-    if (block := len(start)) > count and patience:
+    guard, has_guard = guard._replace(age=guard.age + 1), len(start) > count
+    if has_guard and patience:
         noise = torch.empty_like(start[-1:]).uniform_(-1, 1, generator=generator)
         start = torch.cat([start[:-1], start[-1:] + _NOISE * inverse(norms(noise)) * noise])
-    basis = _orthonormal(start, start[:0])
-    images = times(basis)
+    block = count if not patience and math.isfinite(guard.ceiling) else len(start)
+    fresh, resting = start[:block], start[block:]
+    basis = images = start[:0]
     for round in range(MOST_ROUNDS):
-        values, mixtures = eigen.eigh(widened(inner(basis, images)))
-        values, mixtures = values.flip(0).to(basis), mixtures.flip(1).T.to(basis)
-        vectors = mixtures[:block] @ basis
-        errors = (mixtures[:block] @ images).addcmul_(vectors, values[:block, None], value=-1)
-        found = RitzPairs(values[:block].tolist(), norms(errors)[:, 0].tolist(), vectors)
-        if not (wanted := _unfinished(found, count, tol, round < patience)):
+        if len(fresh := _orthonormal(fresh, basis)):
+            basis, images = torch.cat([basis, fresh]), torch.cat([images, times(fresh)])
+        (values, residuals, vectors), errors, mixtures = _ritz_pairs(basis, images, block)
+        limit, gap = tol / _SLACK * abs(values[0]), tol * _SLACK * abs(values[0])
+        if not round:  # A poor start, as on a new minibatch, may be mixed with any eigenvector.
+            is_close = max(residuals[:count]) <= gap
+        bounds = [_error(residual, gap if is_close else 0) for residual in residuals]
+        wanted = [index for index, bound in enumerate(bounds[:count]) if bound > limit]
+        if len(values) > count:
+            may_overtake = values[-1] + bounds[-1] > values[-2] + limit
+            wanted += [count] if round < patience or may_overtake else []
+        if len(resting) and (wanted or guard.ceiling > values[-1]):
+            fresh, resting, block = torch.cat([errors[wanted], resting]), start[:0], len(start)
+            continue
+        if not (wanted and len(fresh)):
             break
         if len(basis) + len(wanted) > MOST_BLOCKS * block:
             basis, images = mixtures[: 2 * block] @ basis, mixtures[: 2 * block] @ images
-        if not len(fresh := _orthonormal(errors[wanted], basis)):
-            break
-        basis, images = torch.cat([basis, fresh]), torch.cat([images, times(fresh)])
-    return found
-
-
-def _unfinished(found: RitzPairs, count: int, tol: float, is_patient: bool) -> list[int]:
-    values, residuals, _ = found
-    limit = tol * abs(values[0])
-    wanted = [index for index, residual in enumerate(residuals[:count]) if residual > limit]
+        fresh = errors[wanted]
     if len(values) > count:
-        may_overtake = values[count] + residuals[count] > values[count - 1] + limit
-        wanted += [count] if is_patient or may_overtake else []
-    return wanted
+        guard = guard.renewed(values[-1], bounds[-1], values[0])
+    return RitzPairs(values, residuals, torch.cat([vectors, resting])), guard
+
+
+def _ritz_pairs(basis: Tensor, images: Tensor, count: int) -> tuple[RitzPairs, Tensor, Tensor]:
+    """The `count` top pairs within `basis`, their ``A v - λ v``, and all pairs' coordinates."""
+    values, mixtures = eigen.eigh(widened(inner(basis, images)))
+    values, mixtures = values.flip(0)[:count].to(basis), mixtures.flip(1).T.to(basis)
+    vectors = mixtures[:count] @ basis
+    errors = (mixtures[:count] @ images).addcmul_(vectors, values[:, None], value=-1)
+    return RitzPairs(values.tolist(), norms(errors)[:, 0].tolist(), vectors), errors, mixtures
+
+
+def _error(residual: float, gap: float) -> float:
+    """How far a Ritz value may lie below its eigenvalue, if the others are a `gap` further down.
+
+    This is Temple's inequality. With no gap, the residual itself is the bound.
+    """
+    return residual**2 / gap if gap > residual else residual
 
 
 def _orthonormal(rows: Tensor, basis: Tensor) -> Tensor:

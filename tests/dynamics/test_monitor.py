@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from o2grad import Monitor, O2Error, O2Model
+from o2grad.curvature.operator import Operator
 from o2grad.dynamics.stability import threshold
 from tests.helpers.oracle import loop_hessian
 
@@ -97,6 +98,38 @@ def test_an_eigenvalue_that_overtakes_from_another_subspace_is_found(every):
         optimizer.step()
     for entry in monitor.history:
         assert entry["sharpness"] == pytest.approx(max(1, entry["step"] / 60), rel=0.01)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+def test_a_cluster_is_followed_to_one_percent_with_few_products(activation, monkeypatch):
+    # Ten classes give nine eigenvalues that lie close together, and change places.
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(6, 8), activation(), nn.Linear(8, 10))
+    model, x, y = O2Model(net, F.cross_entropy), 0.3 * torch.randn(200, 6), torch.arange(200) % 10
+    optimizer, times, products = SGD(model.parameters(), 0.5), Operator.times, []
+    monitor = Monitor(model, optimizer)
+    monkeypatch.setattr(Operator, "times", lambda h, v: products.append(v.shape[1]) or times(h, v))
+    for step in range(41):
+        optimizer.zero_grad()
+        model.criterion(model(x), y).backward()
+        exact = torch.linalg.eigvalsh(model.get_hessian())[-1].item()
+        optimizer.step()
+        assert monitor.history[-1]["sharpness"] == pytest.approx(exact, rel=0.01)
+        if not step:
+            products.clear()
+    assert 40 < sum(products) < 3 * 40
+
+
+def test_a_guard_that_rises_ever_faster_is_there_when_it_overtakes():
+    model = O2Model(nn.Linear(50, 1, bias=False))
+    optimizer, curvature = SGD(model.parameters(), 0), torch.linspace(0, 0.05, 50)
+    curvature[0], monitor = 1, Monitor(model, optimizer)
+    for step in range(24):
+        curvature[1] = 0.1 * 1.13**step
+        optimizer.zero_grad()
+        model.watch((curvature * model.module.weight.square()).sum() / 2).backward()
+        optimizer.step()
+        assert monitor.history[-1]["sharpness"] == pytest.approx(curvature.max().item(), rel=0.01)
 
 
 @pytest.mark.parametrize(
