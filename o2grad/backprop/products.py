@@ -1,18 +1,20 @@
 """The gradient and Hessian-vector products of a tape. Each is one sweep from the parameters."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
-from o2grad.backprop.sweep import Reach, Sweep, Values, activate, connect
+from o2grad.backprop.sweep import ActiveInstruction, Reach, Sweep, Values, activate, connect
 from o2grad.backprop.tape import Tape
 from o2grad.errors import require_finite
 from o2grad.linalg.tiles import length, spans
 from o2grad.memory import heap
 from o2grad.operations.layer import Layer
 from o2grad.operations.node_view import Slot
+from o2grad.operations.pointwise import Multiply
 from o2grad.timing import progress
 from o2grad.tuning import tuning
 
@@ -79,7 +81,37 @@ class Products:
             )
             for step in self._steps
         ]
-        roots |= known
+        self._add_pullback(result, steps, roots | known, scale)
+
+    def add_slope_rounding(self, result: Tensor, scale: float) -> None:
+        """Add `scale` times the gradient's change if each nonlinearity's slope were larger by one.
+
+        Autograd forms slopes such as ``p - 1`` of a softmax, whose rounding stays the same however
+        small they are. The tape avoids that, so its gradient differs by about ε times this.
+        """
+        tape = self._tape
+        pairs = [
+            (input, output)
+            for step in self._steps
+            if _has_slopes(step)
+            for input, output in itertools.product(step.reads, step.writes)
+            if tape.types[input] == tape.types[output]
+        ]
+        roots = dict(zip(tape.roots, tape.root_deltas, strict=True))
+        sweep = Sweep(tape, Reach(self._steps, (), roots), (), [output for _, output in pairs])
+        deltas, cotangents = sweep.run({}, roots)[1], dict[Slot, Tensor]()
+        for input, output in pairs:
+            if (delta := deltas.get(output)) is not None:
+                cotangents[input] = delta + cotangents.get(input, 0)
+        self._add_pullback(result, self._steps, cotangents, scale)
+
+    def _add_pullback(
+        self,
+        result: Tensor,
+        steps: list[ActiveInstruction],
+        roots: dict[Slot, Tensor],
+        scale: float,
+    ) -> None:
         sweep = Sweep(self._tape, Reach(steps, (), roots), (), self._spans)
         self._add(result.unsqueeze(1), sweep.run({}, roots)[1], scale)
         require_finite(result.sum())
@@ -102,3 +134,10 @@ class Products:
                 # A view of the result in the cotangent's shape, which may be in any memory order.
                 rows = result[span].T.view(cotangent.shape)
                 rows.add_(cotangent.to(result), alpha=scale)
+
+
+def _has_slopes(step: ActiveInstruction) -> bool:
+    """Whether `step` is a nonlinearity, or a product in which a repair may state one's slopes."""
+    if isinstance(step.operation, Multiply):
+        return not step.operation.has_scalar
+    return step.curved and not isinstance(step.operation, Layer)

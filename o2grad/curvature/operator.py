@@ -248,6 +248,15 @@ class Operator:
                 del tape
         return result
 
+    def slope_rounding(self) -> float:
+        """About how far autograd's gradient may be from `gradient` by the rounding of slopes."""
+        result = self.zeros(self.layout.size)
+        with self.tapes(all_reduce=AllReduce([result], "rounding")) as tapes:
+            for tape, weight in tapes:
+                self.products(tape.origin).add_slope_rounding(result, weight)
+                del tape
+        return torch.finfo(result.dtype).eps * result.norm().item()
+
     def times(self, vectors: Tensor) -> Tensor:
         """The product with P × k vectors, in their memory order."""
         size, count = vectors.shape

@@ -94,9 +94,10 @@ class WatchedBackward:
     def rounding(self) -> float:
         """The size of the rounding error in the loss's gradient.
 
-        Scaling the loss and scaling its gradient back changes nothing but that error.
+        Scaling the loss and scaling its gradient back changes nothing but that error. Autograd has
+        a further one, which the tape lacks.
         """
-        differences = []
+        differences = [self.hessian._operator.slope_rounding()]
         for factor in (0.7, 1.3, 3.1):
             roots = [
                 Root(edge, value, factor * (torch.ones_like(value) if weight is None else weight))

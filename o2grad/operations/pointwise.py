@@ -249,6 +249,7 @@ class Multiply(Operation):
         self._partners = {i: Factor(p) for i, p in enumerate(partners) if p is not None}
         self._shapes, self._ndim = shapes, len(shape)
         self.curved = len(self._partners) == 2
+        self.has_scalar = any(partner.value.numel() == 1 for partner in self._partners.values())
         self.independent_parts = int(any(shapes[index] != shape for index in self._partners))
 
     def bind(self, deltas: Seeded, wanted: Sequence[bool]) -> Seeded:

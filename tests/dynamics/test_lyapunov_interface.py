@@ -127,6 +127,39 @@ def test_gradients_that_are_only_rounding_are_followed():
     )
 
 
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        nn.CrossEntropyLoss(),
+        lambda z, y: nn.functional.nll_loss(z.softmax(1).log(), y),
+        lambda z, y: (z.logsumexp(1) - z.gather(1, y[:, None])[:, 0]).mean(),
+        lambda z, y: nn.BCEWithLogitsLoss()(z, torch.eye(3).to(z)[y]),
+        lambda z, y: nn.BCELoss()(z.sigmoid(), torch.eye(3).to(z)[y]),
+    ],
+)
+def test_a_confident_classifier_is_followed(criterion):
+    """Autograd's gradient is then mostly the rounding of ``p - 1``."""
+    y = torch.arange(12) % 3
+    x = (torch.eye(3)[y] - 0.5 + 0.02 * torch.randn(12, 3)).float()
+    for margin in (8, 12, 16, 20, 30, 40):
+        model = O2Model(nn.Linear(3, 3).float(), criterion)
+        model.module.weight.data.copy_(margin * torch.eye(3))
+        optimizer = SGD(model.parameters(), lr=0.1)
+        run = Lyapunov(model, optimizer, k="all")
+        descend(model, optimizer, lambda model=model: model.criterion(model(x), y), 1)
+        assert run.steps == 1 and run.exponents().abs().max() < 1e-2
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_a_hook_is_noticed_at_any_scale_of_the_loss(scale):
+    model = O2Model(nn.Linear(3, 3).float(), nn.CrossEntropyLoss())
+    x, y = torch.randn(12, 3).float(), torch.arange(12) % 3
+    optimizer = SGD(model.parameters(), lr=0)
+    model.module.weight.register_hook(lambda gradient: 1.01 * gradient)
+    with Lyapunov(model, optimizer, k=1), pytest.raises(O2Error, match="not the sum"):
+        descend(model, optimizer, lambda: scale * model.criterion(model(x), y), 1)
+
+
 def test_zero_gradients_accumulate_and_reset():
     model = O2Model(Point([0.0]))
     x = model.module.value
