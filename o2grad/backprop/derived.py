@@ -22,7 +22,7 @@ def gauss_newton(tape: Tape) -> Tape:
     """
     if not tape.predictions:
         raise O2Error(
-            "gauss_newton() must know where the network ends and the loss begins. Compute the "
+            "This read must know where the network ends and the loss begins. Compute the "
             "loss from the network's predictions with model.criterion(output, target). For a "
             "residual r, wrap the net as O2Model(net, nn.MSELoss()), and in place of "
             "model.watch(r.square().mean()) write model.criterion(r, torch.zeros_like(r)). Such "

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from o2grad.curvature.arguments import finite, real, whole_number
+from o2grad.curvature.arguments import positive, whole_number
 from o2grad.curvature.damped import damped_system
 from o2grad.curvature.layout import Layout
 from o2grad.errors import O2Error
@@ -71,7 +71,7 @@ class GaussNewton(Optimizer):
             raise O2Error("This model has no parameters to optimize. Wrap the net that has them.")
         self._model = model
         # All state is in the group, since some checkpoint formats keep no other keys.
-        options = {"damping": _positive(damping), "steps": 0, "version": STATE_VERSION}
+        options = {"damping": positive(damping, "damping"), "steps": 0, "version": STATE_VERSION}
         super().__init__(parameters, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -116,7 +116,7 @@ class GaussNewton(Optimizer):
                 f"This state is for {count} parameters, and the model has {own}. Load it into an "
                 "optimizer on the same kind of model."
             )
-        _positive(group["damping"])
+        positive(group["damping"], "damping")
         whole_number(group["steps"], "steps", 0)
         super().load_state_dict(state_dict)
 
@@ -147,7 +147,7 @@ class GaussNewton(Optimizer):
                 "optimizer.step(lambda: model.criterion(model(x), y))."
             )
         model, group = self._model, self.param_groups[0]
-        damping = _positive(group["damping"])
+        damping = positive(group["damping"], "damping")
         repeated = RepeatedClosure(model, closure)
         operator = repeated.start().gauss_newton()._operator
         self._check_parameters(layout := operator.layout)
@@ -212,9 +212,3 @@ def _moved(layout: Layout, step: Tensor) -> dict[Tensor, Tensor]:
         parameter: parameter.detach() - part.to(parameter.dtype).to(parameter).view_as(parameter)
         for parameter, part in zip(layout.parameters, parts, strict=True)
     }
-
-
-def _positive(damping: Any) -> float:
-    if (number := real(damping)) is not None and number <= 0:
-        raise O2Error(f"damping cannot be {damping!r}. Pass a positive number, such as 1e-3.")
-    return finite(damping, "damping")
