@@ -16,8 +16,8 @@ from o2grad.tuning import tuning
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """The faster of oneDNN's product and `torch.mm`, for matrices like these.
 
-    On AMD's CPUs only oneDNN uses AVX-512, which makes it twice as fast. On CPUs without AVX-512,
-    MKL is faster for all but huge matrices.
+    On Intel's CPUs, MKL is faster. On AMD's, only oneDNN uses AVX-512, which makes it twice as
+    fast; without AVX-512, it wins only for huge matrices.
     """
     sizes = (*left.shape[-2:], right.shape[-1])
     onednn = (
@@ -25,12 +25,18 @@ def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor
         and min(sizes) > 1
         and left.is_cpu
         and left.dtype == torch.float32
+        and not _is_intel()
         and (_has_wide_vectors() or sizes[1] * sizes[2] >= tuning.onednn_huge_entries)
         and internals.has_onednn_matmul()
         and torch.backends.mkldnn.enabled
         and not is_lean()
     )
     return _onednn if onednn else torch.mm
+
+
+@cache
+def _is_intel() -> bool:
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 @cache

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from o2grad import O2Model
+from o2grad.linalg import kernels
 from tests.helpers.jacobians import batched_hessian
 from tests.helpers.oracle import assert_exact, loop_hessian
 from tests.helpers.tapes import generic_parameters
@@ -62,7 +63,8 @@ def test_lstm_in_float32(name, steps, every_strategy):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(("least", "turn"), [(0, 2), (math.inf, 1)], ids=["oneDNN", "BLAS"])
-def test_float32_by_either_library(least, turn, tune, every_strategy):
+def test_float32_by_either_library(least, turn, tune, every_strategy, monkeypatch):
+    monkeypatch.setattr(kernels, "_is_intel", lambda: False)
     tune(onednn_multiplications=least, onednn_huge_entries=least)
     net = nn.Sequential(
         *(nn.Conv2d(2, 5, 2), nn.BatchNorm2d(5), nn.ReLU(), nn.Conv2d(5, 6, 1), nn.Tanh()),
