@@ -52,13 +52,20 @@ def scale_so_far(optimizer: Optimizer, layout: Layout) -> Tensor | None:
     if _denominator_of(optimizer) is None:
         return None
     pairs = zip(layout.entries, layout.parameters, strict=True)
-    moved = replace(layout, entries=tuple(e for e, p in pairs if optimizer.state.get(p)))
+    moved = replace(layout, entries=tuple(e for e, p in pairs if _has_stepped(optimizer, p)))
+    if not moved.entries:
+        return None
     scale = torch.zeros(layout.size, dtype=layout.dtype, device=layout.device)
-    if moved.entries:
-        roots = _of_optimizer(optimizer, moved).rsqrt_().to(scale)
-        for entry, span in moved.spans.items():
-            scale[layout.spans[entry]] = roots[span]
+    roots = _of_optimizer(optimizer, moved).rsqrt_().to(scale)
+    for entry, span in moved.spans.items():
+        scale[layout.spans[entry]] = roots[span]
     return scale
+
+
+def _has_stepped(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """A fused step that a `GradScaler` cancels leaves a state, but counts no step."""
+    # The state is a defaultdict, which indexing would change.
+    return bool(optimizer.state.get(parameter, {}).get("step", 0))
 
 
 def _given(by: Any, layout: Layout) -> Tensor:
@@ -85,13 +92,12 @@ def _of_optimizer(optimizer: Optimizer, layout: Layout) -> Tensor:
                 f"The optimizer does not have {entry.name!r}. Pass the one that trains this model, "
                 "or restrict() the Hessian to the optimizer's parameters first."
             )
-        # The state is a defaultdict, which indexing would change.
-        if not float((state := optimizer.state.get(parameter, {})).get("step", 0)):
+        if not _has_stepped(optimizer, parameter):
             raise O2Error(
                 f"The optimizer has made no step for {entry.name!r}, so it has no denominator. "
                 "Call step() first, or restrict() the Hessian to the parameters that get gradients."
             )
-        parts.append(denominator(groups[id(parameter)], state).flatten())
+        parts.append(denominator(groups[id(parameter)], optimizer.state[parameter]).flatten())
     return torch.cat([part.to(wide_device(layout.device)) for part in parts])
 
 

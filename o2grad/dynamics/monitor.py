@@ -31,9 +31,9 @@ _VERSION = 1
 # `tracking.follow` keeps one more vector, its guard, for the eigenvalue below those recorded. That
 # is refined once in this many steps, since a Krylov space gains far more than single products do.
 _SEARCH_STEPS = 8
-# The guard then gets one product for each step between entries, within these bounds. A random
-# guard gets the most.
-_SHORT_SEARCH, _LONG_SEARCH = 8, 16
+# The guard then gets one product for each step between entries, but at most this many, as a random
+# guard does.
+_LONG_SEARCH = 16
 _NO_LOSS = (
     "The Monitor has seen no watched backward before this step. Take the loss from "
     "model.criterion or model.watch, outside torch.compile, or pass the Monitor fixed `batches`."
@@ -46,8 +46,9 @@ class Monitor:
     """Follows ``optimizer.step()``, and records the top of the Hessian's spectrum.
 
     Train as usual, with each loss from `model.criterion` or `model.watch`; the run is bit for bit
-    the same. The Hessian is that of the step's own loss, summed over accumulated backwards, by the
-    optimizer's parameters before the step. As a context manager, it calls `close` at the end.
+    the same. The Hessian is that of the step's own loss, summed over accumulated backwards. It is
+    taken before the step, by those of the model's trainable parameters that the optimizer has. As a
+    context manager, the monitor calls `close` at the end.
 
     Args:
         model: The `O2Model`.
@@ -70,8 +71,8 @@ class Monitor:
             ``"trace/<layer>"`` and ``"trace_error/<layer>"``. A loss that is not finite gives NaN.
 
     Raises:
-        O2Error: If an argument is unfit. ``optimizer.step()`` raises it, after the step, if there
-            has been no watched backward, or if its graph cannot be read.
+        O2Error: If an argument is unfit. ``optimizer.step()`` raises it, after the step, if its
+            gradients are from no watched backward, or if the graph cannot be read.
 
     >>> model = O2Model(torch.nn.Linear(1, 1, bias=False))
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
@@ -192,12 +193,14 @@ class Monitor:
         if is_replay():
             return
         self._losses.mark(is_in_step=True)
+        self._losses.drop_zeroed()
         if self._losses.is_on and self._batches is not None:
             with suppress(DivergedError, NotFiniteError):
                 self._fixed = self._model.hessian_over(self._batches)
 
     def _after(self, *_: Any) -> None:
-        if is_replay():
+        # A subclass that calls `super().step()` runs the hooks twice.
+        if is_replay() or not self._losses.is_in_step:
             return
         try:
             entry = self._entry() if self._losses.is_on else None
@@ -207,7 +210,19 @@ class Monitor:
             self.history.append(entry)
             self._log(dict(entry))
 
-    def _entry(self) -> dict[str, float]:
+    def _entry(self) -> dict[str, float] | None:
+        """The entry of the step just taken. One that had nothing to follow has none."""
+        if self._batches is None and not self._losses.kept:
+            if self._losses.has_gradient():
+                raise O2Error(_NO_LOSS)
+            return None
+        entry = self._measurements()
+        if (threshold := stability.threshold(self._optimizer)) is not None:
+            entry["threshold"] = threshold
+        return entry
+
+    def _measurements(self) -> dict[str, float]:
+        """Those that are not finite are NaN, under the keys of the last entry."""
         entry: dict[str, float] = {"step": self._step, "sharpness": math.nan}
         # A run that diverges goes on as it would without a monitor.
         with (
@@ -217,17 +232,14 @@ class Monitor:
             if h := self._hessian():
                 with exact_arithmetic(h._layout.device), progress.aside():
                     self._measure(h, entry)
-        if (threshold := stability.threshold(self._optimizer)) is not None:
-            entry["threshold"] = threshold
-        return entry
+                return entry
+        return {key: math.nan for last in self.history[-1:] for key in last} | entry
 
     def _hessian(self) -> Hessian | None:
         """The Hessian of the step just taken, or `None` if its loss is not finite."""
         h = self._fixed
         if self._batches is None:
-            if not (kept := self._losses.kept):
-                raise O2Error(_NO_LOSS)
-            players = Players([self._model])
+            players, kept = Players([self._model]), self._losses.kept
             first, *others = (players.hessian(roots, players.ranks()) for roots, _ in kept)
             h = sum(others, first)
         if h is None:
@@ -237,7 +249,7 @@ class Monitor:
             e.name for e, p in zip(layout.entries, layout.parameters, strict=True) if id(p) in own
         ]
         h = h.restrict(*names) if len(names) < len(layout.entries) else h
-        return -h if self._optimizer.defaults.get("maximize") else h
+        return -h if all(group.get("maximize") for group in self._optimizer.param_groups) else h
 
     def _measure(self, h: Hessian, entry: dict[str, float]) -> None:
         names = ["sharpness", *(f"eigenvalue_{rank}" for rank in range(2, self._top + 1))]
@@ -262,7 +274,7 @@ class Monitor:
 
         generator = torch.Generator(layout.device).manual_seed(self._step)
         is_due = self._step % _SEARCH_STEPS < self._every
-        patience = is_due * min(max(self._every, _SHORT_SEARCH), _LONG_SEARCH)
+        patience = is_due * min(max(self._every, tracking.SHORT_SEARCH), _LONG_SEARCH)
         key = names[0]
         start, guard = self._vectors.get(key), self._guards.get(key, Guard())
         if start is None or start.shape != shape:

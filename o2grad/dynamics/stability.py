@@ -16,6 +16,8 @@ def threshold(optimizer: Optimizer) -> float | None:
 
     For Adam and RMSprop it bounds the preconditioned sharpness.
     """
+    if len({bool(group.get("maximize")) for group in optimizer.param_groups}) > 1:
+        return None  # The groups play a game, whose stability the sharpness does not decide.
     step = step_of(type(optimizer))
     for kind, of_group in _THRESHOLDS.items():
         if step is step_of(kind):

@@ -4,6 +4,10 @@ This is Davidson's method without a preconditioner: the search space starts from
 and grows by the residuals of those that have moved too far. One more vector, the *guard*, follows
 the next eigenvalue, so that one which rises from below is there when it overtakes. The guard rests
 while the others are still good and it cannot have caught up with them.
+
+No residual leads into a block of the matrix that the vectors have no part in, such as the rows of
+an embedding that only the new minibatch uses. Only a *search* finds those: the guard is mixed with
+noise, and refined. So besides those that the caller asks for, each call searches while values jump.
 """
 
 import math
@@ -20,6 +24,11 @@ from o2grad.linalg.wide import widened
 MOST_BLOCKS = 10
 # A call returns what it has after this many rounds of products. The residuals then show it.
 MOST_ROUNDS = 200
+# The fewest products that the guard gets in a search.
+SHORT_SEARCH = 8
+# The values have jumped if their sum has changed by this share of the largest. That call searches,
+# and so do this many further ones.
+_JUMP, _WARY_CALLS = 0.1, 4
 # Before a search, the guard gets a random vector of this length, so that it lacks no direction.
 _NOISE = 0.5
 # A resting guard is taken to rise in each call by this share of the largest eigenvalue, and by
@@ -39,6 +48,10 @@ class Guard(NamedTuple):
     """How far the value may rise from one call to the next."""
     age: int = 0
     """The calls since that product."""
+    above: float = math.nan
+    """The sum of the followed values in the last call."""
+    searches: int = 0
+    """How many more calls must search, since those values have jumped."""
 
     @property
     def ceiling(self) -> float:
@@ -48,7 +61,9 @@ class Guard(NamedTuple):
     def renewed(self, value: float, error: float, top: float) -> "Guard":
         """After a new product, where `top` is the largest eigenvalue."""
         seen = math.inf if math.isnan(self.value) else max(value - self.value, 0) / self.age
-        return Guard(value, error, _LEAST_RISE * abs(top) + 2 * seen)
+        return self._replace(
+            value=value, error=error, rise=_LEAST_RISE * abs(top) + 2 * seen, age=0
+        )
 
 
 class RitzPairs(NamedTuple):
@@ -75,8 +90,27 @@ def follow(
     has room for it. Each residual ends below `tol` times the size of the largest value. The guard
     gets at least `patience` further products, and more while it may reach above the last value.
     """
-    guard, has_guard = guard._replace(age=guard.age + 1), len(start) > count
-    if has_guard and patience:
+    guard = guard._replace(age=guard.age + 1)
+    patience = max(patience, SHORT_SEARCH if guard.searches else 0)
+    found, renewed = _refined(times, start, guard, count, tol, patience, generator)
+    has_jumped = abs(sum(found.values[:count]) - guard.above) >= _JUMP * abs(found.values[0])
+    if has_jumped and not patience:
+        found, renewed = _refined(times, found.vectors, guard, count, tol, SHORT_SEARCH, generator)
+    searches = _WARY_CALLS if has_jumped else max(guard.searches - 1, 0)
+    return found, renewed._replace(above=sum(found.values[:count]), searches=searches)
+
+
+def _refined(
+    times: Times,
+    start: Tensor,
+    guard: Guard,
+    count: int,
+    tol: float,
+    patience: int,
+    generator: torch.Generator,
+) -> tuple[RitzPairs, Guard]:
+    """One run of Davidson's method for `follow`, which is a search if there is `patience`."""
+    if patience and len(start) > count:
         noise = torch.empty_like(start[-1:]).uniform_(-1, 1, generator=generator)
         start = torch.cat([start[:-1], start[-1:] + _NOISE * inverse(norms(noise)) * noise])
     block = count if not patience and math.isfinite(guard.ceiling) else len(start)

@@ -21,6 +21,10 @@ def problem(*middle):
     return O2Model(net, nn.CrossEntropyLoss()), torch.randn(6, 8, 3), torch.randint(3, (6, 8))
 
 
+def sharpness(loss, model):
+    return torch.linalg.eigvalsh(loop_hessian(loss, model))[-1].item()
+
+
 def train(model, optimizer, inputs, labels):
     for x, y in zip(inputs, labels, strict=True):
         optimizer.zero_grad(set_to_none=False)
@@ -132,6 +136,19 @@ def test_a_guard_that_rises_ever_faster_is_there_when_it_overtakes():
         assert monitor.history[-1]["sharpness"] == pytest.approx(curvature.max().item(), rel=0.01)
 
 
+def test_a_minibatch_that_uses_other_rows_of_an_embedding():
+    torch.manual_seed(0)
+    model = O2Model(nn.Embedding(12, 3), F.cross_entropy)
+    optimizer = SGD(model.parameters(), 0.05)
+    monitor = Monitor(model, optimizer)
+    for x, y in zip(torch.randint(12, (8, 6)), torch.randint(3, (8, 6)), strict=True):
+        expected = sharpness(lambda x=x, y=y: F.cross_entropy(model(x), y), model)
+        optimizer.zero_grad()
+        model.criterion(model(x), y).backward()
+        optimizer.step()
+        assert monitor.history[-1]["sharpness"] == pytest.approx(expected, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -159,7 +176,7 @@ def test_a_game_a_closure_and_a_writer():
     (first, inputs, labels), (second, *_) = problem(), problem()
     optimizer, written = SGD(second.module[2].parameters(), 0.1), []
     writer = SimpleNamespace(add_scalar=lambda *scalar: written.append(scalar))
-    expected = loop_hessian(lambda: F.cross_entropy(second(inputs[0]), labels[0]), second.module[2])
+    expected = sharpness(lambda: F.cross_entropy(second(inputs[0]), labels[0]), second.module[2])
 
     def closure():
         optimizer.zero_grad()
@@ -169,8 +186,7 @@ def test_a_game_a_closure_and_a_writer():
         second.criterion(second(first(inputs[1])), labels[1]).backward()  # Its gradient is zeroed.
         optimizer.step(closure)
     optimizer.step(closure)
-    sharpness = pytest.approx(torch.linalg.eigvalsh(expected)[-1].item())
-    assert written[0] == ("sharpness", sharpness, 0) and len(written) == 3
+    assert written[0] == ("sharpness", pytest.approx(expected), 0) and len(written) == 3
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -183,6 +199,7 @@ def test_a_run_that_diverges_goes_on(fixed):
         model.criterion(model(x), x[:, :1]).backward()
         optimizer.step()
     assert monitor.history[0]["sharpness"] > 0 and math.isnan(monitor.history[-1]["sharpness"])
+    assert monitor.history[0].keys() == monitor.history[-1].keys()
 
 
 def test_bad_input():
@@ -219,7 +236,73 @@ def test_the_first_of_a_steps_closure_calls_counts():
         return F.cross_entropy(model(x), y).detach()
 
     for _ in range(2):
-        expected = loop_hessian(lambda: F.cross_entropy(model(x), y), model)
+        expected = sharpness(lambda: F.cross_entropy(model(x), y), model)
         optimizer.step(closure)
-        top = torch.linalg.eigvalsh(expected)[-1].item()
-        assert monitor.history[-1]["sharpness"] == pytest.approx(top)
+        assert monitor.history[-1]["sharpness"] == pytest.approx(expected)
+
+
+def test_a_subclass_that_calls_its_parents_step_counts_once():
+    class Subclass(SGD):
+        def step(self):
+            super().step()
+
+    model, inputs, labels = problem()
+    SGD(model.parameters())  # From now on, the parent's step runs the hooks too.
+    monitor = Monitor(model, optimizer := Subclass(model.parameters(), 0), tol=1e-6)
+    train(model, optimizer, inputs[:2], labels[:2])
+    expected = sharpness(lambda: F.cross_entropy(model(inputs[1]), labels[1]), model)
+    assert [entry["step"] for entry in monitor.history] == [0, 1]
+    assert monitor.history[1]["sharpness"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_that_are_zero_and_those_that_are_zeroed(set_to_none):
+    model = O2Model(nn.Linear(1, 1, bias=False))
+    weight, optimizer = nn.init.zeros_(model.module.weight), SGD(model.parameters(), 0.1)
+    monitor = Monitor(model, optimizer)
+
+    def backward(*curvatures):
+        for curvature in curvatures:
+            model.watch(curvature * weight.square().sum() / 2).backward()
+
+    optimizer.step()
+    backward(1)
+    optimizer.zero_grad(set_to_none)
+    optimizer.step()
+    backward(2)
+    optimizer.zero_grad(set_to_none)
+    backward(4, 8)
+    optimizer.step()
+    assert [(entry["step"], entry["sharpness"]) for entry in monitor.history] == [(2, 12)]
+
+
+@pytest.mark.parametrize("flags", [(True, True), (True, False)])
+def test_groups_that_maximize(flags):
+    model, inputs, labels = problem()
+    groups = [model.module[0].parameters(), model.module[2].parameters()]
+    optimizer = SGD([{"params": p, "maximize": m} for p, m in zip(groups, flags, strict=True)])
+    sign, monitor = -1 if all(flags) else 1, Monitor(model, optimizer, tol=1e-6)
+    expected = sharpness(lambda: sign * F.cross_entropy(model(inputs[0]), labels[0]), model)
+    train(model, optimizer, inputs[:1], labels[:1])
+    assert monitor.history[0]["sharpness"] == pytest.approx(expected)
+    assert ("threshold" in monitor.history[0]) == all(flags)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_that_cancels_the_first_step_and_a_schedule(fused):
+    model, inputs, labels = problem()
+    model, x, y = model.float(), inputs[0].float(), labels[0]
+    optimizer, scaler = Adam(model.parameters(), 0.1, fused=fused), torch.amp.GradScaler("cpu")
+    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+    monitor = Monitor(model, optimizer, tol=1e-4)
+    expected = sharpness(lambda: F.cross_entropy(model(x), y), model)
+    for overflow in (math.inf, 0):
+        optimizer.zero_grad()
+        scaler.scale(model.criterion(model(x), y)).backward()
+        model.module[0].bias.grad += overflow
+        scaler.step(optimizer)
+        scaler.update()
+    *cancelled, last = monitor.history
+    assert [last["sharpness"], last["threshold"]] == pytest.approx([expected, 38 / 0.05], rel=1e-4)
+    assert not any("preconditioned_sharpness" in entry for entry in cancelled)
