@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from o2grad import internals
+from o2grad.backprop.hook_source import only_looks
 from o2grad.capture.seal import Seal, Survey
 from o2grad.curvature.hessian import Hessian
 from o2grad.dynamics.clipping import Clipping, ClipSlope
@@ -82,6 +83,8 @@ class WatchedBackward:
             n for n in uses if n in last_steps and last_steps[n].follows_any(uses[n], players)
         ]
         """The parameters that have been stepped since the forward pass read them."""
+        self.is_hooked = any(_has_editing_hook(players.parameters[number]) for number in uses)
+        """Whether a hook on a parameter may change what this backward leaves in its ``.grad``."""
         self.age = 0
         """The steps that other players have taken since."""
         self.is_put_aside = False
@@ -94,10 +97,9 @@ class WatchedBackward:
     def rounding(self) -> float:
         """The size of the rounding error in the loss's gradient.
 
-        Scaling the loss and scaling its gradient back changes nothing but that error. Autograd has
-        a further one, which the tape lacks.
+        Scaling the loss and scaling its gradient back changes nothing but that error.
         """
-        differences = [self.hessian._operator.slope_rounding()]
+        differences = []
         for factor in (0.7, 1.3, 3.1):
             roots = [
                 Root(edge, value, factor * (torch.ones_like(value) if weight is None else weight))
@@ -140,6 +142,8 @@ class Ledger:
         """The coarsest rounding of any backward so far."""
         self._rounding = 0.0
         """The error in a gradient that rounding alone has been found to explain."""
+        self._slope_rounding = 0.0
+        """A bound on a further error, which autograd has and the tape lacks."""
 
     @contextmanager
     def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
@@ -279,11 +283,20 @@ class Ledger:
                 scale += own.norm().item()
         errors = {number: difference.norm().item() for number, difference in excess.items()}
         error = math.hypot(*errors.values()) - math.sqrt(self._epsilon) * scale
-        # Near a minimum a gradient is mostly rounding, which is measured only if this fails.
-        if error > self._rounding:
-            self._rounding = 100 * sum(backward.rounding() for backward in sources)
-        if not error <= self._rounding:
+        if not (error <= self._rounding or self._is_rounding(error, sources)):
             raise self._no_sum(max(errors, key=errors.__getitem__))
+
+    def _is_rounding(self, error: float, sources: GradientSources) -> bool:
+        """Whether rounding explains this `error` in some gradients, as it does near a minimum."""
+        # The bound for slopes can exceed a whole gradient, so it must not excuse a hook.
+        if not any(backward.is_hooked for backward in sources):
+            if error > self._slope_rounding:
+                operators = (backward.hessian._operator for backward in sources)
+                self._slope_rounding = 100 * sum(each.slope_rounding() for each in operators)
+            if error <= self._slope_rounding:
+                return True
+        self._rounding = 100 * sum(backward.rounding() for backward in sources)
+        return error <= self._rounding
 
     def spend(self, numbers: list[int]) -> None:
         """Forget the gradients of these parameters, whose optimizer has just stepped."""
@@ -314,6 +327,12 @@ class Ledger:
         self._clipped_with.clear()
         for pasts in self._pasts:
             pasts.clear()
+
+
+def _has_editing_hook(parameter: Tensor) -> bool:
+    """Whether a hook on the parameter may change its gradient."""
+    hooks = internals.tensor_hooks(parameter).values()
+    return bool(internals.accumulation_hooks(parameter)) or not all(map(only_looks, hooks))
 
 
 def gradient_stamp(parameter: Tensor) -> tuple[int, int] | None:

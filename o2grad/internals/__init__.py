@@ -9,6 +9,7 @@ from o2grad.internals.backends import (
 from o2grad.internals.engine import BackwardListener
 from o2grad.internals.hooks import (
     Hook,
+    accumulation_hooks,
     functions_behind,
     module_behind,
     note_tensor_hooks,
@@ -106,6 +107,7 @@ __all__ = [
     "Structure",
     "ValueType",
     "WeightNorm",
+    "accumulation_hooks",
     "alias",
     "all_keywords",
     "are_present",

@@ -17,6 +17,11 @@ def tensor_hooks(tensor: Tensor) -> dict[int, Hook]:
     return getattr(tensor, "_backward_hooks", None) or {}
 
 
+def accumulation_hooks(tensor: Tensor) -> dict[int, Hook]:
+    """The hooks from `Tensor.register_post_accumulate_grad_hook`, by their numbers."""
+    return getattr(tensor, "_post_accumulate_grad_hooks", None) or {}
+
+
 def functions_behind(hook: Hook) -> list[Hook]:
     """The module's backward hooks for which PyTorch has put `hook` on a node; else `hook` alone."""
     if type(hook).__name__ == "_WrappedHook":

@@ -144,20 +144,41 @@ def test_a_confident_classifier_is_followed(criterion):
     for margin in (8, 12, 16, 20, 30, 40):
         model = O2Model(nn.Linear(3, 3).float(), criterion)
         model.module.weight.data.copy_(margin * torch.eye(3))
+        model.module.weight.register_hook([].append)
         optimizer = SGD(model.parameters(), lr=0.1)
         run = Lyapunov(model, optimizer, k="all")
         descend(model, optimizer, lambda model=model: model.criterion(model(x), y), 1)
         assert run.steps == 1 and run.exponents().abs().max() < 1e-2
 
 
-@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
-def test_a_hook_is_noticed_at_any_scale_of_the_loss(scale):
-    model = O2Model(nn.Linear(3, 3).float(), nn.CrossEntropyLoss())
+@pytest.mark.parametrize("accumulated", [False, True])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y: 1e-12 * nn.functional.cross_entropy(z, y),
+        lambda z, y: 1e12 * nn.functional.cross_entropy(z, y),
+        # In these, a slope is far below one, but autograd has it to full precision.
+        lambda z, y: nn.functional.nll_loss((z - 20 * torch.eye(3).to(z)[y]).softmax(1).log(), y),
+        lambda z, y: (torch.full_like(z, 1e-7) * z.sin()).sum(),
+    ],
+)
+def test_a_hook_is_noticed_at_any_scale_of_the_loss(loss, accumulated):
+    def edit(parameter):
+        parameter.grad *= 1.01
+
+    model = O2Model(nn.Linear(3, 3).float(), loss)
     x, y = torch.randn(12, 3).float(), torch.arange(12) % 3
     optimizer = SGD(model.parameters(), lr=0)
-    model.module.weight.register_hook(lambda gradient: 1.01 * gradient)
-    with Lyapunov(model, optimizer, k=1), pytest.raises(O2Error, match="not the sum"):
-        descend(model, optimizer, lambda: scale * model.criterion(model(x), y), 1)
+    weight = model.module.weight
+    with Lyapunov(model, optimizer, k=1):
+        with (
+            weight.register_post_accumulate_grad_hook(edit)
+            if accumulated
+            else weight.register_hook(lambda gradient: 1.01 * gradient)
+        ):
+            model.criterion(model(x), y).backward()
+        with pytest.raises(O2Error, match="not the sum"):
+            optimizer.step()
 
 
 def test_zero_gradients_accumulate_and_reset():

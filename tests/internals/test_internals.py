@@ -131,6 +131,13 @@ def test_a_backward_of_ones_own(x, retain):
     assert not internals.in_backward()
 
 
+def test_a_parameters_hooks(x):
+    with x.register_hook(abs), x.register_post_accumulate_grad_hook(id):
+        assert [*internals.tensor_hooks(x).values()] == [abs]
+        assert [*internals.accumulation_hooks(x).values()] == [id]
+    assert not internals.tensor_hooks(x) and not internals.accumulation_hooks(x)
+
+
 def test_pack_hook():
     with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
         assert internals.pack_hook() is torch.neg
