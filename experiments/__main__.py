@@ -72,7 +72,9 @@ def _above(kind: type, limit: int) -> Callable[[str], float]:
 
     def number(text: str) -> float:
         if not limit < (value := kind(text)) < 2**63 or not math.isfinite(value):
-            raise argparse.ArgumentTypeError(f"must be a finite number above {limit}")
+            raise argparse.ArgumentTypeError(
+                f"must be a finite number above {limit}, and below 2^63"
+            )
         return value
 
     return number

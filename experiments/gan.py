@@ -97,7 +97,7 @@ def gan(run: Run) -> None:
         plot.exponents(exponents, ax=axes[2]).set_ylabel("exponent per round")
         summary[name] = {
             "largest": exponents[0].item(),
-            "smallest resolved": exponents[~exponents.isnan()].min().item(),
+            "smallest resolved": min(exponents[~exponents.isnan()].tolist(), default=math.nan),
             "positive": int((exponents > 0).sum()),
             "unresolved": int(exponents.isnan().sum()),
             "parameters": len(exponents),

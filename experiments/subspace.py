@@ -53,8 +53,8 @@ class Snapshots(Training):
         """The eigenvectors that SGD amplifies at the present parameters, on a step's minibatch."""
         images, labels = minibatch(self.data.train, self.settings, step)
         spectrum = self.model.hessian(self.model.criterion(self.model(images), labels)).eigh()
-        values = spectrum.values
-        return spectrum.vectors[:, (values < 0) | (values * self.settings.lr > 2)]
+        values, limit = spectrum.values, 2 * (1 + self.settings.momentum)
+        return spectrum.vectors[:, (values < 0) | (values * self.settings.lr > limit)]
 
 
 def _similarity(v: Tensor, w: Tensor) -> float:
@@ -62,8 +62,8 @@ def _similarity(v: Tensor, w: Tensor) -> float:
 
 
 def _table(subspaces: list[Tensor]) -> Tensor:
-    table = torch.eye(len(subspaces))
-    for (i, v), (j, w) in itertools.combinations(enumerate(subspaces), 2):
+    table = torch.empty(len(subspaces), len(subspaces))
+    for (i, v), (j, w) in itertools.combinations_with_replacement(enumerate(subspaces), 2):
         table[i, j] = table[j, i] = _similarity(v, w)
     return table
 

@@ -97,4 +97,7 @@ class Training(Task):
 
 
 def _accuracy(logits: Tensor, labels: Tensor) -> float:
+    """The share of right predictions, or NaN if training has diverged."""
+    if not logits.isfinite().all():
+        return math.nan
     return int((logits.argmax(1) == labels).sum()) / len(labels)

@@ -113,8 +113,8 @@ def _describe(logs: Tensor) -> dict[str, Any]:
     """A summary of the tangent map's log singular values."""
     resolved = logs[~logs.isnan()]
     return {
-        "largest log sigma": resolved.max().item(),
-        "smallest log sigma": resolved.min().item(),
+        "largest log sigma": max(resolved.tolist(), default=math.nan),
+        "smallest log sigma": min(resolved.tolist(), default=math.nan),
         "grown by 1% or more": int((resolved > 0.01).sum()),
         "shrunk by 1% or more": int((resolved < -0.01).sum()),
         "unresolved": len(logs) - len(resolved),

@@ -3,9 +3,11 @@
 import copy
 import csv
 import json
+import math
 import re
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib
@@ -19,7 +21,7 @@ from experiments.__main__ import EXPERIMENTS, main
 from experiments.data import Data, Split
 from experiments.runner import Settings
 from experiments.subspace import Snapshots
-from experiments.training import minibatch
+from experiments.training import Training, classifier, minibatch
 from experiments.twins import Twins
 from tests.helpers.oracle import loop_hessian
 
@@ -35,7 +37,14 @@ def as_a_user_starts(tmp_path, monkeypatch):
 
 
 def quick(name, folder, *options):
-    return main([name, "--quick", "--steps", "12", "--batch-size", "8", "--out", folder, *options])
+    options += ("--horizon", "5") if "horizon" in EXPERIMENTS[name].defaults else ()
+    return main([name, "--quick", "--steps", "6", "--batch-size", "8", "--out", folder, *options])
+
+
+@pytest.fixture
+def skip_rendering(monkeypatch):
+    """Rendering a figure takes longer than a quick run does."""
+    monkeypatch.setattr(pyplot.Figure, "savefig", lambda figure, path, **_: path.touch())
 
 
 def summary(folder):
@@ -49,14 +58,14 @@ def tiny(**more):
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys):
+def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys, request):
     assert quick(name, "whole") == 0
     assert "100%" in capsys.readouterr().err
     assert json.loads(Path("whole/settings.json").read_text())["seed"] == 0
     assert Path("whole/figure.png").read_bytes().startswith(b"\x89PNG")
     with Path("whole/results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert {row["step"] for row in rows} == set(map(str, range(1, 13)))
+    assert {row["step"] for row in rows} == set(map(str, range(1, 7)))
     if name == "rates":
         for row in summary("whole").values():
             assert row["top twin"] == pytest.approx(row["TangentMap"], rel=1e-3)
@@ -66,11 +75,12 @@ def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys
 
     def interrupting(*args, **options):
         for number in bar(*args, **options):
-            if number == 7 and number > options["initial"]:
+            if number == 3 and number > options["initial"]:
                 raise KeyboardInterrupt
             taken.append(number)
             yield number
 
+    request.getfixturevalue("skip_rendering")
     monkeypatch.setattr(runner, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(runner, "trange", interrupting)
     assert quick(name, "resumed") == 130
@@ -81,7 +91,7 @@ def test_an_interrupted_run_ends_with_the_same_results(name, monkeypatch, capsys
         assert Path("whole", result).read_text() == Path("resumed", result).read_text()
 
 
-def test_the_seed_matters_and_a_folder_keeps_its_run(capsys):
+def test_the_seed_matters_and_a_folder_keeps_its_run(capsys, skip_rendering):
     assert quick("pruning", "both", "--seed", "0", "1", "--k", "2", "--steps", "4") == 0
     losses = [summary(f"both/seed{seed}")["SGD"]["final loss"] for seed in (0, 1)]
     spread = json.loads(Path("both/spread.json").read_text())
@@ -97,6 +107,17 @@ def test_the_seed_matters_and_a_folder_keeps_its_run(capsys):
     assert quick("pruning", "a") == 1
     assert "pos.pt is damaged" in capsys.readouterr().err
     assert Path("a/results.csv").read_text() == results
+
+
+def test_momentum_narrows_the_chaotic_subspace():
+    settings, data = tiny(momentum=0.9)
+    net, (x, y) = classifier(settings), minibatch(data.train, settings, 0)
+    top = torch.linalg.eigvalsh(loop_hessian(lambda: F.cross_entropy(net(x), y), net))[-1].item()
+    sizes = [
+        Snapshots(replace(settings, lr=share * 3.8 / top), data)._chaotic_subspace(0).shape[1]
+        for share in (1e-3, 0.99, 1.01)
+    ]
+    assert sizes[0] == sizes[1] == sizes[2] - 1
 
 
 def test_twins_get_the_same_noise_and_momentum():
@@ -127,7 +148,15 @@ def test_subspace_similarity_against_dense_hessians():
     torch.testing.assert_close(found, torch.tensor(expected).float(), atol=1e-3, rtol=0)
 
 
-def test_the_cnn():
+def test_runs_that_diverge_report_nan(skip_rendering):
+    assert quick("gan", "gan", "--lr", "1e18") == 0
+    assert math.isnan(summary("gan")["SGD together"]["smallest resolved"])
+    training = Training(*tiny())
+    training.move_to(training.position() * math.nan)
+    assert all(map(math.isnan, [*training.step(0).values(), *training.findings().values()]))
+
+
+def test_the_cnn(skip_rendering):
     assert quick("figure2a", "cnn", "--model", "cnn", "--activation", "relu", "--steps", "4") == 0
     assert "CGD from 2" in json.loads(Path("cnn/summary.json").read_text())
 
