@@ -59,10 +59,10 @@ def rates(run: Run, data: Data) -> None:
     summary = {f"{lr:g}": _at_rate(run, data, replace(run.settings, lr=lr)) for lr in all_rates}
     figure = Figure(figsize=(6.5, 3.8), layout="constrained")
     ax = figure.subplots()
+    ax.set_yscale("symlog", linthresh=1 / (10 * run.settings.steps))
     for name, style in (("TangentMap", "-"), ("top twin", "o"), ("random twin", "x")):
         ax.plot(all_rates, [row[name] for row in summary.values()], style, label=name)
     ax.set(xlabel="learning rate", ylabel="exponent per step", xscale="log")
-    ax.set_yscale("symlog", linthresh=1 / (10 * run.settings.steps))
     ax.legend()
     run.report(figure, summary)
 
