@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 
 import pytest
 import torch
@@ -30,6 +31,14 @@ def seeded_float64(request, monkeypatch):
     yield
     torch.set_default_device(None)
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def usual_ctrl_c():
+    """A background job starts with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

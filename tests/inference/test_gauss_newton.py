@@ -318,7 +318,7 @@ def test_stored_states():
     (group,) = state["param_groups"]
     for wrong, message in [
         ({"param_groups": [group | {"version": 2}]}, "version 2"),
-        ({"param_groups": [group | {"damping": -1}]}, "positive"),
+        ({"param_groups": [group | {"damping": -1}]}, "above zero"),
         ({"param_groups": [group | {"params": [0]}]}, "for 1 parameters"),
         (torch.optim.Adam(model.parameters()).state_dict(), "not the state"),
         (model.state_dict(), "not the state"),

@@ -84,14 +84,6 @@ READS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def usual_handler():
-    """A background job starts with Ctrl-C ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 @contextmanager
 def ctrl_c_at(point):
     """Python looks for signals as a function starts, and after a call of a built-in one."""
