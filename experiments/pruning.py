@@ -22,6 +22,8 @@ _PUBLISHED = {
     10_000: (0.35, 0.47, 0.62, 0.72, 0.76, 0.78),
 }
 _WINDOW = 100
+# Fixed, so that a run that diverges does not flatten the others. Guessing has a loss of 2.3.
+_AXIS_TOPS = {"loss": 2.6, "accuracy": 1}
 
 
 def pruning(run: Run, data: Data) -> None:
@@ -35,8 +37,10 @@ def pruning(run: Run, data: Data) -> None:
     for name, (columns, findings) in outcomes.items():
         summary[name] = findings | {"final loss": smooth(columns["loss"])[-1].item()}
         if "pruned" in columns:
-            summary[name]["mean pruned"] = columns["pruned"].mean().item()
+            summary[name]["mean pruned"] = columns["pruned"].nanmean().item()
             summary[name]["top eigenvalue"] = columns["top_eigenvalue"].nan_to_num().max().item()
+        if lost := (~columns["loss"].isfinite()).nonzero().flatten().tolist():
+            summary[name]["diverged at step"] = lost[0] + 1
     run.report(figure, summary)
 
 
@@ -79,9 +83,10 @@ def smooth(values: Tensor) -> Tensor:
 
 def draw(ax: Axes, outcomes: dict[str, Outcome], column: str) -> None:
     """Plot one column of each variant's results, smoothed."""
-    for name, (columns, _) in outcomes.items():
+    for number, (name, (columns, _)) in enumerate(outcomes.items()):
         curve = smooth(columns[column])
-        # Dashed, because it usually lies on the chaotic set's curve.
-        ax.plot(range(1, len(curve) + 1), curve, "--" if name == "neg" else "-", label=name)
-    ax.set(xlabel="step", ylabel=f"minibatch {column}")
+        # Each line is thinner than the one before, since variants often coincide.
+        ax.plot(range(1, len(curve) + 1), curve, linewidth=3 * 0.6**number, label=name)
+    ax.locator_params(axis="x", nbins=5)
+    ax.set(xlabel="step", ylabel=f"minibatch {column}", ylim=(0, _AXIS_TOPS[column]))
     ax.legend()

@@ -14,6 +14,7 @@ from experiments.data import Data, Split
 from experiments.formats import SIDE
 from experiments.runner import Settings, Task
 from o2grad import CGD, O2Model
+from o2grad.errors import DivergedError, NotFiniteError
 
 ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 MODELS = ("mlp", "cnn")
@@ -74,7 +75,12 @@ class Training(Task):
         if not isinstance(self.optimizer, CGD):
             self.optimizer.step()
             return row
-        spectrum = self.model.hessian().eigh() if number >= self._first_read else None
+        try:
+            spectrum = self.model.hessian().eigh() if number >= self._first_read else None
+        except (DivergedError, NotFiniteError):
+            # Divergence is a result. The run goes on with NaN, as it does by SGD.
+            self.move_to(self.position() * math.nan)
+            return row | {"pruned": math.nan, "top_eigenvalue": math.nan}
         # CGD takes the seed of its noise from here, and twins must get the same noise.
         torch.default_generator.manual_seed(self.settings.seed)
         self.optimizer.step(hessian=spectrum)

@@ -151,6 +151,9 @@ def test_subspace_similarity_against_dense_hessians():
 def test_runs_that_diverge_report_nan(skip_rendering):
     assert quick("gan", "gan", "--lr", "1e18") == 0
     assert math.isnan(summary("gan")["SGD together"]["smallest resolved"])
+    assert quick("pruning", "pruning", "--lr", "1e18", "--hidden", "12") == 0
+    found = summary("pruning")["neg"]
+    assert math.isnan(found["train accuracy"]) and 1 < found["diverged at step"] <= 6
     training = Training(*tiny())
     training.move_to(training.position() * math.nan)
     assert all(map(math.isnan, [*training.step(0).values(), *training.findings().values()]))
