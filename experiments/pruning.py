@@ -39,7 +39,9 @@ def pruning(run: Run, data: Data) -> None:
         if "pruned" in columns:
             summary[name]["mean pruned"] = columns["pruned"].nanmean().item()
             summary[name]["top eigenvalue"] = columns["top_eigenvalue"].nan_to_num().max().item()
-        if lost := (~columns["loss"].isfinite()).nonzero().flatten().tolist():
+        # CGD's count is NaN from the first step without a Hessian, whose loss may be finite.
+        is_sound = (columns["loss"] + columns.get("pruned", 0)).isfinite()
+        if lost := (~is_sound).nonzero().flatten().tolist():
             summary[name]["diverged at step"] = lost[0] + 1
     run.report(figure, summary)
 

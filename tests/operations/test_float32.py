@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from o2grad import O2Model
+from o2grad import O2Model, internals
 from o2grad.linalg import kernels
 from tests.helpers.jacobians import batched_hessian
 from tests.helpers.oracle import assert_exact, loop_hessian
@@ -72,6 +72,17 @@ def test_float32_by_either_library(least, turn, tune, every_strategy, monkeypatc
         *(nn.AvgPool2d(2, 1), nn.Softmax(1), nn.Flatten(), nn.Linear(8, 3)),
     )
     assert_float32_exact(shake(net), torch.randn(3, 2, 4, 4), every_strategy(turn))
+
+
+@pytest.mark.cpu
+def test_intels_cpus_multiply_by_mkl(tune, monkeypatch):
+    assert isinstance(torch.cpu.get_capabilities()["cpu_name"], str)  # An undocumented key
+    tune(onednn_multiplications=0, onednn_huge_entries=0)
+    monkeypatch.setattr(kernels, "_is_intel", kernels._is_intel.__wrapped__)
+    matrix = torch.ones(2, 2, dtype=torch.float32)
+    for name, is_mkl in (("Intel Xeon", True), ("AMD EPYC", not internals.has_onednn_matmul())):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda name=name: {"cpu_name": name})
+        assert (kernels.multiplier(matrix, matrix) is torch.mm) == is_mkl
 
 
 def test_float32_kernels_agree_with_float64():
