@@ -1,7 +1,6 @@
 """Run an experiment. It resumes where it stopped if its folder holds the same settings."""
 
 import argparse
-import math
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -71,7 +70,7 @@ def _above(kind: type, limit: int) -> Callable[[str], float]:
     """An argparse type for a finite number of this `kind` that is greater than `limit`."""
 
     def number(text: str) -> float:
-        if not limit < (value := kind(text)) < 2**63 or not math.isfinite(value):
+        if not limit < (value := kind(text)) < 2**63:
             raise argparse.ArgumentTypeError(
                 f"must be a finite number above {limit}, and below 2^63"
             )

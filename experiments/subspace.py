@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from experiments.data import Data
 from experiments.runner import Run, Settings
 from experiments.training import Training, minibatch
-from o2grad.dynamics import subspace_similarity
+from o2grad.dynamics import stability, subspace_similarity
 
 _MARKS = 11
 # The subspace changes with the parameters and with the minibatch. A fixed one tells them apart.
@@ -53,8 +53,9 @@ class Snapshots(Training):
         """The eigenvectors that SGD amplifies at the present parameters, on a step's minibatch."""
         images, labels = minibatch(self.data.train, self.settings, step)
         spectrum = self.model.hessian(self.model.criterion(self.model(images), labels)).eigh()
-        values, limit = spectrum.values, 2 * (1 + self.settings.momentum)
-        return spectrum.vectors[:, (values < 0) | (values * self.settings.lr > limit)]
+        values, threshold = spectrum.values, stability.threshold(self.optimizer)
+        assert threshold is not None  # SGD with one group has one.
+        return spectrum.vectors[:, (values < 0) | (values > threshold)]
 
 
 def _similarity(v: Tensor, w: Tensor) -> float:

@@ -117,7 +117,7 @@ class Tuning:
     onednn_multiplications: int = 2**21
     """In smaller products, calling oneDNN costs more than it saves."""
     onednn_huge_entries: int = 2**24
-    """With a factor this large, as in a language model's output layer, oneDNN wins with AVX2."""
+    """From a factor this large, as in a language model's head, oneDNN wins on AMD's AVX2 too."""
     flat_product_ratio: int = 4
     """A product is cut into a batch if each part still has this many columns for each row."""
     shuffle_entries: int = 2**15

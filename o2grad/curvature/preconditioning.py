@@ -63,7 +63,10 @@ def scale_so_far(optimizer: Optimizer, layout: Layout) -> Tensor | None:
 
 
 def _has_stepped(optimizer: Optimizer, parameter: Tensor) -> bool:
-    """A fused step that a `GradScaler` cancels leaves a state, but counts no step."""
+    """Whether the optimizer has counted a step for this parameter.
+
+    A state alone does not show that: a fused step that a `GradScaler` cancels leaves one too.
+    """
     # The state is a defaultdict, which indexing would change.
     return bool(optimizer.state.get(parameter, {}).get("step", 0))
 

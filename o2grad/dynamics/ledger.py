@@ -143,7 +143,7 @@ class Ledger:
         self._rounding = 0.0
         """The error in a gradient that rounding alone has been found to explain."""
         self._slope_rounding = 0.0
-        """A bound on a further error, which autograd has and the tape lacks."""
+        """The error in a gradient that `Operator.slope_rounding` was last found to explain."""
 
     @contextmanager
     def around(self, roots: list[Root], survey: Survey, seal: Seal | None) -> Iterator[None]:
@@ -288,7 +288,7 @@ class Ledger:
 
     def _is_rounding(self, error: float, sources: GradientSources) -> bool:
         """Whether rounding explains this `error` in some gradients, as it does near a minimum."""
-        # The bound for slopes can exceed a whole gradient, so it must not excuse a hook.
+        # `slope_rounding` can exceed a whole gradient, so it must not excuse a hook.
         if not any(backward.is_hooked for backward in sources):
             if error > self._slope_rounding:
                 operators = (backward.hessian._operator for backward in sources)

@@ -211,7 +211,7 @@ class Monitor:
             self._log(dict(entry))
 
     def _entry(self) -> dict[str, float] | None:
-        """The entry of the step just taken. One that had nothing to follow has none."""
+        """The entry of the step just taken, or `None` if that step had no loss and no gradient."""
         if self._batches is None and not self._losses.kept:
             if self._losses.has_gradient():
                 raise O2Error(_NO_LOSS)
@@ -222,7 +222,7 @@ class Monitor:
         return entry
 
     def _measurements(self) -> dict[str, float]:
-        """Those that are not finite are NaN, under the keys of the last entry."""
+        """The step's eigenvalues and traces. After divergence, NaN under the last entry's keys."""
         entry: dict[str, float] = {"step": self._step, "sharpness": math.nan}
         # A run that diverges goes on as it would without a monitor.
         with (

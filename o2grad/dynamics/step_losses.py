@@ -31,7 +31,7 @@ class StepLosses:
         self._is_complete = False
         """Whether the closure has been called again since."""
         self._stamps: list[tuple[int, int] | None] = []
-        """Those of the gradients after the last kept backward, whose own result may be zero."""
+        """The gradients' stamps after the last kept backward. They tell zeroed from merely zero."""
 
     def mark(self, *, is_in_step: bool) -> None:
         """Note that the optimizer's step begins, or is over."""

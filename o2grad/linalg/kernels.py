@@ -16,8 +16,8 @@ from o2grad.tuning import tuning
 def multiplier(left: Tensor, right: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """The faster of oneDNN's product and `torch.mm`, for matrices like these.
 
-    On Intel's CPUs, MKL is faster. On AMD's, only oneDNN uses AVX-512, which makes it twice as
-    fast; without AVX-512, it wins only for huge matrices.
+    On Intel's CPUs, MKL is faster. On AMD's, only oneDNN uses AVX-512, and is then twice as
+    fast. On those without AVX-512, oneDNN wins only for huge matrices.
     """
     sizes = (*left.shape[-2:], right.shape[-1])
     onednn = (

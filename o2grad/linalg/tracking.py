@@ -7,7 +7,7 @@ while the others are still good and it cannot have caught up with them.
 
 No residual leads into a block of the matrix that the vectors have no part in, such as the rows of
 an embedding that only the new minibatch uses. Only a *search* finds those: the guard is mixed with
-noise, and refined. So besides those that the caller asks for, each call searches while values jump.
+noise, and refined. A call searches if its caller asks, or if the followed values have just jumped.
 """
 
 import math
@@ -28,7 +28,7 @@ MOST_ROUNDS = 200
 SHORT_SEARCH = 8
 # The values have jumped if their sum has changed by this share of the largest. That call searches,
 # and so do this many further ones.
-_JUMP, _WARY_CALLS = 0.1, 4
+_JUMP, _SEARCHES_AFTER_JUMP = 0.1, 4
 # Before a search, the guard gets a random vector of this length, so that it lacks no direction.
 _NOISE = 0.5
 # A resting guard is taken to rise in each call by this share of the largest eigenvalue, and by
@@ -48,7 +48,7 @@ class Guard(NamedTuple):
     """How far the value may rise from one call to the next."""
     age: int = 0
     """The calls since that product."""
-    above: float = math.nan
+    followed_sum: float = math.nan
     """The sum of the followed values in the last call."""
     searches: int = 0
     """How many more calls must search, since those values have jumped."""
@@ -93,11 +93,12 @@ def follow(
     guard = guard._replace(age=guard.age + 1)
     patience = max(patience, SHORT_SEARCH if guard.searches else 0)
     found, renewed = _refined(times, start, guard, count, tol, patience, generator)
-    has_jumped = abs(sum(found.values[:count]) - guard.above) >= _JUMP * abs(found.values[0])
+    change = abs(sum(found.values[:count]) - guard.followed_sum)
+    has_jumped = change >= _JUMP * abs(found.values[0])
     if has_jumped and not patience:
         found, renewed = _refined(times, found.vectors, guard, count, tol, SHORT_SEARCH, generator)
-    searches = _WARY_CALLS if has_jumped else max(guard.searches - 1, 0)
-    return found, renewed._replace(above=sum(found.values[:count]), searches=searches)
+    searches = _SEARCHES_AFTER_JUMP if has_jumped else max(guard.searches - 1, 0)
+    return found, renewed._replace(followed_sum=sum(found.values[:count]), searches=searches)
 
 
 def _refined(
